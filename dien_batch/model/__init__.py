@@ -1,0 +1,1 @@
+"""The network of Zhou et al., "Deep Interest Evolution Network" (AAAI 2019, arXiv:1809.03672)."""

@@ -1,0 +1,38 @@
+"""The MLP that turns features into a logit."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+
+class Dice(nn.Module):
+    """The activation of DIN (Zhou et al., KDD 2018): a PReLU whose kink follows the data.
+
+    Outside training it uses stored statistics, so a score never depends on other rows.
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.normalize = nn.BatchNorm1d(size, eps=1e-8, affine=False)
+        self.alpha = nn.Parameter(torch.zeros(size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        """[rows, size] to the same."""
+        gate = torch.sigmoid(self.normalize(values))
+        return values * (self.alpha + (1 - self.alpha) * gate)
+
+
+class Head(nn.Module):
+    def __init__(self, inputs: int, hidden_sizes: Sequence[int]) -> None:
+        super().__init__()
+        sizes = [inputs, *hidden_sizes]
+        self.layers = nn.Sequential()
+        for before, after in pairwise(sizes):
+            self.layers.extend([nn.Linear(before, after), Dice(after)])
+        self.layers.append(nn.Linear(sizes[-1], 1))
+
+    def forward(self, features: Tensor) -> Tensor:
+        """[users, candidates, inputs] to [users, candidates] logits."""
+        return self.layers(features.flatten(0, 1)).reshape(features.shape[:2])

@@ -1,0 +1,1 @@
+"""Scoring Arrow tables with a bundle, in one process."""

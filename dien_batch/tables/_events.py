@@ -1,0 +1,90 @@
+"""Reading behaviors from either form of table: one row per event, or one list per user."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.tables._ids import canonical_ids
+from dien_batch.tables._schemas import find_column, is_list, plain_column, require_column
+
+
+@dataclass(frozen=True)
+class EventColumns:
+    """Where one table keeps its events, in the table's own spelling."""
+
+    user: str
+    item: str
+    time: str | None
+    """None if `item` is a column of lists."""
+    tiebreak: str | None = None
+
+    @classmethod
+    def find(cls, schema: pa.Schema, columns: Columns, role: str) -> "EventColumns":
+        user = require_column(schema, columns.user_id, "user_id", role)
+        lists = find_column(schema, columns.history)
+        has_rows = find_column(schema, columns.item_id) and find_column(schema, columns.timestamp)
+        if lists and not has_rows:
+            if not is_list(schema.field(lists).type):
+                raise DienError(
+                    f"Column {lists!r} of the {role} table holds {schema.field(lists).type}. "
+                    "Store it as a list of item ids, or give one row per event."
+                )
+            return cls(user, lists, None)
+        return cls(
+            user,
+            require_column(schema, columns.item_id, "item_id", role),
+            require_column(schema, columns.timestamp, "timestamp", role),
+            columns.tiebreak and require_column(schema, columns.tiebreak, "tiebreak", role),
+        )
+
+    @property
+    def names(self) -> list[str]:
+        return [name for name in (self.user, self.item, self.time, self.tiebreak) if name]
+
+    def item_type(self, schema: pa.Schema) -> pa.DataType:
+        dtype = schema.field(self.item).type
+        return dtype if self.time else dtype.value_type
+
+    def count(self, table: pa.Table) -> int:
+        """How many events a table holds."""
+        return len(table) if self.time else pc.sum(_list_lengths(table[self.item])).as_py() or 0
+
+    def read(self, table: pa.Table, ticks: pa.ChunkedArray | None) -> pa.Table:
+        """One row per event: canonical `user` and `item`, `tick`, and `tiebreak` if named.
+
+        `ticks` is the time column's; lists have none, and count their positions instead.
+        """
+        users = canonical_ids(table[self.user], self.user)
+        if self.time is None:
+            lengths = _list_lengths(table[self.item]).to_numpy()
+            _check_one_list_per_user(users.filter(lengths > 0), self.item)
+            items = canonical_ids(pc.list_flatten(table[self.item]), self.item)
+            owners = np.repeat(np.arange(len(table)), lengths)
+            return pa.table(
+                {"user": users.take(owners), "item": items, "tick": np.arange(len(items))}
+            )
+        events = {"user": users, "item": canonical_ids(table[self.item], self.item), "tick": ticks}
+        if self.tiebreak:
+            events["tiebreak"] = plain_column(table[self.tiebreak])
+            if pa.types.is_nested(events["tiebreak"].type):
+                raise DienError(f"Column {self.tiebreak!r} cannot be sorted. Use numbers or text.")
+        return pa.table(events)
+
+
+def _list_lengths(lists: pa.ChunkedArray) -> pa.ChunkedArray:
+    return pc.list_value_length(lists).fill_null(0)
+
+
+def _check_one_list_per_user(users: pa.Array, name: str) -> None:
+    counts = users.drop_null().value_counts()
+    repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
+    if len(repeated):
+        user = repeated[0].as_py().decode(errors="replace")
+        raise DienError(
+            f"User {user!r} has more than one {name!r} list, so the order of their events is "
+            "unknown. Keep one row per user, or give one row per event with a timestamp."
+        )

@@ -1,0 +1,97 @@
+"""One form for ids of every type, and a hash of it that is the same everywhere.
+
+An id is the bytes of its text. So 42, 42.0 and "42" are one id, and "007" is not 7.
+"""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from dien_batch._errors import DienError
+from dien_batch.tables._schemas import cast_column, is_text, plain_column, plain_type
+
+ID_TYPE = pa.large_binary()
+
+
+def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
+    """Ids as bytes; null where a value is missing, empty or not an exact whole number."""
+    column = plain_column(column)
+    if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
+        column = column.cast(column.type.storage_type)
+    dtype = column.type
+
+    if dtype in (pa.float32(), pa.float64()):
+        # From here on, neighbouring integers share one float.
+        exact_below = 2.0**24 if dtype == pa.float32() else 2.0**53
+        exact = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), exact_below))
+        column = pc.if_else(exact, column, None).cast(pa.int64())
+    elif pa.types.is_decimal(dtype):
+        wide = column.cast(pa.decimal256(76, dtype.scale))
+        whole = pc.if_else(pc.equal(pc.floor(wide), wide), wide, None)
+        column = whole.cast(pa.decimal256(76, 0))
+    elif not (
+        pa.types.is_integer(dtype) or is_text(dtype) or _is_bytes(dtype) or dtype == pa.null()
+    ):
+        raise DienError(
+            f"Column {name!r} holds {dtype}, which cannot be an id. Use integers or strings."
+        )
+
+    if not _is_bytes(column.type):
+        column = column.cast(pa.large_string())
+    ids = column.cast(ID_TYPE)
+    if isinstance(ids, pa.ChunkedArray):
+        ids = ids.combine_chunks()
+    return pc.if_else(pc.greater(pc.binary_length(ids), 0), ids, None)
+
+
+def restore_ids(ids: pa.Array, like: pa.DataType) -> pa.Array:
+    """Canonical ids in the type `like` if that holds them all exactly, or else `readable`."""
+    dtype = plain_type(like)
+    try:
+        if isinstance(dtype, pa.BaseExtensionType):
+            restored = ids.cast(dtype.storage_type).cast(dtype)
+        else:
+            restored = cast_column(ids if _is_bytes(dtype) else ids.cast(pa.large_string()), dtype)
+    except pa.ArrowException:
+        return readable(ids)
+    return restored if canonical_ids(restored, "id").equals(ids) else readable(ids)
+
+
+def readable(ids: pa.Array) -> pa.Array:
+    """Canonical ids as strings, unless they are not text."""
+    try:
+        return ids.cast(pa.large_string())
+    except pa.ArrowInvalid:
+        return ids
+
+
+def hash_ids(ids: pa.Array) -> NDArray[np.uint64]:
+    """A 64-bit hash of each canonical id; 0 for null.
+
+    It orders tied events, so changing it would change the scores of stored models.
+    """
+    encoded = ids.dictionary_encode()
+    distinct = encoded.dictionary
+    if len(distinct) == 0:
+        return np.zeros(len(ids), np.uint64)
+    _, offset_buffer, data_buffer = distinct.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(distinct) + 1)
+    data = np.frombuffer(data_buffer, np.uint8, offsets[-1])
+    # Each byte is scrambled with its position, and an id is the sum of its bytes.
+    positions = np.arange(len(data)) - np.repeat(offsets[:-1], np.diff(offsets))
+    terms = scramble((positions * 256 + data).astype(np.uint64))
+    hashes = np.append(scramble(np.add.reduceat(terms, offsets[:-1])), np.uint64(0))
+    return hashes[encoded.indices.fill_null(len(distinct)).to_numpy()]
+
+
+def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """SplitMix64's output function: each input bit flips about half of the output bits."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return values ^ (values >> np.uint64(31))
+
+
+def _is_bytes(dtype: pa.DataType) -> bool:
+    return dtype in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(dtype)

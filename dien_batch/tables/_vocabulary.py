@@ -1,0 +1,52 @@
+"""Ids to indices and back."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from dien_batch.tables._ids import ID_TYPE, readable
+
+UNKNOWN = 0
+Indices = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Numbers canonical ids from 1. Every other id, and null, is `UNKNOWN`."""
+
+    ids: pa.Array
+
+    @classmethod
+    def of(cls, *ids: pa.Array) -> "Vocabulary":
+        """The distinct ids, sorted so that indices do not depend on the order of rows."""
+        return cls(pa.chunked_array(ids, ID_TYPE).unique().drop_null().sort())
+
+    @property
+    def size(self) -> int:
+        """The number of indices, the unknown one included."""
+        return len(self.ids) + 1
+
+    def encode(self, ids: pa.Array) -> Indices:
+        return pc.index_in(ids, self.ids).fill_null(-1).to_numpy().astype(np.int64) + 1
+
+    def decode(self, indices: Indices) -> pa.Array:
+        return self.ids.take(pa.array(indices - 1, mask=indices == UNKNOWN))
+
+    def translation_to(self, other: "Vocabulary") -> Indices:
+        """For each index here, the index of the same id in `other`."""
+        return np.append(UNKNOWN, other.encode(self.ids))
+
+    def to_parquet(self) -> bytes:
+        sink = pa.BufferOutputStream()
+        table = pa.table({"index": np.arange(1, self.size), "id": readable(self.ids)})
+        pq.write_table(table, sink, compression="zstd")
+        return sink.getvalue().to_pybytes()
+
+    @classmethod
+    def from_parquet(cls, data: bytes) -> "Vocabulary":
+        table = pq.ParquetFile(pa.BufferReader(data)).read(use_threads=False)
+        return cls(table["id"].cast(ID_TYPE).combine_chunks())
