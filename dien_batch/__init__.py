@@ -1,10 +1,48 @@
-"""Train DIEN, export it to ONNX and score Parquet candidates with Apache Beam."""
+"""Train DIEN, export it to ONNX and score Parquet candidates with Apache Beam.
 
+The names in `__all__` are the whole public API. Every module below this one is private.
+"""
+
+import importlib
 import os
+from typing import TYPE_CHECKING
 
 from dien_batch._errors import DienError
 
 # ONNX Runtime reads this when it is imported, and otherwise sends telemetry.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-__all__ = ["DienError"]
+__all__ = [
+    "DienError",
+    "Options",
+    "ScoreCandidates",
+    "Scorer",
+    "Scores",
+    "evaluate",
+    "export",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from dien_batch.onnx_export._export import export
+    from dien_batch.pipeline._transform import ScoreCandidates
+    from dien_batch.scoring._options import Options
+    from dien_batch.scoring._scorer import Scorer, Scores
+    from dien_batch.training._evaluate import evaluate
+    from dien_batch.training._train import train
+else:
+    # Loaded on first use, so that scoring needs no torch and training no Beam.
+    _MODULES = {
+        "Options": "scoring._options",
+        "ScoreCandidates": "pipeline._transform",
+        "Scorer": "scoring._scorer",
+        "Scores": "scoring._scorer",
+        "evaluate": "training._evaluate",
+        "export": "onnx_export._export",
+        "train": "training._train",
+    }
+
+    def __getattr__(name: str) -> object:
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

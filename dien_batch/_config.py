@@ -3,7 +3,7 @@
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
 
@@ -50,37 +50,61 @@ class Columns(Settings):
 
 
 class Features(Settings):
+    """Which columns the model learns from. None means all of a table's other columns."""
+
     item: tuple[str, ...] | None = None
-    """Categorical columns of the item table. None means all of them."""
+    user: tuple[str, ...] | None = None
+    context: tuple[str, ...] | None = None
+    user_id: bool = False
+    """Learn a vector for each user."""
+    numeric: tuple[str, ...] = ()
+    """Columns that are quantities although they hold whole numbers."""
+    categorical: tuple[str, ...] = ()
+    """Columns that are categories although they hold floats."""
+    min_count: PositiveInt = 1
+    """An id or category that training sees less often is folded into the unknown one."""
+    number_buckets: int = Field(32, ge=2)
+
+
+Evolution = Literal["augru", "augru_reference", "agru", "aigru", "two_grus", "din", "pooled"]
 
 
 class ModelConfig(Settings):
+    """The defaults are the paper's model. docs/model.md explains each setting."""
+
     embedding_size: PositiveInt = 18
-    """Per field. A behavior, and so the state, is as wide as all its fields together."""
+    """For each field."""
+    state_size: PositiveInt | None = None
+    """For each item field. None makes the state as wide as a behavior."""
     max_history: int = Field(50, ge=1, le=1000)
-    """How many of a user's latest events the network sees."""
+    evolution: Evolution = "augru"
+    attention: Literal["bilinear", "mlp"] = "bilinear"
+    reset_gate: Literal["after", "before"] = "after"
+    gate_bias: float | None = None
+    """The starting bias of reset and update gates. None leaves it small and random."""
+    auxiliary: Literal["off", "inner_product", "mlp"] = "inner_product"
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
-    head_products: bool = False
-    """Also give the head the target times the final interest, and times the mean behavior."""
+    head_extras: Literal["none", "history_sum"] = "none"
+    activation: Literal["dice", "prelu"] = "dice"
     dropout: float = Field(0.0, ge=0, lt=1)
     """On embeddings."""
     unknown_rate: float = Field(0.02, ge=0, lt=1)
-    """How often training hides an item or a field, so that the unknown entries are learned."""
+    """How often training hides a field or a whole item, so that the unknown entries are learned."""
 
 
 class TrainingConfig(Settings):
     epochs: PositiveInt = 20
     """At most; early stopping may end sooner."""
     patience: PositiveInt = 2
-    """Stop after this many epochs without a better validation AUC."""
-    batch_size: PositiveInt = 512
+    """Stop after this many epochs that did not improve on validation."""
+    batch_size: int = Field(512, ge=4)
     learning_rate: float = Field(0.003, gt=0)
     negatives: PositiveInt = 4
-    """Per positive, drawn by popularity."""
+    """For each event, drawn by popularity. An impression log brings its own."""
     auxiliary_weight: float = Field(1.0, ge=0)
     """The paper's alpha."""
-    validation_share: float = Field(0.2, gt=0, le=1)
-    """The share of users whose latest event is held out."""
+    validation_size: PositiveInt | None = None
+    """How many samples to hold out. None picks a number from the log's size."""
     seed: int = Field(0, ge=0, lt=2**63)
 
 
@@ -92,25 +116,34 @@ class Config(Settings):
 
 
 PRESETS = {
-    "default": Config(
-        model=ModelConfig(head_products=True, dropout=0.2),
-        training=TrainingConfig(negatives=8, auxiliary_weight=0.3),
-    ),
+    "default": Config(),
     "paper": Config(),
+    "reference": Config(
+        model=ModelConfig(
+            max_history=100,
+            evolution="augru_reference",
+            attention="mlp",
+            reset_gate="before",
+            gate_bias=1.0,
+            auxiliary="mlp",
+            head_extras="history_sum",
+        ),
+        training=TrainingConfig(batch_size=128, learning_rate=0.001),
+    ),
 }
 
 
-def load_config(preset: str, file: Path | None) -> Config:
-    """A preset, with the settings of a TOML file laid over it."""
-    if preset not in PRESETS:
-        raise DienError(f"There is no preset {preset!r}. Choose from {', '.join(PRESETS)}.")
-    if file is None:
-        return PRESETS[preset]
+def preset_named(name: str) -> Config:
+    if name not in PRESETS:
+        raise DienError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
+    return PRESETS[name]
+
+
+def read_toml(file: Path) -> dict[str, Any]:
     try:
-        changes = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        return tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError) as error:
         raise DienError(f"Cannot read {file} as UTF-8 TOML: {error}") from error
-    return PRESETS[preset].updated(changes, str(file))
 
 
 def first_problem(error: ValidationError) -> str:

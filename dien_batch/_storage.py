@@ -57,6 +57,10 @@ class Location:
     def parent(self) -> "Location":
         return self.at(posixpath.dirname(self.path))
 
+    def is_within(self, other: "Location") -> bool:
+        """Whether this is `other`, or lies under it."""
+        return f"{self}/".startswith(f"{str(other).rstrip('/')}/")
+
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
 

@@ -1,4 +1,4 @@
-"""The whole network."""
+"""The whole network. Every variant and baseline is a setting of it."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -7,9 +7,15 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ModelConfig
-from dien_batch.model._embedding import ItemEmbedding
+from dien_batch.model._attention import BilinearAttention, MLPAttention, UniformAttention
+from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss
+from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._head import Head
-from dien_batch.model._interest import AUGRU, BilinearAttention, Extractor
+from dien_batch.model._recurrent import Evolution, Extractor, Pooling
+
+_EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
+_ATTENTIONS = {"bilinear": BilinearAttention, "mlp": MLPAttention}
+_AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss}
 
 
 class Encoding(NamedTuple):
@@ -20,7 +26,7 @@ class Encoding(NamedTuple):
     behaviors: Tensor
     """[users, steps, width]: e(t)."""
     interests: Tensor
-    """[users, steps, width]: h(t)."""
+    """[users, steps, state]: h(t)."""
     attention: Tensor
     """[users, candidates, steps]: a(t)."""
     features: Tensor
@@ -28,44 +34,88 @@ class Encoding(NamedTuple):
 
 
 class DIEN(nn.Module):
-    """Scores a grid of users x candidates, doing each user's share of the work once."""
+    """Scores a grid of users x candidates, doing each user's share of the work once.
 
-    def __init__(self, codes: Tensor, field_sizes: Sequence[int], config: ModelConfig) -> None:
+    Args:
+        item_codes: for each item field, [items, slots].
+        item_sizes, profile_sizes, context_sizes: the rows in each field's embedding table.
+    """
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        item_codes: Sequence[Tensor],
+        item_sizes: Sequence[int],
+        profile_sizes: Sequence[int] = (),
+        context_sizes: Sequence[int] = (),
+    ) -> None:
         super().__init__()
-        width = config.embedding_size * len(field_sizes)
-        self.head_products = config.head_products
-        # The exporter swaps these three for equivalents that ONNX can run at any length.
-        self.embedding: nn.Module = ItemEmbedding(codes, field_sizes, config)
-        self.extractor: nn.Module = Extractor(width)
-        self.evolution: nn.Module = AUGRU(width)
-        self.attention = BilinearAttention(width)
-        self.head = Head(width * (4 if config.head_products else 2), config.head_sizes)
+        self.config = config
+        extractors = _EXTRACTORS.get(config.evolution, 1)
+        width = config.embedding_size * len(item_sizes)
+        state = config.state_size * len(item_sizes) if config.state_size and extractors else width
+
+        self.items: nn.Module = ItemEmbedding(item_codes, item_sizes, config)
+        self.profile = FieldEmbedding(profile_sizes, config)
+        self.context = FieldEmbedding(context_sizes, config)
+        self.extractor = nn.Sequential(
+            *(Extractor(state if i else width, state, config) for i in range(extractors))
+        )
+        pooled = config.evolution == "pooled"
+        self.attention = (
+            UniformAttention() if pooled else _ATTENTIONS[config.attention](state, width)
+        )
+        self.evolution: nn.Module = Evolution(state, config) if extractors == 1 else Pooling()
+        has_auxiliary = extractors and config.auxiliary != "off"
+        self.auxiliary = (
+            _AUXILIARY_LOSSES[config.auxiliary](state, width) if has_auxiliary else None
+        )
+
+        others = config.embedding_size * (len(profile_sizes) + len(context_sizes))
+        extras = 0 if config.head_extras == "none" else 2 * width
+        self.head = Head(state + width + extras + others, config)
 
     def forward(
-        self, history: Tensor, lengths: Tensor, candidates: Tensor
+        self,
+        history: Tensor,
+        lengths: Tensor,
+        candidates: Tensor,
+        profile: Tensor | None = None,
+        context: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """
         Args:
             history: [users, steps] item indices, oldest first, padded on the right.
             lengths: [users], how many steps are real; may be 0.
             candidates: [users, candidates] item indices.
+            profile: [users, fields], if the model has any.
+            context: [users, candidates, fields], if the model has any.
 
         Returns:
             Probabilities [users, candidates] and attention [users, candidates, steps].
         """
-        encoding = self.encode(history, lengths, candidates)
+        encoding = self.encode(history, lengths, candidates, profile, context)
         return torch.sigmoid(self.head(encoding.features)), encoding.attention
 
-    def encode(self, history: Tensor, lengths: Tensor, candidates: Tensor) -> Encoding:
+    def encode(
+        self,
+        history: Tensor,
+        lengths: Tensor,
+        candidates: Tensor,
+        profile: Tensor | None = None,
+        context: Tensor | None = None,
+    ) -> Encoding:
         real = torch.arange(history.shape[1], device=history.device) < lengths[:, None]
-        behaviors, targets = self.embedding(history), self.embedding(candidates)
+        behaviors, targets = self.items(history), self.items(candidates)
         interests = self.extractor(behaviors)
         attention = self.attention(interests, targets, real)
-        evolved = self.evolution(interests, attention)
+        features = [self.evolution(interests, attention, real), targets]
 
-        features = [evolved, targets]
-        if self.head_products:
-            weights = real.to(behaviors.dtype)[:, None, :]
-            mean = weights @ behaviors / weights.sum(dim=-1, keepdim=True).clamp(min=1)
-            features += [evolved * targets, mean * targets]
+        if self.config.head_extras == "history_sum":
+            total = real.to(behaviors.dtype)[:, None] @ behaviors
+            features += [total.expand_as(targets), total * targets]
+        if profile is not None:
+            features.append(self.profile(profile)[:, None].expand(-1, targets.shape[1], -1))
+        if context is not None:
+            features.append(self.context(context))
         return Encoding(real, behaviors, interests, attention, torch.cat(features, dim=-1))

@@ -1,4 +1,4 @@
-"""Item vectors, shared by behaviors and targets."""
+"""Embeddings of items, profiles and contexts. Index 0 of every table is the unknown entry."""
 
 from collections.abc import Sequence
 
@@ -8,35 +8,63 @@ from torch import Tensor, nn
 from dien_batch._config import ModelConfig
 
 
+class FieldEmbedding(nn.Module):
+    """Joins one vector for each field. A field with several slots, a list, gives their mean."""
+
+    def __init__(
+        self, sizes: Sequence[int], config: ModelConfig, slots: Sequence[int] | None = None
+    ) -> None:
+        super().__init__()
+        # Sparse gradients keep a training step's cost independent of the tables' size.
+        self.tables = nn.ModuleList(
+            nn.Embedding(size, config.embedding_size, sparse=True) for size in sizes
+        )
+        for weight in self.tables.parameters():
+            nn.init.normal_(weight, std=0.05)
+        self.slots = list(slots or [1] * len(sizes))
+        self.dropout = nn.Dropout(config.dropout)
+        self.unknown_rate = config.unknown_rate
+
+    def forward(self, codes: Tensor) -> Tensor:
+        """[..., slots of all fields] to [..., fields * embedding_size]."""
+        hide_all = self._hide(codes)
+        vectors = []
+        for table, field in zip(self.tables, codes.split(self.slots, dim=-1), strict=True):
+            if self.training:
+                # One field is unknown for a new item in the catalog, and all are for a stranger.
+                field = field.masked_fill(hide_all | self._hide(codes), 0)
+            vectors.append(table(field[..., 0]) if field.shape[-1] == 1 else _mean(table, field))
+        return self.dropout(torch.cat(vectors, dim=-1))
+
+    def _hide(self, codes: Tensor) -> Tensor | bool:
+        if not self.training:
+            return False
+        return torch.rand(*codes.shape[:-1], 1, device=codes.device) < self.unknown_rate
+
+
 class ItemEmbedding(nn.Module):
-    """Joins the embeddings of an item's fields: its id, then each feature.
+    """An item's vector joins those of its id and features. Behaviors and targets share it.
 
     Args:
-        codes: [items, fields], each item's index in each field's table. Index 0 is unknown.
-        field_sizes: the number of rows in each field's table.
+        codes: for each field, [items, slots]: every item's indices in that field's table.
+        sizes: the number of rows in each field's table.
     """
 
     codes: Tensor
 
-    def __init__(self, codes: Tensor, field_sizes: Sequence[int], config: ModelConfig) -> None:
+    def __init__(self, codes: Sequence[Tensor], sizes: Sequence[int], config: ModelConfig) -> None:
         super().__init__()
-        self.register_buffer("codes", codes)
-        # Sparse gradients keep a training step's cost independent of the tables' size.
-        self.tables = nn.ModuleList(
-            nn.Embedding(size, config.embedding_size, sparse=True) for size in field_sizes
-        )
-        for weight in self.tables.parameters():
-            nn.init.normal_(weight, std=0.05)
-        self.dropout = nn.Dropout(config.dropout)
-        self.unknown_rate = config.unknown_rate
+        # Not a weight: the same weights serve a newer catalog.
+        self.register_buffer("codes", torch.cat(list(codes), dim=1), persistent=False)
+        self.fields = FieldEmbedding(sizes, config, [field.shape[1] for field in codes])
 
     def forward(self, items: Tensor) -> Tensor:
-        """[...] item indices to [..., width] vectors."""
-        codes = self.codes[items]
-        if self.training:
-            # Single fields are hidden for new items with known features, and all for strangers.
-            hidden = torch.rand(*items.shape, 1 + len(self.tables), device=items.device)
-            hidden = hidden < self.unknown_rate
-            codes = codes.masked_fill(hidden[..., :1] | hidden[..., 1:], 0)
-        fields = [table(codes[..., field]) for field, table in enumerate(self.tables)]
-        return self.dropout(torch.cat(fields, dim=-1))
+        """[...] item indices to [..., width]."""
+        return self.fields(self.codes[items])
+
+
+def _mean(table: nn.Module, codes: Tensor) -> Tensor:
+    """Zeros pad a list, except in the first slot, where an empty list is the unknown entry."""
+    used = codes != 0
+    used[..., 0] = True
+    return (table(codes) * used[..., None]).sum(dim=-2) / used.sum(dim=-1, keepdim=True)

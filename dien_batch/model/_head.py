@@ -1,10 +1,11 @@
 """The MLP that turns features into a logit."""
 
-from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
+
+from dien_batch._config import ModelConfig
 
 
 class Dice(nn.Module):
@@ -25,14 +26,15 @@ class Dice(nn.Module):
 
 
 class Head(nn.Module):
-    def __init__(self, inputs: int, hidden_sizes: Sequence[int]) -> None:
+    def __init__(self, inputs: int, config: ModelConfig) -> None:
         super().__init__()
-        sizes = [inputs, *hidden_sizes]
+        sizes = [inputs, *config.head_sizes]
+        activation = Dice if config.activation == "dice" else nn.PReLU
         self.layers = nn.Sequential()
         for before, after in pairwise(sizes):
-            self.layers.extend([nn.Linear(before, after), Dice(after)])
-        self.layers.append(nn.Linear(sizes[-1], 1))
+            self.layers.extend([nn.Linear(before, after), activation(after)])
+        self.output = nn.Linear(sizes[-1], 1)
 
     def forward(self, features: Tensor) -> Tensor:
         """[users, candidates, inputs] to [users, candidates] logits."""
-        return self.layers(features.flatten(0, 1)).reshape(features.shape[:2])
+        return self.output(self.layers(features.flatten(0, 1))).reshape(features.shape[:2])

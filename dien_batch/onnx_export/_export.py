@@ -7,12 +7,18 @@ from dien_batch._storage import Location, PathLike
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._parity import measure_parity
 from dien_batch.scoring._bundle import BundleManifest, write_bundle
+from dien_batch.scoring._graph import input_shapes
+from dien_batch.tables._encoders import KeyedTable, feature_column
+from dien_batch.tables._parquet import ParquetTable
+from dien_batch.tables._schemas import require_column
 from dien_batch.training._run import Run
 
 _log = logging.getLogger(__name__)
 
 
-def export(run: PathLike, output: PathLike, *, overwrite: bool = False) -> float:
+def export(
+    run: PathLike, output: PathLike, *, items: PathLike | None = None, overwrite: bool = False
+) -> float:
     """Export a run to a bundle, as `dien-batch export` does.
 
     Returns:
@@ -21,7 +27,9 @@ def export(run: PathLike, output: PathLike, *, overwrite: bool = False) -> float
     folder = Location.parse(output)
     BundleManifest.check_destination(folder, overwrite)
     trained = Run.load(Location.parse(run))
-    graph = export_graph(trained.model)
+    if items is not None:
+        trained = _with_items(trained, ParquetTable.open(items, "items"))
+    graph = export_graph(trained.model, input_shapes(trained.encoders))
 
     parity = measure_parity(trained, graph)
     result = f"{parity.max_difference:.1e} over {len(parity.shapes)} shapes"
@@ -32,5 +40,23 @@ def export(run: PathLike, output: PathLike, *, overwrite: bool = False) -> float
             "in constraints.txt."
         )
     _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, parity.tolerance)
-    write_bundle(folder, graph, trained.items, trained.columns, trained.max_history, parity)
+    write_bundle(folder, graph, trained.encoders, parity)
     return parity.max_difference
+
+
+def _with_items(run: Run, source: ParquetTable) -> Run:
+    features = [field.spec.name for field in run.catalog.fields[1:]]
+    if not features:
+        raise DienError(
+            "The run has no item features to describe new items with. Train with --items."
+        )
+    columns = run.config.columns
+    names = [require_column(source.schema, columns.item_id, "item_id", source.role)]
+    names += [feature_column(source.schema, name, source.role) for name in features]
+    grown = run.with_items(
+        KeyedTable.read(source.select(names).read(), columns, "item_id", source.role)
+    )
+    _log.info(
+        f"{grown.catalog.items.size - run.catalog.items.size:,} items are new since training."
+    )
+    return grown

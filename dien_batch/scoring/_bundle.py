@@ -1,15 +1,15 @@
-"""A bundle: the ONNX graph and the vocabulary that goes with it."""
+"""A bundle: the ONNX graph and the vocabularies that go with it."""
 
 from dataclasses import dataclass
 
 from dien_batch._config import Columns, Settings
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
-from dien_batch.scoring._graph import INPUTS, OUTPUTS
-from dien_batch.tables._vocabulary import Vocabulary
+from dien_batch.scoring._graph import OUTPUTS, Shape, input_shapes
+from dien_batch.tables._encoders import Encoders
+from dien_batch.tables._fields import FieldSpec
 
 _GRAPH = "model.onnx"
-_ITEMS = "items.parquet"
 
 
 class Parity(Settings):
@@ -28,10 +28,11 @@ class BundleManifest(Manifest):
     MADE_BY = "dien-batch export"
 
     columns: Columns
-    """The names used in training, which are the defaults in scoring."""
     max_history: int
-    inputs: dict[str, tuple[str, ...]]
-    outputs: dict[str, tuple[str, ...]]
+    profile_fields: list[FieldSpec]
+    context_fields: list[FieldSpec]
+    inputs: dict[str, Shape]
+    outputs: dict[str, Shape]
     parity: Parity
 
     @property
@@ -43,25 +44,32 @@ class BundleManifest(Manifest):
 class Bundle:
     manifest: BundleManifest
     graph: bytes
-    items: Vocabulary
+    encoders: Encoders
 
     @classmethod
     def load(cls, folder: Location, manifest: BundleManifest | None = None) -> "Bundle":
         """With a `manifest` read earlier, a bundle that was replaced since then is refused."""
         manifest = manifest or BundleManifest.read(folder)
         files = manifest.read_files(folder)
-        return cls(manifest, files[_GRAPH], Vocabulary.from_parquet(files[_ITEMS]))
+        encoders = Encoders.from_files(
+            files,
+            manifest.columns,
+            manifest.max_history,
+            manifest.profile_fields,
+            manifest.context_fields,
+        )
+        return cls(manifest, files[_GRAPH], encoders)
 
 
-def write_bundle(
-    folder: Location, graph: bytes, items: Vocabulary, columns: Columns, max_history: int, parity: Parity
-) -> None:
+def write_bundle(folder: Location, graph: bytes, encoders: Encoders, parity: Parity) -> None:
     BundleManifest.write(
         folder,
-        {_GRAPH: graph, _ITEMS: items.to_parquet()},
-        columns=columns,
-        max_history=max_history,
-        inputs=INPUTS,
+        {_GRAPH: graph, **encoders.to_files()},
+        columns=encoders.columns,
+        max_history=encoders.max_history,
+        profile_fields=[field.spec for field in encoders.profile],
+        context_fields=[field.spec for field in encoders.context],
+        inputs=input_shapes(encoders),
         outputs=OUTPUTS,
         parity=parity,
     )

@@ -3,6 +3,7 @@
 import ctypes
 import logging
 import sys
+from collections.abc import Mapping
 from typing import Literal
 
 import numpy as np
@@ -27,14 +28,9 @@ class OnnxModel:
         self._session = open_session(bundle.graph, device)
         self.device = "cuda" if self._session.get_providers()[0] == _CUDA else "cpu"
         self.max_cells = _MAX_CELLS[self.device]
-        self.items = bundle.items
-        self.columns = bundle.manifest.columns
-        self.max_history = bundle.manifest.max_history
+        self.encoders = bundle.encoders
 
-    def compute(
-        self, output: str, history: Indices, lengths: Indices, candidates: Indices
-    ) -> NDArray[np.float32]:
-        inputs = {"history": history, "lengths": lengths, "candidates": candidates}
+    def compute(self, output: str, inputs: Mapping[str, Indices]) -> NDArray[np.float32]:
         return self._session.run([output], inputs)[0]
 
 

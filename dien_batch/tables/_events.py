@@ -10,12 +10,14 @@ from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch.tables._ids import canonical_ids
 from dien_batch.tables._schemas import find_column, is_list, plain_column, require_column
+from dien_batch.tables._times import Clock
 
 
 @dataclass(frozen=True)
 class EventColumns:
     """Where one table keeps its events, in the table's own spelling."""
 
+    role: str
     user: str
     item: str
     time: str | None
@@ -33,8 +35,9 @@ class EventColumns:
                     f"Column {lists!r} of the {role} table holds {schema.field(lists).type}. "
                     "Store it as a list of item ids, or give one row per event."
                 )
-            return cls(user, lists, None)
+            return cls(role, user, lists, None)
         return cls(
+            role,
             user,
             require_column(schema, columns.item_id, "item_id", role),
             require_column(schema, columns.timestamp, "timestamp", role),
@@ -53,26 +56,32 @@ class EventColumns:
         """How many events a table holds."""
         return len(table) if self.time else pc.sum(_list_lengths(table[self.item])).as_py() or 0
 
-    def read(self, table: pa.Table, ticks: pa.ChunkedArray | None) -> pa.Table:
-        """One row per event: canonical `user` and `item`, `tick`, and `tiebreak` if named.
+    def read(self, table: pa.Table, clock: Clock) -> pa.Table:
+        """One row per event: canonical `user` and `item`, `time`, and `tiebreak` if named.
 
-        `ticks` is the time column's; lists have none, and count their positions instead.
+        In lists, an event's position stands in for its time.
         """
         users = canonical_ids(table[self.user], self.user)
         if self.time is None:
             lengths = _list_lengths(table[self.item]).to_numpy()
             _check_one_list_per_user(users.filter(lengths > 0), self.item)
             items = canonical_ids(pc.list_flatten(table[self.item]), self.item)
-            owners = np.repeat(np.arange(len(table)), lengths)
-            return pa.table(
-                {"user": users.take(owners), "item": items, "tick": np.arange(len(items))}
-            )
-        events = {"user": users, "item": canonical_ids(table[self.item], self.item), "tick": ticks}
+            users = users.take(np.repeat(np.arange(len(table)), lengths))
+            return pa.table({"user": users, "item": items, "time": np.arange(len(items))})
+        events = {
+            "user": users,
+            "item": canonical_ids(table[self.item], self.item),
+            "time": clock.read(table[self.time], self.time_name).values,
+        }
         if self.tiebreak:
             events["tiebreak"] = plain_column(table[self.tiebreak])
             if pa.types.is_nested(events["tiebreak"].type):
                 raise DienError(f"Column {self.tiebreak!r} cannot be sorted. Use numbers or text.")
         return pa.table(events)
+
+    @property
+    def time_name(self) -> str:
+        return f"column {self.time!r} of the {self.role} table"
 
 
 def _list_lengths(lists: pa.ChunkedArray) -> pa.ChunkedArray:

@@ -8,13 +8,17 @@ A history is a window `[end - length, end)` into that array, never a copy:
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
+from dien_batch._errors import DienError
+from dien_batch.tables._events import EventColumns
 from dien_batch.tables._ids import hash_ids, scramble
+from dien_batch.tables._times import Clock, Times
 from dien_batch.tables._vocabulary import UNKNOWN, Indices, Vocabulary
 
 
@@ -25,53 +29,53 @@ class Histories:
     """The items that occur in these events."""
     events: Indices
     """[events]: indices into `items`, by user and then by time."""
-    ticks: Indices
-    """[events]"""
+    times: Times | None
+    """[events]; None if the table held lists."""
     starts: Indices
     """[users.size + 1]: user u has `events[starts[u]:starts[u + 1]]`; the unknown user, none."""
     skipped: int
     """Events left out for lack of a user, an item or a time."""
 
     @classmethod
-    def from_events(cls, table: pa.Table) -> "Histories":
-        """Order the rows that `EventColumns.read` gives."""
-        valid = pc.and_(
-            pc.and_(table["user"].is_valid(), table["item"].is_valid()), table["tick"].is_valid()
-        )
-        events = table.filter(valid)
-        users = Vocabulary.of(*events["user"].chunks)
-        items = Vocabulary.of(*events["item"].chunks)
-        user, item = users.encode(events["user"]), items.encode(events["item"])
+    def read(cls, table: pa.Table, layout: EventColumns, clock: Clock) -> "Histories":
+        rows = layout.read(table, clock)
+        valid = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
+        skipped, rows = len(rows) - pc.sum(valid, min_count=0).as_py(), rows.filter(valid)
+        users, items = Vocabulary.of(*rows["user"].chunks), Vocabulary.of(*rows["item"].chunks)
+        user, item = users.encode(rows["user"]), items.encode(rows["item"])
 
         # Ties fall to a hash of user and item: row order and id order often leak the answer.
         shuffle = scramble(scramble(hash_ids(users.ids))[user - 1] ^ hash_ids(items.ids)[item - 1])
-        keys = {"user": user, "tick": events["tick"]}
-        if "tiebreak" in events.column_names:
-            keys["tiebreak"] = events["tiebreak"]
-        keys["shuffle"] = shuffle
-        order = pc.sort_indices(
-            pa.table(keys).combine_chunks(), [(key, "ascending") for key in keys]
-        ).to_numpy()
+        keys = rows.drop_columns(["user", "item"]).add_column(0, "user", pa.array(user))
+        keys = keys.append_column("shuffle", pa.array(shuffle)).combine_chunks()
+        order = pc.sort_indices(keys, [(key, "ascending") for key in keys.column_names]).to_numpy()
 
         starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
-        ticks = events["tick"].to_numpy()[order]
-        return cls(users, items, item[order], ticks, starts, len(table) - len(events))
+        times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
+        return cls(users, items, item[order], times, starts, skipped)
 
     @cached_property
     def owners(self) -> Indices:
         """[events]: the user of each event."""
         return np.repeat(np.arange(self.users.size), np.diff(self.starts))
 
-    def ends(self, users: Indices, before: Indices | None = None) -> Indices:
-        """Where each user's events end; with `before`, those strictly before that tick."""
-        if before is None:
-            return self.starts[users + 1]
-        distinct, keys = self._time_index
-        return np.searchsorted(
-            keys, users * (len(distinct) + 1) + np.searchsorted(distinct, before)
-        )
+    def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
+        """Where each user's events strictly before a cut-off end. One cut-off may serve all."""
+        if self.times is None:
+            raise DienError(
+                f"Histories given as lists have no times to compare with {cutoffs.name}. "
+                "Give one row per event with a timestamp, or drop the cut-off."
+            )
+        times, limits = self.times.comparable_with(cutoffs)
+        # A binary search within each user's events, for all rows at once.
+        low, high = self.starts[users], self.starts[users + 1]
+        while (unsettled := low < high).any():
+            middle = (low + high) // 2
+            earlier = unsettled & (times.take(middle, mode="clip") < limits)
+            low, high = np.where(earlier, middle + 1, low), np.where(earlier, high, middle)
+        return low
 
-    def has_seen(self, users: Indices, items: Indices, ends: Indices) -> np.ndarray:
+    def has_seen(self, users: Indices, items: Indices, ends: Indices) -> NDArray[np.bool_]:
         """Whether each user has the item, an index into `self.items`, anywhere before `ends`."""
         pairs, first_seen = self._first_sightings
         if len(pairs) == 0:
@@ -79,12 +83,6 @@ class Histories:
         wanted = users * self.items.size + items
         found = np.searchsorted(pairs, wanted).clip(max=len(pairs) - 1)
         return (pairs[found] == wanted) & (first_seen[found] < ends)
-
-    @cached_property
-    def _time_index(self) -> tuple[Indices, Indices]:
-        # A tick's rank, unlike the tick, fits into one sorted key beside its user.
-        distinct, ranks = np.unique(self.ticks, return_inverse=True)
-        return distinct, self.owners * (len(distinct) + 1) + ranks
 
     @cached_property
     def _first_sightings(self) -> tuple[Indices, Indices]:

@@ -78,25 +78,29 @@ class _File:
 class ParquetTable:
     role: str
     """What messages call the table, such as "candidates"."""
+    location: Location
     schema: pa.Schema
     files: list[_File]
 
     @classmethod
     def open(cls, where: PathLike, role: str) -> "ParquetTable":
-        root, infos = find_files(Location.parse(where), role)
+        location = Location.parse(where)
+        root, infos = find_files(location, role)
         with ThreadPoolExecutor(16) as pool:
             files = list(pool.map(lambda info: _read_footer(root, info), infos))
         # An empty file often has placeholder types, so it speaks only if all are empty.
         files = [file for file in files if file.rows] or files[:1]
-        return cls(role, _common_schema(files, role), files)
+        return cls(role, location, _common_schema(files, role), files)
 
     @property
     def rows(self) -> int:
         return sum(file.rows for file in self.files)
 
-    @property
-    def nbytes(self) -> int:
-        return sum(nbytes for file in self.files for _, nbytes in file.row_groups)
+    def holds(self, place: Location) -> bool:
+        """Whether a file or folder is, or once written would be, part of this table."""
+        return place.is_within(self.location) or any(
+            file.location.is_within(place) for file in self.files
+        )
 
     def versions(self) -> list[tuple[str, int, int]]:
         """Path, size and modification time of each file, to tell whether the table changed."""

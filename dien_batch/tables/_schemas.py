@@ -60,7 +60,7 @@ def plain_column(column: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArr
 
 
 def plain_table(table: pa.Table) -> pa.Table:
-    """A table whose rows can be taken and shuffled cheaply; `cast_table` undoes it."""
+    """A table whose rows can be taken and shuffled cheaply; `with_types` undoes it."""
     # An ordered dictionary stays, because its order is part of the data.
     columns = [
         column if getattr(column.type, "ordered", False) else plain_column(column)
@@ -75,8 +75,10 @@ def cast_column(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
     return column.cast(dtype)
 
 
-def cast_table(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    return pa.table([cast_column(table[field.name], field.type) for field in schema], schema=schema)
+def with_types(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """Cast the table's first columns to those of `schema`, and keep any after them."""
+    schema = pa.schema([*schema, *list(table.schema)[len(schema) :]])
+    return pa.table(list(map(cast_column, table.columns, schema.types)), schema=schema)
 
 
 def _plain_field(field: pa.Field) -> pa.Field:

@@ -1,9 +1,7 @@
-"""Times of any type as int64 ticks that sort, and that compare across tables when it is safe."""
+"""Times of any type, in a form that sorts, and that compares across tables when it is safe."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import Enum
-from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -15,7 +13,7 @@ from dien_batch.tables._schemas import is_text, plain_column
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_LAST_TICK = np.iinfo(np.int64).max
+_LAST_NANOSECOND = np.iinfo(np.int64).max - 10**9
 _EPOCH_LIKE = 1e8  # 1973 in seconds; smaller numbers are counters, not clock readings
 
 
@@ -23,6 +21,34 @@ class _Kind(Enum):
     ZONED = "times with a zone"
     LOCAL = "times without a zone"
     NUMBER = "plain numbers"
+
+
+@dataclass(frozen=True)
+class Times:
+    name: str
+    """What messages call them."""
+    values: pa.ChunkedArray
+    """Timestamps, int64 or float64; null where a time is missing."""
+
+    @property
+    def kind(self) -> _Kind:
+        if not pa.types.is_timestamp(self.values.type):
+            return _Kind.NUMBER
+        return _Kind.ZONED if self.values.type.tz else _Kind.LOCAL
+
+    def take(self, rows: np.ndarray) -> "Times":
+        return Times(self.name, self.values.take(rows))
+
+    def comparable_with(self, other: "Times") -> tuple[np.ndarray, np.ndarray]:
+        """Both, without nulls, as numbers on one scale."""
+        if len(self.values) and len(other.values):
+            _check_comparable(self, other)
+        return self._numbers(), other._numbers()
+
+    def _numbers(self) -> np.ndarray:
+        if self.kind is _Kind.NUMBER:
+            return self.values.to_numpy()
+        return _nanoseconds(self.values.cast(pa.int64()).to_numpy(), self.values.type.unit)
 
 
 @dataclass(frozen=True)
@@ -34,36 +60,29 @@ class Clock:
     zone: str | None = None
     """Of times without one."""
 
-    def ticks(self, columns: Mapping[str, pa.ChunkedArray]) -> list[pa.ChunkedArray]:
-        """Each column as int64 on one common scale, null where a time is missing.
-
-        The keys say what each column is, for messages.
-        """
-        times = {
-            name: self._resolve(_parse(column, name), name) for name, column in columns.items()
-        }
-        present = {name: time for name, time in times.items() if time.null_count < len(time)}
-        for first, second in combinations(present.items(), 2):
-            _check_comparable(*first, *second)
-        fractional = any(pa.types.is_floating(time.type) for time in present.values())
-        return [_to_ticks(time, fractional) for time in times.values()]
-
-    def _resolve(self, time: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-        if _kind(time) is _Kind.NUMBER and self.unit:
-            return _to_nanoseconds(time, self.unit).cast(pa.timestamp("ns", "UTC"))
-        if _kind(time) is _Kind.LOCAL and self.zone:
+    def read(self, column: pa.ChunkedArray, name: str) -> Times:
+        times = Times(name, _parse(column, name))
+        if times.kind is _Kind.NUMBER and self.unit:
+            counts = _nanoseconds(times.values.fill_null(0).to_numpy(), self.unit)
+            missing = times.values.is_null().to_numpy()
+            return Times(
+                name, pa.chunked_array([pa.array(counts, pa.timestamp("ns", "UTC"), missing)])
+            )
+        if times.kind is _Kind.LOCAL and self.zone:
             try:
-                return pc.assume_timezone(time, self.zone, ambiguous="latest", nonexistent="latest")
+                zoned = pc.assume_timezone(
+                    times.values, self.zone, ambiguous="latest", nonexistent="latest"
+                )
             except pa.ArrowInvalid as error:
                 raise DienError(
                     f"Cannot read {name} in the zone {self.zone!r}. "
                     "Give --time-zone a name such as UTC or Europe/Paris."
                 ) from error
-        return time
+            return Times(name, zoned)
+        return times
 
 
 def _parse(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    """A column as timestamps, int64 or float64."""
     column = plain_column(column)
     dtype = column.type
     if is_text(dtype):
@@ -106,53 +125,35 @@ def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     )
 
 
-def _kind(time: pa.ChunkedArray) -> _Kind:
-    if not pa.types.is_timestamp(time.type):
-        return _Kind.NUMBER
-    return _Kind.ZONED if time.type.tz else _Kind.LOCAL
-
-
-def _check_comparable(
-    name: str, time: pa.ChunkedArray, other_name: str, other: pa.ChunkedArray
-) -> None:
-    kinds = _kind(time), _kind(other)
-    if kinds[0] is not kinds[1]:
-        fixes = ["the numbers' unit with --time-unit"] * (_Kind.NUMBER in kinds)
-        fixes += ["the missing zone with --time-zone"] * (_Kind.LOCAL in kinds)
+def _check_comparable(first: Times, second: Times) -> None:
+    if first.kind is not second.kind:
+        fixes = {
+            _Kind.NUMBER: "the numbers' unit with --time-unit",
+            _Kind.LOCAL: "the missing zone with --time-zone",
+        }
+        needed = [fix for kind, fix in fixes.items() if kind in (first.kind, second.kind)]
         raise DienError(
-            f"Cannot safely compare {name} ({kinds[0].value}) with {other_name} "
-            f"({kinds[1].value}). State {' and '.join(fixes)}."
+            f"Cannot safely compare {first.name} ({first.kind.value}) with {second.name} "
+            f"({second.kind.value}). State {' and '.join(needed)}."
         )
-    if kinds[0] is _Kind.NUMBER:
-        # The largest values, because 0 and -1 often stand in for a time that is not known.
-        small, large = sorted(pc.max(column).as_py() for column in (time, other))
-        if large > _EPOCH_LIKE and large > 30 * small:
-            raise DienError(
-                f"Cannot safely compare {name} with {other_name}: numbers such as {small} and "
-                f"{large} seem to be in different units. Convert them to one unit."
-            )
+    if first.kind is _Kind.NUMBER:
+        # 0 and -1 often stand in for a time that is not known.
+        readings = [values[values > 0] for values in (first._numbers(), second._numbers())]
+        if all(map(len, readings)):
+            small, large = sorted(map(np.median, readings))
+            if large > _EPOCH_LIKE and large > 30 * small:
+                raise DienError(
+                    f"Cannot safely compare {first.name} with {second.name}: numbers such as "
+                    f"{small:.0f} and {large:.0f} seem to be in different units. Convert one."
+                )
 
 
-def _to_ticks(time: pa.ChunkedArray, fractional: bool) -> pa.ChunkedArray:
-    if pa.types.is_timestamp(time.type):
-        return _to_nanoseconds(time.cast(pa.int64()), time.type.unit)
-    if not fractional:
-        return time.cast(pa.int64(), safe=False)
-    # The bits of a float's magnitude sort as the magnitude does.
-    values = time.cast(pa.float64(), safe=False).fill_null(0).to_numpy()
-    ticks = np.abs(values).view(np.int64) * np.sign(values).astype(np.int64)
-    return pa.chunked_array([pa.array(ticks, mask=time.is_null().to_numpy())])
-
-
-def _to_nanoseconds(counts: pa.ChunkedArray, unit: str) -> pa.ChunkedArray:
-    """Times outside 1677 to 2262, such as 9999-12-31, become the first or last tick."""
+def _nanoseconds(counts: np.ndarray, unit: str) -> np.ndarray:
+    """Times outside 1677 to 2262, such as 9999-12-31, become the first or the last."""
     scale = _NANOSECONDS[unit]
-    values = counts.fill_null(0).to_numpy()
-    limit = (_LAST_TICK - 10**9) // scale
-    values = np.clip(values, -limit, limit)
-    whole = values.astype(np.int64)
-    ticks = whole * scale
-    if values.dtype.kind == "f":
-        # A float of today's seconds is good to a microsecond, and no finer.
-        ticks += np.round((values - whole) * scale, -3).astype(np.int64)
-    return pa.chunked_array([pa.array(ticks, mask=counts.is_null().to_numpy())])
+    counts = np.clip(counts, -(_LAST_NANOSECOND // scale), _LAST_NANOSECOND // scale)
+    whole = counts.astype(np.int64)
+    if counts.dtype.kind != "f":
+        return whole * scale
+    # A float of today's time is good to a microsecond, and no finer.
+    return whole * scale + np.round((counts - whole) * scale, -3).astype(np.int64)

@@ -1,29 +1,34 @@
 """A run: a trained network with all that is needed to use it, stored without pickle."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import numpy as np
+import safetensors.numpy
 import safetensors.torch
 import torch
 from numpy.typing import NDArray
 
-from dien_batch._config import Columns, Config, Settings
+from dien_batch._config import Config, ModelConfig, Settings
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch.model._dien import DIEN
 from dien_batch.tables._catalog import Catalog
-from dien_batch.tables._vocabulary import Indices, Vocabulary
+from dien_batch.tables._encoders import Encoders, KeyedTable, fields_from_files, fields_to_files
+from dien_batch.tables._fields import FieldSpec
+from dien_batch.tables._vocabulary import Indices
 
 _WEIGHTS = "weights.safetensors"
-_ITEMS = "items.parquet"
-_FIELD = "field-{}.parquet"
+_CATALOG = "catalog.safetensors"
 
 
 class Epoch(Settings):
     number: int
     loss: float
-    validation_auc: float
+    validation_loss: float
+    validation_auc: float | None
+    """None if the held-out samples all have one label."""
 
 
 class RunManifest(Manifest):
@@ -33,70 +38,81 @@ class RunManifest(Manifest):
     MADE_BY = "dien-batch train"
 
     config: Config
-    item_features: list[str]
+    item_fields: list[FieldSpec]
+    profile_fields: list[FieldSpec]
+    context_fields: list[FieldSpec]
     epochs: list[Epoch]
+    kept_epoch: int
 
 
 @dataclass(frozen=True)
 class Run:
-    """It can score through PyTorch, on the CPU, wherever a bundle's session can."""
+    """It scores through PyTorch, on the CPU, wherever a bundle scores through ONNX Runtime."""
 
     device: ClassVar[str] = "cpu"
     max_cells: ClassVar[int] = 4096
 
     config: Config
     catalog: Catalog
+    encoders: Encoders
     model: DIEN
     epochs: list[Epoch]
+    kept_epoch: int
 
     def save(self, folder: Location) -> None:
         weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
-        files = {_WEIGHTS: safetensors.torch.save(weights), _ITEMS: self.items.to_parquet()}
-        for number, field in enumerate(self.catalog.fields):
-            files[_FIELD.format(number)] = field.to_parquet()
+        codes = {
+            f"item-{i}": np.ascontiguousarray(field) for i, field in enumerate(self.catalog.codes)
+        }
         RunManifest.write(
             folder,
-            files,
+            {
+                _WEIGHTS: safetensors.torch.save(weights),
+                _CATALOG: safetensors.numpy.save(codes),
+                **fields_to_files("item", self.catalog.fields),
+                **self.encoders.to_files(),
+            },
             config=self.config,
-            item_features=self.catalog.features,
+            item_fields=[field.spec for field in self.catalog.fields],
+            profile_fields=[field.spec for field in self.encoders.profile],
+            context_fields=[field.spec for field in self.encoders.context],
             epochs=self.epochs,
+            kept_epoch=self.kept_epoch,
         )
 
     @classmethod
     def load(cls, folder: Location) -> "Run":
         manifest = RunManifest.read(folder)
-        files = manifest.read_files(folder)
-        weights = safetensors.torch.load(files[_WEIGHTS])
-        fields = [
-            Vocabulary.from_parquet(files[_FIELD.format(number)])
-            for number in range(1 + len(manifest.item_features))
-        ]
-        items = Vocabulary.from_parquet(files[_ITEMS])
-        catalog = Catalog(items, fields, manifest.item_features, weights["embedding.codes"].numpy())
-        model = build_model(catalog, manifest.config)
-        model.load_state_dict(weights)
-        return cls(manifest.config, catalog, model.eval(), manifest.epochs)
+        files, config = manifest.read_files(folder), manifest.config
+        encoders = Encoders.from_files(
+            files,
+            config.columns,
+            config.model.max_history,
+            manifest.profile_fields,
+            manifest.context_fields,
+        )
+        fields = fields_from_files("item", manifest.item_fields, files)
+        codes = safetensors.numpy.load(files[_CATALOG])
+        catalog = Catalog(encoders.items, fields, [codes[f"item-{i}"] for i in range(len(fields))])
+        model = build_model(config.model, catalog, encoders)
+        model.load_state_dict(safetensors.torch.load(files[_WEIGHTS]))
+        return cls(config, catalog, encoders, model.eval(), manifest.epochs, manifest.kept_epoch)
 
-    @property
-    def items(self) -> Vocabulary:
-        return self.catalog.items
-
-    @property
-    def columns(self) -> Columns:
-        return self.config.columns
-
-    @property
-    def max_history(self) -> int:
-        return self.config.model.max_history
+    def with_items(self, table: KeyedTable) -> "Run":
+        """The same weights over a newer item table."""
+        catalog = Catalog.build(self.catalog.fields, table, self.catalog)
+        encoders = replace(self.encoders, items=catalog.items)
+        model = build_model(self.config.model, catalog, encoders)
+        model.load_state_dict(self.model.state_dict())
+        return replace(self, catalog=catalog, encoders=encoders, model=model.eval())
 
     @torch.inference_mode()
-    def compute(
-        self, output: str, history: Indices, lengths: Indices, candidates: Indices
-    ) -> NDArray[np.float32]:
-        scores, attention = self.model(*map(torch.from_numpy, (history, lengths, candidates)))
+    def compute(self, output: str, inputs: Mapping[str, Indices]) -> NDArray[np.float32]:
+        scores, attention = self.model(**{name: torch.from_numpy(x) for name, x in inputs.items()})
         return {"scores": scores, "attention": attention}[output].numpy()
 
 
-def build_model(catalog: Catalog, config: Config) -> DIEN:
-    sizes = [field.size for field in catalog.fields]
-    return DIEN(torch.from_numpy(catalog.codes), sizes, config.model)
+def build_model(config: ModelConfig, catalog: Catalog, encoders: Encoders) -> DIEN:
+    groups = catalog.fields, encoders.profile, encoders.context
+    sizes = [[field.size for field in fields] for fields in groups]
+    return DIEN(config, [torch.from_numpy(codes) for codes in catalog.codes], *sizes)

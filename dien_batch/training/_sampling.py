@@ -1,99 +1,100 @@
-"""Samples of an event log: each event is a target, and the events before it are its history.
-
-A sample is one index into the flat event array, so memory grows with the log, not its square.
-"""
+"""Batches of samples, with negatives drawn by popularity."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from dien_batch._errors import DienError
-from dien_batch.tables._histories import Histories, windows
+from dien_batch.tables._histories import windows
 from dien_batch.tables._vocabulary import Indices
+from dien_batch.training._dataset import Dataset
 
-_MAX_VALIDATION_USERS = 20_000
-# A batch is run in groups of like length, each four times as long as the last.
-_GROUP_LIMITS = 3 * 4 ** np.arange(6)
+_MIN_BATCHES = 50
 
 
 @dataclass(frozen=True)
 class Group:
-    """Samples of like history length."""
+    """The samples of a batch that have histories of like length."""
 
-    history: Indices
-    """[samples, steps]"""
-    lengths: Indices
-    """[samples]"""
-    candidates: Indices
-    """[samples, 1 + negatives]: the positive comes first."""
-    decoys: Indices
+    inputs: dict[str, Tensor]
+    """The network's arguments. A positive comes first among its candidates."""
+    labels: Tensor
+    """[samples, candidates]"""
+    decoys: Tensor
     """[samples, steps]: the auxiliary loss's negative for each behavior."""
 
 
-def split_by_time(
-    histories: Histories, share: float, rng: np.random.Generator
-) -> tuple[Indices, Indices]:
-    """Training and validation samples. Validation is the latest event of some of the users.
+class Popularity:
+    """Draws items in proportion to `uses`, the number of times that training sees each."""
 
-    One cut-off date for everybody would keep the newest items out of training altogether.
-    """
-    latest = histories.starts[1:][np.diff(histories.starts) >= 2] - 1
-    if len(latest) == 0:
-        raise DienError(
-            "No user has two usable events, so there is no sequence to learn from. "
-            "Check the events table and its user_id column."
-        )
-    count = np.clip(round(share * len(latest)), 1, _MAX_VALIDATION_USERS)
-    validation = np.sort(rng.choice(latest, count, replace=False))
-    return np.delete(np.arange(len(histories.events)), validation), validation
+    def __init__(self, uses: Indices) -> None:
+        if np.count_nonzero(uses) < 2:
+            raise DienError(
+                "There is only one item to train on, so there is nothing to rank. "
+                "Check the events table and its item_id column."
+            )
+        self._uses, self._firsts = uses, uses.cumsum() - uses
+        self._pool = np.repeat(np.arange(len(uses)), uses)
+
+    def other_than(self, items: Indices, rng: np.random.Generator) -> Indices:
+        """For each item, a different one."""
+        # Draw from the pool as if the item's own stretch of it were cut out.
+        draws = rng.integers(len(self._pool) - self._uses[items])
+        return self._pool[draws + self._uses[items] * (draws >= self._firsts[items])]
 
 
 class Sampler:
-    """
-    Args:
-        events: [events], the item index of each event.
-        lengths: [events], how many events before it form its history.
-        training: the training samples, whose items define popularity.
-    """
+    def __init__(self, data: Dataset, batch_size: int, device: str) -> None:
+        self.data, self._device = data, device
+        # A small log gets smaller batches, or early stopping would come before any learning.
+        self._batch_size = min(batch_size, max(len(data.training) // _MIN_BATCHES, 16))
+        self.popularity = Popularity(data.uses)
+        self.has_labels = data.samples.labels is not None
+        longest = data.encoders.max_history
+        self._lengths = np.minimum(data.samples.earlier, longest)
+        # On a CPU, groups that halve in length spare most padding. A GPU prefers fewer calls.
+        halvings = longest >> np.arange(longest.bit_length())[::-1]
+        self._group_limits = halvings[halvings >= 3] if device == "cpu" else [longest]
 
-    def __init__(self, events: Indices, lengths: Indices, training: Indices) -> None:
-        self._events, self._lengths = events, lengths
-        self._by_popularity = np.sort(events[training])
-        counts = np.bincount(self._by_popularity, minlength=events.max() + 1)
-        if np.count_nonzero(counts) < 2:
-            raise DienError(
-                "The events hold only one item to train on, so there is nothing to rank. "
-                "Check the events table and its item_id column."
-            )
-        self._counts, self._firsts = counts, counts.cumsum() - counts
+    def count(self, samples: Indices) -> int:
+        """The number of batches."""
+        return -(-len(samples) // self._batch_size)
 
     def batches(
-        self, samples: Indices, size: int, negatives: int, rng: np.random.Generator
+        self, samples: Indices, negatives: int, rng: np.random.Generator
     ) -> Iterator[list[Group]]:
-        """The samples in random order.
+        """The samples in random order. `negatives` applies to samples without labels.
 
         Each batch mixes all lengths, since Dice's batch statistics must match those it stores.
         """
-        shuffled = rng.permutation(samples)
-        for batch in np.array_split(shuffled, batch_count(samples, size)):
-            group_of = np.searchsorted(_GROUP_LIMITS, self._lengths[batch])
-            yield [self._group(batch[group_of == g], negatives, rng) for g in np.unique(group_of)]
+        for batch in np.array_split(rng.permutation(samples), self.count(samples)):
+            group_of = np.searchsorted(self._group_limits, self._lengths[batch])
+            yield [self.group(batch[group_of == g], negatives, rng) for g in np.unique(group_of)]
 
-    def _group(self, samples: Indices, negatives: int, rng: np.random.Generator) -> Group:
-        lengths = self._lengths[samples]
-        history = windows(self._events, samples, lengths)
-        positives = self._events[samples, None]
-        drawn = self.other_than(np.repeat(positives, negatives, axis=1), rng)
-        return Group(history, lengths, np.hstack([positives, drawn]), self.other_than(history, rng))
+    def group(self, rows: Indices, negatives: int, rng: np.random.Generator) -> Group:
+        data, samples = self.data, self.data.samples
+        history = windows(data.events, samples.ends[rows], self._lengths[rows])
+        candidates = data.targets[rows, None]
+        if samples.labels is None:
+            drawn = self.popularity.other_than(np.repeat(candidates, negatives, axis=1), rng)
+            candidates = np.hstack([candidates, drawn])
+            labels = np.tile(np.arange(1 + negatives) == 0, (len(rows), 1))
+        else:
+            labels = samples.labels[rows, None]
 
-    def other_than(self, items: Indices, rng: np.random.Generator) -> Indices:
-        """For each item, a different one, drawn by popularity."""
-        # Draw a training event from outside the item's own stretch of the sorted events.
-        counts = self._counts[items]
-        draws = rng.integers(len(self._by_popularity) - counts)
-        return self._by_popularity[draws + counts * (draws >= self._firsts[items])]
+        inputs = {"history": history, "lengths": self._lengths[rows], "candidates": candidates}
+        if data.encoders.profile:
+            inputs["profile"] = data.profiles[samples.users[rows]]
+        if data.encoders.context:
+            inputs["context"] = data.contexts[rows, None]
+        return Group(
+            {name: self._tensor(array) for name, array in inputs.items()},
+            self._tensor(labels).float(),
+            self._tensor(self.popularity.other_than(history, rng)),
+        )
 
-
-def batch_count(samples: Indices, size: int) -> int:
-    return -(-len(samples) // size)
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)

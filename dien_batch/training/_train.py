@@ -1,23 +1,23 @@
-"""Training from tables to a stored run."""
+"""Training, from tables to a stored run."""
 
 import logging
 from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from dien_batch._config import Config, load_config
+from dien_batch._config import Config, preset_named, read_toml
+from dien_batch._errors import DienError
+from dien_batch._formats import checksum
 from dien_batch._storage import Location, PathLike
-from dien_batch.tables._catalog import Catalog, ItemTable
-from dien_batch.tables._events import EventColumns
-from dien_batch.tables._histories import Histories
-from dien_batch.tables._parquet import ParquetTable
-from dien_batch.tables._times import Clock
-from dien_batch.tables._vocabulary import Vocabulary
-from dien_batch.training._loop import fit
+from dien_batch.tables._times import Clock, TimeUnit
+from dien_batch.training import _checkpoint
+from dien_batch.training._dataset import Dataset, Sources
+from dien_batch.training._report import render_report
 from dien_batch.training._run import Run, RunManifest, build_model
-from dien_batch.training._sampling import Sampler, split_by_time
+from dien_batch.training._sampling import Sampler
+from dien_batch.training._trainer import Trainer
+from dien_batch.training._warm_start import copy_weights
 
 _log = logging.getLogger(__name__)
 
@@ -27,71 +27,91 @@ def train(
     output: PathLike,
     *,
     items: PathLike | None = None,
-    preset: str = "default",
+    users: PathLike | None = None,
+    samples: PathLike | None = None,
+    preset: str | None = None,
     config: PathLike | None = None,
     columns: Mapping[str, str] | None = None,
     epochs: int | None = None,
     seed: int | None = None,
+    time_unit: TimeUnit | None = None,
+    time_zone: str | None = None,
+    init: PathLike | None = None,
+    resume: bool = False,
     overwrite: bool = False,
-) -> float:
-    """Train a DIEN on Parquet tables and store it as a run, as `dien-batch train` does.
+) -> float | None:
+    """Train a DIEN on Parquet tables and store it as a run. Each argument is the flag of
+    `dien-batch train` that has its name.
 
     Returns:
-        The validation AUC of the epoch that was kept.
+        The validation AUC of the epoch that was kept, if it is defined.
     """
-    flags = {
-        name: value for name, value in [("epochs", epochs), ("seed", seed)] if value is not None
-    }
-    settings = load_config(preset, None if config is None else Path(config))
+    earlier = None if init is None else Run.load(Location.parse(init))
+    settings = earlier.config if earlier and not preset else preset_named(preset or "default")
+    if config is not None:
+        settings = settings.updated(read_toml(Path(config)), str(config))
+    flags = {key: value for key, value in [("epochs", epochs), ("seed", seed)] if value is not None}
     settings = settings.updated({"columns": columns or {}, "training": flags}, "the options")
+
     folder = Location.parse(output)
-    RunManifest.check_destination(folder, overwrite)
-
-    source = ParquetTable.open(events, "events")
-    layout = EventColumns.find(source.schema, settings.columns, source.role)
-    item_table = None
-    if items is not None:
-        item_source = ParquetTable.open(items, "items")
-        item_table = ItemTable.read(item_source, settings.columns.item_id, settings.features.item)
-
-    run = _fit_run(_read_histories(source, layout), item_table, settings)
-    run.save(folder)
-    return max(epoch.validation_auc for epoch in run.epochs)
-
-
-def _read_histories(source: ParquetTable, layout: EventColumns) -> Histories:
-    table = source.select(layout.names).read()
-    ticks = (
-        Clock().ticks({f"column {layout.time!r}": table[layout.time]})[0] if layout.time else None
-    )
-    histories = Histories.from_events(layout.read(table, ticks))
-    if histories.skipped:
-        _log.warning(
-            "Skipped %s events without a usable user, item or time.", f"{histories.skipped:,}"
-        )
-    return histories
-
-
-def _fit_run(histories: Histories, item_table: ItemTable | None, config: Config) -> Run:
-    seed = config.training.seed
-    rng = np.random.default_rng(seed)
-    training, validation = split_by_time(histories, config.training.validation_share, rng)
-    trained = Vocabulary(histories.items.decode(np.unique(histories.events[training])))
-    catalog = Catalog.build(trained, item_table)
-
-    events = histories.items.translation_to(catalog.items)[histories.events]
-    earlier = np.arange(len(events)) - histories.starts[histories.owners]
-    sampler = Sampler(events, np.minimum(earlier, config.model.max_history), training)
-
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    _log.info(
-        f"Training on {device}: {len(training):,} events, {len(validation):,} held out, "
-        f"{len(histories.users.ids):,} users, {len(catalog.items.ids):,} items, "
-        f"item features: {', '.join(catalog.features) or 'none'}."
-    )
+    _check_destination(folder, resume, overwrite)
+    sources = Sources.open(settings, events, items, users, samples)
+    data = Dataset.read(sources, settings, Clock(time_unit, time_zone), earlier)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng():
-        torch.manual_seed(seed)
-        model = build_model(catalog, config).to(device)
-        epochs = fit(model, sampler, training, validation, config.training)
-    return Run(config, catalog, model.cpu().eval(), epochs)
+        run = _fit(data, settings, earlier, folder, resume)
+    return run.epochs[run.kept_epoch - 1].validation_auc
+
+
+def _check_destination(folder: Location, resume: bool, overwrite: bool) -> None:
+    if not (folder / _checkpoint.FILE).is_file():
+        RunManifest.check_destination(folder, overwrite)
+    elif not (resume or overwrite):
+        raise DienError(
+            f"{folder} holds an unfinished run. Add --resume to go on with it, or --overwrite."
+        )
+
+
+def _fit(data: Dataset, config: Config, earlier: Run | None, folder: Location, resume: bool) -> Run:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    sampler = Sampler(data, config.training.batch_size, device)
+    torch.manual_seed(config.training.seed)
+    model = build_model(config.model, data.catalog, data.encoders)
+    if earlier:
+        copy_weights(earlier, model, data)
+    trainer = Trainer.start(model.to(device), config.training.learning_rate)
+
+    # A resumed run may be given more epochs or more patience.
+    fixed = config.model_dump_json(exclude={"training": {"epochs", "patience"}})
+    checkpoint = _checkpoint.Checkpoint(
+        folder / _checkpoint.FILE, checksum((fixed + data.fingerprint()).encode())
+    )
+    folder.make_folder()
+    _describe(data, device)
+    if resume and checkpoint.file.exists():
+        checkpoint.restore(trainer)
+        _log.info("Going on after epoch %d.", len(trainer.epochs))
+    trainer.fit(sampler, config.training, lambda: checkpoint.save(trainer))
+
+    run = Run(
+        config, data.catalog, data.encoders, model.cpu().eval(), trainer.epochs, trainer.best_epoch
+    )
+    (folder / "report.html").write_bytes(render_report(run, data).encode())
+    run.save(folder)
+    checkpoint.file.delete()
+    return run
+
+
+def _describe(data: Dataset, device: str) -> None:
+    _log.info(
+        f"Training on {device}: {len(data.training):,} samples and {len(data.validation):,} held "
+        f"out, {len(data.samples.user_ids.ids):,} users, {len(data.catalog.items.ids):,} items."
+    )
+    groups = {
+        "Item": data.catalog.fields[1:],
+        "User": data.encoders.profile,
+        "Context": data.encoders.context,
+    }
+    for group, fields in groups.items():
+        if fields:
+            _log.info("%s features: %s.", group, ", ".join(field.describe() for field in fields))

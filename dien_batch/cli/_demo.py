@@ -1,0 +1,83 @@
+"""`demo`: every step on generated data, by the commands that a user would type."""
+
+import shlex
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+import click
+
+from dien_batch._errors import DienError
+from dien_batch.cli._modelling import evaluate, export, train
+from dien_batch.cli._scoring import score
+from dien_batch.cli._shared import Command
+
+
+@click.command(cls=Command)
+@click.option(
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Keep the tables, run, bundle and scores in this new folder.",
+)
+@click.option("--users", type=click.IntRange(min=50), default=3000, show_default=True)
+def demo(output: Path | None, users: int) -> None:
+    """Train, export, score and evaluate on generated data."""
+    from dien_batch.datasets._folder import write_tables
+    from dien_batch.datasets._synthetic import drifting_interests
+
+    if output and output.exists() and any(output.iterdir()):
+        raise DienError(f"{output} is not empty. Choose another --output.")
+    with ExitStack() as stack:
+        folder = output or Path(
+            stack.enter_context(tempfile.TemporaryDirectory(prefix="dien-demo-"))
+        )
+        click.secho(f"Generating {users:,} shoppers whose interests drift", bold=True)
+        write_tables(lambda: drifting_interests(users), folder, overwrite=False)
+        events, items, candidates = (
+            folder / f"{name}.parquet" for name in ("events", "items", "candidates")
+        )
+        run, bundle, scored = folder / "run", folder / "bundle", folder / "scored"
+
+        _run(train, "--events", events, "--items", items, "--epochs", 3, "--output", run)
+        _run(export, run, "--output", bundle)
+        _run(
+            score,
+            "--model",
+            bundle,
+            "--candidates",
+            candidates,
+            "--histories",
+            events,
+            "--output",
+            scored,
+        )
+        _run(evaluate, scored)
+        _show_one_user(events, items, scored)
+
+
+def _run(command: click.Command, *arguments: object) -> None:
+    words = list(map(str, arguments))
+    click.secho(f"\n$ dien-batch {command.name} {shlex.join(words)}", bold=True)
+    context = command.make_context(command.name, words)
+    # Past `Command.invoke`, which the demo itself is already inside.
+    click.Command.invoke(command, context)
+
+
+def _show_one_user(events_file: Path, items_file: Path, scored_folder: Path) -> None:
+    import pyarrow.parquet as pq
+
+    events = pq.read_table(events_file)
+    user = events["user_id"][0].as_py()
+    items = pq.read_table(items_file).to_pydict()
+    category = dict(zip(items["item_id"], items["category"], strict=True))
+    own = [("user_id", "=", user)]
+    history = pq.read_table(events_file, filters=own).sort_by("timestamp")["item_id"].to_pylist()
+    best = pq.read_table(scored_folder, filters=own).sort_by([("score", "descending")])
+
+    click.secho(f"\nTop items for {user}", bold=True)
+    click.echo(f"  latest events: {' > '.join(category[item] for item in history[-8:])}")
+    for rank, row in enumerate(best[:10].to_pylist(), start=1):
+        note = "  <- what they chose next" if row["label"] else ""
+        click.echo(
+            f"  {rank:>2}. {row['item_id']}  {category[row['item_id']]:<10}{row['score']:.3f}{note}"
+        )

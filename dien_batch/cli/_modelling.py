@@ -1,0 +1,87 @@
+"""`train`, `export` and `evaluate`."""
+
+import json
+from typing import Any
+
+import click
+
+import dien_batch
+from dien_batch.cli._shared import (
+    Command,
+    column_option,
+    overwrite_option,
+    time_unit_option,
+    time_zone_option,
+)
+
+
+@click.command(cls=Command)
+@click.option("--events", required=True, metavar="P", help="user_id, item_id and timestamp.")
+@click.option("--items", metavar="P", help="item_id and item features.")
+@click.option("--users", metavar="P", help="user_id and profile features.")
+@click.option(
+    "--samples",
+    metavar="P",
+    help="An impression log: user_id, item_id, timestamp, label and context.",
+)
+@click.option(
+    "--preset",
+    type=click.Choice(["default", "paper", "reference"]),
+    help="The settings to start from.",
+)
+@click.option(
+    "--config", metavar="FILE.toml", help="Columns, features and settings, laid over the preset."
+)
+@click.option("--epochs", type=click.IntRange(min=1), help="At most; training may stop sooner.")
+@click.option("--seed", type=click.IntRange(min=0), help="The same seed gives the same run.")
+@click.option("--init", metavar="RUN", help="Start from this run's weights and settings.")
+@click.option("--resume", is_flag=True, help="Go on with an interrupted run in --output.")
+@click.option("--output", required=True, metavar="RUN", help="The folder to write.")
+@column_option
+@time_unit_option
+@time_zone_option
+@overwrite_option
+def train(output: str, **arguments: Any) -> None:
+    """Train a model on an event log."""
+    dien_batch.train(output=output, **arguments)
+    click.echo(f"Wrote the run to {output}; open report.html in it to see how it went.")
+
+
+@click.command(cls=Command)
+@click.argument("run")
+@click.option("--items", metavar="P", help="Today's item table, to give new items a vector.")
+@click.option("--output", required=True, metavar="BUNDLE", help="The folder to write.")
+@overwrite_option
+def export(run: str, output: str, **arguments: Any) -> None:
+    """Export a run to ONNX, and check it against PyTorch."""
+    dien_batch.export(run, output, **arguments)
+    click.echo(f"Wrote the bundle to {output}.")
+
+
+@click.command(cls=Command)
+@click.argument("scored", metavar="DIR")
+@click.option(
+    "-k",
+    "--k",
+    "k",
+    type=click.IntRange(min=1),
+    default=10,
+    show_default=True,
+    help="For hit rate and NDCG.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+@column_option
+def evaluate(scored: str, k: int, as_json: bool, columns: dict[str, str]) -> None:
+    """Show the metrics of a scored table that has labels."""
+    metrics = dien_batch.evaluate(scored, k=k, columns=columns)
+    if as_json:
+        click.echo(json.dumps(metrics, indent=2))
+        return
+    for key, value in metrics.items():
+        name = key.replace("_", " ").replace("auc", "AUC").replace("ndcg", "NDCG")
+        shown = (
+            "undefined"
+            if value is None
+            else format(value, "," if isinstance(value, int) else ".4f")
+        )
+        click.echo(f"  {name:<18}{shown:>10}")

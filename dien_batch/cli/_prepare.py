@@ -1,0 +1,55 @@
+"""`prepare`: public data sets as our tables."""
+
+from pathlib import Path
+
+import click
+
+from dien_batch.cli._shared import Command, overwrite_option
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_output_option = click.option(
+    "--output",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write.",
+)
+
+
+@click.group()
+def prepare() -> None:
+    """Turn a public data set into tables. Nothing is downloaded."""
+
+
+@prepare.command(cls=Command)
+@click.option("--reviews", required=True, type=_FILE, help="Such as reviews_Books_5.json.gz.")
+@click.option("--metadata", required=True, type=_FILE, help="Such as meta_Books.json.gz.")
+@_output_option
+@click.option(
+    "--negatives",
+    type=click.IntRange(min=1),
+    default=99,
+    show_default=True,
+    help="For each held-out review, drawn by popularity.",
+)
+@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@overwrite_option
+def amazon(
+    reviews: Path, metadata: Path, output: Path, negatives: int, seed: int, overwrite: bool
+) -> None:
+    """The 2014 Amazon product reviews, which the DIEN paper used."""
+    from dien_batch.datasets._amazon import amazon_tables
+    from dien_batch.datasets._folder import write_tables
+
+    write_tables(lambda: amazon_tables(reviews, metadata, negatives, seed), output, overwrite)
+
+
+@prepare.command(cls=Command)
+@click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
+@_output_option
+@overwrite_option
+def movielens(folder: Path, output: Path, overwrite: bool) -> None:
+    """An unpacked MovieLens data set. A rating of 4 or more is a positive."""
+    from dien_batch.datasets._folder import write_tables
+    from dien_batch.datasets._movielens import movielens_tables
+
+    write_tables(lambda: movielens_tables(folder), output, overwrite)

@@ -1,0 +1,160 @@
+"""`score` and `predict`."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from dien_batch._errors import DienError
+from dien_batch.cli._shared import (
+    Command,
+    column_option,
+    overwrite_option,
+    time_unit_option,
+    time_zone_option,
+)
+
+if TYPE_CHECKING:
+    from dien_batch.scoring._graph import Model
+    from dien_batch.scoring._request import Request
+    from dien_batch.scoring._session import Device
+
+_COUNT, _SHARE = click.IntRange(min=1), click.FloatRange(0, 1)
+_SCORING_OPTIONS = [
+    click.option(
+        "--candidates",
+        metavar="P",
+        help="user_id, item_id and any other columns. Without it, --top-k ranks the whole catalog.",
+    ),
+    click.option(
+        "--histories", required=True, metavar="P", help="Event rows, or one list per user."
+    ),
+    click.option("--users", metavar="P", help="Profiles, if the model has profile features."),
+    click.option("--top-k", type=_COUNT, metavar="K", help="Keep each user's best K, with a rank."),
+    click.option("--exclude-seen", is_flag=True, help="Drop items that are in the user's history."),
+    click.option(
+        "--explain", type=_COUNT, metavar="N", help="Add the N history items with most attention."
+    ),
+    click.option("--as-of", metavar="TIME", help="Use only events strictly before this time."),
+    click.option(
+        "--ignore-time",
+        is_flag=True,
+        help="Do not cut histories at the candidates' timestamp column.",
+    ),
+    time_unit_option,
+    time_zone_option,
+    click.option(
+        "--max-rejected",
+        type=_SHARE,
+        metavar="SHARE",
+        help="Fail above this share of rejected rows.",
+    ),
+    click.option(
+        "--max-cold-users",
+        type=_SHARE,
+        metavar="SHARE",
+        help="Fail above this share of users without history.",
+    ),
+    click.option(
+        "--max-unknown-items",
+        type=_SHARE,
+        metavar="SHARE",
+        help="Fail above this share of rows with an unknown item.",
+    ),
+    click.option(
+        "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
+    ),
+    column_option,
+    overwrite_option,
+]
+
+
+def _scoring_options(command: Callable[..., None]) -> Callable[..., None]:
+    for option in reversed(_SCORING_OPTIONS):
+        command = option(command)
+    return command
+
+
+@click.command(cls=Command, context_settings={"ignore_unknown_options": True})
+@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
+@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@_scoring_options
+@click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
+def score(model: str, device: "Device", beam_options: tuple[str, ...], **flags: Any) -> None:
+    """Score candidates with the Beam job. Any Beam option may follow."""
+    started = time.time()
+    from dien_batch._terminal import without_warnings
+
+    # On import, Beam warns about cloud libraries that this job may never need.
+    with without_warnings():
+        from dien_batch.pipeline._job import run_job
+        from dien_batch.pipeline._runner import Runner
+
+    runner = Runner.from_flags(beam_options, [name for flag in score.params for name in flag.opts])
+    _show(run_job(model, _request(flags), runner, device, started), flags["output"])
+
+
+@click.command(cls=Command)
+@click.argument("model", metavar="RUN|BUNDLE")
+@click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
+@_scoring_options
+def predict(model: str, device: "Device", **flags: Any) -> None:
+    """Score in one process, without Beam.
+
+    A run is scored by PyTorch on the CPU, and a bundle by ONNX Runtime.
+    """
+    from dien_batch.scoring._predict import predict_files
+
+    _show(predict_files(_load(model, device), _request(flags)), flags["output"])
+
+
+def _request(flags: Mapping[str, Any]) -> "Request":
+    from dien_batch.scoring._options import Limits, Options
+    from dien_batch.scoring._request import Request
+
+    return Request(
+        *(flags[name] for name in ("candidates", "histories", "users", "output", "overwrite")),
+        Options().updated({name: flags[name] for name in Options.model_fields}, "the options"),
+        Limits().updated({name: flags[name] for name in Limits.model_fields}, "the options"),
+    )
+
+
+def _load(path: str, device: "Device") -> "Model":
+    from dien_batch._storage import Location
+    from dien_batch.scoring._bundle import Bundle
+    from dien_batch.scoring._session import OnnxModel
+
+    folder = Location.parse(path)
+    if not (folder / "run.json").is_file():
+        return OnnxModel(Bundle.load(folder), device)
+    if device == "cuda":
+        raise DienError("A run is scored on the CPU. Export it to use --device cuda.")
+    from dien_batch.training._run import Run
+
+    return Run.load(folder)
+
+
+def _show(summary: Mapping[str, Any], output: str) -> None:
+    counts, rates = summary["counts"], summary["rates"]
+    lines = [
+        ("rows read", counts["rows_read"], ""),
+        ("rows written", counts["rows_written"], ""),
+        ("users", counts["users"], ""),
+        ("cold users", counts["cold_users"], f"{rates['cold_users']:.1%}"),
+        ("unknown items", counts["unknown_item_rows"], f"{rates['unknown_items']:.1%} of rows"),
+    ]
+    only_if_any = [
+        *(("rejected", count, reason) for reason, count in summary["rejected_by_reason"].items()),
+        ("already seen", counts["rows_seen"], ""),
+        ("below top K", counts["rows_below_top_k"], ""),
+        ("no profile", counts["users_without_profile"], "users"),
+        ("unknown events", counts["unknown_item_events"], "items the model does not know"),
+        ("skipped events", counts["skipped_events"], "no usable user, item or time"),
+        ("reused parts", summary.get("reused_buckets"), "from an earlier attempt"),
+    ]
+    click.echo(f"Wrote {output}")
+    for name, count, note in lines + [line for line in only_if_any if line[1]]:
+        click.echo(f"  {name:<15}{count:>13,}  {note}".rstrip())
+    click.echo(f"  {'device':<15}{summary['device']:>13}")
+    click.echo(f"  {'rows/s':<15}{summary['rows_per_second']:>13,}  in {summary['seconds']:.1f} s")

@@ -1,0 +1,62 @@
+"""What all commands share: error reporting, logging and common flags."""
+
+import logging
+from typing import Any
+
+import click
+
+from dien_batch._errors import DienError
+
+
+class Command(click.Command):
+    """Shows the package's log, and turns a user's error into one message and exit status 1."""
+
+    def invoke(self, ctx: click.Context) -> Any:
+        logger, handler = logging.getLogger("dien_batch"), logging.StreamHandler()
+        before = logger.level, logger.propagate
+        logger.addHandler(handler)
+        logger.setLevel(logging.INFO)
+        logger.propagate = False
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (DienError, OSError) as error:
+            raise click.ClickException(str(error)) from error
+        finally:
+            logger.removeHandler(handler)
+            logger.setLevel(before[0])
+            logger.propagate = before[1]
+
+
+def _column_pairs(
+    ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
+) -> dict[str, str]:
+    columns = {}
+    for pair in pairs:
+        key, _, name = pair.partition("=")
+        if not name:
+            raise click.BadParameter(f"{pair!r} should look like user_id=customer.")
+        columns[key] = name
+    return columns
+
+
+column_option = click.option(
+    "--column",
+    "columns",
+    multiple=True,
+    metavar="KEY=NAME",
+    callback=_column_pairs,
+    help="What your tables call a column, as in user_id=customer. Repeatable.",
+)
+overwrite_option = click.option(
+    "--overwrite", is_flag=True, help="Replace an earlier result in --output."
+)
+time_unit_option = click.option(
+    "--time-unit",
+    type=click.Choice(["s", "ms", "us", "ns"]),
+    help="The unit of times that are plain numbers.",
+)
+time_zone_option = click.option(
+    "--time-zone", metavar="ZONE", help="The zone of times that have none, such as UTC."
+)

@@ -1,0 +1,117 @@
+"""The 2014 Amazon product data (McAuley et al., SIGIR 2015; He and McAuley, WWW 2016)."""
+
+import ast
+import io
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.datasets._folder import Tables
+from dien_batch.tables._events import EventColumns
+from dien_batch.tables._histories import Histories
+from dien_batch.tables._ids import readable
+from dien_batch.tables._times import Clock
+from dien_batch.tables._vocabulary import Indices
+
+_REVIEWS = pa.schema({"reviewerID": pa.string(), "asin": pa.string(), "unixReviewTime": pa.int64()})
+_REDRAWS = 200
+
+
+def amazon_tables(reviews: Path, metadata: Path, negatives: int, seed: int) -> Tables:
+    """Each user's last review is held out, among items that they never reviewed."""
+    table = _read_reviews(reviews)
+    histories = Histories.read(
+        table, EventColumns.find(table.schema, Columns(), "reviews"), Clock()
+    )
+    assert histories.times is not None
+    last = histories.starts[1:][np.diff(histories.starts) >= 2] - 1
+    if len(last) == 0:
+        raise DienError(
+            f"No user in {reviews} has two reviews. Give a 2014 reviews file, with {', '.join(_REVIEWS.names)}."
+        )
+    kept = np.delete(np.arange(len(histories.events)), last)
+
+    users, items = readable(histories.users.ids), readable(histories.items.ids)
+    drawn, usable = _draw_negatives(
+        histories, last, histories.events[kept], negatives, np.random.default_rng(seed)
+    )
+    usable = np.hstack([np.ones((len(last), 1), bool), usable])
+    row, column = np.nonzero(usable)
+    return {
+        "events": pa.table(
+            {
+                "user_id": users.take(histories.owners[kept] - 1),
+                "item_id": items.take(histories.events[kept] - 1),
+                "timestamp": histories.times.values.take(kept).cast(pa.timestamp("s", "UTC")),
+            }
+        ),
+        "items": _read_categories(metadata, items),
+        "candidates": pa.table(
+            {
+                "user_id": users.take(histories.owners[last][row] - 1),
+                "item_id": items.take(np.hstack([histories.events[last, None], drawn])[usable] - 1),
+                "label": (column == 0).astype(np.int8),
+            }
+        ),
+    }
+
+
+def _read_reviews(file: Path) -> pa.Table:
+    parsing = pyarrow.json.ParseOptions(
+        explicit_schema=_REVIEWS, unexpected_field_behavior="ignore"
+    )
+    try:
+        table = pyarrow.json.read_json(file, pyarrow.json.ReadOptions(block_size=16 << 20), parsing)
+    except (pa.ArrowException, OSError) as error:
+        raise DienError(
+            f"Cannot read {file} as JSON lines: {error}. Give a 2014 reviews file."
+        ) from error
+    return table.rename_columns(["user_id", "item_id", "timestamp"])
+
+
+def _read_categories(file: Path, items: pa.Array) -> pa.Table:
+    """The last entry of each item's first category path."""
+    categories: dict[str, str | None] = dict.fromkeys(items.to_pylist())
+    number = 0
+    try:
+        # The lines are Python literals, which only Python parses. Nothing in them is run.
+        with io.TextIOWrapper(pa.input_stream(file), encoding="utf-8-sig") as lines:
+            for number, line in enumerate(lines, start=1):  # noqa: B007
+                product = ast.literal_eval(line) if line.strip() else {"asin": None}
+                if product["asin"] in categories and any(product.get("categories", [])[:1]):
+                    categories[product["asin"]] = product["categories"][0][-1]
+    except (SyntaxError, ValueError, KeyError, TypeError, OSError) as error:
+        raise DienError(
+            f"Cannot read line {number} of {file} as a Python literal with an asin ({error}). Give a 2014 metadata file."
+        ) from error
+    if not any(categories.values()):
+        raise DienError(
+            f"{file} has a category for none of the reviewed items. Give the metadata of the same data set."
+        )
+    return pa.table({"item_id": items, "category": pa.array(categories.values(), pa.string())})
+
+
+def _draw_negatives(
+    histories: Histories, last: Indices, pool: Indices, count: int, rng: np.random.Generator
+) -> tuple[Indices, np.ndarray]:
+    """[users, count] distinct unseen items, and where a tiny catalog could supply one."""
+    users, ends = histories.owners[last], last + 1
+    drawn = rng.choice(pool, (len(last), count))
+    usable = np.zeros(drawn.shape, bool)
+    rows = np.arange(len(last))
+    for _ in range(_REDRAWS):
+        fresh = rng.choice(pool, (len(rows), count))
+        items = np.sort(np.where(usable[rows], drawn[rows], fresh), axis=1)
+        seen = histories.has_seen(
+            users[rows].repeat(count), items.ravel(), ends[rows].repeat(count)
+        )
+        drawn[rows], usable[rows] = (
+            items,
+            ~seen.reshape(items.shape) & (np.diff(items, prepend=-1) != 0),
+        )
+        rows = rows[~usable[rows].all(axis=1)]
+    return drawn, usable

@@ -1,0 +1,114 @@
+"""The paper's two recurrent layers: the interest extractor and the interest evolving layer.
+
+Both have the gates of a GRU, whose weights are stacked in the order r, u, c:
+
+    r = sigmoid(Wr x + Ur h + br)
+    u = sigmoid(Wu x + Uu h + bu)
+    c = tanh(Wc x + r * (Uc h) + bc)    with the reset gate after the product, as in the paper
+    c = tanh(Wc x + Uc (r * h) + bc)    with it before, as in the authors' code
+"""
+
+import torch
+from torch import Tensor, nn
+
+from dien_batch._config import ModelConfig
+
+
+class Extractor(nn.Module):
+    """A GRU, h = u * h + (1 - u) * c, turns behaviors e(t) into interest states h(t)."""
+
+    def __init__(self, width: int, state: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.reset_before = config.reset_gate == "before"
+        self.gru = nn.GRU(width, state, batch_first=True)
+        _start_gates(self.gru.get_parameter("bias_ih_l0"), config)
+
+    def forward(self, behaviors: Tensor) -> Tensor:
+        """[users, steps, width] to [users, steps, state]. Padding is last, so it changes nothing."""
+        if not self.reset_before:
+            return self.gru(behaviors)[0]
+        input_weight, state_weight, input_bias, state_bias = self.gru.parameters()
+        states = [behaviors.new_zeros(len(behaviors), self.gru.hidden_size)]
+        for inputs in (behaviors @ input_weight.T + input_bias + state_bias).unbind(1):
+            update, proposal = _gates(inputs, states[-1], state_weight, reset_before=True)
+            states.append(torch.lerp(proposal, states[-1], update))
+        return torch.stack(states[1:], dim=1)
+
+
+class Evolution(nn.Module):
+    """A GRU over the interest states, steered by attention a, with one state per candidate.
+
+    Each step moves the state towards c by a share m: h = (1 - m) * h + m * c.
+
+        augru              m = a * u
+        augru_reference    m = 1 - (1 - a) * u
+        agru               m = a
+        aigru              m = u, on the input a * x
+
+    Zero attention skips a step in `augru` and `agru` only; the others must mask padding.
+    """
+
+    def __init__(self, state: int, config: ModelConfig) -> None:
+        super().__init__()
+        self.kind, self.reset_before = config.evolution, config.reset_gate == "before"
+        self.from_input = nn.Linear(state, 3 * state)
+        self.from_state = nn.Linear(state, 3 * state, bias=False)
+        _start_gates(self.from_input.bias, config)
+
+    def forward(self, interests: Tensor, attention: Tensor, real: Tensor) -> Tensor:
+        """
+        Args:
+            interests: [users, steps, state]
+            attention: [users, candidates, steps]
+            real: [users, steps], false on padding.
+
+        Returns:
+            [users, candidates, state], the final state.
+        """
+        bias = self.from_input.bias
+        inputs = self.from_input(interests)  # once per user: it does not depend on the candidate
+        state = interests.new_zeros(*attention.shape[:2], interests.shape[-1])
+        steps = (
+            inputs[:, :, None].unbind(1),
+            attention[..., None].unbind(2),
+            real[..., None, None].unbind(1),
+        )
+        for x, a, is_real in zip(*steps, strict=True):
+            if self.kind == "aigru":
+                x = a * (x - bias) + bias
+            update, proposal = _gates(x, state, self.from_state.weight, self.reset_before)
+            match self.kind:
+                case "augru":
+                    share = a * update
+                case "augru_reference":
+                    share = is_real * (1 - (1 - a) * update)
+                case "agru":
+                    share = a
+                case "aigru":
+                    share = is_real * update
+            state = torch.lerp(state, proposal, share)
+        return state
+
+
+class Pooling(nn.Module):
+    """The baselines' stand-in for `Evolution`: the states' sum, weighted by attention."""
+
+    def forward(self, interests: Tensor, attention: Tensor, real: Tensor) -> Tensor:
+        return attention @ interests
+
+
+def _gates(
+    inputs: Tensor, state: Tensor, weight: Tensor, reset_before: bool
+) -> tuple[Tensor, Tensor]:
+    """u and c, from `inputs` = W x + b [..., 3 * state] and `weight` = U."""
+    input_r, input_u, input_c = inputs.chunk(3, dim=-1)
+    weight_r, weight_u, weight_c = weight.T.chunk(3, dim=-1)
+    reset = torch.sigmoid(input_r + state @ weight_r)
+    update = torch.sigmoid(input_u + state @ weight_u)
+    recalled = (reset * state) @ weight_c if reset_before else reset * (state @ weight_c)
+    return update, torch.tanh(input_c + recalled)
+
+
+def _start_gates(bias: Tensor, config: ModelConfig) -> None:
+    if config.gate_bias is not None:
+        nn.init.constant_(bias[: len(bias) * 2 // 3], config.gate_bias)

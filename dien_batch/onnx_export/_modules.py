@@ -1,0 +1,89 @@
+"""Stand-ins for the network's parts that cannot be exported as they are."""
+
+import copy
+
+import torch
+from torch import Tensor, nn
+
+from dien_batch._errors import DienError
+from dien_batch.model._dien import DIEN
+from dien_batch.model._recurrent import Evolution, Extractor
+
+# A protobuf message holds 2 GiB, and all but the embeddings is small.
+_MAX_EMBEDDING_BYTES = 2_000_000_000
+
+# The exporter knows these two operators only by shape; `_scripts` says what they compute.
+torch.library.define(
+    "dien_batch::extract", "(Tensor x, Tensor w, Tensor u, Tensor b, bool reset_before) -> Tensor"
+)
+torch.library.register_fake(
+    "dien_batch::extract", lambda x, w, u, b, _: x.new_empty(*x.shape[:2], u.shape[2])
+)
+torch.library.define(
+    "dien_batch::evolve",
+    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor h, str kind, bool reset_before) -> Tensor",
+)
+torch.library.register_fake(
+    "dien_batch::evolve", lambda x, b, a, real, u, h, *_: h.new_empty(h.shape)
+)
+
+
+@torch.no_grad()
+def exportable_copy(model: DIEN) -> DIEN:
+    """The same network and the same `forward`, with three parts swapped."""
+    model = copy.deepcopy(model).eval()
+    items = len(model.items.get_buffer("codes"))
+    floats = items * model.items(torch.tensor([0])).numel()
+    floats += sum(
+        table.numel() for table in (*model.profile.parameters(), *model.context.parameters())
+    )
+    if 4 * floats > _MAX_EMBEDDING_BYTES:
+        raise DienError(
+            f"The embeddings take {4 * floats / 1e9:.1f} GB, and an ONNX file holds 2. "
+            "Train with a higher min_count, fewer items or a smaller embedding_size."
+        )
+    # Features are folded into one table, so that scoring looks up nothing but item ids.
+    vectors = [model.items(chunk) for chunk in torch.arange(items).split(65_536)]
+    model.items = nn.Embedding.from_pretrained(torch.cat(vectors))
+    extractors = [module for module in model.extractor if isinstance(module, Extractor)]
+    model.extractor = nn.Sequential(*map(_ScriptedExtractor, extractors))
+    if isinstance(model.evolution, Evolution):
+        model.evolution = _ScriptedEvolution(model.evolution)
+    return model.eval()
+
+
+class _ScriptedExtractor(nn.Module):
+    def __init__(self, extractor: Extractor) -> None:
+        super().__init__()
+        self.reset_before = extractor.reset_before
+        w_input, w_state, b_input, b_state = map(_onnx_gate_order, extractor.parameters())
+        self.weights = nn.ParameterList([w_input, w_state, torch.cat([b_input, b_state], dim=1)])
+
+    def forward(self, behaviors: Tensor) -> Tensor:
+        return torch.ops.dien_batch.extract(behaviors, *self.weights, self.reset_before)
+
+
+class _ScriptedEvolution(nn.Module):
+    def __init__(self, cell: Evolution) -> None:
+        super().__init__()
+        self.cell = cell
+
+    def forward(self, interests: Tensor, attention: Tensor, real: Tensor) -> Tensor:
+        users, candidates, _ = attention.shape
+        state = torch.ops.dien_batch.evolve(
+            self.cell.from_input(interests.transpose(0, 1))[..., None],
+            self.cell.from_input.bias[:, None],
+            attention.permute(2, 0, 1)[:, :, None],
+            real.to(interests.dtype).T[..., None, None],
+            self.cell.from_state.weight,
+            interests.new_zeros(users, interests.shape[2], candidates),
+            self.cell.kind,
+            self.cell.reset_before,
+        )
+        return state.transpose(1, 2)
+
+
+def _onnx_gate_order(weight: Tensor) -> Tensor:
+    """PyTorch stacks a GRU's gates as r, u, c; ONNX as u, r, c, under an axis of directions."""
+    reset, update, proposal = weight.chunk(3)
+    return torch.cat([update, reset, proposal])[None]

@@ -1,0 +1,1 @@
+"""The Beam job: read, shuffle by user, score, publish."""

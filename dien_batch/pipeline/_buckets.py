@@ -1,0 +1,102 @@
+"""Joining and scoring one bucket of users, with a model that each process loads once."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+from apache_beam.utils.shared import Shared
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.pipeline._shuffle import Piece, rechunk, serialize, split_by_user
+from dien_batch.scoring._bundle import Bundle, BundleManifest
+from dien_batch.scoring._cohort import Cohort, Outcome
+from dien_batch.scoring._counts import Counts
+from dien_batch.scoring._options import Options
+from dien_batch.scoring._session import Device, OnnxModel
+from dien_batch.tables._events import EventColumns
+from dien_batch.tables._schemas import require_column
+
+MAX_BUCKET_EVENTS = 10_000_000
+# Above a planned bucket's size, so that only a very heavy user's candidates are cut in chunks.
+_CHUNK_ROWS = 1_250_000
+_CHUNK_BYTES = 256 << 20
+
+
+@dataclass(frozen=True)
+class SharedModel:
+    """Travels in the job graph in place of the bundle, which workers fetch themselves."""
+
+    bundle: Location
+    manifest: BundleManifest
+    device: Device
+    handle: Shared = field(default_factory=Shared)
+
+    def acquire(self) -> OnnxModel:
+        return self.handle.acquire(
+            lambda: OnnxModel(Bundle.load(self.bundle, self.manifest), self.device)
+        )
+
+
+def make_pieces(
+    table: pa.Table, role: str, columns: Columns, buckets: int, position: tuple[int, int]
+) -> Iterator[tuple[int, Piece]]:
+    user = require_column(table.schema, columns.user_id, "user_id", role)
+    layout = EventColumns.find(table.schema, columns, role) if role == "histories" else None
+    for bucket, rows in split_by_user(table, user, buckets):
+        yield bucket, Piece(role, position, layout.count(rows) if layout else 0, serialize(rows))
+
+
+def group_pieces(pieces: beam.PCollection) -> beam.PCollection:
+    """The join: all pieces of a bucket together, once no bucket has proved too large."""
+    checked = (
+        pieces
+        | "CountEvents" >> beam.MapTuple(lambda bucket, piece: (bucket, piece.events))
+        | "SumEvents" >> beam.CombinePerKey(sum)
+        | "CheckSizes" >> beam.FlatMap(_check_size)
+    )
+    return (
+        pieces
+        | "GroupByBucket" >> beam.GroupByKey()
+        | "AwaitCheck" >> beam.Map(lambda bucket, _: bucket, beam.pvalue.AsList(checked))
+    )
+
+
+def score_bucket(
+    model: OnnxModel, options: Options, schemas: Mapping[str, pa.Schema], pieces: Iterable[Piece]
+) -> tuple[Counts, Iterator[tuple[Outcome, pa.Table]]]:
+    """The bucket's tables, and counts that are whole once the tables have been read.
+
+    `schemas` has each table that was given. Histories are held whole; candidates stream past.
+    """
+    pieces = sorted(pieces, key=lambda piece: piece.position)
+
+    def tables(role: str) -> Iterator[pa.Table]:
+        own = [piece for piece in pieces if piece.role == role]
+        return (piece.table() for piece in own) if own else iter([schemas[role].empty_table()])
+
+    users = pa.concat_tables(tables("users")) if "users" in schemas else None
+    cohort = Cohort(model, options, pa.concat_tables(tables("histories")), users)
+    chunks = (
+        rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)
+        if "candidates" in schemas
+        else None
+    )
+    return cohort.counts, cohort.score(chunks)
+
+
+def _check_size(element: tuple[int, int]) -> Iterable[None]:
+    if element[1] > MAX_BUCKET_EVENTS:
+        raise DienError(
+            f"One user, with those who share their bucket, has {element[1]:,} events, and the "
+            f"limit is {MAX_BUCKET_EVENTS:,}. Remove bots and placeholder ids from the histories."
+        )
+    return ()
+
+
+def report_counters(counts: Counts) -> None:
+    for name, value in counts.totals().items():
+        Metrics.counter("dien_batch", name).inc(value)

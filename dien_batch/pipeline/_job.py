@@ -1,0 +1,92 @@
+"""Launching the scoring job."""
+
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch._terminal import progress_bar
+from dien_batch.pipeline._buckets import SharedModel
+from dien_batch.pipeline._output import Output
+from dien_batch.pipeline._plan import Plan
+from dien_batch.pipeline._runner import Runner
+from dien_batch.pipeline._stages import Job
+from dien_batch.scoring._bundle import Bundle
+from dien_batch.scoring._inputs import Inputs
+from dien_batch.scoring._request import Request
+from dien_batch.scoring._session import Device
+from dien_batch.scoring._summary import Summary
+from dien_batch.tables._scored import WORK, read_summary
+
+# Beyond this, the local runner shuffles references to batches on disk, so memory stays flat.
+_SPILL_BYTES = 64 << 20
+
+
+def run_job(
+    model: PathLike, request: Request, runner: Runner, device: Device, started: float
+) -> Summary:
+    """Check all that can be checked, then run the job to its end."""
+    options, limits = request.options, request.limits
+    bundle = Bundle.load(Location.parse(model))
+    inputs = Inputs.open(bundle.encoders, request)
+    plan = Plan.make(bundle, inputs, options, device, runner.workers)
+    shared_model = SharedModel(Location.parse(model), bundle.manifest, device)
+    del bundle  # workers load their own, and it may be large
+    if runner.is_local and device == "cuda":
+        shared_model.acquire()
+    pipeline = runner.pipeline()
+
+    folder = Location.parse(request.output)
+    for table in inputs.tables:
+        if table.holds(folder):
+            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
+    claimed = Output.claim(folder, plan.fingerprint, request.overwrite)
+
+    with _spill_folder(claimed, runner.is_local and plan.nbytes > _SPILL_BYTES) as spill_folder:
+        job = Job(
+            plan, shared_model, inputs.columns, options, limits, claimed, spill_folder, started
+        )
+        job.add_to(pipeline)
+        with _show_progress(claimed, plan.buckets):
+            runner.run(pipeline)
+    summary = None if (folder / WORK).exists() else read_summary(folder)
+    if summary is None:
+        raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
+    return summary
+
+
+@contextmanager
+def _spill_folder(output: Output, wanted: bool) -> Iterator[Location | None]:
+    if not wanted:
+        yield None
+    elif output.folder.scheme:
+        with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
+            yield Location.parse(folder)
+    else:
+        # Beside the output, where a rerun clears what a killed job left.
+        try:
+            yield output.spill_folder
+        finally:
+            with suppress(OSError):
+                output.spill_folder.delete_folder()
+
+
+@contextmanager
+def _show_progress(output: Output, buckets: int) -> Iterator[None]:
+    """Count receipts, which works on any runner."""
+    done = threading.Event()
+    with progress_bar() as bar:
+        task = bar.add_task("Scoring", total=buckets)
+
+        def watch() -> None:
+            while not (bar.disable or done.wait(1)):
+                with suppress(OSError):  # publishing removes the receipts
+                    bar.update(task, completed=output.finished_buckets())
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()

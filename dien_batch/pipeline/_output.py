@@ -1,0 +1,185 @@
+"""The output folder: parts are staged out of sight, and published when all of them are done.
+
+Every step can be repeated, so a retry, a duplicate and a rerun after a kill are all safe.
+It renames only files, never folders, because object stores cannot.
+
+    _unfinished/job.json           which job is staging here, and its token
+    _unfinished/00003-TOKEN.scored bucket 3's part; `.rejected` too, if it has such rows
+    _unfinished/00003.json         its receipt, written last
+    part-00003-dien-TOKEN.parquet  the same part once published
+"""
+
+import json
+import re
+import secrets
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.scoring._cohort import Outcome
+from dien_batch.scoring._counts import Counts
+from dien_batch.scoring._summary import Summary
+from dien_batch.tables._schemas import with_types
+from dien_batch.tables._scored import REJECTED, SUCCESS, SUMMARY, WORK
+
+_OWN_PART = re.compile(r"part-\d+-dien-(?P<token>[0-9a-f]{8})\.(parquet|pq)")
+_RECEIPT = re.compile(r"\d+\.json")
+
+
+@dataclass(frozen=True)
+class Receipt:
+    bucket: int
+    device: str
+    outcomes: list[Outcome]
+    """Those that have a part."""
+    counts: Counts
+    reused: bool = False
+
+
+@dataclass(frozen=True)
+class Output:
+    folder: Location
+    token: str
+    """In the name of each part, which tells this job's parts from an earlier one's."""
+
+    @classmethod
+    def claim(cls, folder: Location, fingerprint: str, overwrite: bool) -> "Output":
+        """Start staging in a folder, or go on where the same job stopped."""
+        if folder.is_file():
+            raise DienError(f"{folder} is a file. Give a folder as --output.")
+        names = [entry.base_name for entry in folder.entries()]
+        for name in names:
+            if not name.startswith(("_", ".")) and not _OWN_PART.fullmatch(name):
+                raise DienError(
+                    f"{folder} holds {name!r}, which dien-batch did not write and will not "
+                    "delete. Move it away, or choose another --output."
+                )
+
+        marker = folder / WORK / "job.json"
+        job = json.loads(marker.read_bytes()) if marker.exists() else {}
+        resumed = job.get("fingerprint") == fingerprint
+        output = cls(folder, job["token"] if resumed else secrets.token_hex(4))
+        if not overwrite and (output._earlier_parts() or (SUCCESS in names and not resumed)):
+            raise DienError(f"{folder} already holds a result. Add --overwrite to replace it.")
+        if resumed:
+            output.spill_folder.delete_folder()
+        else:
+            marker.delete()
+            marker.parent.delete_folder()
+            marker.write_bytes(
+                json.dumps({"fingerprint": fingerprint, "token": output.token}).encode()
+            )
+        return output
+
+    @property
+    def spill_folder(self) -> Location:
+        return self._work / "shuffle"
+
+    def finished_buckets(self) -> int:
+        return sum(bool(_RECEIPT.fullmatch(entry.base_name)) for entry in self._work.entries())
+
+    def earlier_receipt(self, bucket: int) -> Receipt | None:
+        """The receipt of a bucket that an earlier attempt finished."""
+        if not self._receipt(bucket).exists():
+            return None
+        stored = json.loads(self._receipt(bucket).read_bytes())
+        counts = Counts(**stored["counts"])
+        counts.rejected_by_reason = Counter(counts.rejected_by_reason)
+        counts.score_bins = Counter({int(key): count for key, count in counts.score_bins.items()})
+        receipt = Receipt(bucket, stored["device"], stored["outcomes"], counts, reused=True)
+        return receipt if self._has_parts(receipt) else None
+
+    def stage(
+        self,
+        bucket: int,
+        tables: Iterable[tuple[Outcome, pa.Table]],
+        schemas: Mapping[Outcome, pa.Schema],
+    ) -> list[Outcome]:
+        """Write a bucket's parts, and return the outcomes that had rows."""
+        writers: dict[Outcome, pq.ParquetWriter] = {}
+        with ExitStack() as files:
+            for outcome, table in tables:
+                if len(table) == 0:
+                    continue
+                if outcome not in writers:
+                    stream = files.enter_context(self._staged(bucket, outcome).create())
+                    writers[outcome] = files.enter_context(_writer(stream, schemas[outcome]))
+                writers[outcome].write_table(with_types(table, schemas[outcome]))
+        return list(writers)
+
+    def confirm(self, receipt: Receipt) -> None:
+        stored = {
+            "device": receipt.device,
+            "outcomes": receipt.outcomes,
+            "counts": vars(receipt.counts),
+        }
+        self._receipt(receipt.bucket).write_bytes(json.dumps(stored).encode())
+
+    def publish(self, receipts: Sequence[Receipt], schema: pa.Schema, summary: Summary) -> None:
+        """Swap the earlier result for the staged one. `_SUCCESS` is absent in between."""
+        if not all(map(self._has_parts, receipts)):
+            raise DienError(
+                f"Staged parts have gone from {self._work}, so nothing was published. "
+                "Run only one job at a time on one --output."
+            )
+        parts = [(receipt.bucket, outcome) for receipt in receipts for outcome in receipt.outcomes]
+        if not any(outcome == "scored" for _, outcome in parts):
+            # Readers need one file to learn the columns from.
+            with self._staged(0, "scored").create() as stream:
+                _writer(stream, schema).close()
+            parts.append((0, "scored"))
+        (self._work / SUMMARY).write_bytes(json.dumps(summary, indent=2).encode() + b"\n")
+
+        (self.folder / SUCCESS).delete()
+        for file in self._earlier_parts():
+            file.delete()
+        if any(outcome == "rejected" for _, outcome in parts):
+            (self.folder / REJECTED).make_folder()
+        elif not (self.folder / REJECTED).entries():
+            (self.folder / REJECTED).delete_folder()
+        for part in parts:
+            with suppress(FileNotFoundError):  # an earlier attempt moved it
+                self._staged(*part).move_to(self._published(*part))
+        (self._work / SUMMARY).move_to(self.folder / SUMMARY)
+        (self.folder / SUCCESS).write_bytes(b"")
+        self._work.delete_folder()
+
+    @property
+    def _work(self) -> Location:
+        return self.folder / WORK
+
+    def _receipt(self, bucket: int) -> Location:
+        return self._work / f"{bucket:05d}.json"
+
+    def _staged(self, bucket: int, outcome: Outcome) -> Location:
+        return self._work / f"{bucket:05d}-{self.token}.{outcome}"
+
+    def _published(self, bucket: int, outcome: Outcome) -> Location:
+        name = f"part-{bucket:05d}-dien-{self.token}"
+        # DuckDB reads every *.parquet below a folder, even under names that start with `_`.
+        return self.folder / (f"{name}.parquet" if outcome == "scored" else f"{REJECTED}/{name}.pq")
+
+    def _has_parts(self, receipt: Receipt) -> bool:
+        parts = ((receipt.bucket, outcome) for outcome in receipt.outcomes)
+        return all(
+            self._staged(*part).exists() or self._published(*part).exists() for part in parts
+        )
+
+    def _earlier_parts(self) -> list[Location]:
+        entries = [*self.folder.entries(), *(self.folder / REJECTED).entries()]
+        matches = ((entry, _OWN_PART.fullmatch(entry.base_name)) for entry in entries)
+        return [
+            self.folder.at(entry.path)
+            for entry, own in matches
+            if own and own["token"] != self.token
+        ]
+
+
+def _writer(stream: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
+    return pq.ParquetWriter(stream, schema, compression="zstd", write_page_checksum=True)

@@ -1,0 +1,112 @@
+"""Everything that is decided, and checked, before the pipeline starts."""
+
+import json
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.metadata import version
+
+import pyarrow as pa
+
+from dien_batch._formats import checksum
+from dien_batch.scoring._bundle import Bundle
+from dien_batch.scoring._cohort import Outcome
+from dien_batch.scoring._inputs import Inputs
+from dien_batch.scoring._options import Options
+from dien_batch.tables._events import EventColumns
+from dien_batch.tables._parquet import ParquetTable, Split
+
+READ_ROWS = 500_000
+READ_BYTES = 64 << 20
+# A read hands every bucket one piece, so large jobs take larger buckets to keep pieces large.
+_BUCKET_ROWS = (250_000, 1_000_000)
+_FEW_BUCKETS = 512
+_BUCKET_BYTES = 128 << 20
+_WORTH_A_WORKER = 5_000
+_CATALOG_BUCKET_ROWS = 20_000_000
+
+
+@dataclass(frozen=True)
+class Read:
+    """One worker's share of reading: a part of a large file, or several small files."""
+
+    role: str
+    number: int
+    splits: list[Split]
+
+
+@dataclass(frozen=True)
+class Plan:
+    reads: list[Read]
+    input_schemas: dict[str, pa.Schema]
+    output_schemas: dict[Outcome, pa.Schema]
+    input_rows: dict[str, int]
+    """By the files' footers: what the job must account for."""
+    nbytes: int
+    """An estimate of all inputs in memory."""
+    buckets: int
+    fingerprint: str
+    """Equal for two jobs only if the finished parts of one serve the other."""
+
+    @classmethod
+    def make(
+        cls, bundle: Bundle, inputs: Inputs, options: Options, device: str, workers: int
+    ) -> "Plan":
+        output_schemas = inputs.rehearse(bundle.encoders, options)
+        sizes = [_estimate(table, inputs) for table in inputs.tables]
+        rows, nbytes = map(sum, zip(*sizes, strict=True))
+        ranked = 0
+        if inputs.candidates is None:
+            # The number of users is not known yet; ten events each is a cautious guess.
+            ranked = math.ceil(rows / 10) * bundle.encoders.items.size
+        buckets = _bucket_count(rows, nbytes, ranked, workers)
+        job = {
+            "release": version("dien-batch"),
+            "bundle": bundle.manifest.model_dump(mode="json"),
+            "inputs": {table.role: table.versions() for table in inputs.tables},
+            "options": options.model_dump(mode="json"),
+            "device": device,
+            "buckets": buckets,
+        }
+        return cls(
+            [read for table in inputs.tables for read in _reads(table)],
+            {table.role: table.schema for table in inputs.tables},
+            output_schemas,
+            {table.role: table.rows for table in inputs.tables},
+            nbytes,
+            buckets,
+            checksum(json.dumps(job, sort_keys=True).encode()),
+        )
+
+
+def _estimate(table: ParquetTable, inputs: Inputs) -> tuple[int, int]:
+    """Rows (events, for lists) and bytes in memory. Footers tell only the encoded size."""
+    head = table.head()
+    rows = len(head)
+    if table is inputs.histories:
+        rows = max(rows, EventColumns.find(table.schema, inputs.columns, table.role).count(head))
+    return rows * table.rows // max(len(head), 1), head.nbytes * table.rows // max(len(head), 1)
+
+
+def _bucket_count(rows: int, nbytes: int, ranked: int, workers: int) -> int:
+    smallest, largest = _BUCKET_ROWS
+    bucket_rows = min(max(rows / _FEW_BUCKETS, smallest), largest)
+    needed = max(
+        rows / bucket_rows, nbytes / _BUCKET_BYTES, min(ranked / _CATALOG_BUCKET_ROWS, _FEW_BUCKETS)
+    )
+    busy = max(min(workers, (rows + ranked) // _WORTH_A_WORKER), 1)
+    # A multiple of the workers, so that none stands idle at the end.
+    return busy * max(math.ceil(needed / busy), 1)
+
+
+def _reads(table: ParquetTable) -> Iterator[Read]:
+    held: list[Split] = []
+    number = rows = 0
+    for split in table.splits(READ_ROWS):
+        if held and rows + split.rows > READ_ROWS:
+            yield Read(table.role, number, held)
+            held, number, rows = [], number + 1, 0
+        held.append(split)
+        rows += split.rows
+    if held:
+        yield Read(table.role, number, held)

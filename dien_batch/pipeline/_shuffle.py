@@ -1,0 +1,82 @@
+"""What crosses Beam's shuffle: compressed Arrow batches, keyed by a bucket of users."""
+
+import uuid
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._storage import Location
+from dien_batch.tables._ids import canonical_ids, hash_ids
+from dien_batch.tables._schemas import plain_table
+
+_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    file: Location
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of one chunk of one table that belong to one bucket."""
+
+    role: str
+    position: tuple[int, int]
+    """Of the chunk in its table. The shuffle loses order, and this restores it."""
+    events: int
+    payload: bytes | _Spilled
+    """Arrow IPC. A pickled slice would carry its whole table along."""
+
+    def table(self) -> pa.Table:
+        data = self.payload
+        if isinstance(data, _Spilled):
+            with data.file.filesystem.open_input_file(data.file.path) as file:
+                data = file.read_at(data.size, data.offset)
+        return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+def split_by_user(table: pa.Table, user: str, buckets: int) -> Iterator[tuple[int, pa.Table]]:
+    """Each bucket's rows, in their order. A user's bucket is the same in every table and process."""
+    table = plain_table(table)
+    bucket_of = (hash_ids(canonical_ids(table[user], user)) % np.uint64(buckets)).astype(np.int32)
+    table = table.take(np.argsort(bucket_of, kind="stable"))
+    counts = np.bincount(bucket_of, minlength=buckets)
+    starts = counts.cumsum() - counts
+    for bucket in np.flatnonzero(counts).tolist():
+        yield bucket, table.slice(starts[bucket], counts[bucket])
+
+
+def serialize(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=_IPC) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def spill(pieces: Iterable[tuple[int, Piece]], folder: Location) -> list[tuple[int, Piece]]:
+    """Move payloads to a file. The local runner keeps all that it shuffles in memory."""
+    file, spilled, offset = folder / uuid.uuid4().hex, [], 0
+    with file.create() as stream:
+        for bucket, piece in pieces:
+            size = stream.write(piece.payload)
+            spilled.append((bucket, replace(piece, payload=_Spilled(file, offset, size))))
+            offset += size
+    return spilled
+
+
+def rechunk(tables: Iterable[pa.Table], max_rows: int, max_bytes: int) -> Iterator[pa.Table]:
+    """Join small tables until they reach either limit."""
+    held, rows, nbytes = [], 0, 0
+    for table in tables:
+        held.append(table)
+        rows, nbytes = rows + len(table), nbytes + table.nbytes
+        if rows >= max_rows or nbytes >= max_bytes:
+            yield pa.concat_tables(held)
+            held, rows, nbytes = [], 0, 0
+    if held:
+        yield pa.concat_tables(held)

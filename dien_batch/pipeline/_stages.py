@@ -1,0 +1,114 @@
+"""The job's Beam graph and its three steps.
+
+reads -> ReadPieces -> GroupByKey (bucket) -> ScoreBucket -> receipts -> Publish
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import apache_beam as beam
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.pipeline._buckets import (
+    SharedModel,
+    group_pieces,
+    make_pieces,
+    report_counters,
+    score_bucket,
+)
+from dien_batch.pipeline._output import Output, Receipt
+from dien_batch.pipeline._plan import READ_BYTES, READ_ROWS, Plan, Read
+from dien_batch.pipeline._shuffle import Piece, rechunk, spill
+from dien_batch.scoring._counts import Counts
+from dien_batch.scoring._options import Limits, Options
+from dien_batch.scoring._summary import make_summary
+
+
+@dataclass(frozen=True)
+class Job:
+    plan: Plan
+    model: SharedModel
+    columns: Columns
+    options: Options
+    limits: Limits
+    output: Output
+    spill_folder: Location | None
+    started: float
+
+    def add_to(self, pipeline: beam.Pipeline) -> None:
+        # Each step would otherwise carry its own copy of the list of files.
+        job = replace(self, plan=replace(self.plan, reads=[]))
+        pieces = (
+            pipeline
+            | "ListReads" >> beam.Create(self.plan.reads)
+            | "ReadPieces" >> beam.ParDo(ReadPieces(job))
+        )
+        receipts = group_pieces(pieces) | "ScoreBucket" >> beam.ParDo(ScoreBucket(job))
+        _ = (
+            receipts
+            | "CollectReceipts" >> beam.combiners.ToList()
+            | "Publish" >> beam.ParDo(Publish(job))
+        )
+
+
+class _Step(beam.DoFn):
+    def __init__(self, job: Job) -> None:
+        self.job = job
+
+
+class ReadPieces(_Step):
+    def process(self, read: Read) -> Iterator[tuple[int, Piece]]:
+        job = self.job
+        schema = job.plan.input_schemas[read.role]
+        batches = (batch for split in read.splits for batch in split.read(schema))
+        for number, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
+            pieces = make_pieces(
+                chunk, read.role, job.columns, job.plan.buckets, (read.number, number)
+            )
+            yield from spill(pieces, job.spill_folder) if job.spill_folder else pieces
+
+
+class ScoreBucket(_Step):
+    def setup(self) -> None:
+        self.model = self.job.model.acquire()
+
+    def process(self, element: tuple[int, Iterable[Piece]]) -> Iterator[Receipt]:
+        (bucket, pieces), job = element, self.job
+        receipt = job.output.earlier_receipt(bucket)
+        if receipt is None:
+            counts, tables = score_bucket(self.model, job.options, job.plan.input_schemas, pieces)
+            outcomes = job.output.stage(bucket, tables, job.plan.output_schemas)
+            receipt = Receipt(bucket, self.model.device, outcomes, counts)
+            job.output.confirm(receipt)
+        report_counters(receipt.counts)
+        yield receipt
+
+
+class Publish(_Step):
+    """Inside the pipeline, so that the job finishes properly even if its launcher has gone."""
+
+    def process(self, delivered: list[Receipt]) -> None:
+        job = self.job
+        receipts = list({receipt.bucket: receipt for receipt in delivered}.values())
+        counts = sum((receipt.counts for receipt in receipts), Counts())
+        for role, read in [("candidates", counts.rows_read), ("histories", counts.history_rows)]:
+            expected = job.plan.input_rows.get(role, read)
+            if read != expected:
+                raise DienError(
+                    f"The {role} table had {expected:,} rows when the job started, but {read:,} "
+                    "arrived, so nothing was published. Run again once its files stop changing."
+                )
+        counts.check(job.limits)
+        summary = make_summary(
+            counts,
+            job.started,
+            device=", ".join(sorted({receipt.device for receipt in receipts})) or "none",
+            model_checksum=job.model.manifest.model_checksum,
+            columns=job.columns.model_dump(),
+            options=job.options.model_dump(exclude={"columns"}),
+            buckets=len(receipts),
+            reused_buckets=sum(receipt.reused for receipt in receipts),
+        )
+        job.output.publish(receipts, job.plan.output_schemas["scored"], summary)

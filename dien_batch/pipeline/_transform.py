@@ -1,0 +1,110 @@
+"""The scoring step alone, for people's own pipelines."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import apache_beam as beam
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.pipeline._buckets import (
+    SharedModel,
+    group_pieces,
+    make_pieces,
+    report_counters,
+    score_bucket,
+)
+from dien_batch.pipeline._shuffle import Piece
+from dien_batch.scoring._bundle import BundleManifest
+from dien_batch.scoring._options import Options
+from dien_batch.scoring._session import Device
+from dien_batch.tables._schemas import with_types
+
+_ROLES = {"candidates", "histories", "users"}
+
+
+class ScoreCandidates(beam.PTransform):
+    """Joins candidates with histories by user, and scores them with a bundle.
+
+    It takes a dict of bounded PCollections under "candidates", "histories" and, if the model has
+    profile features, "users". Their elements are Arrow tables or record batches, with one schema
+    in each collection. It gives a dict of PCollections of Arrow tables: "scored" and "rejected".
+
+    Args:
+        buckets: how many groups of users to make; aim for 250,000 input rows in each.
+    """
+
+    def __init__(
+        self,
+        bundle: PathLike,
+        *,
+        options: Options | None = None,
+        device: Device = "auto",
+        buckets: int = 64,
+    ) -> None:
+        super().__init__()
+        if buckets < 1:
+            raise DienError(f"buckets must be at least 1, not {buckets}.")
+        folder = Location.parse(bundle)
+        self._model = SharedModel(folder, BundleManifest.read(folder), device)
+        self._options, self._buckets = options or Options(), buckets
+
+    def expand(self, tables: Mapping[str, beam.PCollection]) -> dict[str, beam.PCollection]:
+        if not isinstance(tables, Mapping) or "histories" not in tables or set(tables) - _ROLES:
+            raise DienError('Apply ScoreCandidates to {"candidates": ..., "histories": ...}.')
+        columns = self._model.manifest.columns.updated(self._options.columns, "columns")
+        pieces = [
+            collection | f"Split {role}" >> beam.FlatMap(_split, role, columns, self._buckets)
+            for role, collection in tables.items()
+        ]
+        # A bucket may get no row of a table, and must still know its columns.
+        schemas = {
+            role: beam.pvalue.AsSingleton(
+                collection
+                | f"Schemas of {role}" >> beam.Map(lambda table: table.schema.remove_metadata())
+                | f"Schema of {role}" >> beam.CombineGlobally(_only_schema, role)
+            )
+            for role, collection in tables.items()
+        }
+        scoring = beam.ParDo(_Score(self._model, self._options), **schemas)
+        buckets = group_pieces(pieces | beam.Flatten())
+        outputs = buckets | "ScoreBucket" >> scoring.with_outputs("scored", "rejected")
+        return {"scored": outputs.scored, "rejected": outputs.rejected}
+
+
+class _Score(beam.DoFn):
+    def __init__(self, model: SharedModel, options: Options) -> None:
+        self._shared, self._options = model, options
+
+    def setup(self) -> None:
+        self._model = self._shared.acquire()
+
+    def process(
+        self, element: tuple[int, Iterable[Piece]], **schemas: pa.Schema | None
+    ) -> Iterator[beam.pvalue.TaggedOutput]:
+        for role, schema in schemas.items():
+            if schema is None:
+                raise DienError(f"The {role} collection is empty. Give at least an empty table.")
+        counts, tables = score_bucket(self._model, self._options, schemas, element[1])
+        for outcome, table in tables:
+            if len(table):
+                yield beam.pvalue.TaggedOutput(
+                    outcome, with_types(table, schemas.get("candidates", pa.schema([])))
+                )
+        report_counters(counts)
+
+
+def _split(
+    table: pa.Table | pa.RecordBatch, role: str, columns: Columns, buckets: int
+) -> Iterator[tuple[int, Piece]]:
+    return make_pieces(pa.table(table), role, columns, buckets, (0, 0))
+
+
+def _only_schema(schemas: Iterable[pa.Schema | None], role: str) -> pa.Schema | None:
+    distinct = {schema for schema in schemas if schema is not None}
+    if len(distinct) > 1:
+        raise DienError(
+            f"The {role} tables differ in their columns or types. Cast them to one schema."
+        )
+    return next(iter(distinct), None)

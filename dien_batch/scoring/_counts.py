@@ -1,0 +1,100 @@
+"""Accounting for every row. Counts of different users add up."""
+
+from collections import Counter
+from dataclasses import dataclass, field, fields
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dien_batch._errors import DienError
+from dien_batch.scoring._options import Limits
+
+# Bins in logit space resolve click probabilities near 0 as finely as those near 0.5.
+_BINS_PER_LOGIT = 128
+_QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
+
+
+@dataclass
+class Counts:
+    rows_read: int = 0
+    rows_written: int = 0
+    rows_rejected: int = 0
+    rows_seen: int = 0
+    """Dropped by --exclude-seen."""
+    rows_below_top_k: int = 0
+    users: int = 0
+    cold_users: int = 0
+    """Users with a row that has no history behind it."""
+    users_without_profile: int = 0
+    unknown_item_rows: int = 0
+    history_rows: int = 0
+    events: int = 0
+    skipped_events: int = 0
+    unknown_item_events: int = 0
+    rejected_by_reason: Counter[str] = field(default_factory=Counter)
+    score_bins: Counter[int] = field(default_factory=Counter)
+
+    def __add__(self, other: "Counts") -> "Counts":
+        return Counts(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+
+    def totals(self) -> dict[str, int]:
+        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+
+    def add_written(self, scores: NDArray[np.float32]) -> None:
+        self.rows_written += len(scores)
+        clipped = scores.astype(np.float64).clip(1e-9, 1 - 1e-9)
+        logits = np.log(clipped / (1 - clipped))
+        bins, counts = np.unique((logits * _BINS_PER_LOGIT).round().astype(int), return_counts=True)
+        self.score_bins.update(dict(zip(bins.tolist(), counts.tolist(), strict=True)))
+
+    def score_quantiles(self) -> dict[str, float]:
+        """Of the written scores, each within 0.4% of its value."""
+        if not self.score_bins:
+            return {}
+        bins, counts = np.array(sorted(self.score_bins.items())).T
+        logits = (
+            np.quantile(bins, _QUANTILES, weights=counts, method="inverted_cdf") / _BINS_PER_LOGIT
+        )
+        scores = 1 / (1 + np.exp(-logits))
+        return {str(q): float(f"{score:.4g}") for q, score in zip(_QUANTILES, scores, strict=True)}
+
+    def rates(self) -> dict[str, float]:
+        return {
+            "rejected": self.rows_rejected / max(self.rows_read, 1),
+            "cold_users": self.cold_users / max(self.users, 1),
+            "unknown_items": self.unknown_item_rows / max(self.rows_read - self.rows_rejected, 1),
+        }
+
+    def check(self, limits: Limits) -> None:
+        """Refuse a result that lost rows, or that passes a limit."""
+        accounted = self.rows_written + self.rows_rejected + self.rows_seen + self.rows_below_top_k
+        if accounted != self.rows_read:
+            raise DienError(
+                f"{self.rows_read:,} rows were read but {accounted:,} are accounted for, so "
+                "nothing was published. This is a fault in dien-batch; please report it."
+            )
+        problems = {
+            "rejected": f"of the rows were rejected ({', '.join(self.rejected_by_reason)}). "
+            "Check the candidates table",
+            "cold_users": "of the users have no history. Check the histories table, that it "
+            "spells user ids as the candidates do, and any cut-off time",
+            "unknown_items": "of the rows have an item that the model does not know. Check the "
+            "model, and that item ids are spelled as in training",
+        }
+        for name, rate in self.rates().items():
+            limit = getattr(limits, f"max_{name}")
+            if rate == 1 if limit is None else rate > limit:
+                flag = "--max-" + name.replace("_", "-")
+                raise DienError(
+                    f"Nothing was published: {100 * rate:.4g}% {problems[name]}, "
+                    f"or accept it with {flag} {np.ceil(rate * 1000) / 1000:g}."
+                )
+        if (
+            self.events
+            and self.unknown_item_events == self.events
+            and limits.max_unknown_items != 1
+        ):
+            raise DienError(
+                "Nothing was published: the model knows no item of the histories. Check that they "
+                "spell item ids as in training, or accept it with --max-unknown-items 1."
+            )

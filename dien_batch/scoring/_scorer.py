@@ -1,0 +1,56 @@
+"""Scoring tables that are already in memory."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+
+from dien_batch._storage import Location, PathLike
+from dien_batch.scoring._bundle import Bundle
+from dien_batch.scoring._cohort import Cohort
+from dien_batch.scoring._options import Options
+from dien_batch.scoring._session import Device, OnnxModel
+
+TableLike = Any
+"""Whatever `pyarrow.table` takes: an Arrow table, or a pandas or Polars DataFrame."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    scored: pa.Table
+    """In the candidates' order; under `top_k`, by user and rank."""
+    rejected: pa.Table
+    """The rows that could not be scored, each with its `reason`."""
+    counts: dict[str, int]
+    """As in a job's `_summary.json`."""
+
+    @classmethod
+    def collect(cls, cohort: Cohort, candidates: pa.Table | None) -> "Scores":
+        tables = list(cohort.score(None if candidates is None else [candidates]))
+        scored = pa.concat_tables(table for outcome, table in tables if outcome == "scored")
+        rejected = pa.concat_tables(table for outcome, table in tables if outcome == "rejected")
+        return cls(scored, rejected, cohort.counts.totals())
+
+
+class Scorer:
+    """Scores with a bundle on ONNX Runtime. One scorer may serve many threads."""
+
+    def __init__(self, bundle: PathLike, *, device: Device = "auto") -> None:
+        self._model = OnnxModel(Bundle.load(Location.parse(bundle)), device)
+
+    @property
+    def device(self) -> str:
+        """Where the model runs: "cpu" or "cuda"."""
+        return self._model.device
+
+    def score(
+        self,
+        candidates: TableLike | None,
+        histories: TableLike,
+        users: TableLike | None = None,
+        options: Options | None = None,
+    ) -> Scores:
+        """Score each candidate, or, with none and `top_k`, rank the whole catalog."""
+        profiles = None if users is None else pa.table(users)
+        cohort = Cohort(self._model, options or Options(), pa.table(histories), profiles)
+        return Scores.collect(cohort, None if candidates is None else pa.table(candidates))

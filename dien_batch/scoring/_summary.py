@@ -1,0 +1,23 @@
+"""What a finished scoring command did. The job stores it as `_summary.json`."""
+
+import time
+from typing import Any
+
+from dien_batch.scoring._counts import Counts
+from dien_batch.tables._scored import FORMAT_VERSION
+
+Summary = dict[str, Any]
+
+
+def make_summary(counts: Counts, started: float, **facts: object) -> Summary:
+    seconds = time.time() - started
+    return {
+        "format_version": FORMAT_VERSION,
+        "counts": counts.totals(),
+        "rejected_by_reason": dict(counts.rejected_by_reason),
+        "rates": counts.rates(),
+        "score_quantiles": counts.score_quantiles(),
+        "seconds": round(seconds, 3),
+        "rows_per_second": round(counts.rows_read / seconds),
+        **facts,
+    }

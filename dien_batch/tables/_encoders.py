@@ -1,0 +1,136 @@
+"""All that turns a user's tables into a model's inputs. Runs and bundles both store it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError, did_you_mean
+from dien_batch.tables._fields import Field, FieldSpec
+from dien_batch.tables._ids import canonical_ids
+from dien_batch.tables._schemas import find_column, require_column
+from dien_batch.tables._vocabulary import UNKNOWN, Indices, Vocabulary
+
+
+@dataclass(frozen=True)
+class Encoders:
+    columns: Columns
+    """The names used in training, which are the defaults in scoring."""
+    max_history: int
+    items: Vocabulary
+    profile: list[Field]
+    context: list[Field]
+
+    def to_files(self) -> dict[str, bytes]:
+        return {
+            "items.parquet": self.items.to_parquet(),
+            **fields_to_files("profile", self.profile),
+            **fields_to_files("context", self.context),
+        }
+
+    @classmethod
+    def from_files(
+        cls,
+        files: Mapping[str, bytes],
+        columns: Columns,
+        max_history: int,
+        profile: Sequence[FieldSpec],
+        context: Sequence[FieldSpec],
+    ) -> "Encoders":
+        return cls(
+            columns,
+            max_history,
+            Vocabulary.from_parquet(files["items.parquet"]),
+            fields_from_files("profile", profile, files),
+            fields_from_files("context", context, files),
+        )
+
+
+def fields_to_files(group: str, fields: Sequence[Field]) -> dict[str, bytes]:
+    # Numbered, because a column's name need not be a safe file name.
+    return {f"{group}-{i}.parquet": field.values.to_parquet() for i, field in enumerate(fields)}
+
+
+def fields_from_files(
+    group: str, specs: Sequence[FieldSpec], files: Mapping[str, bytes]
+) -> list[Field]:
+    return [
+        Field(spec, Vocabulary.from_parquet(files[f"{group}-{i}.parquet"]))
+        for i, spec in enumerate(specs)
+    ]
+
+
+def feature_column(schema: pa.Schema, name: str, role: str) -> str:
+    found = find_column(schema, name)
+    if found is None:
+        raise DienError(
+            f"The {role} table lacks the feature {name!r}; it has {', '.join(schema.names)}."
+            f"{did_you_mean(name, schema.names)} Add the column, or train without it."
+        )
+    return found
+
+
+def encode_rows(fields: Sequence[Field], table: pa.Table, role: str) -> Indices:
+    """[rows, fields], for fields of one slot each."""
+    codes = [
+        field.encode(table[feature_column(table.schema, field.spec.name, role)]) for field in fields
+    ]
+    return np.hstack([np.empty((len(table), 0), np.int64), *codes])
+
+
+@dataclass(frozen=True)
+class KeyedTable:
+    """The item table or the user table: features by id."""
+
+    role: str
+    ids: pa.Array
+    """Canonical, one for each row."""
+    rows: pa.Table
+
+    @classmethod
+    def read(cls, table: pa.Table, columns: Columns, key: str, role: str) -> "KeyedTable":
+        name = require_column(table.schema, getattr(columns, key), key, role)
+        ids = canonical_ids(table[name], name)
+        return cls(role, ids, table.drop_columns([name]))
+
+    def encode(self, field: Field, wanted: Vocabulary) -> Indices:
+        """[wanted.size, slots]: the field of each wanted id; unknown for those without a row."""
+        owners = wanted.encode(self.ids)
+        codes = field.encode(
+            self.rows[feature_column(self.rows.schema, field.spec.name, self.role)]
+        )
+        by_id = np.full((wanted.size, codes.shape[1]), UNKNOWN, np.int64)
+        by_id[owners] = codes
+        conflicts = np.flatnonzero((by_id[owners] != codes).any(axis=1) & (owners != UNKNOWN))
+        if len(conflicts):
+            example = self.ids[conflicts[0]].as_py().decode(errors="replace")
+            raise DienError(
+                f"The {self.role} table has several rows for {example!r} that differ in "
+                f"{field.spec.name!r}. Keep one row for each id."
+            )
+        by_id[UNKNOWN] = UNKNOWN
+        return by_id
+
+
+def encode_keyed(
+    fields: Sequence[Field], table: KeyedTable | None, wanted: Vocabulary
+) -> list[Indices]:
+    """For each field, [wanted.size, slots]. An id field needs no table."""
+    return [
+        table.encode(field, wanted)
+        if table and field.spec.kind != "id"
+        else wanted.translation_to(field.values)[:, None]
+        for field in fields
+    ]
+
+
+def encode_profiles(
+    fields: Sequence[Field], table: KeyedTable | None, users: Vocabulary
+) -> Indices:
+    """[users.size, fields]"""
+    needed = [field.spec.name for field in fields if field.spec.kind != "id"]
+    if needed and table is None:
+        raise DienError(f"The model uses the profile features {', '.join(needed)}. Give --users.")
+    return np.hstack([np.empty((users.size, 0), np.int64), *encode_keyed(fields, table, users)])

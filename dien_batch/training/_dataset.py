@@ -1,0 +1,274 @@
+"""From the user's tables to encoded samples, learning the vocabularies on the way."""
+
+import hashlib
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Config, Features
+from dien_batch._errors import DienError, did_you_mean
+from dien_batch._storage import PathLike
+from dien_batch.tables._catalog import Catalog
+from dien_batch.tables._encoders import (
+    Encoders,
+    KeyedTable,
+    encode_profiles,
+    encode_rows,
+    feature_column,
+)
+from dien_batch.tables._events import EventColumns
+from dien_batch.tables._fields import Field, kind_of
+from dien_batch.tables._histories import Histories
+from dien_batch.tables._parquet import ParquetTable
+from dien_batch.tables._schemas import require_column
+from dien_batch.tables._times import Clock
+from dien_batch.tables._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.training._run import Run
+from dien_batch.training._samples import Samples, impression_columns
+
+_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Sources:
+    """The training tables, each narrowed to the columns that the config asks for."""
+
+    events: ParquetTable
+    items: ParquetTable | None
+    users: ParquetTable | None
+    samples: ParquetTable | None
+
+    @classmethod
+    def open(
+        cls,
+        config: Config,
+        events: PathLike,
+        items: PathLike | None,
+        users: PathLike | None,
+        samples: PathLike | None,
+    ) -> "Sources":
+        event_table = ParquetTable.open(events, "events")
+        layout = EventColumns.find(event_table.schema, config.columns, "events")
+        return cls(
+            event_table.select(layout.names),
+            _open_features(items, "items", config.features.item, config),
+            _open_features(users, "users", config.features.user, config),
+            _open_features(samples, "samples", config.features.context, config),
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    catalog: Catalog
+    encoders: Encoders
+    samples: Samples
+    training: Indices
+    validation: Indices
+    events: Indices
+    """[events], as indices of the catalog, like `targets`."""
+    targets: Indices
+    """[samples]"""
+    profiles: Indices
+    """[users, fields]"""
+    contexts: Indices
+    """[samples, fields]"""
+    uses: Indices
+    """[items]: how often training sees each item, which is its popularity."""
+
+    @classmethod
+    def read(cls, sources: Sources, config: Config, clock: Clock, earlier: Run | None) -> "Dataset":
+        """With an `earlier` run, its vocabularies are kept and grown."""
+        histories, samples = _read_samples(sources, config, clock)
+        rng = np.random.default_rng(config.training.seed)
+        training, validation = samples.split_by_time(config.training.validation_size, rng)
+        learner = _FieldLearner(config.features)
+
+        used_items, item_uses = _count_item_uses(
+            histories, samples, training, config.model.max_history
+        )
+        items = sources.items and KeyedTable.read(
+            sources.items.read(), config.columns, "item_id", "items"
+        )
+        fields = [learner.id_field(config.columns.item_id, used_items, item_uses)]
+        fields += learner.keyed_fields(items, used_items, item_uses)
+
+        user_uses = np.bincount(samples.users[training], minlength=samples.user_ids.size)
+        users = sources.users and KeyedTable.read(
+            sources.users.read(), config.columns, "user_id", "users"
+        )
+        profile = learner.keyed_fields(users, samples.user_ids, user_uses)
+        if config.features.user_id:
+            profile.insert(0, learner.id_field(config.columns.user_id, samples.user_ids, user_uses))
+
+        contexts = samples.context or pa.table({})
+        context = learner.fields(contexts, np.bincount(training, minlength=len(samples.users)))
+        learner.check([*fields, *profile, *context], [*profile, *context])
+
+        if earlier:
+            fields = _grow("item", earlier.catalog.fields, fields)
+            profile = _grow("user", earlier.encoders.profile, profile)
+            context = _grow("context", earlier.encoders.context, context)
+        catalog = Catalog.build(fields, items, earlier.catalog if earlier else None)
+        return cls(
+            catalog,
+            Encoders(config.columns, config.model.max_history, catalog.items, profile, context),
+            samples,
+            training,
+            validation,
+            histories.items.translation_to(catalog.items)[histories.events],
+            samples.item_ids.translation_to(catalog.items)[samples.items],
+            encode_profiles(profile, users, samples.user_ids),
+            encode_rows(context, contexts, "samples")
+            if context
+            else np.empty((len(samples.users), 0), np.int64),
+            np.bincount(
+                used_items.translation_to(catalog.items), item_uses, catalog.items.size
+            ).astype(np.int64),
+        )
+
+    def fingerprint(self) -> str:
+        """Changes with anything that training would see."""
+        samples, digest = self.samples, hashlib.sha256()
+        arrays = [
+            self.training,
+            self.events,
+            self.targets,
+            self.profiles,
+            self.contexts,
+            *self.catalog.codes,
+        ]
+        arrays += [samples.users, samples.ends, samples.earlier]
+        for array in arrays if samples.labels is None else [*arrays, samples.labels]:
+            digest.update(np.ascontiguousarray(array).tobytes())
+        return digest.hexdigest()
+
+
+class _FieldLearner:
+    def __init__(self, settings: Features) -> None:
+        self._settings = settings
+
+    def id_field(self, name: str, ids: Vocabulary, uses: Indices) -> Field:
+        field = Field.fit(name, "id", pa.chunked_array([ids.ids]), uses[1:], self._settings)
+        if field.size == 1:
+            raise DienError(
+                f"No {name} occurs min_count = {self._settings.min_count} times. Lower it."
+            )
+        return field
+
+    def keyed_fields(self, table: KeyedTable | None, ids: Vocabulary, uses: Indices) -> list[Field]:
+        if table is None:
+            return []
+        owners = ids.encode(table.ids)
+        if (owners == UNKNOWN).all():
+            raise DienError(
+                f"No id of the {table.role} table occurs in the training data. "
+                "Check that it is the right table, and that ids are spelled alike."
+            )
+        # A repeated row must not count twice.
+        row_uses = np.zeros(len(owners), np.int64)
+        distinct, first_rows = np.unique(owners, return_index=True)
+        row_uses[first_rows] = uses[distinct]
+        return self.fields(table.rows, row_uses)
+
+    def fields(self, table: pa.Table, uses: Indices) -> list[Field]:
+        return [
+            Field.fit(
+                name, kind_of(name, table[name], self._settings), table[name], uses, self._settings
+            )
+            for name in table.column_names
+        ]
+
+    def check(self, fields: Sequence[Field], not_of_items: Sequence[Field]) -> None:
+        names = [field.spec.name.casefold() for field in fields]
+        for name in (*self._settings.numeric, *self._settings.categorical):
+            if name.casefold() not in names:
+                raise DienError(
+                    f"[features] names {name!r}, which is no feature.{did_you_mean(name, names)}"
+                )
+        for field in not_of_items:
+            if field.spec.kind == "list":
+                raise DienError(
+                    f"Feature {field.spec.name!r} holds lists, which only item features can. "
+                    "List the features to use under [features] in a --config file."
+                )
+
+
+def _open_features(
+    where: PathLike | None, role: str, wanted: Sequence[str] | None, config: Config
+) -> ParquetTable | None:
+    if where is None:
+        if wanted:
+            raise DienError(f"The config names the features {', '.join(wanted)}. Give --{role}.")
+        return None
+    table = ParquetTable.open(where, role)
+    if role == "samples":
+        keys = impression_columns(table.schema, config.columns)
+    else:
+        key = {"items": "item_id", "users": "user_id"}[role]
+        keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
+    if wanted is None:
+        unused = {*keys, config.columns.tiebreak}
+        wanted = [
+            n for n in table.schema.names if n not in unused and not _UNNAMED_INDEX.fullmatch(n)
+        ]
+    # Sorted, so that the order of columns in a file does not change the model.
+    features = sorted(
+        (feature_column(table.schema, name, role) for name in wanted), key=str.casefold
+    )
+    return table.select([*keys, *features])
+
+
+def _read_samples(sources: Sources, config: Config, clock: Clock) -> tuple[Histories, Samples]:
+    layout = EventColumns.find(sources.events.schema, config.columns, "events")
+    histories = Histories.read(sources.events.read(), layout, clock)
+    if histories.skipped:
+        _log.warning(f"Skipped {histories.skipped:,} events without a usable user, item or time.")
+    if sources.samples is None:
+        return histories, Samples.from_events(histories)
+    samples = Samples.from_impressions(sources.samples.read(), histories, config.columns, clock)
+    if not samples.earlier.any():
+        raise DienError(
+            "No sample has an earlier event of its user. Check that both tables spell user ids "
+            "alike, and that their times overlap."
+        )
+    return histories, samples
+
+
+def _count_item_uses(
+    histories: Histories, samples: Samples, training: Indices, max_history: int
+) -> tuple[Vocabulary, Indices]:
+    """How often each item is a training target or, beside impressions, an event that one sees."""
+    items = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
+    used = samples.item_ids.translation_to(items)[samples.items[training]]
+    if samples.labels is not None:
+        ends, size = samples.ends[training], len(histories.events) + 1
+        starts = ends - np.minimum(samples.earlier[training], max_history)
+        open_windows = (
+            np.bincount(starts, minlength=size) - np.bincount(ends, minlength=size)
+        ).cumsum()
+        used = np.append(
+            used, histories.items.translation_to(items)[histories.events[open_windows[:-1] > 0]]
+        )
+    return items, np.bincount(used, minlength=items.size)
+
+
+def _grow(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
+    before, now = (
+        [
+            f"{field.spec.name.casefold()} ({field.spec.kind})"
+            for field in side
+            if field.spec.kind != "id" or group == "user"
+        ]
+        for side in (earlier, fields)
+    )
+    if before != now:
+        raise DienError(
+            f"The run given as --init has the {group} features {before}, but these tables give "
+            f"{now}. Give the same features, or train without --init."
+        )
+    return [old.grown(new) for old, new in zip(earlier, fields, strict=True)]

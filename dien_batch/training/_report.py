@@ -1,0 +1,79 @@
+"""The training report: one HTML file that needs nothing else."""
+
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from dien_batch.tables._vocabulary import Indices, Vocabulary
+from dien_batch.training import _charts
+from dien_batch.training._dataset import Dataset
+from dien_batch.training._run import Run
+from dien_batch.training._sampling import Sampler
+from dien_batch.training._validation import Predictions
+
+_SHOWN_STEPS = 12
+_SHOWN_TARGETS = 5
+
+
+def render_report(run: Run, data: Dataset) -> str:
+    sampler = Sampler(data, run.config.training.batch_size, "cpu")
+    predictions = Predictions.of_validation(run.model, sampler, run.config.training)
+    templates = jinja2.Environment(
+        loader=jinja2.PackageLoader("dien_batch.training", "."), autoescape=True
+    )
+    return templates.get_template("report.html").render(
+        run=run,
+        data=data,
+        kept=run.epochs[run.kept_epoch - 1],
+        has_labels=sampler.has_labels,
+        charts=[
+            _charts.loss_curves(run.epochs, run.kept_epoch),
+            _charts.auc_curve(run.epochs, run.kept_epoch),
+            _charts.roc(predictions),
+            _charts.calibration(predictions),
+            _charts.auc_by_length(predictions),
+        ],
+        example=_attention_example(run, sampler),
+    )
+
+
+def _attention_example(run: Run, sampler: Sampler) -> dict[str, Any]:
+    """One held-out sample, scored for its own target and for others drawn by popularity."""
+    data, rng = sampler.data, np.random.default_rng(0)
+    distance = np.abs(data.samples.earlier[data.validation] - _SHOWN_STEPS)
+    row = data.validation[[distance.argmin()]]
+    inputs = {name: tensor.numpy() for name, tensor in sampler.group(row, 0, rng).inputs.items()}
+    own = inputs["candidates"]
+    others = sampler.popularity.other_than(own.repeat(_SHOWN_TARGETS - 1, axis=1), rng)
+    inputs["candidates"] = np.hstack([own, others])
+    if "context" in inputs:
+        inputs["context"] = inputs["context"].repeat(_SHOWN_TARGETS, axis=1)
+
+    length = inputs["lengths"][0]
+    attention = run.compute("attention", inputs)[0, :, :length].T
+    return {
+        "user": _names(data.samples.user_ids, data.samples.users[row])[0],
+        "targets": _describe(run, inputs["candidates"][0]),
+        "scores": run.compute("scores", inputs)[0].tolist(),
+        "steps": list(
+            zip(_describe(run, inputs["history"][0, :length]), attention.tolist(), strict=True)
+        ),
+        "strongest": float(attention.max(initial=0)),
+    }
+
+
+def _describe(run: Run, items: Indices) -> list[tuple[str, str]]:
+    """Each item's id, and the value of its first categorical feature."""
+    hints = [""] * len(items)
+    for field, codes in zip(run.catalog.fields, run.catalog.codes, strict=True):
+        if field.spec.kind in ("category", "list"):
+            hints = _names(field.values, codes[items, 0])
+            break
+    return list(zip(_names(run.catalog.items, items), hints, strict=True))
+
+
+def _names(vocabulary: Vocabulary, indices: Indices) -> list[str]:
+    return [
+        (name or b"").decode(errors="replace") for name in vocabulary.decode(indices).to_pylist()
+    ]

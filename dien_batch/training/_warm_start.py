@@ -1,0 +1,34 @@
+"""Starting from an earlier run's weights, in a model whose vocabularies have grown."""
+
+import torch
+
+from dien_batch._errors import DienError
+from dien_batch.model._dien import DIEN
+from dien_batch.tables._vocabulary import UNKNOWN
+from dien_batch.training._dataset import Dataset
+from dien_batch.training._run import Run
+
+
+def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
+    weights = earlier.model.state_dict()
+    groups = {
+        "items.fields": (earlier.catalog.fields, data.catalog.fields),
+        "profile": (earlier.encoders.profile, data.encoders.profile),
+        "context": (earlier.encoders.context, data.encoders.context),
+    }
+    for group, (old_fields, fields) in groups.items():
+        for number, (old, grown) in enumerate(zip(old_fields, fields, strict=True)):
+            name = f"{group}.tables.{number}.weight"
+            # A new id starts as the unknown one, which is how the earlier model saw it.
+            table = weights[name][UNKNOWN].repeat(grown.size, 1)
+            table[torch.from_numpy(old.translation_to(grown))] = weights[name]
+            weights[name] = table
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        before, now = earlier.config.model.model_dump(), model.config.model_dump()
+        changed = ", ".join(key for key in now if now[key] != before[key])
+        raise DienError(
+            f"The run given as --init has a network of another shape: it differs in {changed}. "
+            "Leave --preset and those settings out, or train without --init."
+        ) from error
