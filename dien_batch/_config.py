@@ -82,7 +82,7 @@ class ModelConfig(Settings):
     reset_gate: Literal["after", "before"] = "after"
     gate_bias: float | None = None
     """The starting bias of reset and update gates. None leaves it small and random."""
-    auxiliary: Literal["off", "inner_product", "mlp"] = "inner_product"
+    auxiliary: Literal["off", "inner_product", "mlp", "softmax"] = "inner_product"
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
     head_extras: Literal["none", "history_sum"] = "none"
     activation: Literal["dice", "prelu"] = "dice"
@@ -116,7 +116,10 @@ class Config(Settings):
 
 
 PRESETS = {
-    "default": Config(),
+    "default": Config(
+        model=ModelConfig(embedding_size=32, state_size=18, auxiliary="softmax", dropout=0.3),
+        training=TrainingConfig(learning_rate=0.005, auxiliary_weight=0.5),
+    ),
     "paper": Config(),
     "reference": Config(
         model=ModelConfig(

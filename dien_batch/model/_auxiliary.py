@@ -1,15 +1,17 @@
-"""The auxiliary loss: each interest state h(t) must tell the next behavior e(t+1) from a decoy."""
+"""Auxiliary losses: an interest state h(t) must tell the next behavior e(t+1) from other items."""
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+_TEMPERATURE = 0.22
 
-class AuxiliaryLoss(nn.Module):
+
+class PairwiseLoss(nn.Module):
     """-mean[log s(h, e) + log(1 - s(h, decoy))], where s is the sigmoid of `affinity`."""
 
     def forward(self, states: Tensor, behaviors: Tensor, decoys: Tensor) -> Tensor:
-        """[pairs, state], [pairs, width] and [pairs, width] of real steps only; there may be none."""
+        """[pairs, state], [pairs, width] and [pairs, width]: the real steps, if there are any."""
         if len(states) == 0:
             return states.sum()
         positive, negative = self.affinity(states, torch.stack([behaviors, decoys]))
@@ -20,7 +22,7 @@ class AuxiliaryLoss(nn.Module):
         raise NotImplementedError
 
 
-class InnerProductLoss(AuxiliaryLoss):
+class InnerProductLoss(PairwiseLoss):
     """The paper's. A state that is not as wide as a behavior is projected first."""
 
     def __init__(self, state: int, width: int) -> None:
@@ -31,7 +33,7 @@ class InnerProductLoss(AuxiliaryLoss):
         return (self.project(states) * items).sum(dim=-1)
 
 
-class MLPLoss(AuxiliaryLoss):
+class MLPLoss(PairwiseLoss):
     """The authors' code's. Without its activations it could not relate a state to an item."""
 
     def __init__(self, state: int, width: int) -> None:
@@ -49,3 +51,27 @@ class MLPLoss(AuxiliaryLoss):
         # Behaviors and decoys share one batch; apart, its statistics would give them away.
         pairs = torch.cat([states.expand(2, -1, -1), items], dim=-1)
         return self.layers(pairs.flatten(0, 1)).view(2, -1)
+
+
+class SoftmaxLoss(nn.Module):
+    """The default's: the last state must pick the next behavior from all targets of its batch.
+
+    Hundreds of negatives shape the embeddings far better than one decoy, at less cost.
+    """
+
+    def __init__(self, state: int, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(state, width)
+
+    def query(self, interests: Tensor, behaviors: Tensor, real: Tensor) -> Tensor:
+        """[users, width]: the last state, plus a mean of the behaviors that favors recent ones."""
+        age = real.sum(dim=1, keepdim=True) - torch.arange(real.shape[1], device=real.device)
+        weights = real * age.clamp(min=1) ** -0.5
+        mean = (weights[:, None] @ behaviors)[:, 0] / weights.sum(dim=1, keepdim=True).clamp(min=1)
+        return self.project((interests * (age == 1)[..., None]).sum(dim=1)) + mean
+
+    def forward(self, queries: Tensor, targets: Tensor, chosen: Tensor) -> Tensor:
+        """[samples, width] each; `chosen` [samples] is 1 where the user did pick the target."""
+        cosines = functional.normalize(queries, dim=1) @ functional.normalize(targets, dim=1).T
+        losses = -(cosines / _TEMPERATURE).log_softmax(dim=1).diagonal()
+        return losses @ chosen / chosen.sum().clamp(min=1)

@@ -8,14 +8,14 @@ from torch import Tensor, nn
 
 from dien_batch._config import ModelConfig
 from dien_batch.model._attention import BilinearAttention, MLPAttention, UniformAttention
-from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss
+from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss, SoftmaxLoss
 from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._head import Head
 from dien_batch.model._recurrent import Evolution, Extractor, Pooling
 
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
 _ATTENTIONS = {"bilinear": BilinearAttention, "mlp": MLPAttention}
-_AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss}
+_AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax": SoftmaxLoss}
 
 
 class Encoding(NamedTuple):
@@ -27,6 +27,8 @@ class Encoding(NamedTuple):
     """[users, steps, width]: e(t)."""
     interests: Tensor
     """[users, steps, state]: h(t)."""
+    targets: Tensor
+    """[users, candidates, width]: e_a."""
     attention: Tensor
     """[users, candidates, steps]: a(t)."""
     features: Tensor
@@ -118,4 +120,4 @@ class DIEN(nn.Module):
             features.append(self.profile(profile)[:, None].expand(-1, targets.shape[1], -1))
         if context is not None:
             features.append(self.context(context))
-        return Encoding(real, behaviors, interests, attention, torch.cat(features, dim=-1))
+        return Encoding(real, behaviors, interests, targets, attention, torch.cat(features, dim=-1))

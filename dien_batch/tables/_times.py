@@ -63,6 +63,7 @@ class Clock:
     def read(self, column: pa.ChunkedArray, name: str) -> Times:
         times = Times(name, _parse(column, name))
         if times.kind is _Kind.NUMBER and self.unit:
+            _check_unit(times, self.unit)
             counts = _nanoseconds(times.values.fill_null(0).to_numpy(), self.unit)
             missing = times.values.is_null().to_numpy()
             return Times(
@@ -125,6 +126,20 @@ def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     )
 
 
+def _check_unit(times: Times, unit: TimeUnit) -> None:
+    typical = _typical(times)
+    if typical and not _EPOCH_LIKE * 10**9 < typical * _NANOSECONDS[unit] < _LAST_NANOSECOND:
+        raise DienError(
+            f"In the unit {unit!r}, {typical:.0f} of {times.name} is no time between 1973 and "
+            "2262. Check --time-unit."
+        )
+
+
+def _typical(times: Times) -> float | None:
+    # 0 and -1 often stand in for a time that is not known.
+    return pc.approximate_median(times.values.filter(pc.greater(times.values, 0))).as_py()
+
+
 def _check_comparable(first: Times, second: Times) -> None:
     if first.kind is not second.kind:
         fixes = {
@@ -137,15 +152,12 @@ def _check_comparable(first: Times, second: Times) -> None:
             f"({second.kind.value}). State {' and '.join(needed)}."
         )
     if first.kind is _Kind.NUMBER:
-        # 0 and -1 often stand in for a time that is not known.
-        readings = [values[values > 0] for values in (first._numbers(), second._numbers())]
-        if all(map(len, readings)):
-            small, large = sorted(map(np.median, readings))
-            if large > _EPOCH_LIKE and large > 30 * small:
-                raise DienError(
-                    f"Cannot safely compare {first.name} with {second.name}: numbers such as "
-                    f"{small:.0f} and {large:.0f} seem to be in different units. Convert one."
-                )
+        small, large = sorted(_typical(times) or 0 for times in (first, second))
+        if small and large > max(_EPOCH_LIKE, 30 * small):
+            raise DienError(
+                f"Cannot safely compare {first.name} with {second.name}: numbers such as "
+                f"{small:.0f} and {large:.0f} seem to be in different units. Convert one."
+            )
 
 
 def _nanoseconds(counts: np.ndarray, unit: str) -> np.ndarray:

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dien_batch.model._dien import DIEN
+from dien_batch.model._auxiliary import SoftmaxLoss
+from dien_batch.model._dien import DIEN, Encoding
 from dien_batch.training._sampling import Group
 
 
@@ -15,14 +16,21 @@ def batch_loss(model: DIEN, groups: list[Group], auxiliary_weight: float) -> Ten
     loss = functional.binary_cross_entropy_with_logits(logits, labels)
     if model.auxiliary is None or auxiliary_weight == 0:
         return loss
+    return loss + auxiliary_weight * _auxiliary_loss(model, groups, encodings)
 
-    states, behaviors, decoys = [], [], []
+
+def _auxiliary_loss(model: DIEN, groups: list[Group], encodings: list[Encoding]) -> Tensor:
+    loss = model.auxiliary
+    assert loss is not None
+    parts = []
     for group, encoding in zip(groups, encodings, strict=True):
-        has_next = encoding.real[:, 1:]
-        states.append(encoding.interests[:, :-1][has_next])
-        behaviors.append(encoding.behaviors[:, 1:][has_next])
-        decoys.append(group.decoys[:, 1:][has_next])
-    auxiliary = model.auxiliary(
-        torch.cat(states), torch.cat(behaviors), model.items(torch.cat(decoys))
-    )
-    return loss + auxiliary_weight * auxiliary
+        real, behaviors, interests = encoding.real, encoding.behaviors, encoding.interests
+        if isinstance(loss, SoftmaxLoss):
+            parts.append(
+                (loss.query(interests, behaviors, real), encoding.targets[:, 0], group.labels[:, 0])
+            )
+        else:
+            has_next = real[:, 1:]
+            decoys = model.items(group.decoys[:, 1:][has_next])
+            parts.append((interests[:, :-1][has_next], behaviors[:, 1:][has_next], decoys))
+    return loss(*map(torch.cat, zip(*parts, strict=True)))

@@ -1,0 +1,79 @@
+import os
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+import pytest
+import torch
+
+import dien_batch
+from dien_batch._storage import Location
+from dien_batch.pipeline import _plan
+
+from helpers import lively_run, shop_tables, write
+
+torch.set_num_threads(1)  # the test models are too small to gain from more
+
+
+@pytest.fixture(scope="session")
+def shop():
+    return shop_tables()
+
+
+@pytest.fixture(scope="session")
+def paths(shop, tmp_path_factory):
+    return write(tmp_path_factory.mktemp("shop"), **shop)
+
+
+def store(run, folder):
+    run.save(Location.parse(folder / "run"))
+    dien_batch.export(folder / "run", folder / "bundle")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def plain_model(paths, tmp_path_factory):
+    """A run and a bundle of the paper's model, with one item feature."""
+    tables = {name: paths[name] for name in ("events", "items")}
+    return store(
+        lively_run(tables, features={"item": ["category"]}), tmp_path_factory.mktemp("plain")
+    )
+
+
+@pytest.fixture(scope="session")
+def full_model(paths, tmp_path_factory):
+    """A run and a bundle with every kind of feature."""
+    run = lively_run(paths, features={"user_id": True}, embedding_size=4)
+    return store(run, tmp_path_factory.mktemp("full"))
+
+
+@pytest.fixture(scope="session")
+def bundle(plain_model):
+    return plain_model / "bundle"
+
+
+@pytest.fixture(scope="session")
+def scorer(bundle):
+    return dien_batch.Scorer(bundle, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def clean(scorer, shop):
+    """The shop's candidates, scored from clean tables."""
+    return scorer.score(shop["candidates"], shop["events"]).scored
+
+
+@pytest.fixture
+def job(bundle, paths, tmp_path):
+    """The flags of a scoring job over the shop."""
+    return {
+        "model": bundle,
+        "candidates": paths["candidates"],
+        "histories": paths["events"],
+        "output": tmp_path / "out",
+        "device": "cpu",
+    }
+
+
+@pytest.fixture
+def many_buckets(monkeypatch):
+    monkeypatch.setattr(_plan, "_BUCKET_ROWS", (200, 200))

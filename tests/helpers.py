@@ -1,0 +1,160 @@
+"""Small generated tables, untrained models with lively weights, and the commands as functions."""
+
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import torch
+from click.testing import CliRunner
+
+from dien_batch._config import PRESETS
+from dien_batch.cli._main import main
+from dien_batch.tables._times import Clock
+from dien_batch.training._dataset import Dataset, Sources
+from dien_batch.training._run import Epoch, Run, build_model
+
+ROOT = Path(__file__).parent.parent
+LAUNCHER = [sys.executable, str(ROOT / "beam_jobs" / "score.py")]
+START = np.datetime64("2024-01-01", "us")
+DAY = np.timedelta64(1, "D")
+USERS, ITEMS, MAX_HISTORY = 40, 30, 8
+COLD_USER, UNKNOWN_ITEM = 120, 125
+
+
+def shop_tables(seed=0):
+    """Integer ids below 127, and times on whole days, many of them equal."""
+    rng = np.random.default_rng(seed)
+    users = np.repeat(np.arange(USERS), rng.integers(1, 2 * MAX_HISTORY, USERS))
+    events = {
+        "user_id": users,
+        "item_id": rng.integers(ITEMS, size=len(users)),
+        "timestamp": START + DAY * rng.integers(12, size=len(users)),
+    }
+    asked = np.repeat(np.append(np.arange(1, USERS), COLD_USER), rng.integers(1, 40, USERS))
+    wanted = rng.choice(np.append(np.arange(ITEMS), UNKNOWN_ITEM), len(asked))
+    shown = rng.integers(USERS, size=600)
+    return {
+        "events": pa.table(events),
+        "candidates": pa.table({"row": np.arange(len(asked)), "user_id": asked, "item_id": wanted}),
+        "items": pa.table(
+            {
+                "item_id": np.arange(ITEMS),
+                "category": rng.choice(["a", "b", "c"], ITEMS),
+                "price": rng.random(ITEMS),
+                "tags": [list(rng.choice(list("wxyz"), n)) for n in rng.integers(4, size=ITEMS)],
+            }
+        ),
+        "users": pa.table(
+            {
+                "user_id": np.append(np.arange(2, USERS), COLD_USER),
+                "country": rng.choice(["FR", "JP", "BR"], USERS - 1),
+                "age": rng.uniform(18, 80, USERS - 1),
+            }
+        ),
+        "samples": pa.table(
+            {
+                "user_id": shown,
+                "item_id": rng.integers(ITEMS, size=len(shown)),
+                "timestamp": START + DAY * rng.integers(13, size=len(shown)),
+                "label": rng.integers(2, size=len(shown)),
+                **context_columns(len(shown), rng),
+            }
+        ),
+    }
+
+
+def context_columns(rows, rng):
+    return {"device": rng.choice(["phone", "desk"], rows), "hour": rng.uniform(0, 24, rows)}
+
+
+def write(folder, **tables):
+    """Write each table as NAME.parquet, and return the paths by name."""
+    folder.mkdir(parents=True, exist_ok=True)
+    paths = {name: folder / f"{name}.parquet" for name in tables}
+    for name, table in tables.items():
+        pq.write_table(table if isinstance(table, pa.Table) else pa.table(table), paths[name])
+    return paths
+
+
+def replace(table, **columns):
+    for name, column in columns.items():
+        if name in table.column_names:
+            table = table.set_column(table.column_names.index(name), name, column)
+        else:
+            table = table.append_column(name, column)
+    return table
+
+
+def read_dataset(paths, config):
+    tables = (paths.get(name) for name in ("events", "items", "users", "samples"))
+    return Dataset.read(Sources.open(config, *tables), config, Clock(), None)
+
+
+def lively_run(paths, preset="paper", features=None, **model):
+    """An untrained run whose scores spread widely, and none of whose weights is at 0 or 1."""
+    changes = {"model": {"max_history": MAX_HISTORY, **model}, "features": features or {}}
+    config = PRESETS[preset].updated(changes, "the test")
+    data = read_dataset(paths, config)
+    torch.manual_seed(0)
+    network = build_model(config.model, data.catalog, data.encoders).eval()
+    for name, tensor in network.state_dict().items():
+        if "running_var" in name:
+            tensor.uniform_(0.5, 2)
+        elif "tables" in name:
+            tensor.normal_()
+        elif tensor.is_floating_point():
+            tensor.normal_(std=0.4 if tensor.ndim == 1 else 1.7 / tensor.shape[1] ** 0.5)
+    if config.model.head_extras == "history_sum":
+        network.head.layers[0].weight.data /= 4  # sums over many steps would saturate every score
+    epoch = Epoch(number=1, loss=0, validation_loss=0, validation_auc=None)
+    return Run(config, data.catalog, data.encoders, network, [epoch], 1)
+
+
+def flags(**values):
+    words = []
+    for name, value in values.items():
+        if value is not None:
+            words += ["--" + name.replace("_", "-"), *([] if value is True else [str(value)])]
+    return words
+
+
+def cli(*words, **values):
+    result = CliRunner().invoke(main, [*map(str, words), *flags(**values)], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def refusal(*words, **values):
+    """The one-line message of a command that must fail."""
+    result = CliRunner().invoke(main, [*map(str, words), *flags(**values)], catch_exceptions=False)
+    assert result.exit_code != 0, result.output
+    assert result.output.count("Error: ") == 1
+    assert "Traceback" not in result.output
+    assert "while running" not in result.output
+    return result.output.partition("Error: ")[2]
+
+
+def scores_by_row(table):
+    table = table if isinstance(table, pa.Table) else pq.read_table(table)
+    return table.sort_by("row")["score"].to_numpy()
+
+
+def assert_same_scores(actual, expected, tolerance=2e-6):
+    np.testing.assert_allclose(
+        scores_by_row(actual), scores_by_row(expected), atol=tolerance, rtol=0
+    )
+
+
+def summary(folder):
+    return json.loads((folder / "_summary.json").read_text())
+
+
+def visible(folder):
+    """Every file of an output folder, but for the job's unfinished work."""
+    files = (file for file in folder.rglob("*") if file.is_file())
+    return {
+        str(f.relative_to(folder)): f.read_bytes() for f in files if "_unfinished" not in f.parts
+    }

@@ -1,0 +1,126 @@
+"""The equations in float64, one user and one candidate at a time, with no padding anywhere.
+
+It shares only the weights with the product, so it checks PyTorch and ONNX Runtime alike.
+"""
+
+import numpy as np
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def prelu(x, alpha):
+    return np.where(x > 0, x, alpha * x)
+
+
+class NumpyDIEN:
+    def __init__(self, run):
+        self.config = run.config.model
+        self.codes = run.catalog.codes
+        self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
+
+    def grid(self, history, lengths, candidates, profile=None, context=None):
+        scores = np.zeros(candidates.shape)
+        attention = np.zeros((*candidates.shape, history.shape[1]))
+        for user, length in enumerate(lengths):
+            e = [self.item(item) for item in history[user, :length]]
+            h = self.extract(e)
+            for column, item in enumerate(candidates[user]):
+                others = [] if profile is None else self.fields("profile", profile[user])
+                others += [] if context is None else self.fields("context", context[user, column])
+                scores[user, column], attention[user, column, :length] = self.score(
+                    e, h, self.item(item), others
+                )
+        return {"scores": scores, "attention": attention}
+
+    def score(self, e, h, target, others):
+        a = self.attend(h, target)
+        features = [self.evolve(h, a), target]
+        if self.config.head_extras == "history_sum":
+            total = sum(e, np.zeros_like(target))
+            features += [total, total * target]
+        return self.head(np.concatenate(features + others)), a
+
+    def item(self, index):
+        vectors = []
+        for field, codes in enumerate(self.codes):
+            known = [code for code in codes[index] if code] or [0]
+            vectors.append(self.w[f"items.fields.tables.{field}.weight"][known].mean(axis=0))
+        return np.concatenate(vectors)
+
+    def fields(self, group, codes):
+        return [self.w[f"{group}.tables.{field}.weight"][code] for field, code in enumerate(codes)]
+
+    def linear(self, name, x):
+        return self.w[f"{name}.weight"] @ x + self.w.get(f"{name}.bias", 0)
+
+    def gates(self, from_input, h, recurrent, recurrent_bias):
+        (x_r, x_u, x_c), (u_r, u_u, u_c) = np.split(from_input, 3), np.split(recurrent, 3)
+        b_r, b_u, b_c = np.split(recurrent_bias, 3)
+        r = sigmoid(x_r + u_r @ h + b_r)
+        u = sigmoid(x_u + u_u @ h + b_u)
+        if self.config.reset_gate == "after":
+            return u, np.tanh(x_c + r * (u_c @ h + b_c))
+        return u, np.tanh(x_c + u_c @ (r * h) + b_c)
+
+    def extract(self, sequence):
+        for layer in range({"pooled": 0, "din": 0, "two_grus": 2}.get(self.config.evolution, 1)):
+            names = "weight_ih", "bias_ih", "weight_hh", "bias_hh"
+            w, b, u, bu = (self.w[f"extractor.{layer}.gru.{name}_l0"] for name in names)
+            h, states = np.zeros(u.shape[1]), []
+            for x in sequence:
+                keep, c = self.gates(w @ x + b, h, u, bu)
+                h = keep * h + (1 - keep) * c
+                states.append(h)
+            sequence = states
+        return sequence
+
+    def attend(self, states, target):
+        logits = np.array([self.relevance(h, target) for h in states])
+        weights = np.exp(logits - logits.max(initial=-np.inf))
+        return weights / weights.sum()
+
+    def relevance(self, h, target):
+        if self.config.evolution == "pooled":
+            return 0.0
+        if self.config.attention == "bilinear":
+            return h @ self.w["attention.project.weight"].T @ target
+        q = prelu(
+            self.linear("attention.query", target), self.w["attention.query_activation.weight"]
+        )
+        hidden = sigmoid(self.linear("attention.first", np.concatenate([q, h, q - h, q * h])))
+        return self.linear("attention.rest.3", sigmoid(self.linear("attention.rest.1", hidden)))[0]
+
+    def evolve(self, states, attention):
+        kind, fields = self.config.evolution, len(self.codes)
+        size = self.config.embedding_size
+        h = np.zeros(
+            fields * (size if kind in ("pooled", "din") else self.config.state_size or size)
+        )
+        if kind in ("pooled", "din", "two_grus"):
+            return sum((a * x for a, x in zip(attention, states, strict=True)), h)
+        recurrent = self.w["evolution.from_state.weight"]
+        for a, x in zip(attention, states, strict=True):
+            from_input = self.linear("evolution.from_input", a * x if kind == "aigru" else x)
+            u, c = self.gates(from_input, h, recurrent, np.zeros(len(recurrent)))
+            if kind == "augru":
+                h = (1 - a * u) * h + a * u * c
+            elif kind == "augru_reference":
+                h = (1 - a) * u * h + (1 - (1 - a) * u) * c
+            elif kind == "agru":
+                h = (1 - a) * h + a * c
+            else:
+                h = (1 - u) * h + u * c
+        return h
+
+    def head(self, x):
+        for layer in range(len(self.config.head_sizes)):
+            x, name = self.linear(f"head.layers.{2 * layer}", x), f"head.layers.{2 * layer + 1}"
+            if self.config.activation == "prelu":
+                x = prelu(x, self.w[f"{name}.weight"])
+            else:
+                mean, variance = (self.w[f"{name}.normalize.running_{s}"] for s in ("mean", "var"))
+                p = sigmoid((x - mean) / np.sqrt(variance + 1e-8))
+                x = p * x + (1 - p) * self.w[f"{name}.alpha"] * x
+        return sigmoid(self.linear("head.output", x))[0]

@@ -1,0 +1,144 @@
+"""One suite that every variant passes: NumPy, PyTorch and ONNX Runtime agree."""
+
+from typing import get_args
+
+import numpy as np
+import onnx
+import pytest
+
+from dien_batch._config import Evolution
+from dien_batch.onnx_export._graph import export_graph
+from dien_batch.onnx_export._parity import random_inputs
+from dien_batch.scoring._graph import input_shapes
+from dien_batch.scoring._session import _gpu_count, open_session
+from dien_batch.training._sampling import Sampler
+from dien_batch.training._trainer import Trainer
+
+from helpers import ROOT, lively_run, read_dataset
+from numpy_dien import NumpyDIEN
+
+SMALL = {"embedding_size": 5, "head_sizes": (24, 12)}
+VARIANTS = {
+    "paper": {"preset": "paper"},
+    "default": {"preset": "default"},
+    "reference": {"preset": "reference"},
+    "every feature": {"features": {"user_id": True}, "state_size": 3, **SMALL},
+    "reference gating": {"evolution": "augru_reference", "activation": "prelu", **SMALL},
+    "agru": {"evolution": "agru", "reset_gate": "before", "auxiliary": "off", **SMALL},
+    "aigru": {"evolution": "aigru", "attention": "mlp", **SMALL},
+    "two grus": {"evolution": "two_grus", "state_size": 3, **SMALL},
+    "din": {"evolution": "din", "attention": "mlp", **SMALL},
+    "pooled": {"evolution": "pooled", **SMALL},
+}
+# Lengths of each user, and candidates for each. The export's example is 2 x 3 x 5.
+SHAPES = {
+    "empty history": ([0], 1),
+    "one step": ([1], 1),
+    "two steps": ([2, 2], 3),
+    "one candidate": ([0, 3, 8, 1], 1),
+    "longest": ([50, 50], 4),
+    "mixed": ([50, 0, 1, 2, 17, 33, 5], 12),
+    "past the longest": ([120, 64], 2),
+}
+
+
+@pytest.fixture(scope="module", params=VARIANTS)
+def variant(request, paths):
+    settings = VARIANTS[request.param]
+    tables = (
+        paths if "features" in settings else {name: paths[name] for name in ("events", "items")}
+    )
+    run = lively_run(tables, **{"features": {"item": ["category"]}, **settings, "max_history": 50})
+    graph = export_graph(run.model, input_shapes(run.encoders))
+    return run, graph, open_session(graph, "cpu"), tables
+
+
+def inputs_for(run, lengths, candidates, seed=0):
+    rng = np.random.default_rng(seed)
+    inputs = random_inputs(run.encoders, len(lengths), max(*lengths, 1), candidates, rng)
+    return {**inputs, "lengths": np.array(lengths)}
+
+
+def test_the_suite_has_every_evolution():
+    tested = {settings.get("evolution", "augru") for settings in VARIANTS.values()}
+    assert tested == set(get_args(Evolution))
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_onnx_pytorch_and_the_equations_agree(variant, shape):
+    run, _, session, _ = variant
+    inputs = inputs_for(run, *SHAPES[shape])
+    for name, expected in NumpyDIEN(run).grid(**inputs).items():
+        from_torch, from_onnx = run.compute(name, inputs), session.run([name], inputs)[0]
+        np.testing.assert_allclose(from_onnx, from_torch, atol=1e-5, rtol=0)
+        np.testing.assert_allclose(from_torch, expected, atol=1e-5, rtol=0)
+        np.testing.assert_allclose(from_onnx, expected, atol=1e-5, rtol=0)
+
+
+def test_the_compared_scores_spread_and_follow_the_history(variant):
+    run, *_ = variant
+    inputs = inputs_for(run, *SHAPES["mixed"])
+    scores = run.compute("scores", inputs)
+    assert (inputs["candidates"] == 0).any()
+    assert (inputs["history"] == 0).any()
+    assert np.ptp(np.quantile(scores, [0.1, 0.9])) > 0.15
+    other = run.compute("scores", {**inputs, "history": inputs["history"][::-1].copy()})
+    assert np.abs(other - scores).max() > 0.01
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_score_ignores_padding_and_other_rows(variant, seed):
+    run, _, session, _ = variant
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(12, size=6).tolist()
+    inputs = inputs_for(run, [*lengths, 20], 7, seed)  # padding holds random items
+    for compute in (lambda x: run.compute("scores", x), lambda x: session.run(["scores"], x)[0]):
+        together = compute(inputs)
+        for user, length in enumerate(lengths):
+            column = rng.integers(7)
+            alone = {name: array[[user]] for name, array in inputs.items()}
+            alone["history"] = alone["history"][:, : max(length, 1)]
+            for name in {"candidates", "context"} & set(alone):
+                alone[name] = alone[name][:, [column]]
+            assert compute(alone)[0, 0] == pytest.approx(together[user, column], abs=3e-6)
+
+
+def test_the_graph_is_standard_dynamic_and_private(variant):
+    run, graph, *_ = variant
+    model = onnx.load_from_string(graph)
+    onnx.checker.check_model(model, full_check=True)
+    assert not model.functions
+    assert str(ROOT).encode() not in graph
+    assert [axis.dim_param for axis in model.graph.input[0].type.tensor_type.shape.dim] == [
+        "users",
+        "steps",
+    ]
+
+    loops = [node for node in model.graph.node if node.op_type == "Loop"]
+    assert len(loops) == ("gru" in run.config.model.evolution.removesuffix("two_grus"))
+    bodies = [node for loop in loops for node in loop.attribute[0].g.node]
+    assert {node.domain for node in [*model.graph.node, *bodies]} == {""}
+    assert "If" not in {node.op_type for node in [*model.graph.node, *bodies]}
+    assert all(loop.input[0] and not loop.input[1] for loop in loops)  # a count, no condition
+
+
+def test_it_trains_and_every_weight_takes_part(variant):
+    run, _, _, tables = variant
+    config = run.config
+    model = lively_run(
+        tables, features=config.features.model_dump(), **config.model.model_dump()
+    ).model
+    data, rng = read_dataset(tables, config), np.random.default_rng(0)
+    groups = [Sampler(data, 64, "cpu").group(data.training[:64], 2, rng)]
+    trainer = Trainer.start(model.train(), 0.01)
+    losses = [trainer.step(groups, config.training.auxiliary_weight) for _ in range(6)]
+    assert losses[-1] < losses[0]
+    assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
+
+
+@pytest.mark.skipif(not _gpu_count(), reason="needs an NVIDIA GPU")
+def test_cuda_agrees_with_pytorch(variant):
+    run, graph, *_ = variant
+    inputs = inputs_for(run, *SHAPES["mixed"])
+    scores = open_session(graph, "cuda").run(["scores"], inputs)[0]
+    np.testing.assert_allclose(scores, run.compute("scores", inputs), atol=1e-5, rtol=0)
