@@ -63,7 +63,7 @@ class Features(Settings):
     """Columns that are categories although they hold floats."""
     min_count: PositiveInt = 1
     """An id or category that training sees less often is folded into the unknown one."""
-    number_buckets: int = Field(32, ge=2)
+    number_buckets: int = Field(default=32, ge=2)
 
 
 Evolution = Literal["augru", "augru_reference", "agru", "aigru", "two_grus", "din", "pooled"]
@@ -76,7 +76,7 @@ class ModelConfig(Settings):
     """For each field."""
     state_size: PositiveInt | None = None
     """For each item field. None makes the state as wide as a behavior."""
-    max_history: int = Field(50, ge=1, le=1000)
+    max_history: int = Field(default=50, ge=1, le=1000)
     evolution: Evolution = "augru"
     attention: Literal["bilinear", "mlp"] = "bilinear"
     reset_gate: Literal["after", "before"] = "after"
@@ -86,9 +86,9 @@ class ModelConfig(Settings):
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
     head_extras: Literal["none", "history_sum"] = "none"
     activation: Literal["dice", "prelu"] = "dice"
-    dropout: float = Field(0.0, ge=0, lt=1)
+    dropout: float = Field(default=0.0, ge=0, lt=1)
     """On embeddings."""
-    unknown_rate: float = Field(0.02, ge=0, lt=1)
+    unknown_rate: float = Field(default=0.02, ge=0, lt=1)
     """How often training hides a field or a whole item, so that the unknown entries are learned."""
 
 
@@ -97,15 +97,15 @@ class TrainingConfig(Settings):
     """At most; early stopping may end sooner."""
     patience: PositiveInt = 2
     """Stop after this many epochs that did not improve on validation."""
-    batch_size: int = Field(512, ge=4)
-    learning_rate: float = Field(0.003, gt=0)
+    batch_size: int = Field(default=512, ge=4)
+    learning_rate: float = Field(default=0.003, gt=0)
     negatives: PositiveInt = 4
     """For each event, drawn by popularity. An impression log brings its own."""
-    auxiliary_weight: float = Field(1.0, ge=0)
+    auxiliary_weight: float = Field(default=1.0, ge=0)
     """The paper's alpha."""
     validation_size: PositiveInt | None = None
     """How many samples to hold out. None picks a number from the log's size."""
-    seed: int = Field(0, ge=0, lt=2**63)
+    seed: int = Field(default=0, ge=0, lt=2**63)
 
 
 class Config(Settings):

@@ -8,15 +8,15 @@ import pytest
 import torch
 
 from dien_batch._config import ModelConfig
+from dien_batch._storage import Location
 from dien_batch.model._auxiliary import MLPLoss
 from dien_batch.model._head import Dice
 from dien_batch.model._recurrent import Evolution
-from dien_batch._storage import Location
 from dien_batch.scoring._session import open_session
-from dien_batch.training._run import Run
 from dien_batch.tables._ids import canonical_ids
 from dien_batch.tables._vocabulary import Vocabulary
 from dien_batch.training._loss import batch_loss
+from dien_batch.training._run import Run
 from dien_batch.training._sampling import Sampler
 from dien_batch.training._trainer import Trainer
 

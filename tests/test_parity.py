@@ -125,9 +125,8 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
 def test_it_trains_and_every_weight_takes_part(variant):
     run, _, _, tables = variant
     config = run.config
-    model = lively_run(
-        tables, features=config.features.model_dump(), **config.model.model_dump()
-    ).model
+    steady = config.model.model_dump() | {"dropout": 0}
+    model = lively_run(tables, features=config.features.model_dump(), **steady).model
     data, rng = read_dataset(tables, config), np.random.default_rng(0)
     groups = [Sampler(data, 64, "cpu").group(data.training[:64], 2, rng)]
     trainer = Trainer.start(model.train(), 0.01)

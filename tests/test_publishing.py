@@ -107,8 +107,8 @@ def test_the_output_may_not_overlap_an_input(job, shop, tmp_path):
         ("after _unfinished/_summary.json", "kept", "all"),
         ("after part-00002", "gone", "all"),
         ("after part-00002", None, "all"),
-        ("before _SUCCESS", "gone", "all"),
-        ("after _SUCCESS", None, "all"),
+        ("before out/_SUCCESS", "gone", "all"),
+        ("after out/_SUCCESS", None, "all"),
     ],
 )
 def test_after_a_kill_the_same_command_finishes(moment, earlier, reused, job, clean):
@@ -122,7 +122,7 @@ def test_after_a_kill_the_same_command_finishes(moment, earlier, reused, job, cl
     assert killed.returncode == -signal.SIGKILL
     if earlier == "kept":
         assert visible(out) == old
-    elif moment != "after _SUCCESS":
+    elif moment != "after out/_SUCCESS":
         assert not (out / "_SUCCESS").exists()
         assert "has not finished" in refusal("evaluate", out)
 

@@ -114,9 +114,12 @@ def _request(flags: Mapping[str, Any]) -> "Request":
     from dien_batch.scoring._request import Request
 
     return Request(
-        *(flags[name] for name in ("candidates", "histories", "users", "output", "overwrite")),
-        Options().updated({name: flags[name] for name in Options.model_fields}, "the options"),
-        Limits().updated({name: flags[name] for name in Limits.model_fields}, "the options"),
+        **{name: flags[name] for name in ("candidates", "histories", "users", "output")},
+        overwrite=flags["overwrite"],
+        options=Options().updated(
+            {name: flags[name] for name in Options.model_fields}, "the options"
+        ),
+        limits=Limits().updated({name: flags[name] for name in Limits.model_fields}, "the options"),
     )
 
 

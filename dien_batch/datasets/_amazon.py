@@ -31,7 +31,8 @@ def amazon_tables(reviews: Path, metadata: Path, negatives: int, seed: int) -> T
     last = histories.starts[1:][np.diff(histories.starts) >= 2] - 1
     if len(last) == 0:
         raise DienError(
-            f"No user in {reviews} has two reviews. Give a 2014 reviews file, with {', '.join(_REVIEWS.names)}."
+            f"No user in {reviews} has two reviews. "
+            f"Give a 2014 reviews file, with {', '.join(_REVIEWS.names)}."
         )
     kept = np.delete(np.arange(len(histories.events)), last)
 
@@ -81,16 +82,20 @@ def _read_categories(file: Path, items: pa.Array) -> pa.Table:
         # The lines are Python literals, which only Python parses. Nothing in them is run.
         with io.TextIOWrapper(pa.input_stream(file), encoding="utf-8-sig") as lines:
             for number, line in enumerate(lines, start=1):  # noqa: B007
-                product = ast.literal_eval(line) if line.strip() else {"asin": None}
+                if line.isspace():
+                    continue
+                product = ast.literal_eval(line)
                 if product["asin"] in categories and any(product.get("categories", [])[:1]):
                     categories[product["asin"]] = product["categories"][0][-1]
     except (SyntaxError, ValueError, KeyError, TypeError, OSError) as error:
         raise DienError(
-            f"Cannot read line {number} of {file} as a Python literal with an asin ({error}). Give a 2014 metadata file."
+            f"Cannot read line {number} of {file} as a Python literal with an asin ({error}). "
+            "Give a 2014 metadata file."
         ) from error
     if not any(categories.values()):
         raise DienError(
-            f"{file} has a category for none of the reviewed items. Give the metadata of the same data set."
+            f"{file} has a category for none of the reviewed items. "
+            "Give the metadata of the same data set."
         )
     return pa.table({"item_id": items, "category": pa.array(categories.values(), pa.string())})
 
@@ -109,9 +114,7 @@ def _draw_negatives(
         seen = histories.has_seen(
             users[rows].repeat(count), items.ravel(), ends[rows].repeat(count)
         )
-        drawn[rows], usable[rows] = (
-            items,
-            ~seen.reshape(items.shape) & (np.diff(items, prepend=-1) != 0),
-        )
+        drawn[rows] = items
+        usable[rows] = ~seen.reshape(items.shape) & (np.diff(items, prepend=-1) != 0)
         rows = rows[~usable[rows].all(axis=1)]
     return drawn, usable

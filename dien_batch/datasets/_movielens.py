@@ -19,14 +19,15 @@ _RATINGS = {
 }
 _MOVIES = {"item_id": pa.int64(), "title": pa.string(), "genres": pa.string()}
 _GENRES_100K = [
-    "unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary", "Drama",
-    "Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance", "Sci-Fi", "Thriller", "War", "Western",
+    "unknown", "Action", "Adventure", "Animation", "Children's", "Comedy", "Crime", "Documentary",
+    "Drama", "Fantasy", "Film-Noir", "Horror", "Musical", "Mystery", "Romance", "Sci-Fi",
+    "Thriller", "War", "Western",
 ]  # fmt: skip
 _HELD_OUT_SHARE = 0.1
 
 
 def movielens_tables(folder: Path) -> Tables:
-    """Liked films are the events, and all ratings the samples. Each user's last tenth is held out."""
+    """Liked films are events, and all ratings are samples. Each user's last tenth is held out."""
     ratings, tables = _read_folder(folder)
     ratings = ratings.sort_by(
         [("user_id", "ascending"), ("timestamp", "ascending"), ("item_id", "ascending")]
@@ -76,7 +77,8 @@ def _read_folder(folder: Path) -> tuple[pa.Table, Tables]:
             "users": users,
         }
     raise DienError(
-        f"{folder} holds no ratings.csv, ratings.dat or u.data. Give the folder that a MovieLens archive unpacks to."
+        f"{folder} holds no ratings.csv, ratings.dat or u.data. "
+        "Give the folder that a MovieLens archive unpacks to."
     )
 
 
@@ -103,7 +105,7 @@ def _users(file: Path, features: list[str], separator: str) -> pa.Table:
 
 
 def _read(file: Path, columns: dict[str, pa.DataType], separator: str) -> pa.Table:
-    """Only the CSV layout has a header and quotes. The others are Latin-1, and `::` is two bytes."""
+    """Only the CSV layout has a header and quotes. The others are Latin-1."""
     is_csv = separator == ","
     try:
         data = file.read_bytes()

@@ -24,7 +24,7 @@ class Extractor(nn.Module):
         _start_gates(self.gru.get_parameter("bias_ih_l0"), config)
 
     def forward(self, behaviors: Tensor) -> Tensor:
-        """[users, steps, width] to [users, steps, state]. Padding is last, so it changes nothing."""
+        """[users, steps, width] to [users, steps, state]. Padding, being last, is harmless."""
         if not self.reset_before:
             return self.gru(behaviors)[0]
         input_weight, state_weight, input_bias, state_bias = self.gru.parameters()

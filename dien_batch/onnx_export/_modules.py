@@ -21,7 +21,8 @@ torch.library.register_fake(
 )
 torch.library.define(
     "dien_batch::evolve",
-    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor h, str kind, bool reset_before) -> Tensor",
+    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor h, str kind,"
+    " bool reset_before) -> Tensor",
 )
 torch.library.register_fake(
     "dien_batch::evolve", lambda x, b, a, real, u, h, *_: h.new_empty(h.shape)

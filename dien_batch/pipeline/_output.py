@@ -135,6 +135,7 @@ class Output:
                 _writer(stream, schema).close()
             parts.append((0, "scored"))
         (self._work / SUMMARY).write_bytes(json.dumps(summary, indent=2).encode() + b"\n")
+        (self._work / SUCCESS).write_bytes(b"")
 
         (self.folder / SUCCESS).delete()
         for file in self._earlier_parts():
@@ -146,8 +147,8 @@ class Output:
         for part in parts:
             with suppress(FileNotFoundError):  # an earlier attempt moved it
                 self._staged(*part).move_to(self._published(*part))
-        (self._work / SUMMARY).move_to(self.folder / SUMMARY)
-        (self.folder / SUCCESS).write_bytes(b"")
+        for name in (SUMMARY, SUCCESS):
+            (self._work / name).move_to(self.folder / name)
         self._work.delete_folder()
 
     @property

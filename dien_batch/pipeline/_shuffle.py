@@ -41,7 +41,7 @@ class Piece:
 
 
 def split_by_user(table: pa.Table, user: str, buckets: int) -> Iterator[tuple[int, pa.Table]]:
-    """Each bucket's rows, in their order. A user's bucket is the same in every table and process."""
+    """Each bucket's rows, in order. A user's bucket is the same in every table and process."""
     table = plain_table(table)
     bucket_of = (hash_ids(canonical_ids(table[user], user)) % np.uint64(buckets)).astype(np.int32)
     table = table.take(np.argsort(bucket_of, kind="stable"))

@@ -56,7 +56,7 @@ class Inputs:
         rows = _REHEARSED_ROWS if self.candidates else 1
         users = self.users and self.users.head()[:rows]
         cohort = Cohort(_Understudy(encoders), options, self.histories.head()[:rows], users)
-        chunks = self.candidates and [self.candidates.head()[:rows]]
+        chunks = [self.candidates.head()[:rows]] if self.candidates else None
         return {outcome: table.schema for outcome, table in cohort.score(chunks)}
 
 

@@ -16,7 +16,7 @@ class Options(Settings):
     top_k: PositiveInt | None = None
     exclude_seen: bool = False
     explain: PositiveInt | None = None
-    as_of: str | None = Field(None, pattern=r"\S")
+    as_of: str | None = Field(default=None, pattern=r"\S")
     ignore_time: bool = False
     time_unit: TimeUnit | None = None
     time_zone: str | None = None
@@ -32,6 +32,6 @@ class Options(Settings):
 class Limits(Settings):
     """The largest share of each that is accepted. None accepts anything but all of them."""
 
-    max_rejected: float | None = Field(None, ge=0, le=1)
-    max_cold_users: float | None = Field(None, ge=0, le=1)
-    max_unknown_items: float | None = Field(None, ge=0, le=1)
+    max_rejected: float | None = Field(default=None, ge=0, le=1)
+    max_cold_users: float | None = Field(default=None, ge=0, le=1)
+    max_unknown_items: float | None = Field(default=None, ge=0, le=1)

@@ -16,7 +16,7 @@ from dien_batch.scoring._summary import Summary, make_summary
 
 
 def predict_files(model: Model, request: Request) -> Summary:
-    """Write the scored rows to the output file, and any others to `NAME.rejected.parquet` beside it."""
+    """Write scored rows to the output file, and any others to `NAME.rejected.parquet`."""
     started, options = time.time(), request.options
     scored = Location.parse(request.output)
     rejected = scored.parent / f"{scored.name.removesuffix('.parquet')}.rejected.parquet"

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -15,7 +16,7 @@ from dien_batch.training._metrics import auc, calibration_curve
 from dien_batch.training._run import Epoch
 from dien_batch.training._validation import Predictions
 
-_GUIDE = {"color": "#999999", "linestyle": ":", "linewidth": 1}
+_GUIDE: dict[str, Any] = {"color": "#999999", "linestyle": ":", "linewidth": 1}
 
 
 def loss_curves(epochs: Sequence[Epoch], kept: int) -> str:
@@ -50,7 +51,8 @@ def roc(predictions: Predictions) -> str:
 def calibration(predictions: Predictions) -> str:
     axes = _axes("Calibration", "mean score", "share of positives")
     arrays = predictions.labels, predictions.logits.sigmoid(), predictions.weights
-    predicted, observed, _ = calibration_curve(*(array.numpy().ravel() for array in arrays))
+    labels, scores, weights = (array.numpy().ravel() for array in arrays)
+    predicted, observed, _ = calibration_curve(labels, scores, weights)
     axes.axline((0, 0), slope=1, **_GUIDE)
     axes.plot(predicted, observed, "o-")
     return _svg(axes)
@@ -59,11 +61,10 @@ def calibration(predictions: Predictions) -> str:
 def auc_by_length(predictions: Predictions) -> str:
     axes = _axes("AUC by history length", "events in the history (samples)", "")
     lengths = predictions.lengths[:, 0].numpy()
+    labels, logits = predictions.labels.numpy(), predictions.logits.numpy()
     for low, above in pairwise([0, 1, 3, 6, 11, 21, 50, 1001]):
         chosen = (low <= lengths) & (lengths < above)
-        value = auc(
-            predictions.labels[chosen].numpy().ravel(), predictions.logits[chosen].numpy().ravel()
-        )
+        value = auc(labels[chosen].ravel(), logits[chosen].ravel())
         if value is not None:
             high = min(above - 1, lengths.max())
             span = f"{low}-{high}" if high > low else str(low)

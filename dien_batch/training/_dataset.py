@@ -91,16 +91,12 @@ class Dataset:
         used_items, item_uses = _count_item_uses(
             histories, samples, training, config.model.max_history
         )
-        items = sources.items and KeyedTable.read(
-            sources.items.read(), config.columns, "item_id", "items"
-        )
+        items = _read_keyed(sources.items, "item_id", config)
         fields = [learner.id_field(config.columns.item_id, used_items, item_uses)]
         fields += learner.keyed_fields(items, used_items, item_uses)
 
         user_uses = np.bincount(samples.users[training], minlength=samples.user_ids.size)
-        users = sources.users and KeyedTable.read(
-            sources.users.read(), config.columns, "user_id", "users"
-        )
+        users = _read_keyed(sources.users, "user_id", config)
         profile = learner.keyed_fields(users, samples.user_ids, user_uses)
         if config.features.user_id:
             profile.insert(0, learner.id_field(config.columns.user_id, samples.user_ids, user_uses))
@@ -221,6 +217,10 @@ def _open_features(
         (feature_column(table.schema, name, role) for name in wanted), key=str.casefold
     )
     return table.select([*keys, *features])
+
+
+def _read_keyed(source: ParquetTable | None, key: str, config: Config) -> KeyedTable | None:
+    return KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
 
 
 def _read_samples(sources: Sources, config: Config, clock: Clock) -> tuple[Histories, Samples]:

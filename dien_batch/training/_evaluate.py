@@ -41,9 +41,7 @@ def evaluate(scored: PathLike, *, k: int = 10, columns: Mapping[str, str] | None
         names=keys,
     ).drop_null()
     if len(rows) == 0:
-        raise DienError(
-            f"{scored} has no row with a user, a label and a score, so there is nothing to evaluate."
-        )
+        raise DienError(f"{scored} has no row with a user, a label and a score. Check its columns.")
     if len(rows) < len(table):
         _log.warning(
             f"Left out {len(table) - len(rows):,} rows without a user, a label or a score."

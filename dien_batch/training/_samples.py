@@ -71,7 +71,8 @@ class Samples:
         ).drop_null()
         if len(keys) < len(table):
             _log.warning(
-                f"Skipped {len(table) - len(keys):,} samples without a usable user, item, time or label."
+                f"Skipped {len(table) - len(keys):,} samples "
+                "without a usable user, item, time or label."
             )
         if len(keys["label"].unique()) < 2:
             raise DienError(

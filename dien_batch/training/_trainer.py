@@ -75,7 +75,8 @@ class Trainer:
                 np.mean([self.step(groups, config.auxiliary_weight) for groups in batches])
             )
 
-        kept = {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        # Calibration is for the weights that are kept, and must not steer later epochs.
+        uncalibrated = self._weights()
         if sampler.has_labels:
             calibrate(self.model, sampler, rng)
         validation = Predictions.of_validation(self.model, sampler, config)
@@ -86,19 +87,17 @@ class Trainer:
             validation_auc=validation.auc(),
         )
         self.epochs.append(epoch)
-        if number == 1 or _merit(epoch, sampler) > _merit(
-            self.epochs[self.best_epoch - 1], sampler
-        ):
-            self.best_epoch = number
-            self.best_weights = {
-                name: tensor.clone() for name, tensor in self.model.state_dict().items()
-            }
-        self.model.load_state_dict(kept)
+        if max(self.epochs, key=lambda epoch: _merit(epoch, sampler)) is epoch:
+            self.best_epoch, self.best_weights = number, self._weights()
+        self.model.load_state_dict(uncalibrated)
         auc = "undefined" if epoch.validation_auc is None else f"{epoch.validation_auc:.4f}"
         _log.info(
             f"Epoch {number}: loss {loss:.4f}; validation loss {epoch.validation_loss:.4f}, "
             f"AUC {auc} ({time.perf_counter() - started:.0f} s)"
         )
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
 
 
 def _merit(epoch: Epoch, sampler: Sampler) -> float:
@@ -109,6 +108,7 @@ def _merit(epoch: Epoch, sampler: Sampler) -> float:
 def _finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise DienError(
-            f"Training diverged: the loss is {loss}. Lower learning_rate under [training] in a --config file."
+            f"Training diverged: the loss is {loss}. "
+            "Lower learning_rate under [training] in a --config file."
         )
     return loss

@@ -81,4 +81,4 @@ def calibrate(model: DIEN, sampler: Sampler, rng: np.random.Generator) -> None:
     logits = Predictions.of(model, sampler, chosen, 0, rng).logits
     shifts = torch.linspace(-4, 4, 801)
     errors = torch.stack([(logits + shift).sigmoid().mean() - rate for shift in shifts])
-    model.head.output.bias += float(shifts[errors.abs().argmin()])
+    model.head.output.bias.add_(float(shifts[errors.abs().argmin()]))
