@@ -302,7 +302,8 @@ def test_the_launcher_needs_neither_torch_nor_the_network(job, clean):
     guarded = """
 import runpy, sys
 def guard(event, args):
-    if event in ("socket.connect", "socket.getaddrinfo") or (event, *args[:1]) == ("import", "torch"):
+    network = event in ("socket.connect", "socket.getaddrinfo")
+    if network or (event == "import" and args[0] == "torch"):
         raise SystemExit(f"forbidden: {event} {args[0]}")
 sys.addaudithook(guard)
 sys.argv.pop(0)

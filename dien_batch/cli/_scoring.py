@@ -1,7 +1,7 @@
 """`score` and `predict`."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -113,13 +113,13 @@ def _request(flags: Mapping[str, Any]) -> "Request":
     from dien_batch.scoring._options import Limits, Options
     from dien_batch.scoring._request import Request
 
+    def pick(names: Iterable[str]) -> dict[str, Any]:
+        return {name: flags[name] for name in names}
+
     return Request(
-        **{name: flags[name] for name in ("candidates", "histories", "users", "output")},
-        overwrite=flags["overwrite"],
-        options=Options().updated(
-            {name: flags[name] for name in Options.model_fields}, "the options"
-        ),
-        limits=Limits().updated({name: flags[name] for name in Limits.model_fields}, "the options"),
+        **pick(["candidates", "histories", "users", "output", "overwrite"]),
+        options=Options().updated(pick(Options.model_fields), "the options"),
+        limits=Limits().updated(pick(Limits.model_fields), "the options"),
     )
 
 

@@ -1,0 +1,72 @@
+"""The public Python API, and what importing it costs."""
+
+import subprocess
+import sys
+
+import apache_beam as beam
+import polars as pl
+import pyarrow as pa
+import pytest
+from apache_beam.metrics import MetricsFilter
+from apache_beam.testing.util import assert_that
+
+import dien_batch
+
+from helpers import assert_same_scores, replace
+
+
+@pytest.mark.parametrize("convert", [pa.Table.to_pandas, pl.from_arrow], ids=["pandas", "polars"])
+def test_a_scorer_takes_dataframes(convert, scorer, shop, clean):
+    scores = scorer.score(convert(shop["candidates"]), convert(shop["events"]))
+    assert scores.scored["row"].equals(shop["candidates"]["row"])
+    assert_same_scores(scores.scored, clean, tolerance=0)
+    assert scores.counts["rows_written"] == len(clean)
+
+
+def test_the_transform_in_a_pipeline_of_ones_own(bundle, scorer, shop):
+    candidates = shop["candidates"]
+    candidates = replace(candidates, item_id=[[None, *candidates["item_id"].to_pylist()[1:]]])
+    options = dien_batch.Options(top_k=3)
+    expected = scorer.score(candidates, shop["events"], options=options).scored
+
+    def check_scored(tables):
+        assert_same_scores(pa.concat_tables(tables), expected)
+
+    def check_rejected(tables):
+        assert pa.concat_tables(tables)["reason"].to_pylist() == ["missing item_id"]
+
+    pipeline = beam.Pipeline("FnApiRunner")
+    tables = {
+        "candidates": pipeline | "Candidates" >> beam.Create(candidates.to_batches(100)),
+        "histories": pipeline | "Histories" >> beam.Create([shop["events"]]),
+    }
+    outputs = tables | dien_batch.ScoreCandidates(bundle, options=options, buckets=50)
+    assert_that(outputs["scored"], check_scored, label="Scored")
+    assert_that(outputs["rejected"], check_rejected, label="Rejected")
+    counters = pipeline.run().metrics().query(MetricsFilter().with_namespace("dien_batch"))
+    totals = {counter.key.metric.name: counter.result for counter in counters["counters"]}
+    assert totals["rows_read"] == len(candidates)
+    assert totals["rows_written"] == len(expected)
+
+
+def test_a_wrong_device_is_named(bundle):
+    with pytest.raises(dien_batch.DienError, match="auto, cpu or cuda"):
+        dien_batch.Scorer(bundle, device="gpu")
+
+
+def test_every_public_name_exists():
+    assert all(getattr(dien_batch, name).__doc__ for name in dien_batch.__all__)
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["score"], ["prepare", "amazon"]])
+def test_help_imports_nothing_heavy(command):
+    code = "from dien_batch.cli._main import main; main()"
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-c", code, *command, "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "click" in imported
+    assert not imported & {"torch", "apache_beam", "pyarrow", "onnxruntime"}

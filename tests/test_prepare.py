@@ -1,0 +1,109 @@
+"""`prepare`, on generated files in the layouts of the public data sets."""
+
+import gzip
+import json
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+from helpers import cli, refusal
+
+RATINGS = [(user, 1 + n % 3, 1 + n % 5, 10**9 + n) for user in (1, 2) for n in range(20)]
+TITLES = ["Amélie, la (2001)", 'Say "When" (1999)', "Undated"]
+
+
+def amazon_files(folder, suffix=""):
+    rng = np.random.default_rng(0)
+    reviews = [
+        {"reviewerID": f"U{user}", "asin": f"{item:04d}", "overall": 5.0, "unixReviewTime": day}
+        for user in range(30)
+        for day, item in enumerate(rng.choice(40, 5, replace=False).tolist(), start=1)
+    ]
+    products = [
+        {"asin": f"{item:04d}", "title": "Women's", "categories": [["All", f"é{item % 3}"], ["X"]]}
+        for item in range(1, 45)
+    ]
+    files = {"reviews": folder / f"r.json{suffix}", "metadata": folder / f"m.json{suffix}"}
+    lines = map(json.dumps, reviews), map(repr, [*products, {"asin": "0000"}])
+    for file, content in zip(files.values(), lines, strict=True):
+        with (gzip.open if suffix else open)(file, "wt", encoding="utf-8") as stream:
+            stream.write("\n".join(content) + "\n")
+    return files, reviews
+
+
+def rows(file):
+    return [tuple(row.values()) for row in pq.read_table(file).to_pylist()]
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_amazon_holds_out_each_last_review_among_unseen_items(suffix, tmp_path):
+    files, reviews = amazon_files(tmp_path, suffix)
+    cli("prepare", "amazon", **files, negatives=9, output=tmp_path / "out")
+    pairs = {(r["reviewerID"], r["asin"]): r["unixReviewTime"] for r in reviews}
+    last = {pair for pair, day in pairs.items() if day == 5}
+    candidates = rows(tmp_path / "out" / "candidates.parquet")
+    assert {row[:2] for row in rows(tmp_path / "out" / "events.parquet")} == set(pairs) - last
+    assert {row[:2] for row in candidates if row[2]} == last
+    assert not {row[:2] for row in candidates if not row[2]} & set(pairs)
+    assert len(set(candidates)) == 30 * 10
+    categories = dict(rows(tmp_path / "out" / "items.parquet"))
+    assert (categories["0000"], categories["0007"]) == (None, "é1")
+    assert "--overwrite" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
+
+
+def test_amazon_metadata_is_never_run(tmp_path):
+    files, _ = amazon_files(tmp_path)
+    files["metadata"].write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
+    assert "line 1" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
+    assert not (tmp_path / "ran").exists()
+
+
+def lines(records, separator):
+    return "".join(separator.join(map(str, record)) + "\n" for record in records)
+
+
+def movielens_files(layout):
+    movies = [(n, title, "Action|Comedy") for n, title in enumerate(TITLES, start=1)]
+    if layout == "latest":
+        quoted = [(n, '"' + title.replace('"', '""') + '"', genres) for n, title, genres in movies]
+        return "utf-8-sig", {
+            "ratings.csv": "userId,movieId,rating,timestamp\r\n" + lines(RATINGS, ","),
+            "movies.csv": "movieId,title,genres\n" + lines(quoted, ","),
+        }
+    if layout == "1m":
+        return "latin-1", {
+            "ratings.dat": lines(RATINGS, "::"),
+            "movies.dat": lines(movies, "::"),
+            "users.dat": "1::F::25::10::48067\n2::M::56::16::70072-123\n",
+        }
+    genres = [int(n in (1, 5)) for n in range(19)]
+    return "latin-1", {
+        "u.data": lines(RATINGS, "\t"),
+        "u.item": lines([(n, title, "", "", "", *genres) for n, title, _ in movies], "|"),
+        "u.user": "1|25|F|writer|48067\n2|56|M|other|T8H1N\n",
+    }
+
+
+@pytest.mark.parametrize("layout", ["latest", "1m", "100k"])
+def test_movielens(layout, tmp_path):
+    encoding, files = movielens_files(layout)
+    for name, text in files.items():
+        (tmp_path / name).write_text(text, encoding=encoding)
+    out = tmp_path / "out"
+    cli("prepare", "movielens", tmp_path, output=out)
+    years = [2001, 1999, None]
+    assert rows(out / "items.parquet") == [
+        (n + 1, ["Action", "Comedy"], years[n]) for n in range(3)
+    ]
+    samples, held_out = rows(out / "samples.parquet"), rows(out / "candidates.parquet")
+    assert (len(samples), len(held_out)) == (36, 4)
+    assert max(row[2] for row in samples) < min(row[2] for row in held_out)
+    assert rows(out / "events.parquet") == [row[:3] for row in samples if row[3]]
+    assert sum(row[3] for row in samples + held_out) == 16
+    if layout != "latest":
+        assert pq.read_table(out / "users.parquet")["age"].to_pylist() == [25, 56]
+
+
+def test_another_folder_is_explained(tmp_path):
+    assert "ratings.csv" in refusal("prepare", "movielens", tmp_path, output=tmp_path / "out")

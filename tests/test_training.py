@@ -1,0 +1,202 @@
+"""Training people can rely on: samples, repeatability, resuming, warm starts and the report."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+import torch
+
+import dien_batch
+from dien_batch._config import PRESETS
+from dien_batch._storage import Location
+from dien_batch.training import _train
+from dien_batch.training._checkpoint import Checkpoint
+from dien_batch.training._run import Run
+from dien_batch.training._sampling import Popularity, Sampler
+
+from helpers import DAY, ITEMS, START, cli, read_dataset, refusal, replace, write
+
+SMALL = "[model]\nembedding_size = 4\nhead_sizes = [8]\nmax_history = 6\n"
+
+
+@pytest.fixture
+def training(paths, tmp_path, monkeypatch):
+    """The flags of a quick run, which skips the report's charts."""
+    monkeypatch.setattr(_train, "render_report", lambda *_: "")
+    (tmp_path / "small.toml").write_text(SMALL)
+    tables = {name: paths[name] for name in ("events", "items")}
+    return {**tables, "config": tmp_path / "small.toml", "epochs": 2, "output": tmp_path / "run"}
+
+
+def load(folder):
+    return Run.load(Location.parse(folder))
+
+
+def weights(folder):
+    return (folder / "weights.safetensors").read_bytes()
+
+
+def test_a_seed_repeats_a_run_and_spares_the_callers_random_state(training, tmp_path):
+    state = torch.get_rng_state()
+    for name, seed in [("a", 1), ("b", 1), ("c", 2)]:
+        cli("train", **{**training, "output": tmp_path / name}, seed=seed)
+    assert weights(tmp_path / "a") == weights(tmp_path / "b") != weights(tmp_path / "c")
+    assert torch.equal(state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_a_resumed_run_equals_one_that_never_stopped(
+    labelled, training, paths, tmp_path, monkeypatch
+):
+    training |= {"epochs": 3, "samples": paths["samples"] if labelled else None}
+    cli("train", **{**training, "output": tmp_path / "whole"})
+
+    def save_and_stop(self, trainer, save=Checkpoint.save):
+        save(self, trainer)
+        raise OSError("power cut")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Checkpoint, "save", save_and_stop)
+        assert "power cut" in refusal("train", **training)
+    assert "--resume" in refusal("train", **training)
+    assert "changed" in refusal("train", **training, resume=True, seed=9)
+    assert "after epoch 1" in cli("train", **training, resume=True).output
+    assert weights(tmp_path / "run") == weights(tmp_path / "whole")
+    assert not (tmp_path / "run" / "checkpoint.safetensors").exists()
+    assert "--overwrite" in refusal("train", **training)
+
+
+def test_yesterdays_run_starts_todays_with_a_grown_vocabulary(training, shop, tmp_path):
+    cli("train", **training)
+    yesterday = load(tmp_path / "run")
+    # The new ids sort among the old ones, so indices shift.
+    events = replace(shop["events"], item_id=pc.add(shop["events"]["item_id"], 10))
+    items = replace(shop["items"], item_id=pc.add(shop["items"]["item_id"], 10))
+    (tmp_path / "still.toml").write_text("[training]\nlearning_rate = 1e-12\n")
+    options = {"init": tmp_path / "run", "config": tmp_path / "still.toml", "epochs": 1}
+    tables = write(tmp_path / "today", events=events, items=items)
+    cli("train", **tables, **options, output=tmp_path / "next")
+
+    today = load(tmp_path / "next")
+    assert today.catalog.items.size == 1 + ITEMS + 10
+    assert today.config.model == yesterday.config.model
+    places = yesterday.catalog.fields[0].translation_to(today.catalog.fields[0])
+    old, new = (run.model.items.fields.tables[0].weight for run in (yesterday, today))
+    assert (places != np.arange(len(places))).any()
+    torch.testing.assert_close(new[places], old)
+
+    other = {**options, "output": tmp_path / "other"}
+    assert "embedding_size" in refusal("train", **tables, **other, preset="paper")
+    assert "same features" in refusal("train", events=tables["events"], **other)
+
+
+def test_a_loss_that_is_not_finite_stops_with_a_message(training, tmp_path):
+    training["config"].write_text(SMALL + "[training]\nlearning_rate = 1e30\n")
+    assert "Lower learning_rate" in refusal("train", **training)
+    assert not (tmp_path / "run" / "run.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[model]\nembeding_size = 4", "Did you mean 'embedding_size'?"),
+        ("[trainig]", "Did you mean 'training'?"),
+        ("[model]\nevolution = 'lstm'", "model.evolution"),
+        ("[model]\nmax_history = 5000", "less than or equal to 1000"),
+        ("[features]\nitem = ['categroy']", "Did you mean 'category'?"),
+        ("[features]\nnumeric = ['prize']", "Did you mean 'price'?"),
+        ("[features]\nuser = ['age']", "Give --users"),
+        ("[features]\nmin_count = 9999", "Lower it"),
+        ("[model", "TOML"),
+    ],
+)
+def test_a_fault_in_the_config_is_named(text, cause, training):
+    training["config"].write_text(text)
+    assert cause in refusal("train", **training)
+
+
+def test_a_config_from_windows_names_columns(training, shop, tmp_path):
+    events = shop["events"].rename_columns(["客户", "item_id", "timestamp"])
+    text = SMALL + '[columns]\nuser_id = "客户"\n'
+    training["config"].write_text(text, encoding="utf-8-sig", newline="\r\n")
+    cli("train", **training | write(tmp_path, events=events))
+    assert load(tmp_path / "run").config.columns.user_id == "客户"
+
+
+def test_rare_items_share_the_unknown_id_and_keep_their_features(paths):
+    config = PRESETS["paper"].updated({"features": {"min_count": 10}}, "the test")
+    data = read_dataset({name: paths[name] for name in ("events", "items")}, config)
+    ids, categories = data.catalog.codes[0][1:, 0], data.catalog.codes[1][1:, 0]
+    assert 0 < (ids == 0).sum() < ITEMS
+    assert ((ids == 0) == (data.uses[1:] < 10)).all()
+    assert categories.all()
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_no_future_event_reaches_a_sample(labelled, tmp_path):
+    """An item's id is its day, so a history shows when its events happened."""
+    rng = np.random.default_rng(0)
+    user, day = np.nonzero(rng.random((20, 30)) < 0.5)
+    order = rng.permutation(len(user))
+    tables = {"events": {"user_id": user[order], "item_id": day[order]}}
+    if labelled:
+        shown = rng.integers([[22], [30], [2]], size=(3, 400))
+        tables["samples"] = dict(zip(["user_id", "item_id", "label"], shown, strict=True))
+    for table in tables.values():
+        table["timestamp"] = START + DAY * table["item_id"]
+    data = read_dataset(write(tmp_path, **tables), PRESETS["paper"])
+    days = np.append(-1, data.catalog.items.ids.cast(pa.string()).cast(pa.int64()))
+    users = np.append(-1, data.samples.user_ids.ids.cast(pa.string()).cast(pa.int64()))
+
+    rows = np.arange(len(data.targets))
+    assert len(rows) == (400 if labelled else len(user))
+    inputs = Sampler(data, 64, "cpu").group(rows, 1, rng).inputs
+    for row in rows:
+        now, own = days[inputs["candidates"][row, 0]], day[user == users[data.samples.users[row]]]
+        history = inputs["history"][row, : inputs["lengths"][row]].numpy()
+        assert days[history].tolist() == own[own < now].tolist()
+
+    owners, times = data.samples.users, days[data.targets]
+    for row in data.validation:
+        assert (times[data.training][owners[data.training] == owners[row]] < times[row]).all()
+
+
+def test_negatives_follow_popularity_and_are_never_the_positive():
+    drawn = Popularity(np.array([0, 10, 30, 0, 60])).other_than(
+        np.full(20_000, 2), np.random.default_rng(0)
+    )
+    shares = np.bincount(drawn) / len(drawn)
+    np.testing.assert_allclose(shares, [0, 1 / 7, 0, 0, 6 / 7], atol=0.01)
+    assert shares[[0, 2, 3]].sum() == 0
+
+
+@pytest.mark.parametrize(
+    ("users", "items", "cause"),
+    [([1, 2, 3], [1, 2, 3], "two usable events"), ([1] * 30, [5] * 30, "only one item")],
+)
+def test_a_log_with_nothing_to_learn_is_explained(users, items, cause, tmp_path):
+    events = {"user_id": users, "item_id": items, "timestamp": np.arange(len(users))}
+    assert cause in refusal("train", **write(tmp_path, events=events), output=tmp_path / "run")
+
+
+def test_ratings_as_labels_are_refused(training, shop, tmp_path):
+    samples = replace(shop["samples"], label=pc.multiply(shop["samples"]["label"], 5))
+    assert "rating >= 4" in refusal("train", **training, **write(tmp_path, samples=samples))
+
+
+def test_the_report_stands_alone_and_escapes_ids(shop, tmp_path):
+    def hostile(column):
+        return pc.binary_join_element_wise("<script>", column.cast(pa.string()), "")
+
+    events = shop["events"]
+    events = replace(events, user_id=hostile(events["user_id"]), item_id=hostile(events["item_id"]))
+    items = {"item_id": hostile(shop["items"]["item_id"]), "<script>": ["<script>"] * ITEMS}
+    tables = write(tmp_path, events=events, items=items)
+    assert 0 < dien_batch.train(**tables, output=tmp_path / "run", epochs=1) < 1
+    report = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
+    assert "<script" not in report
+    assert "user &lt;script&gt;" in report
+    assert report.count("<svg") == 5
+    assert not re.search(r'(src|href)="[^#]', report)
