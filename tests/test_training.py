@@ -146,6 +146,7 @@ def test_no_future_event_reaches_a_sample(labelled, tmp_path):
         tables["samples"] = dict(zip(["user_id", "item_id", "label"], shown, strict=True))
     for table in tables.values():
         table["timestamp"] = START + DAY * table["item_id"]
+    tables["items"] = {"item_id": np.arange(30), "category": np.arange(30) % 2}
     data = read_dataset(write(tmp_path, **tables), PRESETS["paper"])
     days = np.append(-1, data.catalog.items.ids.cast(pa.string()).cast(pa.int64()))
     users = np.append(-1, data.samples.user_ids.ids.cast(pa.string()).cast(pa.int64()))
