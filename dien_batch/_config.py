@@ -79,7 +79,11 @@ class ModelConfig(Settings):
     max_history: int = Field(default=50, ge=1, le=1000)
     evolution: Evolution = "augru"
     attention: Literal["bilinear", "mlp"] = "bilinear"
+    attention_sizes: tuple[PositiveInt, ...] = Field(default=(80, 40), min_length=1)
+    """The hidden layers of MLP attention."""
     reset_gate: Literal["after", "before"] = "after"
+    state_bias: bool = False
+    """Give the evolution's Uc h a bias of its own, under the reset gate, as PyTorch's GRU does."""
     gate_bias: float | None = None
     """The starting bias of reset and update gates. None leaves it small and random."""
     auxiliary: Literal["off", "inner_product", "mlp", "softmax"] = "inner_product"
@@ -90,6 +94,12 @@ class ModelConfig(Settings):
     """On embeddings."""
     unknown_rate: float = Field(default=0.02, ge=0, lt=1)
     """How often training hides a field or a whole item, so that the unknown entries are learned."""
+
+    @model_validator(mode="after")
+    def _check_state_bias(self) -> Self:
+        if self.state_bias and self.reset_gate == "before":
+            raise ValueError('state_bias needs reset_gate = "after"')
+        return self
 
 
 class TrainingConfig(Settings):

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,40 +15,46 @@ from pyarrow import fs
 from dien_batch._errors import DienError
 
 PathLike = str | os.PathLike[str]
+_OBJECT_STORES = ("gs://", "s3://")
 
 
 @dataclass(frozen=True)
 class Location:
-    """A path with its file system. It pickles, so it can be sent to workers."""
+    """Only text, so that it carries no credentials to the workers, which use their own."""
 
-    filesystem: fs.FileSystem
+    origin: str
+    """Such as "gs://bucket"; empty for the local disk."""
     path: str
-    scheme: str = ""
+    """As Arrow's file system knows it."""
 
     @classmethod
     def parse(cls, where: PathLike) -> "Location":
-        text = os.fspath(where)
+        text = os.fspath(where).removeprefix("file://")
         if not text:
             raise DienError("A path is empty. Is a shell variable unset?")
-        if "://" not in text:
-            return cls(
-                fs.LocalFileSystem(), Path(os.path.abspath(os.path.expanduser(text))).as_posix()
-            )
-        try:
-            filesystem, path = fs.FileSystem.from_uri(text)
-        except (pa.ArrowException, OSError) as error:
-            raise DienError(f"Cannot open {text}: {error}") from error
-        return cls(filesystem, path.rstrip("/"), text.partition("://")[0] + "://")
+        scheme, is_uri, rest = text.partition("://")
+        if not is_uri:
+            return cls("", Path(os.path.abspath(os.path.expanduser(text))).as_posix())
+        # The path is taken as it is: in an object's name, `?`, `#` and `%` are plain characters.
+        host, *names = rest.split("/")
+        origin = f"{scheme}://{host}"
+        return cls(origin, posixpath.join(_connect(origin)[1], *filter(None, names)))
 
     def __str__(self) -> str:
-        return self.scheme + self.path
+        if not self.origin:
+            return self.path
+        return f"{self.origin}/{self.path.removeprefix(_connect(self.origin)[1]).lstrip('/')}"
 
     def __truediv__(self, name: str) -> "Location":
         return self.at(posixpath.join(self.path, name))
 
     def at(self, path: str) -> "Location":
         """Another path on the same file system."""
-        return Location(self.filesystem, path, self.scheme)
+        return Location(self.origin, path.rstrip("/") or "/")
+
+    @property
+    def filesystem(self) -> fs.FileSystem:
+        return _connect(self.origin)[0]
 
     @property
     def name(self) -> str:
@@ -59,7 +66,7 @@ class Location:
 
     def is_within(self, other: "Location") -> bool:
         """Whether this is `other`, or lies under it."""
-        return f"{self}/".startswith(f"{str(other).rstrip('/')}/")
+        return f"{str(self).rstrip('/')}/".startswith(f"{str(other).rstrip('/')}/")
 
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
@@ -96,7 +103,9 @@ class Location:
             stream.write(data)
 
     def make_folder(self) -> None:
-        self.filesystem.create_dir(self.path)
+        # An object store has no folders, and Arrow would leave a marker object for each.
+        if not self.origin.startswith(_OBJECT_STORES):
+            self.filesystem.create_dir(self.path)
 
     def move_to(self, target: "Location") -> None:
         self.filesystem.move(self.path, target.path)
@@ -110,3 +119,20 @@ class Location:
         """Remove a folder and all that it holds, if it is there."""
         with suppress(FileNotFoundError):
             self.filesystem.delete_dir(self.path)
+
+
+@cache
+def _connect(origin: str) -> tuple[fs.FileSystem, str]:
+    """An origin's file system, and the path of its root there."""
+    if not origin:
+        return fs.LocalFileSystem(), "/"
+    # Google's own clients honor this variable, and Arrow does not.
+    if origin.startswith("gs://") and (emulator := os.environ.get("STORAGE_EMULATOR_HOST")):
+        scheme, _, host = emulator.rpartition("://")
+        gcs = fs.GcsFileSystem(anonymous=True, scheme=scheme or "http", endpoint_override=host)
+        return gcs, origin.removeprefix("gs://")
+    try:
+        filesystem, root = fs.FileSystem.from_uri(origin)
+    except (pa.ArrowException, OSError) as error:
+        raise DienError(f"Cannot open {origin}: {error}. Check the URI.") from error
+    return filesystem, root.rstrip("/") or "/"

@@ -9,6 +9,7 @@ import dien_batch
 from dien_batch._storage import Location
 from dien_batch.pipeline import _plan
 
+from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import lively_run, shop_tables, write
 
 torch.set_num_threads(1)  # the test models are too small to gain from more
@@ -77,3 +78,21 @@ def job(bundle, paths, tmp_path):
 @pytest.fixture
 def many_buckets(monkeypatch):
     monkeypatch.setattr(_plan, "_BUCKET_ROWS", (200, 200))
+
+
+@pytest.fixture(scope="session")
+def object_stores(tmp_path_factory):
+    """Both stores, with the environment pointing at them and at nothing else."""
+    with (
+        gcs_emulator(tmp_path_factory.mktemp("gcs")) as gcs,
+        s3_server(tmp_path_factory.mktemp("s3")) as s3,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in (gcs | s3).items():
+            patch.setenv(name, value)
+        yield
+
+
+@pytest.fixture
+def gcs_job(object_stores, job, tmp_path):
+    return uploaded_job(job, f"gs://{BUCKET}/{tmp_path.name}")

@@ -89,8 +89,10 @@ class NumpyDIEN:
         q = prelu(
             self.linear("attention.query", target), self.w["attention.query_activation.weight"]
         )
-        hidden = sigmoid(self.linear("attention.first", np.concatenate([q, h, q - h, q * h])))
-        return self.linear("attention.rest.3", sigmoid(self.linear("attention.rest.1", hidden)))[0]
+        hidden = self.linear("attention.first", np.concatenate([q, h, q - h, q * h]))
+        for layer in range(len(self.config.attention_sizes)):
+            hidden = self.linear(f"attention.rest.{2 * layer + 1}", sigmoid(hidden))
+        return hidden[0]
 
     def evolve(self, states, attention):
         kind, fields = self.config.evolution, len(self.codes)
@@ -101,9 +103,10 @@ class NumpyDIEN:
         if kind in ("pooled", "din", "two_grus"):
             return sum((a * x for a, x in zip(attention, states, strict=True)), h)
         recurrent = self.w["evolution.from_state.weight"]
+        bias = np.append(np.zeros(2 * len(h)), self.w.get("evolution.state_bias", 0 * h))
         for a, x in zip(attention, states, strict=True):
             from_input = self.linear("evolution.from_input", a * x if kind == "aigru" else x)
-            u, c = self.gates(from_input, h, recurrent, np.zeros(len(recurrent)))
+            u, c = self.gates(from_input, h, recurrent, bias)
             if kind == "augru":
                 h = (1 - a * u) * h + a * u * c
             elif kind == "augru_reference":

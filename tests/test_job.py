@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch.pipeline import _buckets, _job, _plan, _stages
-from dien_batch.scoring import _session
+from dien_batch.scoring import _onnx_model
 
 from helpers import (
     COLD_USER,
@@ -75,7 +75,7 @@ def test_a_score_ignores_other_rows_row_order_and_file_splits(
     monkeypatch.setattr(_plan, "_BUCKET_ROWS", (int(rng.integers(50, 900)),) * 2)
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", int(rng.integers(20, 500)))
     monkeypatch.setattr(_job, "_SPILL_BYTES", seed % 2 * 10**9)
-    monkeypatch.setitem(_session._MAX_CELLS, "cpu", int(rng.integers(5, 200)))
+    monkeypatch.setitem(_onnx_model._MAX_CELLS, "cpu", int(rng.integers(5, 200)))
     for module in (_plan, _stages):
         monkeypatch.setattr(module, "READ_ROWS", int(rng.integers(30, 400)))
 
@@ -281,21 +281,6 @@ def test_a_file_that_is_damaged_inside_fails_the_job_by_name(job, shop, tmp_path
     files["b"].write_bytes(data[:4] + bytes(300) + data[304:])
     assert f"Cannot read {files['b']}" in refusal("score", **{**job, "candidates": tmp_path / "c"})
     assert not (job["output"] / "_SUCCESS").exists()
-
-
-def test_cuda_without_a_gpu_is_refused_and_auto_says_cpu(job, monkeypatch):
-    monkeypatch.setattr(_session, "_gpu_count", lambda: 0)
-    assert "No NVIDIA GPU" in refusal("score", **{**job, "device": "cuda"})
-    assert not job["output"].exists()
-    cli("score", **{**job, "device": "auto"})
-    assert summary(job["output"])["device"] == "cpu"
-
-
-def test_workers_of_one_process_share_one_session(job, monkeypatch, many_buckets):
-    opened, real = [], _session.open_session
-    monkeypatch.setattr(_session, "open_session", lambda *args: opened.append(1) or real(*args))
-    cli("score", "--direct_num_workers=3", **job)
-    assert len(opened) == 1
 
 
 def test_the_launcher_needs_neither_torch_nor_the_network(job, clean):

@@ -9,11 +9,12 @@ import pytest
 from dien_batch._config import Evolution
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._parity import random_inputs
+from dien_batch.scoring._devices import Hardware, gpu_count, open_on_cpu
 from dien_batch.scoring._graph import input_shapes
-from dien_batch.scoring._session import _gpu_count, open_session
 from dien_batch.training._sampling import Sampler
 from dien_batch.training._trainer import Trainer
 
+from cuda_kernels import without_cuda_kernel
 from helpers import ROOT, lively_run, read_dataset
 from numpy_dien import NumpyDIEN
 
@@ -26,6 +27,7 @@ VARIANTS = {
     "reference gating": {"evolution": "augru_reference", "activation": "prelu", **SMALL},
     "agru": {"evolution": "agru", "reset_gate": "before", "auxiliary": "off", **SMALL},
     "aigru": {"evolution": "aigru", "attention": "mlp", **SMALL},
+    "state bias": {"state_bias": True, "attention": "mlp", "attention_sizes": (7,), **SMALL},
     "two grus": {"evolution": "two_grus", "state_size": 3, **SMALL},
     "din": {"evolution": "din", "attention": "mlp", **SMALL},
     "pooled": {"evolution": "pooled", **SMALL},
@@ -50,7 +52,7 @@ def variant(request, paths):
     )
     run = lively_run(tables, **{"features": {"item": ["category"]}, **settings, "max_history": 50})
     graph = export_graph(run.model, input_shapes(run.encoders))
-    return run, graph, open_session(graph, "cpu"), tables
+    return run, graph, open_on_cpu(graph), tables
 
 
 def inputs_for(run, lengths, candidates, seed=0):
@@ -115,11 +117,28 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
     ]
 
     loops = [node for node in model.graph.node if node.op_type == "Loop"]
-    assert len(loops) == ("gru" in run.config.model.evolution.removesuffix("two_grus"))
+    config = run.config.model
+    evolves = "gru" in config.evolution.removesuffix("two_grus")
+    assert len(loops) == evolves + (config.reset_gate == "before")
     bodies = [node for loop in loops for node in loop.attribute[0].g.node]
     assert {node.domain for node in [*model.graph.node, *bodies]} == {""}
     assert "If" not in {node.op_type for node in [*model.graph.node, *bodies]}
-    assert all(loop.input[0] and not loop.input[1] for loop in loops)  # a count, no condition
+
+
+def test_every_operator_has_a_cuda_kernel(variant):
+    assert without_cuda_kernel(variant[1]) == []
+
+
+def test_fp16_is_close_and_has_cuda_kernels_too(variant):
+    run, graph, *_ = variant
+    half = export_graph(run.model, input_shapes(run.encoders), "fp16")
+    assert without_cuda_kernel(half) == []
+    assert len(half) < len(graph)
+    inputs = inputs_for(run, *SHAPES["mixed"])
+    for name in ("scores", "attention"):
+        actual = open_on_cpu(half).run([name], inputs)[0]
+        assert actual.dtype == np.float32
+        np.testing.assert_allclose(actual, run.compute(name, inputs), atol=1e-2, rtol=0)
 
 
 def test_it_trains_and_every_weight_takes_part(variant):
@@ -135,9 +154,13 @@ def test_it_trains_and_every_weight_takes_part(variant):
     assert [name for name, weight in model.named_parameters() if weight.grad is None] == []
 
 
-@pytest.mark.skipif(not _gpu_count(), reason="needs an NVIDIA GPU")
-def test_cuda_agrees_with_pytorch(variant):
-    run, graph, *_ = variant
-    inputs = inputs_for(run, *SHAPES["mixed"])
-    scores = open_session(graph, "cuda").run(["scores"], inputs)[0]
-    np.testing.assert_allclose(scores, run.compute("scores", inputs), atol=1e-5, rtol=0)
+@pytest.mark.skipif(not gpu_count(), reason="needs an NVIDIA GPU")
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2)])
+def test_on_a_gpu_onnx_agrees_with_pytorch(variant, precision, tolerance):
+    run, *_ = variant
+    graph = export_graph(run.model, input_shapes(run.encoders), precision)
+    _, sessions = Hardware("cuda").open_sessions(graph)
+    for shape in SHAPES.values():
+        inputs = inputs_for(run, *shape)
+        scores = sessions[0].run(["scores"], inputs)[0]
+        np.testing.assert_allclose(scores, run.compute("scores", inputs), atol=tolerance, rtol=0)

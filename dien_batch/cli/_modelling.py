@@ -50,6 +50,13 @@ def train(output: str, **arguments: Any) -> None:
 @click.command(cls=Command)
 @click.argument("run")
 @click.option("--items", metavar="P", help="Today's item table, to give new items a vector.")
+@click.option(
+    "--precision",
+    type=click.Choice(["fp32", "fp16"]),
+    default="fp32",
+    show_default=True,
+    help="fp16 is for GPUs, and is held to a wider tolerance.",
+)
 @click.option("--output", required=True, metavar="BUNDLE", help="The folder to write.")
 @overwrite_option
 def export(run: str, output: str, **arguments: Any) -> None:

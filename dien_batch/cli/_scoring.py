@@ -16,9 +16,9 @@ from dien_batch.cli._shared import (
 )
 
 if TYPE_CHECKING:
+    from dien_batch.scoring._devices import Hardware
     from dien_batch.scoring._graph import Model
     from dien_batch.scoring._request import Request
-    from dien_batch.scoring._session import Device
 
 _COUNT, _SHARE = click.IntRange(min=1), click.FloatRange(0, 1)
 _SCORING_OPTIONS = [
@@ -65,6 +65,7 @@ _SCORING_OPTIONS = [
     click.option(
         "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
     ),
+    click.option("--allow-tf32", is_flag=True, help="On a GPU, trade precision for speed."),
     column_option,
     overwrite_option,
 ]
@@ -80,8 +81,14 @@ def _scoring_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
 @click.option("--output", required=True, metavar="DIR", help="The folder to write.")
 @_scoring_options
+@click.option(
+    "--gpu", metavar="NAME[:COUNT]", help="On Dataflow, each worker's cards, such as nvidia-l4."
+)
+@click.option(
+    "--bigquery-table", metavar="PROJECT:DATASET.TABLE", help="Load the result there as well."
+)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
-def score(model: str, device: "Device", beam_options: tuple[str, ...], **flags: Any) -> None:
+def score(model: str, beam_options: tuple[str, ...], **flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
     started = time.time()
     from dien_batch._terminal import without_warnings
@@ -91,22 +98,27 @@ def score(model: str, device: "Device", beam_options: tuple[str, ...], **flags: 
         from dien_batch.pipeline._job import run_job
         from dien_batch.pipeline._runner import Runner
 
-    runner = Runner.from_flags(beam_options, [name for flag in score.params for name in flag.opts])
-    _show(run_job(model, _request(flags), runner, device, started), flags["output"])
+    own_flags = [name for flag in score.params for name in flag.opts]
+    runner = Runner.from_flags(beam_options, own_flags, _hardware(flags), flags["gpu"])
+    summary = run_job(model, _request(flags), runner, flags["bigquery_table"], started)
+    if summary is None:
+        click.echo(f"The job will write _SUCCESS in {flags['output']} when it is done.")
+    else:
+        _show(summary, flags["output"])
 
 
 @click.command(cls=Command)
 @click.argument("model", metavar="RUN|BUNDLE")
 @click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
 @_scoring_options
-def predict(model: str, device: "Device", **flags: Any) -> None:
+def predict(model: str, **flags: Any) -> None:
     """Score in one process, without Beam.
 
     A run is scored by PyTorch on the CPU, and a bundle by ONNX Runtime.
     """
     from dien_batch.scoring._predict import predict_files
 
-    _show(predict_files(_load(model, device), _request(flags)), flags["output"])
+    _show(predict_files(_load(model, _hardware(flags)), _request(flags)), flags["output"])
 
 
 def _request(flags: Mapping[str, Any]) -> "Request":
@@ -123,15 +135,21 @@ def _request(flags: Mapping[str, Any]) -> "Request":
     )
 
 
-def _load(path: str, device: "Device") -> "Model":
+def _hardware(flags: Mapping[str, Any]) -> "Hardware":
+    from dien_batch.scoring._devices import Hardware
+
+    return Hardware(flags["device"], flags["allow_tf32"])
+
+
+def _load(path: str, hardware: "Hardware") -> "Model":
     from dien_batch._storage import Location
     from dien_batch.scoring._bundle import Bundle
-    from dien_batch.scoring._session import OnnxModel
+    from dien_batch.scoring._onnx_model import OnnxModel
 
     folder = Location.parse(path)
     if not (folder / "run.json").is_file():
-        return OnnxModel(Bundle.load(folder), device)
-    if device == "cuda":
+        return OnnxModel(Bundle.load(folder), hardware)
+    if hardware.device == "cuda":
         raise DienError("A run is scored on the CPU. Export it to use --device cuda.")
     from dien_batch.training._run import Run
 

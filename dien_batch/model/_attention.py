@@ -1,5 +1,8 @@
 """Attention: how much each step of a history matters for each target."""
 
+from collections.abc import Sequence
+from itertools import pairwise
+
 import torch
 from torch import Tensor, nn
 
@@ -17,10 +20,10 @@ class Attention(nn.Module):
         Returns:
             [users, candidates, steps], exactly zero on padding and for an empty history.
         """
-        logits, real = self.relevance(states, targets), real[:, None, :]
+        logits, mask = self.relevance(states, targets), real[:, None, :].to(states.dtype)
         # Not -inf, which would give NaN where no step is real.
-        logits = torch.where(real, logits, torch.finfo(logits.dtype).min)
-        return logits.softmax(dim=-1) * real.to(logits.dtype)
+        penalty = (1 - mask) * (torch.finfo(states.dtype).min / 2)
+        return (logits + penalty).softmax(dim=-1) * mask
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
@@ -40,12 +43,14 @@ class BilinearAttention(Attention):
 class MLPAttention(Attention):
     """The authors' code's: an MLP on [q, h, q - h, q * h], with q = PReLU(dense(e_a))."""
 
-    def __init__(self, state: int, width: int) -> None:
+    def __init__(self, state: int, width: int, sizes: Sequence[int]) -> None:
         super().__init__()
         self.query = nn.Linear(width, state)
         self.query_activation = nn.PReLU(state, init=0.1)
-        self.first = nn.Linear(4 * state, 80)
-        self.rest = nn.Sequential(nn.Sigmoid(), nn.Linear(80, 40), nn.Sigmoid(), nn.Linear(40, 1))
+        self.first = nn.Linear(4 * state, sizes[0])
+        self.rest = nn.Sequential()
+        for before, after in pairwise([*sizes, 1]):
+            self.rest.extend([nn.Sigmoid(), nn.Linear(before, after)])
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
         queries = self.query_activation(self.query(targets).transpose(1, 2)).transpose(1, 2)

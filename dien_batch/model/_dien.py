@@ -7,14 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ModelConfig
-from dien_batch.model._attention import BilinearAttention, MLPAttention, UniformAttention
+from dien_batch.model._attention import Attention, BilinearAttention, MLPAttention, UniformAttention
 from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss, SoftmaxLoss
 from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._head import Head
 from dien_batch.model._recurrent import Evolution, Extractor, Pooling
 
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
-_ATTENTIONS = {"bilinear": BilinearAttention, "mlp": MLPAttention}
 _AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax": SoftmaxLoss}
 
 
@@ -63,10 +62,7 @@ class DIEN(nn.Module):
         self.extractor = nn.Sequential(
             *(Extractor(state if i else width, state, config) for i in range(extractors))
         )
-        pooled = config.evolution == "pooled"
-        self.attention = (
-            UniformAttention() if pooled else _ATTENTIONS[config.attention](state, width)
-        )
+        self.attention = _attention(state, width, config)
         self.evolution: nn.Module = Evolution(state, config) if extractors == 1 else Pooling()
         has_auxiliary = extractors and config.auxiliary != "off"
         self.auxiliary = (
@@ -97,7 +93,7 @@ class DIEN(nn.Module):
             Probabilities [users, candidates] and attention [users, candidates, steps].
         """
         encoding = self.encode(history, lengths, candidates, profile, context)
-        return torch.sigmoid(self.head(encoding.features)), encoding.attention
+        return torch.sigmoid(self.head(encoding.features).float()), encoding.attention.float()
 
     def encode(
         self,
@@ -121,3 +117,11 @@ class DIEN(nn.Module):
         if context is not None:
             features.append(self.context(context))
         return Encoding(real, behaviors, interests, targets, attention, torch.cat(features, dim=-1))
+
+
+def _attention(state: int, width: int, config: ModelConfig) -> Attention:
+    if config.evolution == "pooled":
+        return UniformAttention()
+    if config.attention == "mlp":
+        return MLPAttention(state, width, config.attention_sizes)
+    return BilinearAttention(state, width)

@@ -10,6 +10,7 @@ Both have the gates of a GRU, whose weights are stacked in the order r, u, c:
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dien_batch._config import ModelConfig
 
@@ -53,6 +54,7 @@ class Evolution(nn.Module):
         self.kind, self.reset_before = config.evolution, config.reset_gate == "before"
         self.from_input = nn.Linear(state, 3 * state)
         self.from_state = nn.Linear(state, 3 * state, bias=False)
+        self.state_bias = nn.Parameter(torch.zeros(state)) if config.state_bias else None
         _start_gates(self.from_input.bias, config)
 
     def forward(self, interests: Tensor, attention: Tensor, real: Tensor) -> Tensor:
@@ -76,7 +78,9 @@ class Evolution(nn.Module):
         for x, a, is_real in zip(*steps, strict=True):
             if self.kind == "aigru":
                 x = a * (x - bias) + bias
-            update, proposal = _gates(x, state, self.from_state.weight, self.reset_before)
+            update, proposal = _gates(
+                x, state, self.from_state.weight, self.reset_before, self.state_bias
+            )
             match self.kind:
                 case "augru":
                     share = a * update
@@ -98,14 +102,17 @@ class Pooling(nn.Module):
 
 
 def _gates(
-    inputs: Tensor, state: Tensor, weight: Tensor, reset_before: bool
+    inputs: Tensor, state: Tensor, weight: Tensor, reset_before: bool, bias: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """u and c, from `inputs` = W x + b [..., 3 * state] and `weight` = U."""
+    """u and c, from `inputs` = W x + b [..., 3 * state], `weight` = U and a `bias` of Uc h."""
     input_r, input_u, input_c = inputs.chunk(3, dim=-1)
     weight_r, weight_u, weight_c = weight.T.chunk(3, dim=-1)
     reset = torch.sigmoid(input_r + state @ weight_r)
     update = torch.sigmoid(input_u + state @ weight_u)
-    recalled = (reset * state) @ weight_c if reset_before else reset * (state @ weight_c)
+    if reset_before:
+        recalled = (reset * state) @ weight_c
+    else:
+        recalled = reset * functional.linear(state, weight_c.T, bias)
     return update, torch.tanh(input_c + recalled)
 
 

@@ -5,8 +5,8 @@ import logging
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.onnx_export._graph import export_graph
-from dien_batch.onnx_export._parity import measure_parity
-from dien_batch.scoring._bundle import BundleManifest, write_bundle
+from dien_batch.onnx_export._parity import measure_parity, record_probes
+from dien_batch.scoring._bundle import TOLERANCES, BundleManifest, Precision, write_bundle
 from dien_batch.scoring._graph import input_shapes
 from dien_batch.tables._encoders import KeyedTable, feature_column
 from dien_batch.tables._parquet import ParquetTable
@@ -17,35 +17,42 @@ _log = logging.getLogger(__name__)
 
 
 def export(
-    run: PathLike, output: PathLike, *, items: PathLike | None = None, overwrite: bool = False
+    run: PathLike,
+    output: PathLike,
+    *,
+    items: PathLike | None = None,
+    precision: Precision = "fp32",
+    overwrite: bool = False,
 ) -> float:
     """Export a run to a bundle, as `dien-batch export` does.
 
     Returns:
         The largest difference found between ONNX Runtime and PyTorch.
     """
+    if precision not in TOLERANCES:
+        raise DienError(f"There is no precision {precision!r}. Choose fp32 or fp16.")
     folder = Location.parse(output)
     BundleManifest.check_destination(folder, overwrite)
     trained = Run.load(Location.parse(run))
     if items is not None:
         trained = _with_items(trained, ParquetTable.open(items, "items"))
-    graph = export_graph(trained.model, input_shapes(trained.encoders))
+    graph = export_graph(trained.model, input_shapes(trained.encoders), precision)
 
-    parity = measure_parity(trained, graph)
+    parity = measure_parity(trained, graph, precision)
     result = f"{parity.max_difference:.1e} over {len(parity.shapes)} shapes"
     if parity.max_difference > parity.tolerance:
+        fix = "Retrain if the run diverged; otherwise try the versions in constraints.txt."
         raise DienError(
             f"ONNX Runtime differs from PyTorch by {result}, more than {parity.tolerance:.0e}, "
-            "so no bundle was written. Retrain if the run diverged; otherwise try the versions "
-            "in constraints.txt."
+            f"so no bundle was written. {fix if precision == 'fp32' else 'Export it as fp32.'}"
         )
     _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, parity.tolerance)
-    write_bundle(folder, graph, trained.encoders, parity)
+    write_bundle(folder, graph, trained.encoders, record_probes(trained), precision, parity)
     return parity.max_difference
 
 
 def _with_items(run: Run, source: ParquetTable) -> Run:
-    features = [field.spec.name for field in run.catalog.fields[1:]]
+    features = [field.spec.name for field in run.catalog.fields if field.spec.kind != "id"]
     if not features:
         raise DienError(
             "The run has no item features to describe new items with. Train with --items."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import onnx_ir
 import torch
 from onnx_ir.passes.common import ClearMetadataAndDocStringPass
 
@@ -9,13 +10,15 @@ from dien_batch._terminal import without_warnings
 from dien_batch.model._dien import DIEN
 from dien_batch.onnx_export import _scripts
 from dien_batch.onnx_export._modules import exportable_copy
+from dien_batch.scoring._bundle import Precision
 from dien_batch.scoring._graph import OUTPUTS, Shape
 
 # An axis stays dynamic only if its example size is above 1.
 _EXAMPLE_SIZES = {"users": 2, "steps": 3, "candidates": 5}
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 
 
-def export_graph(model: DIEN, inputs: Mapping[str, Shape]) -> bytes:
+def export_graph(model: DIEN, inputs: Mapping[str, Shape], precision: Precision = "fp32") -> bytes:
     axes = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     example, dynamic = {}, {}
     for name, shape in inputs.items():
@@ -26,7 +29,7 @@ def export_graph(model: DIEN, inputs: Mapping[str, Shape]) -> bytes:
     # It warns about torch's internals, such as that torchvision is not installed.
     with without_warnings():
         program = torch.onnx.export(
-            exportable_copy(model),
+            exportable_copy(model, _DTYPES[precision]),
             kwargs=example,
             input_names=list(inputs),
             output_names=list(OUTPUTS),
@@ -41,4 +44,15 @@ def export_graph(model: DIEN, inputs: Mapping[str, Shape]) -> bytes:
     assert program is not None
     # The exporter notes stack traces on each node, which would publish the user's paths.
     ClearMetadataAndDocStringPass()(program.model)
+    _hand_conditions_through(program.model.graph)
     return program.model_proto.SerializeToString()
+
+
+def _hand_conditions_through(graph: onnx_ir.Graph) -> None:
+    """ONNX Script copies a loop's condition in each step. On a GPU, the host would wait for it."""
+    for loop in (node for node in graph if node.op_type == "Loop"):
+        body = loop.attributes["body"].as_graph()
+        copy = body.outputs[0].producer()
+        assert copy is not None
+        body.outputs[0] = body.inputs[1]
+        body.remove(copy, safe=True)

@@ -21,16 +21,16 @@ torch.library.register_fake(
 )
 torch.library.define(
     "dien_batch::evolve",
-    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor h, str kind,"
-    " bool reset_before) -> Tensor",
+    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor c, Tensor h, str kind,"
+    " bool reset_before, bool has_state_bias) -> Tensor",
 )
 torch.library.register_fake(
-    "dien_batch::evolve", lambda x, b, a, real, u, h, *_: h.new_empty(h.shape)
+    "dien_batch::evolve", lambda x, b, a, real, u, c, h, *_: h.new_empty(h.shape)
 )
 
 
 @torch.no_grad()
-def exportable_copy(model: DIEN) -> DIEN:
+def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
     """The same network and the same `forward`, with three parts swapped."""
     model = copy.deepcopy(model).eval()
     items = len(model.items.get_buffer("codes"))
@@ -38,9 +38,9 @@ def exportable_copy(model: DIEN) -> DIEN:
     floats += sum(
         table.numel() for table in (*model.profile.parameters(), *model.context.parameters())
     )
-    if 4 * floats > _MAX_EMBEDDING_BYTES:
+    if dtype.itemsize * floats > _MAX_EMBEDDING_BYTES:
         raise DienError(
-            f"The embeddings take {4 * floats / 1e9:.1f} GB, and an ONNX file holds 2. "
+            f"The embeddings take {dtype.itemsize * floats / 1e9:.1f} GB, and an ONNX file holds 2. "
             "Train with a higher min_count, fewer items or a smaller embedding_size."
         )
     # Features are folded into one table, so that scoring looks up nothing but item ids.
@@ -50,7 +50,7 @@ def exportable_copy(model: DIEN) -> DIEN:
     model.extractor = nn.Sequential(*map(_ScriptedExtractor, extractors))
     if isinstance(model.evolution, Evolution):
         model.evolution = _ScriptedEvolution(model.evolution)
-    return model.eval()
+    return model.to(dtype).eval()
 
 
 class _ScriptedExtractor(nn.Module):
@@ -61,7 +61,9 @@ class _ScriptedExtractor(nn.Module):
         self.weights = nn.ParameterList([w_input, w_state, torch.cat([b_input, b_state], dim=1)])
 
     def forward(self, behaviors: Tensor) -> Tensor:
-        return torch.ops.dien_batch.extract(behaviors, *self.weights, self.reset_before)
+        by_step = behaviors.transpose(0, 1)
+        states = torch.ops.dien_batch.extract(by_step, *self.weights, self.reset_before)
+        return states.transpose(0, 1)
 
 
 class _ScriptedEvolution(nn.Module):
@@ -70,18 +72,22 @@ class _ScriptedEvolution(nn.Module):
         self.cell = cell
 
     def forward(self, interests: Tensor, attention: Tensor, real: Tensor) -> Tensor:
-        users, candidates, _ = attention.shape
+        cell, (users, candidates, steps), size = self.cell, attention.shape, interests.shape[2]
+        # In two moves, because ONNX Runtime is quick only at moving one axis.
+        by_step = attention.transpose(0, 1).flatten(0, 1).T.reshape(steps, candidates, users, 1)
         state = torch.ops.dien_batch.evolve(
-            self.cell.from_input(interests.transpose(0, 1))[..., None],
-            self.cell.from_input.bias[:, None],
-            attention.permute(2, 0, 1)[:, :, None],
-            real.to(interests.dtype).T[..., None, None],
-            self.cell.from_state.weight,
-            interests.new_zeros(users, interests.shape[2], candidates),
-            self.cell.kind,
-            self.cell.reset_before,
+            cell.from_input(interests.transpose(0, 1)),
+            cell.from_input.bias,
+            by_step,
+            real.to(interests.dtype).T[..., None],
+            cell.from_state.weight.T,
+            interests.new_zeros(size) if cell.state_bias is None else cell.state_bias,
+            interests.new_zeros(candidates, users, size),
+            cell.kind,
+            cell.reset_before,
+            cell.state_bias is not None,
         )
-        return state.transpose(1, 2)
+        return state.transpose(0, 1)
 
 
 def _onnx_gate_order(weight: Tensor) -> Tensor:

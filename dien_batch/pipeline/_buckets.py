@@ -15,8 +15,9 @@ from dien_batch.pipeline._shuffle import Piece, rechunk, serialize, split_by_use
 from dien_batch.scoring._bundle import Bundle, BundleManifest
 from dien_batch.scoring._cohort import Cohort, Outcome
 from dien_batch.scoring._counts import Counts
+from dien_batch.scoring._devices import Hardware
+from dien_batch.scoring._onnx_model import OnnxModel
 from dien_batch.scoring._options import Options
-from dien_batch.scoring._session import Device, OnnxModel
 from dien_batch.tables._events import EventColumns
 from dien_batch.tables._schemas import require_column
 
@@ -32,12 +33,12 @@ class SharedModel:
 
     bundle: Location
     manifest: BundleManifest
-    device: Device
+    hardware: Hardware
     handle: Shared = field(default_factory=Shared)
 
     def acquire(self) -> OnnxModel:
         return self.handle.acquire(
-            lambda: OnnxModel(Bundle.load(self.bundle, self.manifest), self.device)
+            lambda: OnnxModel(Bundle.load(self.bundle, self.manifest), self.hardware)
         )
 
 

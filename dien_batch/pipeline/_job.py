@@ -8,15 +8,16 @@ from contextlib import contextmanager, suppress
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import progress_bar
+from dien_batch.pipeline._bigquery import BigQueryTable
 from dien_batch.pipeline._buckets import SharedModel
 from dien_batch.pipeline._output import Output
 from dien_batch.pipeline._plan import Plan
+from dien_batch.pipeline._reads import list_reads
 from dien_batch.pipeline._runner import Runner
 from dien_batch.pipeline._stages import Job
 from dien_batch.scoring._bundle import Bundle
 from dien_batch.scoring._inputs import Inputs
 from dien_batch.scoring._request import Request
-from dien_batch.scoring._session import Device
 from dien_batch.scoring._summary import Summary
 from dien_batch.tables._scored import WORK, read_summary
 
@@ -25,32 +26,48 @@ _SPILL_BYTES = 64 << 20
 
 
 def run_job(
-    model: PathLike, request: Request, runner: Runner, device: Device, started: float
-) -> Summary:
-    """Check all that can be checked, then run the job to its end."""
-    options, limits = request.options, request.limits
+    model: PathLike, request: Request, runner: Runner, bigquery_table: str | None, started: float
+) -> Summary | None:
+    """Check all that can be checked, then run the job. None if the launcher is not to wait."""
+    for place in (model, request.candidates, request.histories, request.users, request.output):
+        if place is not None:
+            runner.require_reachable(Location.parse(place))
+    folder, bigquery = Location.parse(request.output), None
+    if bigquery_table is not None:
+        bigquery = BigQueryTable.parse(bigquery_table, folder, request.overwrite)
+
     bundle = Bundle.load(Location.parse(model))
     inputs = Inputs.open(bundle.encoders, request)
-    plan = Plan.make(bundle, inputs, options, device, runner.workers)
-    shared_model = SharedModel(Location.parse(model), bundle.manifest, device)
-    del bundle  # workers load their own, and it may be large
-    if runner.is_local and device == "cuda":
-        shared_model.acquire()
-    pipeline = runner.pipeline()
-
-    folder = Location.parse(request.output)
     for table in inputs.tables:
         if table.holds(folder):
             raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
-    claimed = Output.claim(folder, plan.fingerprint, request.overwrite)
+    plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers)
+    shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
+    del bundle  # workers load their own, and it may be large
+    if runner.is_local and runner.hardware.device == "cuda":
+        shared_model.acquire()
+    if bigquery:
+        bigquery.check(resumed=Output.resumed(folder, plan.fingerprint) is not None)
 
-    with _spill_folder(claimed, runner.is_local and plan.nbytes > _SPILL_BYTES) as spill_folder:
-        job = Job(
-            plan, shared_model, inputs.columns, options, limits, claimed, spill_folder, started
-        )
-        job.add_to(pipeline)
-        with _show_progress(claimed, plan.buckets):
-            runner.run(pipeline)
+    with runner.pipeline() as pipeline:
+        output = Output.claim(folder, plan.fingerprint, request.overwrite)
+        output.reads_file.write_bytes(list_reads(inputs))
+        with _spill_folder(output, runner.is_local and plan.nbytes > _SPILL_BYTES) as spill_folder:
+            Job(
+                plan=plan,
+                model=shared_model,
+                columns=inputs.columns,
+                options=request.options,
+                limits=request.limits,
+                output=output,
+                bigquery=bigquery,
+                spill_folder=spill_folder,
+                started=started,
+            ).add_to(pipeline)
+            with _show_progress(output, plan.buckets):
+                runner.run(pipeline)
+    if not runner.waits:
+        return None
     summary = None if (folder / WORK).exists() else read_summary(folder)
     if summary is None:
         raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
@@ -61,7 +78,7 @@ def run_job(
 def _spill_folder(output: Output, wanted: bool) -> Iterator[Location | None]:
     if not wanted:
         yield None
-    elif output.folder.scheme:
+    elif output.folder.origin:
         with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
             yield Location.parse(folder)
     else:

@@ -4,6 +4,7 @@ Every step can be repeated, so a retry, a duplicate and a rerun after a kill are
 It renames only files, never folders, because object stores cannot.
 
     _unfinished/job.json           which job is staging here, and its token
+    _unfinished/reads.json         the input files, shared out
     _unfinished/00003-TOKEN.scored bucket 3's part; `.rejected` too, if it has such rows
     _unfinished/00003.json         its receipt, written last
     part-00003-dien-TOKEN.parquet  the same part once published
@@ -13,9 +14,11 @@ import json
 import re
 import secrets
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,7 +31,10 @@ from dien_batch.scoring._summary import Summary
 from dien_batch.tables._schemas import with_types
 from dien_batch.tables._scored import REJECTED, SUCCESS, SUMMARY, WORK
 
+_Item = TypeVar("_Item")
 _OWN_PART = re.compile(r"part-\d+-dien-(?P<token>[0-9a-f]{8})\.(parquet|pq)")
+_MARKER = "job.json"
+_THREADS = 16  # an object store takes a while over each file
 _RECEIPT = re.compile(r"\d+\.json")
 
 
@@ -61,21 +67,36 @@ class Output:
                     "delete. Move it away, or choose another --output."
                 )
 
-        marker = folder / WORK / "job.json"
-        job = json.loads(marker.read_bytes()) if marker.exists() else {}
-        resumed = job.get("fingerprint") == fingerprint
-        output = cls(folder, job["token"] if resumed else secrets.token_hex(4))
+        resumed = cls.resumed(folder, fingerprint)
+        output = resumed or cls(folder, secrets.token_hex(4))
         if not overwrite and (output._earlier_parts() or (SUCCESS in names and not resumed)):
             raise DienError(f"{folder} already holds a result. Add --overwrite to replace it.")
         if resumed:
             output.spill_folder.delete_folder()
         else:
+            marker = folder / WORK / _MARKER
             marker.delete()
             marker.parent.delete_folder()
             marker.write_bytes(
                 json.dumps({"fingerprint": fingerprint, "token": output.token}).encode()
             )
         return output
+
+    @classmethod
+    def resumed(cls, folder: Location, fingerprint: str) -> "Output | None":
+        """The output of an unfinished attempt at the same job, if there is one."""
+        marker = folder / WORK / _MARKER
+        job = json.loads(marker.read_bytes()) if marker.exists() else {}
+        return cls(folder, job["token"]) if job.get("fingerprint") == fingerprint else None
+
+    @property
+    def reads_file(self) -> Location:
+        return self._work / "reads.json"
+
+    @property
+    def scored_parts(self) -> str:
+        """A wildcard URI for the published parts of this job, and of no other."""
+        return str(self.folder / f"part-*-dien-{self.token}.parquet")
 
     @property
     def spill_folder(self) -> Location:
@@ -123,7 +144,7 @@ class Output:
 
     def publish(self, receipts: Sequence[Receipt], schema: pa.Schema, summary: Summary) -> None:
         """Swap the earlier result for the staged one. `_SUCCESS` is absent in between."""
-        if not all(map(self._has_parts, receipts)):
+        if not all(_in_parallel(self._has_parts, receipts)):
             raise DienError(
                 f"Staged parts have gone from {self._work}, so nothing was published. "
                 "Run only one job at a time on one --output."
@@ -138,18 +159,25 @@ class Output:
         (self._work / SUCCESS).write_bytes(b"")
 
         (self.folder / SUCCESS).delete()
-        for file in self._earlier_parts():
-            file.delete()
+        _in_parallel(Location.delete, self._earlier_parts())
         if any(outcome == "rejected" for _, outcome in parts):
             (self.folder / REJECTED).make_folder()
         elif not (self.folder / REJECTED).entries():
             (self.folder / REJECTED).delete_folder()
-        for part in parts:
-            with suppress(FileNotFoundError):  # an earlier attempt moved it
-                self._staged(*part).move_to(self._published(*part))
+        _in_parallel(lambda part: self._publish_part(*part), parts)
         for name in (SUMMARY, SUCCESS):
             (self._work / name).move_to(self.folder / name)
+
+    def clear_work(self) -> None:
         self._work.delete_folder()
+
+    def _publish_part(self, bucket: int, outcome: Outcome) -> None:
+        published = self._published(bucket, outcome)
+        try:
+            self._staged(bucket, outcome).move_to(published)
+        except OSError:
+            if not published.exists():  # or else an earlier attempt moved it
+                raise
 
     @property
     def _work(self) -> Location:
@@ -180,6 +208,11 @@ class Output:
             for entry, own in matches
             if own and own["token"] != self.token
         ]
+
+
+def _in_parallel(action: Callable[[_Item], object], items: Iterable[_Item]) -> list[object]:
+    with ThreadPoolExecutor(_THREADS) as pool:
+        return list(pool.map(action, items))
 
 
 def _writer(stream: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:

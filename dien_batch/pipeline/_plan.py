@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -11,13 +10,12 @@ import pyarrow as pa
 from dien_batch._formats import checksum
 from dien_batch.scoring._bundle import Bundle
 from dien_batch.scoring._cohort import Outcome
+from dien_batch.scoring._devices import Hardware
 from dien_batch.scoring._inputs import Inputs
 from dien_batch.scoring._options import Options
 from dien_batch.tables._events import EventColumns
-from dien_batch.tables._parquet import ParquetTable, Split
+from dien_batch.tables._parquet import ParquetTable
 
-READ_ROWS = 500_000
-READ_BYTES = 64 << 20
 # A read hands every bucket one piece, so large jobs take larger buckets to keep pieces large.
 _BUCKET_ROWS = (250_000, 1_000_000)
 _FEW_BUCKETS = 512
@@ -27,17 +25,7 @@ _CATALOG_BUCKET_ROWS = 20_000_000
 
 
 @dataclass(frozen=True)
-class Read:
-    """One worker's share of reading: a part of a large file, or several small files."""
-
-    role: str
-    number: int
-    splits: list[Split]
-
-
-@dataclass(frozen=True)
 class Plan:
-    reads: list[Read]
     input_schemas: dict[str, pa.Schema]
     output_schemas: dict[Outcome, pa.Schema]
     input_rows: dict[str, int]
@@ -50,7 +38,7 @@ class Plan:
 
     @classmethod
     def make(
-        cls, bundle: Bundle, inputs: Inputs, options: Options, device: str, workers: int
+        cls, bundle: Bundle, inputs: Inputs, options: Options, hardware: Hardware, workers: int
     ) -> "Plan":
         output_schemas = inputs.rehearse(bundle.encoders, options)
         sizes = [_estimate(table, inputs) for table in inputs.tables]
@@ -65,11 +53,10 @@ class Plan:
             "bundle": bundle.manifest.model_dump(mode="json"),
             "inputs": {table.role: table.versions() for table in inputs.tables},
             "options": options.model_dump(mode="json"),
-            "device": device,
+            "hardware": vars(hardware),
             "buckets": buckets,
         }
         return cls(
-            [read for table in inputs.tables for read in _reads(table)],
             {table.role: table.schema for table in inputs.tables},
             output_schemas,
             {table.role: table.rows for table in inputs.tables},
@@ -97,16 +84,3 @@ def _bucket_count(rows: int, nbytes: int, ranked: int, workers: int) -> int:
     busy = max(min(workers, (rows + ranked) // _WORTH_A_WORKER), 1)
     # A multiple of the workers, so that none stands idle at the end.
     return busy * max(math.ceil(needed / busy), 1)
-
-
-def _reads(table: ParquetTable) -> Iterator[Read]:
-    held: list[Split] = []
-    number = rows = 0
-    for split in table.splits(READ_ROWS):
-        if held and rows + split.rows > READ_ROWS:
-            yield Read(table.role, number, held)
-            held, number, rows = [], number + 1, 0
-        held.append(split)
-        rows += split.rows
-    if held:
-        yield Read(table.role, number, held)

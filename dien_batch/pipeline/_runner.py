@@ -4,53 +4,111 @@ import argparse
 import logging
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DirectOptions,
+    GoogleCloudOptions,
     PipelineOptions,
+    SetupOptions,
     StandardOptions,
     WorkerOptions,
 )
 
 from dien_batch._errors import DienError, did_you_mean
+from dien_batch._storage import Location
+from dien_batch.pipeline._dataflow import Gpu, configure_dataflow
+from dien_batch.pipeline._worker_package import build_worker_wheel
+from dien_batch.scoring._devices import Hardware
 
 _LOCAL_RUNNERS = {"direct", "switchingdirect", "fnapi"}
 # Beam appends the step's name; from another process, only a traceback's text comes back.
 _WORKER_ERROR = re.compile(r"(?:DienError|OSError): (.*?)(?: \[while running .*)?$", re.MULTILINE)
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Runner:
+    """Where a job runs, and on what."""
+
     options: PipelineOptions
-    is_local: bool
+    name: str
+    """`local`, `dataflow`, or another of Beam's."""
+    hardware: Hardware
     workers: int
 
     @classmethod
-    def from_flags(cls, flags: Sequence[str], own_flags: Sequence[str] = ()) -> "Runner":
+    def from_flags(
+        cls, flags: Sequence[str], own_flags: Sequence[str], hardware: Hardware, gpu: str | None
+    ) -> "Runner":
         _refuse_unknown(flags, own_flags)
         options = PipelineOptions(list(flags))
         standard, direct = options.view_as(StandardOptions), options.view_as(DirectOptions)
-        if (standard.runner or "direct").lower().removesuffix("runner") not in _LOCAL_RUNNERS:
-            return cls(options, False, 4 * (options.view_as(WorkerOptions).num_workers or 4))
+        if standard.streaming:
+            raise DienError("This is a batch job. Drop --streaming.")
+        # Workers need nothing from the launcher's script, and may lack what it imports.
+        setup = options.view_as(SetupOptions)
+        setup.save_main_session = bool(setup.save_main_session)
+
+        name = (standard.runner or "direct").rpartition(".")[2].lower().removesuffix("runner")
+        if name == "dataflow":
+            cards = None if gpu is None else Gpu.parse(gpu)
+            hardware = replace(hardware, device=configure_dataflow(options, cards, hardware.device))
+        elif gpu is not None:
+            raise DienError(
+                "--gpu asks Dataflow for GPU workers, so it needs --runner=DataflowRunner. "
+                "For this machine's GPU, use --device cuda."
+            )
+        if name not in _LOCAL_RUNNERS:
+            workers = options.view_as(WorkerOptions)
+            return cls(
+                options, name, hardware, 8 * (workers.max_num_workers or workers.num_workers or 2)
+            )
 
         # DirectRunner would download Prism. FnApiRunner needs no network, and in its default
         # mode opens no port; its workers are threads, and ONNX Runtime releases the GIL.
         standard.runner = "FnApiRunner"
-        if (
-            not any(flag.startswith("--direct_num_workers") for flag in flags)
-            or not direct.direct_num_workers
-        ):
+        given = any(flag.startswith("--direct_num_workers") for flag in flags)
+        if not (given and direct.direct_num_workers):
             direct.direct_num_workers = _cores()
-        return cls(options, True, direct.direct_num_workers)
+        return cls(options, "local", hardware, direct.direct_num_workers)
 
-    def pipeline(self) -> beam.Pipeline:
-        try:
-            return beam.Pipeline(options=self.options)
-        except (ImportError, ValueError) as error:
-            raise DienError(f"Beam refused its options: {error}") from error
+    @property
+    def is_local(self) -> bool:
+        return self.name == "local"
+
+    @property
+    def waits(self) -> bool:
+        """Whether the launcher stays until the job ends."""
+        template = self.options.view_as(GoogleCloudOptions).template_location
+        leaves = template or self.options.view_as(StandardOptions).no_wait_until_finish
+        return self.is_local or not leaves
+
+    def require_reachable(self, place: Location) -> None:
+        if self.name == "dataflow" and not place.origin:
+            raise DienError(
+                f"Dataflow's workers cannot see {place}, which is on this machine. Use a gs:// URI."
+            )
+
+    @contextmanager
+    def pipeline(self) -> Iterator[beam.Pipeline]:
+        with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
+            if not self.is_local:
+                stock_image = not self.options.view_as(WorkerOptions).sdk_container_image
+                wheel = build_worker_wheel(Path(folder), with_requirements=stock_image)
+                setup = self.options.view_as(SetupOptions)
+                setup.extra_packages = [str(wheel), *(setup.extra_packages or [])]
+            try:
+                pipeline = beam.Pipeline(options=self.options)
+            except (ImportError, ValueError) as error:
+                hint = " Is the `gcp` extra installed?" if isinstance(error, ImportError) else ""
+                raise DienError(f"Beam refused its options: {error}{hint}") from error
+            yield pipeline
 
     def run(self, pipeline: beam.Pipeline) -> None:
         logger = logging.getLogger("apache_beam")
@@ -59,11 +117,19 @@ class Runner:
             # It would log each error that it also raises, and wrongly warn against its threads.
             logger.setLevel(logging.CRITICAL)
         try:
-            pipeline.run().wait_until_finish()
+            result = pipeline.run()
+            if getattr(result, "has_job", False):
+                _log.info(
+                    "Dataflow job %s goes on even if this command is stopped.", result.job_id()
+                )
+            if self.waits:
+                result.wait_until_finish()
         except Exception as error:
             kind = "OSError" if isinstance(error, OSError) else type(error).__name__
             if message := _WORKER_ERROR.search(f"{kind}: {error}"):
                 raise DienError(message[1]) from error
+            if type(error).__module__.startswith("google."):
+                raise DienError(f"Google Cloud refused the job: {error}") from error
             raise
         finally:
             logger.setLevel(level)

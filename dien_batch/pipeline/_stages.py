@@ -1,16 +1,17 @@
-"""The job's Beam graph and its three steps.
+"""The job's Beam graph and its steps.
 
-reads -> ReadPieces -> GroupByKey (bucket) -> ScoreBucket -> receipts -> Publish
+ListReads -> ReadPieces -> GroupByKey (bucket) -> ScoreBucket -> receipts -> Publish
 """
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import apache_beam as beam
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch.pipeline._bigquery import BigQueryTable
 from dien_batch.pipeline._buckets import (
     SharedModel,
     group_pieces,
@@ -19,7 +20,8 @@ from dien_batch.pipeline._buckets import (
     score_bucket,
 )
 from dien_batch.pipeline._output import Output, Receipt
-from dien_batch.pipeline._plan import READ_BYTES, READ_ROWS, Plan, Read
+from dien_batch.pipeline._plan import Plan
+from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Piece, rechunk, spill
 from dien_batch.scoring._counts import Counts
 from dien_batch.scoring._options import Limits, Options
@@ -34,22 +36,23 @@ class Job:
     options: Options
     limits: Limits
     output: Output
+    bigquery: BigQueryTable | None
     spill_folder: Location | None
     started: float
 
     def add_to(self, pipeline: beam.Pipeline) -> None:
-        # Each step would otherwise carry its own copy of the list of files.
-        job = replace(self, plan=replace(self.plan, reads=[]))
         pieces = (
             pipeline
-            | "ListReads" >> beam.Create(self.plan.reads)
-            | "ReadPieces" >> beam.ParDo(ReadPieces(job))
+            | "Start" >> beam.Impulse()
+            | "ListReads" >> beam.ParDo(ListReads(self))
+            | "ShareOut" >> beam.GroupByKey()
+            | "ReadPieces" >> beam.ParDo(ReadPieces(self))
         )
-        receipts = group_pieces(pieces) | "ScoreBucket" >> beam.ParDo(ScoreBucket(job))
+        receipts = group_pieces(pieces) | "ScoreBucket" >> beam.ParDo(ScoreBucket(self))
         _ = (
             receipts
             | "CollectReceipts" >> beam.combiners.ToList()
-            | "Publish" >> beam.ParDo(Publish(job))
+            | "Publish" >> beam.ParDo(Publish(self))
         )
 
 
@@ -58,9 +61,14 @@ class _Step(beam.DoFn):
         self.job = job
 
 
+class ListReads(_Step):
+    def process(self, _: bytes) -> Iterator[tuple[int, Read]]:
+        yield from enumerate(parse_reads(self.job.output.reads_file.read_bytes()))
+
+
 class ReadPieces(_Step):
-    def process(self, read: Read) -> Iterator[tuple[int, Piece]]:
-        job = self.job
+    def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[int, Piece]]:
+        job, read = self.job, next(iter(element[1]))
         schema = job.plan.input_schemas[read.role]
         batches = (batch for split in read.splits for batch in split.read(schema))
         for number, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
@@ -112,3 +120,7 @@ class Publish(_Step):
             reused_buckets=sum(receipt.reused for receipt in receipts),
         )
         job.output.publish(receipts, job.plan.output_schemas["scored"], summary)
+        # Until the work folder goes, a rerun is this same job, and finishes the load.
+        if job.bigquery:
+            job.bigquery.load(job.output.scored_parts, job.output.token)
+        job.output.clear_work()

@@ -17,8 +17,8 @@ from dien_batch.pipeline._buckets import (
 )
 from dien_batch.pipeline._shuffle import Piece
 from dien_batch.scoring._bundle import BundleManifest
+from dien_batch.scoring._devices import Device, Hardware
 from dien_batch.scoring._options import Options
-from dien_batch.scoring._session import Device
 from dien_batch.tables._schemas import with_types
 
 _ROLES = {"candidates", "histories", "users"}
@@ -41,13 +41,14 @@ class ScoreCandidates(beam.PTransform):
         *,
         options: Options | None = None,
         device: Device = "auto",
+        allow_tf32: bool = False,
         buckets: int = 64,
     ) -> None:
         super().__init__()
         if buckets < 1:
             raise DienError(f"buckets must be at least 1, not {buckets}.")
         folder = Location.parse(bundle)
-        self._model = SharedModel(folder, BundleManifest.read(folder), device)
+        self._model = SharedModel(folder, BundleManifest.read(folder), Hardware(device, allow_tf32))
         self._options, self._buckets = options or Options(), buckets
 
     def expand(self, tables: Mapping[str, beam.PCollection]) -> dict[str, beam.PCollection]:

@@ -1,15 +1,21 @@
 """A bundle: the ONNX graph and the vocabularies that go with it."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from dien_batch._config import Columns, Settings
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch.scoring._graph import OUTPUTS, Shape, input_shapes
+from dien_batch.scoring._probes import Probes
 from dien_batch.tables._encoders import Encoders
 from dien_batch.tables._fields import FieldSpec
 
+Precision = Literal["fp32", "fp16"]
+TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
+"""How far a probability may be from PyTorch's."""
 _GRAPH = "model.onnx"
+_PROBES = "probes.json"
 
 
 class Parity(Settings):
@@ -33,6 +39,7 @@ class BundleManifest(Manifest):
     context_fields: list[FieldSpec]
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
+    precision: Precision
     parity: Parity
 
     @property
@@ -45,6 +52,7 @@ class Bundle:
     manifest: BundleManifest
     graph: bytes
     encoders: Encoders
+    probes: Probes
 
     @classmethod
     def load(cls, folder: Location, manifest: BundleManifest | None = None) -> "Bundle":
@@ -58,18 +66,26 @@ class Bundle:
             manifest.profile_fields,
             manifest.context_fields,
         )
-        return cls(manifest, files[_GRAPH], encoders)
+        return cls(manifest, files[_GRAPH], encoders, Probes.from_json(files[_PROBES]))
 
 
-def write_bundle(folder: Location, graph: bytes, encoders: Encoders, parity: Parity) -> None:
+def write_bundle(
+    folder: Location,
+    graph: bytes,
+    encoders: Encoders,
+    probes: Probes,
+    precision: Precision,
+    parity: Parity,
+) -> None:
     BundleManifest.write(
         folder,
-        {_GRAPH: graph, **encoders.to_files()},
+        {_GRAPH: graph, _PROBES: probes.to_json(), **encoders.to_files()},
         columns=encoders.columns,
         max_history=encoders.max_history,
         profile_fields=[field.spec for field in encoders.profile],
         context_fields=[field.spec for field in encoders.context],
         inputs=input_shapes(encoders),
         outputs=OUTPUTS,
+        precision=precision,
         parity=parity,
     )

@@ -65,7 +65,7 @@ class _Understudy:
     """Stands in for the model in a rehearsal, so that the launcher needs no session."""
 
     encoders: Encoders
-    device: str = "none"
+    device: str = "cpu"
     max_cells: int = 65_536
 
     def compute(self, output: str, inputs: Mapping[str, Indices]) -> NDArray[np.float32]:

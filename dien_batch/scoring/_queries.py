@@ -1,6 +1,7 @@
 """Rows as the model sees them, and running the model over them in grids."""
 
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -75,15 +76,29 @@ def _group_keys(queries: Queries) -> Indices:
 def _run(
     model: Model, output: str, events: Indices, queries: Queries
 ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
-    for cells in pack_grids(_group_keys(queries), queries.lengths, model.max_cells):
-        lines = cells[:, 0]
-        inputs = {
-            "history": windows(events, queries.ends[lines], queries.lengths[lines]),
-            "lengths": queries.lengths[lines],
-            "candidates": queries.items[cells],
-        }
-        if model.encoders.profile:
-            inputs["profile"] = queries.profile[lines]
-        if model.encoders.context:
-            inputs["context"] = queries.context[cells]
-        yield cells, model.compute(output, inputs)
+    grids = pack_grids(_group_keys(queries), queries.lengths, model.max_cells)
+    calls = ((cells, _inputs(model, events, queries, cells)) for cells in grids)
+    if model.device == "cpu":
+        yield from ((cells, model.compute(output, inputs)) for cells, inputs in calls)
+        return
+    # The next grid is prepared while the GPU works on this one.
+    with ThreadPoolExecutor(1) as gpu:
+        started = ((cells, gpu.submit(model.compute, output, inputs)) for cells, inputs in calls)
+        running = next(started, None)
+        while running:
+            (cells, result), running = running, next(started, None)
+            yield cells, result.result()
+
+
+def _inputs(model: Model, events: Indices, queries: Queries, cells: Indices) -> dict[str, Indices]:
+    lines = cells[:, 0]
+    inputs = {
+        "history": windows(events, queries.ends[lines], queries.lengths[lines]),
+        "lengths": queries.lengths[lines],
+        "candidates": queries.items[cells],
+    }
+    if model.encoders.profile:
+        inputs["profile"] = queries.profile[lines]
+    if model.encoders.context:
+        inputs["context"] = queries.context[cells]
+    return inputs

@@ -8,8 +8,9 @@ import pyarrow as pa
 from dien_batch._storage import Location, PathLike
 from dien_batch.scoring._bundle import Bundle
 from dien_batch.scoring._cohort import Cohort
+from dien_batch.scoring._devices import Device, Hardware
+from dien_batch.scoring._onnx_model import OnnxModel
 from dien_batch.scoring._options import Options
-from dien_batch.scoring._session import Device, OnnxModel
 
 TableLike = Any
 """Whatever `pyarrow.table` takes: an Arrow table, or a pandas or Polars DataFrame."""
@@ -35,8 +36,10 @@ class Scores:
 class Scorer:
     """Scores with a bundle on ONNX Runtime. One scorer may serve many threads."""
 
-    def __init__(self, bundle: PathLike, *, device: Device = "auto") -> None:
-        self._model = OnnxModel(Bundle.load(Location.parse(bundle)), device)
+    def __init__(
+        self, bundle: PathLike, *, device: Device = "auto", allow_tf32: bool = False
+    ) -> None:
+        self._model = OnnxModel(Bundle.load(Location.parse(bundle)), Hardware(device, allow_tf32))
 
     @property
     def device(self) -> str:

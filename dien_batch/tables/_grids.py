@@ -8,6 +8,8 @@ from dien_batch.tables._vocabulary import Indices
 
 # Candidate counts within this ratio of each other share a grid, which bounds its padding.
 _WIDTH_RATIO = 1.2
+# The graph is vectorized over a grid's users, so a long list is cut into this many lines or more.
+_MIN_LINES = 8
 
 
 def pack_grids(groups: Indices, lengths: Indices, max_cells: int) -> Iterator[Indices]:
@@ -22,9 +24,7 @@ def pack_grids(groups: Indices, lengths: Indices, max_cells: int) -> Iterator[In
     """
     if len(groups) == 0:
         return
-    # A grid's line is a group, cut where it would not fit.
-    position = np.arange(len(groups)) - np.searchsorted(groups, groups)
-    firsts = np.flatnonzero(position % max_cells == 0)
+    firsts = _line_starts(groups, max(max_cells // _MIN_LINES, 1))
     counts = np.diff(firsts, append=len(groups))
 
     width_class = np.ceil(np.log(counts) / np.log(_WIDTH_RATIO))
@@ -34,3 +34,13 @@ def pack_grids(groups: Indices, lengths: Indices, max_cells: int) -> Iterator[In
         for start in range(0, len(like_width), users):
             lines = like_width[start : start + users, None]
             yield firsts[lines] + np.minimum(np.arange(counts[lines].max()), counts[lines] - 1)
+
+
+def _line_starts(groups: Indices, max_width: int) -> Indices:
+    """A grid's line is a group, or one of the equal parts of a group that is too wide."""
+    starts = np.flatnonzero(np.diff(groups, prepend=groups[0] - 1))
+    sizes = np.diff(starts, append=len(groups))
+    parts = -(-sizes // max_width)
+    group = np.repeat(np.arange(len(starts)), parts)
+    part = np.arange(len(group)) - (parts.cumsum() - parts)[group]
+    return starts[group] + part * sizes[group] // parts[group]

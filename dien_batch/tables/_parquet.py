@@ -27,7 +27,8 @@ class Split:
 
     file: Location
     partition: dict[str, str | None]
-    row_groups: range
+    row_groups: tuple[int, int]
+    """The first, and the one after the last."""
     first_row: int
     rows: int
     nbytes: int
@@ -41,7 +42,7 @@ class Split:
             indexes = _range_indexes(parquet)
             row = self.first_row
             # Some writers leave empty row groups that Arrow cannot decode.
-            groups = [i for i in self.row_groups if parquet.metadata.row_group(i).num_rows]
+            groups = [i for i in range(*self.row_groups) if parquet.metadata.row_group(i).num_rows]
             wanted = [name for name in stored.values() if name]
             for batch in parquet.iter_batches(batch_rows, groups, wanted, use_threads=False):
                 columns = []
@@ -127,7 +128,7 @@ class ParquetTable:
                 rows, nbytes = rows + group_rows, nbytes + group_bytes
                 last = stop == len(file.row_groups)
                 if rows and (last or rows + file.row_groups[stop][0] > max_rows):
-                    groups = range(start, stop)
+                    groups = start, stop
                     yield Split(file.location, file.partition, groups, first_row, rows, nbytes)
                     start, first_row, rows, nbytes = stop, first_row + rows, 0, 0
 

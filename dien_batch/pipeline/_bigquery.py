@@ -1,0 +1,96 @@
+"""Loading the published Parquet into BigQuery, with one load job that a retry does not repeat."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from typing import TYPE_CHECKING
+
+from dien_batch._errors import DienError
+from dien_batch._formats import checksum
+from dien_batch._storage import Location
+
+if TYPE_CHECKING:
+    from google.cloud import bigquery
+
+_NAME = re.compile(r"(?P<project>[\w.:-]+)[:.](?P<dataset>\w+)\.(?P<table>[\w -]+)")
+
+
+@dataclass(frozen=True)
+class BigQueryTable:
+    project: str
+    dataset: str
+    table: str
+    overwrite: bool
+
+    @classmethod
+    def parse(cls, name: str, output: Location, overwrite: bool) -> "BigQueryTable":
+        match = _NAME.fullmatch(name)
+        if match is None:
+            raise DienError(f"--bigquery-table {name!r} should look like project:dataset.table.")
+        if not output.origin.startswith("gs://"):
+            raise DienError("BigQuery loads from Cloud Storage. Give a gs:// folder as --output.")
+        return cls(match["project"], match["dataset"], match["table"], overwrite)
+
+    def __str__(self) -> str:
+        return f"{self.project}.{self.dataset}.{self.table}"
+
+    def check(self, resumed: bool) -> None:
+        """Before any work. A job that is resumed may have filled the table itself."""
+        with self._client() as client:
+            from google.api_core.exceptions import NotFound
+
+            client.get_dataset(f"{self.project}.{self.dataset}")
+            with suppress(NotFound):
+                if not (self.overwrite or resumed) and client.get_table(str(self)).num_rows:
+                    raise DienError(f"{self} already holds rows. Add --overwrite to replace them.")
+
+    def load(self, parts: str, token: str) -> None:
+        """Load the files that the wildcard URI `parts` matches. `token` names this result."""
+        with self._client() as client:
+            from google.api_core.exceptions import Conflict
+            from google.cloud import bigquery
+
+            config = bigquery.LoadJobConfig(
+                source_format="PARQUET",
+                write_disposition="WRITE_TRUNCATE" if self.overwrite else "WRITE_EMPTY",
+            )
+            config.parquet_options = bigquery.ParquetOptions.from_api_repr(
+                {"enableListInference": True}
+            )
+            location = client.get_dataset(f"{self.project}.{self.dataset}").location
+            # BigQuery runs an id only once. The next id is tried only if that job failed.
+            for attempt in count():
+                job_id = f"dien_batch_{token}_{checksum(f'{self} {parts}'.encode())[:16]}_{attempt}"
+                try:
+                    job = client.load_table_from_uri(
+                        parts, str(self), job_id=job_id, location=location, job_config=config
+                    )
+                except Conflict:
+                    job = client.get_job(job_id, location=location)
+                    if job.error_result:
+                        continue
+                job.result()
+                return
+
+    @contextmanager
+    def _client(self) -> Iterator["bigquery.Client"]:
+        try:
+            from google.api_core.exceptions import GoogleAPIError
+            from google.auth.credentials import AnonymousCredentials
+            from google.auth.exceptions import GoogleAuthError
+            from google.cloud import bigquery
+        except ImportError as error:
+            raise DienError("--bigquery-table needs the `gcp` extra. Install it.") from error
+        # The client sends its requests to an emulator, but would still look for credentials.
+        credentials = AnonymousCredentials() if os.environ.get("BIGQUERY_EMULATOR_HOST") else None
+        try:
+            with bigquery.Client(self.project, credentials) as client:
+                yield client
+        except (GoogleAPIError, GoogleAuthError) as error:
+            raise DienError(
+                f"Cannot load {self}: {' '.join(str(error).split())}. Fix that and run the same "
+                "command again; parts that are already scored are kept."
+            ) from error

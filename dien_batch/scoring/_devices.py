@@ -1,0 +1,94 @@
+"""ONNX Runtime sessions, on the device that was asked for and never silently on another."""
+
+import ctypes
+import logging
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import onnxruntime as ort
+
+from dien_batch._errors import DienError
+
+Device = Literal["auto", "cpu", "cuda"]
+_CUDA = "CUDAExecutionProvider"
+_FATAL_ONLY = 4
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What the user asked to score on."""
+
+    device: Device = "auto"
+    allow_tf32: bool = False
+    """TF32 keeps 10 bits of each factor, far too few to stay within 1e-5 of PyTorch."""
+
+    def __post_init__(self) -> None:
+        if self.device not in get_args(Device):
+            raise DienError(f"There is no device {self.device!r}. Choose auto, cpu or cuda.")
+
+    def open_sessions(self, graph: bytes) -> tuple[str, list[ort.InferenceSession]]:
+        """The device that was chosen, and one session for the CPU or for each visible GPU."""
+        gpus = 0 if self.device == "cpu" else gpu_count()
+        if gpus:
+            try:
+                return "cuda", [self._open_on_gpu(graph, gpu) for gpu in range(gpus)]
+            except DienError as error:
+                if self.device == "cuda":
+                    raise
+                _log.warning("Scoring on the CPU. %s", error)
+        elif self.device == "cuda":
+            raise DienError(
+                "No NVIDIA GPU is visible. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
+                "or use --device cpu."
+            )
+        elif self.device == "auto":
+            _log.info("Scoring on the CPU: no NVIDIA GPU is visible.")
+        return "cpu", [open_on_cpu(graph)]
+
+    def _open_on_gpu(self, graph: bytes, gpu: int) -> ort.InferenceSession:
+        fix = (
+            "It needs the `cuda` extra, NVIDIA driver 580 or newer, and a T4 or a later card. "
+            "Install them, or use --device cpu."
+        )
+        if _CUDA not in ort.get_available_providers():
+            raise DienError(f"This build of ONNX Runtime has no CUDA provider. {fix}")
+        with redirect_stdout(None):  # it prints a line for each library that it cannot find
+            ort.preload_dlls()
+        ort.set_default_logger_severity(_FATAL_ONLY)  # we report a failure ourselves, once
+        providers = [(_CUDA, {"device_id": gpu, "use_tf32": int(self.allow_tf32)})]
+        try:
+            session = ort.InferenceSession(graph, _options(), providers, enable_fallback=False)
+        except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
+            cause = " ".join(str(error).split())
+            raise DienError(f"ONNX Runtime could not start CUDA: {cause}. {fix}") from error
+        # Without its libraries, ONNX Runtime only logs and carries on with the CPU.
+        if session.get_providers()[0] != _CUDA:
+            raise DienError(f"ONNX Runtime could not load CUDA 13 and cuDNN 9. {fix}")
+        _log.info("Scoring on GPU %d.", gpu)
+        return session
+
+
+def open_on_cpu(graph: bytes) -> ort.InferenceSession:
+    return ort.InferenceSession(graph, _options(), providers=["CPUExecutionProvider"])
+
+
+def gpu_count() -> int:
+    """Ask the driver, since ONNX Runtime lists CUDA as available even without one."""
+    try:
+        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return 0
+    count = ctypes.c_int()
+    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
+    return 0 if failed else count.value
+
+
+def _options() -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    # The operators are too small to share out, so cores are used by one call on each.
+    options.intra_op_num_threads = 1
+    options.log_severity_level = _FATAL_ONLY
+    return options

@@ -1,0 +1,93 @@
+"""The load job's request, against a loopback server that keeps BigQuery's rule on job ids."""
+
+from fnmatch import fnmatchcase
+from types import SimpleNamespace
+
+import pytest
+
+from dien_batch.pipeline import _output
+
+from cloud import json_api, names
+from helpers import cli, refusal
+
+TABLE = "my-project:recs.scores"
+
+
+@pytest.fixture
+def bigquery(monkeypatch):
+    state = SimpleNamespace(jobs={}, rows=None, fail=False)
+
+    def answer(method, path, body):
+        if method == "POST":
+            name = body["jobReference"]["jobId"]
+            if name in state.jobs:
+                return 409, {"error": {"code": 409, "message": "Already Exists"}}
+            error = {"errorResult": {"reason": "invalid", "message": "bad schema"}}
+            state.jobs[name] = {
+                **body,
+                "status": {"state": "DONE", **(error if state.fail else {})},
+            }
+            state.rows = state.rows if state.fail else 1
+            return 200, state.jobs[name]
+        if "/jobs/" in path:
+            return 200, state.jobs[path.rpartition("/")[2]]
+        names = {"projectId": "my-project", "datasetId": "recs"}
+        if path.endswith("/projects/my-project/datasets/recs"):
+            return 200, {"datasetReference": names, "location": "EU"}
+        if path.endswith("/recs/tables/scores") and state.rows:
+            return 200, {"tableReference": {**names, "tableId": "scores"}, "numRows": state.rows}
+        return 404, {"error": {"code": 404, "message": "Not found"}}
+
+    with json_api(answer) as port:
+        monkeypatch.setenv("BIGQUERY_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+        yield state
+
+
+@pytest.mark.parametrize(("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE")])
+def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, many_buckets, overwrite, mode):
+    cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite)
+    [job] = bigquery.jobs.values()
+    load = job["configuration"]["load"]
+    [pattern] = load.pop("sourceUris")
+    assert load == {
+        "sourceFormat": "PARQUET",
+        "writeDisposition": mode,
+        "parquetOptions": {"enableListInference": True},
+        "destinationTable": {"projectId": "my-project", "datasetId": "recs", "tableId": "scores"},
+    }
+    assert job["jobReference"]["location"] == "EU"
+    assert pattern.count("*") == 1  # as many as BigQuery allows
+    folder = gcs_job["output"]
+    left_out = [name for name in names(folder) if not fnmatchcase(f"{folder}/{name}", pattern)]
+    assert left_out == ["_SUCCESS", "_summary.json"]
+
+
+def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
+    def die(_):
+        raise OSError("the worker died")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(_output.Output, "clear_work", die)
+        refusal("score", **gcs_job, bigquery_table=TABLE)
+    cli("score", **gcs_job, bigquery_table=TABLE)
+    assert len(bigquery.jobs) == 1
+    cli("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
+    assert len(bigquery.jobs) == 2
+
+
+def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery):
+    bigquery.fail = True
+    assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE)
+    bigquery.fail = False
+    assert "reused parts" in cli("score", **gcs_job, bigquery_table=TABLE).output
+    assert ["errorResult" in job["status"] for job in bigquery.jobs.values()] == [True, False]
+
+
+def test_faults_are_found_before_any_work(job, gcs_job, bigquery):
+    assert "gs://" in refusal("score", **job, bigquery_table=TABLE)
+    assert "project:dataset.table" in refusal("score", **gcs_job, bigquery_table="scores")
+    assert "Not found" in refusal("score", **gcs_job, bigquery_table="my-project:typo.scores")
+    bigquery.rows = 5
+    assert "--overwrite" in refusal("score", **gcs_job, bigquery_table=TABLE)
+    assert names(gcs_job["output"]) == []
+    assert bigquery.jobs == {}

@@ -1,0 +1,234 @@
+"""What Dataflow is asked to run, and what its workers get. A loopback server plays its API."""
+
+import json
+import re
+import runpy
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import distribution
+from pathlib import Path
+from types import SimpleNamespace
+
+import click
+import pytest
+from apache_beam.options.pipeline_options import PipelineOptions
+from apache_beam.portability.api import beam_runner_api_pb2
+from apache_beam.runners.portability.fn_api_runner import FnApiRunner
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from dien_batch.cli._scoring import score
+from dien_batch.pipeline import _reads
+from dien_batch.pipeline._worker_package import build_worker_wheel
+from dien_batch.scoring import _devices
+
+from cloud import json_api, names, read_remote, upload
+from helpers import ROOT, assert_same_scores, cli, flags, refusal, write
+
+IMAGE = "example.invalid/dien-worker:1"
+L4 = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver:latest"
+ONE_PROCESS = "no_use_multiple_sdk_containers"
+JOBS = ROOT / "beam_jobs"
+
+
+@pytest.fixture
+def dataflow(tmp_path):
+    state = SimpleNamespace(requests=[], staging=tmp_path / "staging", refuse=False)
+
+    def answer(method, path, body):
+        if state.refuse:
+            return 403, {"error": {"code": 403, "message": "The Dataflow API is not enabled"}}
+        if method == "POST":
+            assert path == "/v1b3/projects/my-project/locations/europe-west4/jobs"
+            state.requests.append(body)
+        return 200, {"id": "2024-job", "currentState": "JOB_STATE_DONE"}
+
+    with json_api(answer) as port:
+        state.flags = [
+            "--runner=DataflowRunner",
+            "--project=my-project",
+            "--region=europe-west4",
+            "--no_auth",
+            f"--dataflow_endpoint=http://localhost:{port}",
+            f"--temp_location={tmp_path}/temp",
+            f"--staging_location={state.staging}",
+        ]
+        yield state
+
+
+def submit(dataflow, job, *words, **values):
+    values = {**job, "device": None, **values}
+    output = cli("score", *dataflow.flags, "--no_wait_until_finish", *words, **values).output
+    assert "2024-job" in output
+    environment = dataflow.requests[-1]["environment"]
+    return environment, environment["workerPools"][0]
+
+
+def staged(dataflow, pattern):
+    [file] = dataflow.staging.rglob(pattern)
+    return file
+
+
+def run_staged_graph(dataflow):
+    """As the workers would, with nothing of the launcher's left."""
+    graph = beam_runner_api_pb2.Pipeline.FromString(staged(dataflow, "pipeline.pb").read_bytes())
+    for environment in graph.components.environments.values():
+        environment.urn, environment.payload = "beam:env:embedded_python:v1", b""
+        del environment.dependencies[:]
+    FnApiRunner().run_via_runner_api(graph, PipelineOptions([])).wait_until_finish()
+
+
+def wheel_requirements(dataflow):
+    with zipfile.ZipFile(staged(dataflow, "*.whl")) as wheel:
+        [name] = [name for name in wheel.namelist() if name.endswith("METADATA")]
+        return re.findall(r"Requires-Dist: ([\w-]+)==", wheel.read(name).decode())
+
+
+def test_gpu_fills_in_the_request(dataflow, gcs_job, monkeypatch):
+    monkeypatch.setattr(_devices, "gpu_count", lambda: 0)
+    environment, pool = submit(dataflow, gcs_job, f"--sdk_container_image={IMAGE}", gpu="nvidia-l4")
+    assert environment["serviceOptions"] == [L4]
+    assert ONE_PROCESS in environment["experiments"]
+    assert (pool["machineType"], pool["diskSizeGb"]) == ("g2-standard-8", 50)
+    assert [image["containerImage"] for image in pool["sdkHarnessContainerImages"]] == [IMAGE]
+    assert wheel_requirements(dataflow) == []
+    assert not list(dataflow.staging.rglob("pickled_main_session"))
+    with pytest.raises(Exception, match="No NVIDIA GPU"):
+        run_staged_graph(dataflow)  # a GPU job's worker never settles for the CPU
+
+
+def test_explicit_options_win(dataflow, gcs_job):
+    own = "worker_accelerator=type:nvidia-tesla-t4;count:2;install-nvidia-driver;use_nvidia_mps"
+    environment, pool = submit(
+        dataflow,
+        gcs_job,
+        f"--sdk_container_image={IMAGE}",
+        f"--dataflow_service_options={own}",
+        "--machine_type=custom-12-65536",
+        "--disk_size_gb=200",
+        gpu="nvidia-l4",
+    )
+    assert environment["serviceOptions"] == [own]
+    assert ONE_PROCESS not in environment["experiments"]
+    assert (pool["machineType"], pool["diskSizeGb"]) == ("custom-12-65536", 200)
+
+
+def test_a_cpu_job_needs_no_image_and_finishes_without_its_launcher(dataflow, gcs_job, clean):
+    environment, _ = submit(dataflow, gcs_job)
+    assert not environment.get("serviceOptions")
+    assert wheel_requirements(dataflow) == ["numpy", "pyarrow", "pydantic", "onnxruntime"]
+    assert "_SUCCESS" not in names(gcs_job["output"])
+    run_staged_graph(dataflow)
+    assert "_SUCCESS" in names(gcs_job["output"])
+    assert_same_scores(read_remote(gcs_job["output"]), clean)
+
+
+def test_the_graph_holds_neither_the_bundle_nor_the_files(
+    dataflow, gcs_job, shop, tmp_path, monkeypatch
+):
+    submit(dataflow, gcs_job)
+    size = staged(dataflow, "pipeline.pb").stat().st_size
+    assert size + len(json.dumps(dataflow.requests[0])) < 200_000
+
+    monkeypatch.setattr(_reads, "READ_ROWS", 1)
+    write(tmp_path / "many", **{f"{row}": shop["candidates"][row : row + 1] for row in range(40)})
+    dataflow.staging.rename(tmp_path / "earlier")
+    submit(dataflow, gcs_job, candidates=upload(tmp_path / "many", gcs_job["candidates"] + "-many"))
+    assert staged(dataflow, "pipeline.pb").stat().st_size < size + 300
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--gpu=nvidia-l4"], "--sdk_container_image"),
+        (["--gpu=nvidia-l5"], "Did you mean 'nvidia-l4'"),
+        (["--gpu=nvidia-l4:3"], "Choose 1, 2, 4, 8"),
+        (["--gpu=nvidia-tesla-v100"], "too old"),
+        (["--gpu=nvidia-l4", "--device=cpu"], "idle"),
+        (["--device=cuda"], "Add --gpu"),
+        (["--gpu=nvidia-l4", "IMAGE", "--machine_type=n1-standard-4"], "Use g2-standard-8"),
+        (
+            [
+                "IMAGE",
+                f"--dataflow_service_options={L4};use_nvidia_mps",
+                f"--experiments={ONE_PROCESS}",
+            ],
+            "several processes",
+        ),
+        (["--gpu=nvidia-l4", "--runner=DirectRunner"], "--device cuda"),
+        (["--streaming"], "batch job"),
+        (["--region="], "needs --region"),
+        (["--histories=events.parquet"], "on this machine"),
+    ],
+)
+def test_a_wrong_combination_is_refused_before_submission(dataflow, gcs_job, words, message):
+    words = [f"--sdk_container_image={IMAGE}" if word == "IMAGE" else word for word in words]
+    own = flags(**{**gcs_job, "device": None})
+    assert message in refusal("score", *dataflow.flags, *own, *words)
+    assert dataflow.requests == []
+    assert names(gcs_job["output"]) == []
+
+
+def test_the_services_refusal_and_a_job_that_did_not_publish_are_errors(dataflow, gcs_job):
+    assert "without publishing" in refusal("score", *dataflow.flags, **gcs_job)
+    dataflow.refuse = True
+    assert "API is not enabled" in refusal("score", *dataflow.flags, **gcs_job)
+
+
+def test_the_template_takes_its_parameters_and_writes_the_job(
+    dataflow, gcs_job, tmp_path, monkeypatch
+):
+    given = {**gcs_job, "top_k": 2, "overwrite": "true", "exclude_seen": "false", "users": ""}
+    given |= {"column": "score=p,rank=r", "template_location": tmp_path / "job.json"}
+    words = [f"--{name}={value}" for name, value in given.items()]
+    monkeypatch.setattr(sys, "argv", ["template.py", *dataflow.flags, *words])
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_path(str(JOBS / "template.py"), run_name="__main__")
+    assert dataflow.requests == []
+    assert "environment" in json.loads((tmp_path / "job.json").read_text())
+    run_staged_graph(dataflow)
+    table = read_remote(gcs_job["output"])
+    assert (table.column_names[-2:], max(table["r"].to_pylist())) == (["p", "r"], 2)
+
+
+def test_the_template_and_the_image_follow_the_code():
+    listed = {
+        each["name"] for each in json.loads((JOBS / "metadata.json").read_text())["parameters"]
+    }
+    options = [option.opts[0] for option in score.params if isinstance(option, click.Option)]
+    assert listed == {name[2:].replace("-", "_") for name in options} | {"sdk_container_image"}
+    beam = re.search(r"BEAM_VERSION=(\S+)", (JOBS / "Dockerfile").read_text())[1]
+    assert f"apache-beam=={beam}\n" in (ROOT / "constraints.txt").read_text()
+
+
+def installed_with(requirements):
+    """The distributions that installing these would bring."""
+    pending, seen = list(map(Requirement, requirements)), set()
+    while pending:
+        wanted = pending.pop()
+        for extra in {"", *wanted.extras}:
+            if (key := (canonicalize_name(wanted.name), extra)) not in seen:
+                seen.add(key)
+                needs = map(Requirement, distribution(wanted.name).requires or [])
+                pending += [n for n in needs if not n.marker or n.marker.evaluate({"extra": extra})]
+    return {name for name, _ in seen}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the worker image is Linux")
+def test_the_job_runs_with_only_the_worker_images_packages(job, clean, tmp_path):
+    lines = (JOBS / "worker-requirements.txt").read_text().splitlines()
+    packages = installed_with(line for line in lines if not line.startswith("#"))
+    assert not packages & {"torch", "onnx", "scikit-learn", "matplotlib"}
+    site = tmp_path / "site"
+    with zipfile.ZipFile(build_worker_wheel(tmp_path, with_requirements=False)) as wheel:
+        wheel.extractall(site)
+    for package in map(distribution, packages):
+        for top in {file.parts[0] for file in package.files} - {"..", "__pycache__"}:
+            if not (site / top).exists():
+                (site / top).symlink_to(Path(package.locate_file(top)))
+
+    command = [sys.executable, "-S", JOBS / "score.py", *flags(**job)]
+    result = subprocess.run(command, env={"PYTHONPATH": site}, cwd=tmp_path, capture_output=True)
+    assert result.returncode == 0, result.stderr.decode()
+    assert_same_scores(job["output"], clean)

@@ -1,0 +1,163 @@
+"""Choosing a device, and all that a GPU changes. A stand-in plays the GPU where there is none."""
+
+import json
+import shutil
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import onnxruntime
+import pyarrow.parquet as pq
+import pytest
+
+import dien_batch
+from dien_batch.scoring import _devices, _onnx_model, _queries
+
+from helpers import assert_same_scores, cli, context_columns, refusal, replace, summary
+
+needs_gpu = pytest.mark.skipif(not _devices.gpu_count(), reason="needs an NVIDIA GPU")
+CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
+
+
+@pytest.fixture
+def gpus(monkeypatch):
+    """Two pretended GPUs that compute on the CPU, with switches for their faults."""
+    state = SimpleNamespace(sessions=[], provider=CUDA, error=0, capacity=np.inf, on_run=None)
+    real = onnxruntime.InferenceSession
+
+    class Session:
+        def __init__(self, graph, options, providers, **_):
+            self.inner, self.calls = real(graph, options, [CPU]), 0
+            self.settings = None if providers == [CPU] else providers[0][1]
+            state.sessions.append(self)
+
+        def get_providers(self):
+            return [state.provider]
+
+        def run(self, outputs, inputs):
+            if self.calls and inputs["candidates"].size > state.capacity:
+                raise RuntimeError("BFCArena: Failed to allocate memory for requested buffer")
+            if self.calls and state.on_run:
+                state.on_run()
+            self.calls += 1
+            return [output + state.error for output in self.inner.run(outputs, inputs)]
+
+    monkeypatch.setattr(_devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
+    monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
+    monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
+    return state
+
+
+def test_without_a_gpu_cuda_is_refused_and_auto_says_cpu(job, monkeypatch):
+    monkeypatch.setattr(_devices, "gpu_count", lambda: 0)
+    assert "No NVIDIA GPU" in refusal("score", **{**job, "device": "cuda"})
+    assert not job["output"].exists()
+    assert "CPU: no NVIDIA GPU" in cli("score", **{**job, "device": "auto"}).output
+    assert summary(job["output"])["device"] == "cpu"
+
+
+@pytest.mark.skipif(_devices.gpu_count() > 0, reason="needs a machine without a GPU")
+def test_the_real_provider_without_its_libraries_gives_one_message(job, monkeypatch, capfd):
+    monkeypatch.setattr(_devices, "gpu_count", lambda: 1)
+    assert "`cuda` extra" in refusal("score", **{**job, "device": "cuda"})
+    output = cli("score", **{**job, "device": "auto"}).output
+    assert output.count("Scoring on the CPU.") == 1
+    assert "Failed to load" not in output
+    assert summary(job["output"])["device"] == "cpu"
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_silent_fallback_to_the_cpu_is_noticed(job, gpus):
+    gpus.provider = CPU
+    assert "could not load CUDA" in refusal("score", **{**job, "device": "cuda"})
+
+
+def test_workers_of_one_process_share_one_session(job, gpus, many_buckets):
+    cli("score", "--direct_num_workers=3", **job)
+    assert [session.settings for session in gpus.sessions] == [None]
+
+
+@pytest.mark.parametrize("tf32", [None, True])
+def test_each_gpu_gets_one_session_and_a_share(job, clean, gpus, many_buckets, tf32):
+    cli("score", "--direct_num_workers=3", **{**job, "device": "cuda"}, allow_tf32=tf32)
+    assert [session.settings for session in gpus.sessions] == [
+        {"device_id": gpu, "use_tf32": int(bool(tf32))} for gpu in (0, 1)
+    ]
+    assert min(session.calls for session in gpus.sessions) > 2
+    assert summary(job["output"])["device"] == "cuda"
+    assert_same_scores(job["output"], clean)
+
+
+def test_calls_are_halved_when_memory_runs_out(full_model, shop, gpus):
+    context = context_columns(len(shop["candidates"]), np.random.default_rng(0))
+    candidates = replace(shop["candidates"], **{k: [v] for k, v in context.items()})
+    tables = candidates, shop["events"], shop["users"], dien_batch.Options(explain=2)
+    expected = dien_batch.Scorer(full_model / "bundle").score(*tables).scored
+
+    gpus.capacity = 9  # less than one user's candidates
+    scorer = dien_batch.Scorer(full_model / "bundle", device="cuda")
+    assert_same_scores(scorer.score(*tables).scored, expected)
+    assert scorer._model.max_cells <= 9
+    gpus.capacity = 0
+    with pytest.raises(dien_batch.DienError, match="even one row"):
+        scorer.score(*tables)
+
+
+def test_the_next_grid_is_prepared_while_one_runs(bundle, shop, gpus, monkeypatch):
+    prepared, real, overlaps = [], _queries._inputs, []
+    second = threading.Event()
+
+    def prepare(*arguments):
+        prepared.append(1)
+        if len(prepared) == 2:
+            second.set()
+        return real(*arguments)
+
+    monkeypatch.setattr(_queries, "_inputs", prepare)
+    monkeypatch.setitem(_onnx_model._MAX_CELLS, "cuda", 100)
+    gpus.on_run = lambda: overlaps.append(second.wait(10))
+    dien_batch.Scorer(bundle, device="cuda").score(shop["candidates"], shop["events"])
+    assert len(overlaps) > 2
+    assert all(overlaps)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda", "auto"])
+@pytest.mark.parametrize("error", [3e-5, np.nan])
+def test_a_provider_that_computes_wrongly_fails_the_probe(job, gpus, device, error):
+    gpus.error = error
+    assert "probe rows differ" in refusal("score", **{**job, "device": device})
+    assert not list(job["output"].glob("*.parquet"))
+
+
+def test_tf32_is_probed_with_its_own_tolerance(job, gpus):
+    gpus.error = 1e-3
+    cli("score", **{**job, "device": "cuda"}, allow_tf32=True)
+    assert "probe rows differ" in refusal("score", **job, allow_tf32=True, overwrite=True)
+
+
+def test_an_fp16_bundle_records_its_error_and_scores(plain_model, job, clean, tmp_path):
+    half = tmp_path / "half"
+    assert (
+        "tolerance 1e-02"
+        in cli("export", plain_model / "run", output=half, precision="fp16").output
+    )
+    manifest = json.loads((half / "manifest.json").read_text())
+    assert manifest["precision"] == "fp16"
+    assert 1e-5 < manifest["parity"]["max_difference"] < manifest["parity"]["tolerance"]
+    cli("score", **{**job, "model": half})
+    assert pq.read_table(job["output"]).schema == clean.schema
+    assert_same_scores(job["output"], clean, manifest["parity"]["tolerance"])
+
+
+def test_changed_probes_count_as_damage(bundle, job, tmp_path):
+    copy = shutil.copytree(bundle, tmp_path / "bundle")
+    (copy / "probes.json").write_text("{}")
+    assert "probes.json does not match" in refusal("score", **{**job, "model": copy})
+
+
+@needs_gpu
+def test_on_a_gpu_the_job_equals_the_cpu(job, clean, many_buckets):
+    cli("score", **{**job, "device": "cuda"})
+    assert summary(job["output"])["device"] == "cuda"
+    assert_same_scores(job["output"], clean, 1e-5)
