@@ -117,8 +117,11 @@ class Location:
 
     def delete_folder(self) -> None:
         """Remove a folder and all that it holds, if it is there."""
-        with suppress(FileNotFoundError):
+        try:
             self.filesystem.delete_dir(self.path)
+        except OSError:  # not always a FileNotFoundError, on an object store
+            if self.exists():
+                raise
 
 
 @cache

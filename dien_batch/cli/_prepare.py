@@ -4,15 +4,7 @@ from pathlib import Path
 
 import click
 
-from dien_batch.cli._shared import Command, overwrite_option
-
-_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_output_option = click.option(
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write.",
-)
+from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tables_output_option
 
 
 @click.group()
@@ -21,9 +13,11 @@ def prepare() -> None:
 
 
 @prepare.command(cls=Command)
-@click.option("--reviews", required=True, type=_FILE, help="Such as reviews_Books_5.json.gz.")
-@click.option("--metadata", required=True, type=_FILE, help="Such as meta_Books.json.gz.")
-@_output_option
+@click.option(
+    "--reviews", required=True, type=EXISTING_FILE, help="Such as reviews_Books_5.json.gz."
+)
+@click.option("--metadata", required=True, type=EXISTING_FILE, help="Such as meta_Books.json.gz.")
+@tables_output_option
 @click.option(
     "--negatives",
     type=click.IntRange(min=1),
@@ -45,7 +39,7 @@ def amazon(
 
 @prepare.command(cls=Command)
 @click.argument("folder", type=click.Path(exists=True, file_okay=False, path_type=Path))
-@_output_option
+@tables_output_option
 @overwrite_option
 def movielens(folder: Path, output: Path, overwrite: bool) -> None:
     """An unpacked MovieLens data set. A rating of 4 or more is a positive."""

@@ -1,6 +1,7 @@
 """What all commands share: error reporting, logging and common flags."""
 
 import logging
+from pathlib import Path
 from typing import Any
 
 import click
@@ -41,6 +42,13 @@ def _column_pairs(
     return columns
 
 
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+tables_output_option = click.option(
+    "--output",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write.",
+)
 column_option = click.option(
     "--column",
     "columns",

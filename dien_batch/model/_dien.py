@@ -40,6 +40,7 @@ class DIEN(nn.Module):
     Args:
         item_codes: for each item field, [items, slots].
         item_sizes, profile_sizes, context_sizes: the rows in each field's embedding table.
+        profile_slots: for each profile field, if any of them is a list.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class DIEN(nn.Module):
         item_sizes: Sequence[int],
         profile_sizes: Sequence[int] = (),
         context_sizes: Sequence[int] = (),
+        profile_slots: Sequence[int] | None = None,
     ) -> None:
         super().__init__()
         self.config = config
@@ -57,7 +59,7 @@ class DIEN(nn.Module):
         state = config.state_size * len(item_sizes) if config.state_size and extractors else width
 
         self.items: nn.Module = ItemEmbedding(item_codes, item_sizes, config)
-        self.profile = FieldEmbedding(profile_sizes, config)
+        self.profile = FieldEmbedding(profile_sizes, config, profile_slots)
         self.context = FieldEmbedding(context_sizes, config)
         self.extractor = nn.Sequential(
             *(Extractor(state if i else width, state, config) for i in range(extractors))

@@ -38,9 +38,9 @@ def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
     floats += sum(
         table.numel() for table in (*model.profile.parameters(), *model.context.parameters())
     )
-    if dtype.itemsize * floats > _MAX_EMBEDDING_BYTES:
+    if (size := dtype.itemsize * floats) > _MAX_EMBEDDING_BYTES:
         raise DienError(
-            f"The embeddings take {dtype.itemsize * floats / 1e9:.1f} GB, and an ONNX file holds 2. "
+            f"The embeddings take {size / 1e9:.1f} GB, and an ONNX file holds 2. "
             "Train with a higher min_count, fewer items or a smaller embedding_size."
         )
     # Features are folded into one table, so that scoring looks up nothing but item ids.

@@ -261,8 +261,7 @@ def _grow(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -> list
     before, now = (
         [
             f"{field.spec.name.casefold()} ({field.spec.kind})"
-            for field in side
-            if field.spec.kind != "id" or group == "user"
+            for field in side[group == "item" :]  # the item id may have a new name
         ]
         for side in (earlier, fields)
     )

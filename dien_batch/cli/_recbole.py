@@ -1,0 +1,75 @@
+"""`recbole`: train there, and bring checkpoints and data here."""
+
+from pathlib import Path
+
+import click
+
+from dien_batch._errors import DienError
+from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tables_output_option
+
+_dataset_option = click.option(
+    "--dataset",
+    required=True,
+    metavar="NAME",
+    help="A data set under RecBole's data_path, or the folder of its atomic files.",
+)
+_config_option = click.option(
+    "--config", type=EXISTING_FILE, metavar="FILE.yaml", help="RecBole's settings."
+)
+_run_option = click.option("--output", required=True, metavar="RUN", help="The folder to write.")
+
+
+@click.group()
+def recbole() -> None:
+    """Train in RecBole, or take its checkpoints and data sets."""
+
+
+@recbole.command(cls=Command)
+@_dataset_option
+@_config_option
+@click.option("--epochs", type=click.IntRange(min=1), help="At most; training may stop sooner.")
+@_run_option
+@overwrite_option
+def train(
+    dataset: str, config: Path | None, epochs: int | None, output: str, overwrite: bool
+) -> None:
+    """Train our network with RecBole's trainer."""
+    from dien_batch.datasets._atomic import AtomicDataset
+    from dien_batch.plugins.recbole._train import train_in_recbole
+
+    changes = {"epochs": epochs} if epochs else {}
+    metrics = train_in_recbole(AtomicDataset.find(dataset, config), output, changes, overwrite)
+    for name, value in metrics.items():
+        click.echo(f"  test {name:<16}{value:.4f}")
+    click.echo(f"Wrote the run to {output}.")
+
+
+@recbole.command("import", cls=Command)
+@click.argument("checkpoint", type=EXISTING_FILE, metavar="FILE.pth")
+@click.option("--trust-pickle", is_flag=True, help="Accept that the file can run code.")
+@_run_option
+@overwrite_option
+def import_(checkpoint: Path, trust_pickle: bool, output: str, overwrite: bool) -> None:
+    """Turn a checkpoint of RecBole's own DIEN into a run."""
+    if not trust_pickle:
+        raise DienError(
+            f"{checkpoint} is a pickle, and opening it can run any code on this machine. "
+            "If you made it, or trust whoever did, add --trust-pickle."
+        )
+    from dien_batch.plugins.recbole._import import import_checkpoint
+
+    import_checkpoint(checkpoint, output, overwrite)
+    click.echo(f"Wrote the run to {output}.")
+
+
+@recbole.command(cls=Command)
+@_dataset_option
+@_config_option
+@tables_output_option
+@overwrite_option
+def convert(dataset: str, config: Path | None, output: Path, overwrite: bool) -> None:
+    """Turn atomic files into events, items and users in Parquet."""
+    from dien_batch.datasets._atomic import AtomicDataset
+    from dien_batch.datasets._folder import write_tables
+
+    write_tables(AtomicDataset.find(dataset, config).tables, output, overwrite)

@@ -1,0 +1,145 @@
+"""Turning a checkpoint of RecBole's own DIEN into a run that computes the same scores."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from recbole.data.interaction import Interaction
+from recbole.utils import FeatureType
+from torch import Tensor, nn
+
+from dien_batch._config import ModelConfig
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.plugins.recbole._features import (
+    Embedded,
+    assemble_run,
+    evolution_named,
+    read_features,
+)
+from dien_batch.plugins.recbole._model import DIEN
+from dien_batch.plugins.recbole._weights import translate_weights
+from dien_batch.scoring._bundle import TOLERANCES
+from dien_batch.scoring._probes import largest_difference
+from dien_batch.training._run import Run, RunManifest
+
+# The order in which RecBole joins an item's or a user's vectors.
+_TYPES = [FeatureType.TOKEN, FeatureType.TOKEN_SEQ, FeatureType.FLOAT, FeatureType.FLOAT_SEQ]
+_COMPARED_ROWS = 256
+_log = logging.getLogger(__name__)
+
+
+@torch.no_grad()
+def import_checkpoint(file: Path, output: PathLike, overwrite: bool) -> None:
+    """It unpickles `file`, which can run any code."""
+    folder = Location.parse(output)
+    RunManifest.check_destination(folder, overwrite)
+    # Importing RecBole's models turns anomaly detection on for the whole process.
+    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()), torch.random.fork_rng():
+        settings, theirs = _load(file)
+    sizes = settings["mlp_hidden_size"]
+    config = ModelConfig().updated(
+        {
+            "embedding_size": settings["embedding_size"],
+            "max_history": settings["MAX_ITEM_LIST_LENGTH"],
+            "evolution": evolution_named(settings["gru_type"]),
+            "attention": "mlp",
+            "attention_sizes": sizes,
+            "state_bias": True,
+            "auxiliary": "off",
+            "head_sizes": sizes,
+        },
+        f"the settings of {file} (max_history is MAX_ITEM_LIST_LENGTH)",
+    )
+    items, users = (list(_embedded(theirs.embedding_layer, side)) for side in ("item", "user"))
+    run = assemble_run(settings, config, items, users, translate_weights(theirs))
+
+    difference = _compare(theirs, run, users)
+    if difference > TOLERANCES["fp32"]:
+        raise DienError(
+            f"The imported model differs from RecBole's by {difference:.1e}, so no run was "
+            "written. Was RecBole's code changed, or did training diverge?"
+        )
+    _log.info("Largest difference from RecBole: %.1e over %d rows.", difference, _COMPARED_ROWS)
+    run.save(folder)
+
+
+def _load(file: Path) -> tuple[Any, Any]:
+    """RecBole's config, and its model on the CPU."""
+    from recbole.model.sequential_recommender.dien import DIEN as RecBoleDIEN
+
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=False)
+        settings, model_class = checkpoint["config"], checkpoint["config"].model_class
+    except Exception as error:  # a pickle can fail in any way
+        raise DienError(
+            f"{file} is not a whole RecBole checkpoint ({type(error).__name__}: {error}). Give the "
+            ".pth file that RecBole's trainer saved."
+        ) from error
+    if model_class is DIEN:
+        raise DienError(f"{file} is from dien-batch's plugin. Load it, and call its `save_run`.")
+    if model_class is not RecBoleDIEN:
+        name = f"{model_class.__module__}.{model_class.__name__}"
+        raise DienError(f"{file} holds the model {name}. Only RecBole's own DIEN can be imported.")
+    evolution_named(settings["gru_type"])
+    settings["device"] = torch.device("cpu")
+    model = RecBoleDIEN(settings, checkpoint["other_parameter"]["embedding_layer"].dataset)
+    model.load_state_dict(checkpoint["state_dict"])
+    return settings, model.eval()
+
+
+def _embedded(layer: Any, side: str) -> Iterator[Embedded]:
+    """RecBole's own layer works out the vectors, so that every kind of feature comes out exact."""
+    features = sorted(read_features(layer.dataset, side), key=lambda each: _TYPES.index(each.type))
+    ids, nobody = torch.arange(len(features[0].tokens)), torch.zeros(1, dtype=torch.int64)
+    chunks = []
+    for chunk in ids.split(65_536):
+        parts = layer(nobody, chunk[None]) if side == "item" else layer(chunk, nobody[None])
+        joined = torch.cat([part[side] for part in parts if part[side] is not None], dim=-2)
+        chunks.append(joined.reshape(len(chunk), len(features), -1))
+
+    tables: list[Tensor | None] = [
+        *layer.token_embedding_table[side].embedding.weight.split(layer.token_field_dims[side])
+    ]
+    if layer.pooling_mode == "mean":
+        # The mean of an empty list is zero there, and row 0 here.
+        lists = layer.token_seq_embedding_table[side].parameters()
+        tables += [nn.functional.pad(table[1:], (0, 0, 1, 0)) for table in lists]
+    tables += [None] * (len(features) - len(tables))
+
+    for feature, vectors, table in zip(features, torch.cat(chunks).unbind(1), tables, strict=True):
+        if layer.pooling_mode == "max" and feature.type in _TYPES[1::2]:
+            # The maximum of an empty list is about -1e9 there, which drowns all precision.
+            empty = vectors.amax(dim=1) < -1e8
+            if empty[1:].any():
+                raise DienError(
+                    f"Feature {feature.name!r} has empty lists, which pooling_mode 'max' turns "
+                    "into -1e9. That cannot be carried over; retrain with 'mean' or 'sum'."
+                )
+            vectors = vectors.masked_fill(empty[:, None], 0)
+        yield Embedded(feature, vectors, table)
+
+
+def _compare(theirs: Any, run: Run, user_features: Sequence[Embedded]) -> float:
+    random, steps = torch.Generator().manual_seed(0), run.config.model.max_history
+
+    def draw(above: int, *shape: int) -> Tensor:
+        return torch.randint(1, above, (_COMPARED_ROWS, *shape), generator=random)
+
+    users, lengths = draw(len(user_features[0].vectors)), draw(steps + 1)
+    history, items = draw(theirs.n_items, steps), draw(theirs.n_items)
+    columns = {
+        theirs.USER_ID: users,
+        theirs.ITEM_SEQ: history,
+        theirs.NEG_ITEM_SEQ: history,
+        theirs.ITEM_SEQ_LEN: lengths,
+        theirs.ITEM_ID: items,
+    }
+    profile = [
+        users if field.spec.kind == "id" else embedded.feature.values[users]
+        for field, embedded in zip(run.encoders.profile, user_features, strict=True)
+    ]
+    ours = run.model(history, lengths, items[:, None], torch.stack(profile, dim=1))[0]
+    return largest_difference(ours[:, 0].numpy(), theirs.predict(Interaction(columns)).numpy())

@@ -1,0 +1,178 @@
+"""Our network behind RecBole's model interface."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from recbole.data.dataset import Dataset
+from recbole.data.interaction import Interaction
+from recbole.model.abstract_recommender import SequentialRecommender
+from recbole.utils import FeatureType, InputType
+from torch import Tensor, nn
+
+from dien_batch._config import PRESETS, Features, ModelConfig
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.model._dien import DIEN as Network
+from dien_batch.model._embedding import FieldEmbedding
+from dien_batch.plugins.recbole._features import (
+    Embedded,
+    Feature,
+    assemble_run,
+    evolution_named,
+    read_features,
+)
+from dien_batch.tables._fields import Field
+from dien_batch.tables._grids import pack_grids
+from dien_batch.training._loss import batch_loss
+from dien_batch.training._run import RunManifest
+from dien_batch.training._sampling import Group
+
+_MAX_CELLS = {"cpu": 2048, "cuda": 131_072}
+
+
+class DIEN(SequentialRecommender):
+    """Takes the place of RecBole's DIEN, and its name, so RecBole gives it the same defaults.
+
+    It reads `embedding_size`, `mlp_hidden_size`, `dropout_prob`, `gru_type` and `alpha`. The key
+    `dien_batch` may hold any of our own [model] settings.
+    """
+
+    input_type = InputType.POINTWISE
+
+    def __init__(self, config: Any, dataset: Dataset) -> None:
+        super().__init__(config, dataset)
+        self._settings = config
+        self._items, self._users = read_features(dataset, "item"), read_features(dataset, "user")
+        item_codes, item_sizes = _encode(self._items)
+        user_codes, user_sizes = _encode(self._users)
+        self.register_buffer("_profiles", torch.cat(user_codes, dim=1), persistent=False)
+        self._network = Network(
+            _model_config(config),
+            item_codes,
+            item_sizes,
+            user_sizes,
+            profile_slots=[codes.shape[1] for codes in user_codes],
+        )
+        for module in self._network.modules():
+            if isinstance(module, nn.Embedding):
+                module.sparse = False  # RecBole has one optimizer, for dense gradients
+
+    def calculate_loss(self, interaction: Interaction) -> Tensor:
+        # RecBole repeats the batch once for each negative. The copies share one history here.
+        sampling = self._settings["train_neg_sample_args"]
+        copies = 1 if sampling["distribution"] == "none" else 1 + sampling["sample_num"]
+        rows = torch.arange(len(interaction), device=self._profiles.device)
+        if not self._is_repeated(interaction, copies):
+            copies = 1
+        cells = rows.view(copies, -1).T
+        inputs = self._inputs(interaction, cells[:, 0], interaction[self.ITEM_ID][cells])
+        labels = interaction[self._settings["LABEL_FIELD"]][cells].float()
+        decoys = interaction[self._settings["NEG_PREFIX"] + self.ITEM_SEQ][cells[:, 0]]
+        group = Group(inputs, labels, decoys[:, : inputs["history"].shape[1]])
+        return batch_loss(self._network, [group], self._settings["alpha"])
+
+    def predict(self, interaction: Interaction) -> Tensor:
+        """[rows] probabilities. Neighbouring rows with one history share its extractor."""
+        keys = self._history_keys(interaction)
+        groups = torch.unique_consecutive(keys, dim=0, return_inverse=True)[1].cpu().numpy()
+        lengths = interaction[self.ITEM_SEQ_LEN].cpu().numpy()
+        scores = torch.empty(len(keys), device=keys.device)
+        for grid in pack_grids(groups, lengths, self._max_cells):
+            cells = torch.from_numpy(grid).to(keys.device)
+            inputs = self._inputs(interaction, cells[:, 0], interaction[self.ITEM_ID][cells])
+            scores[cells] = self._network(**inputs)[0]
+        return scores
+
+    def full_sort_predict(self, interaction: Interaction) -> Tensor:
+        """[rows, items] probabilities, with each row's extractor run once."""
+        items = torch.arange(self.n_items, device=self._profiles.device)
+        order = interaction[self.ITEM_SEQ_LEN].argsort()
+        scores = torch.empty(len(order), self.n_items, device=items.device)
+        for rows in order.split(max(self._max_cells // self.n_items, 1)):
+            inputs = self._inputs(interaction, rows, items.expand(len(rows), -1))
+            scores[rows] = self._network(**inputs)[0]
+        return scores
+
+    @torch.no_grad()
+    def save_run(self, output: PathLike, *, overwrite: bool = False) -> None:
+        """Store the present weights as a run, which `dien-batch export` takes."""
+        folder, network, was_training = Location.parse(output), self._network, self.training
+        RunManifest.check_destination(folder, overwrite)
+        self.eval()
+        items = _embedded(self._items, network.items.fields, network.items.codes)
+        users = _embedded(self._users, network.profile, self._profiles)
+        self.train(was_training)
+        assemble_run(self._settings, network.config, items, users, network.state_dict()).save(
+            folder
+        )
+
+    @property
+    def _max_cells(self) -> int:
+        return _MAX_CELLS["cuda" if self._profiles.is_cuda else "cpu"]
+
+    def _history_keys(self, interaction: Interaction) -> Tensor:
+        return torch.column_stack(
+            [interaction[name] for name in (self.USER_ID, self.ITEM_SEQ_LEN, self.ITEM_SEQ)]
+        )
+
+    def _is_repeated(self, interaction: Interaction, copies: int) -> bool:
+        keys = self._history_keys(interaction)
+        return torch.equal(keys, keys[: len(keys) // copies].repeat(copies, 1))
+
+    def _inputs(
+        self, interaction: Interaction, rows: Tensor, candidates: Tensor
+    ) -> dict[str, Tensor]:
+        lengths = interaction[self.ITEM_SEQ_LEN][rows]
+        return {
+            "history": interaction[self.ITEM_SEQ][rows, : max(int(lengths.max()), 1)],
+            "lengths": lengths,
+            "candidates": candidates,
+            "profile": self._profiles[interaction[self.USER_ID][rows]],
+        }
+
+
+def _model_config(config: Any) -> ModelConfig:
+    if config["pooling_mode"] != "mean":
+        raise DienError(f"pooling_mode {config['pooling_mode']!r} is not supported. Use 'mean'.")
+    theirs = {
+        "embedding_size": config["embedding_size"],
+        "state_size": None,
+        "max_history": config["MAX_ITEM_LIST_LENGTH"],
+        "evolution": evolution_named(config["gru_type"]),
+        "head_sizes": config["mlp_hidden_size"],
+        "dropout": config["dropout_prob"],
+    }
+    model = PRESETS["default"].model.updated(theirs, "RecBole's config")
+    return model.updated(config["dien_batch"] or {}, "dien_batch of RecBole's config")
+
+
+def _encode(features: Sequence[Feature]) -> tuple[list[Tensor], list[int]]:
+    """For each feature, every id's codes [ids, slots], and the size of its embedding table."""
+    codes, sizes = [], []
+    for feature in features:
+        if feature.type == FeatureType.FLOAT_SEQ:
+            raise DienError(
+                f"Feature {feature.name!r} is a float_seq, which is not supported. "
+                "Take it out of numerical_features."
+            )
+        if feature.type == FeatureType.FLOAT:
+            # RecBole pairs a value with 1, or 1 with its bucket. Row 0 is nobody's.
+            numbers = pa.chunked_array([np.append(np.nan, feature.values[1:].prod(dim=1))])
+            field = Field.fit(
+                feature.name, "number", numbers, np.ones(len(numbers), int), Features()
+            )
+            codes.append(torch.from_numpy(field.encode(numbers)))
+            sizes.append(field.size)
+        else:
+            codes.append(feature.values.view(len(feature.values), -1))
+            sizes.append(len(feature.tokens))
+    return codes, sizes
+
+
+def _embedded(features: Sequence[Feature], fields: FieldEmbedding, codes: Tensor) -> list[Embedded]:
+    vectors = fields(codes).cpu().chunk(len(features), dim=1)
+    tables = (table.cpu() for table in fields.tables.parameters())
+    return list(map(Embedded, features, vectors, tables))

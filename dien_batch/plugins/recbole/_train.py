@@ -1,0 +1,78 @@
+"""Training our network with RecBole's own data pipeline, trainer and evaluator."""
+
+import logging
+import sys
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import chdir, contextmanager
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from recbole.config import Config
+from recbole.data import create_dataset, data_preparation
+from recbole.trainer import Trainer
+from recbole.utils import init_seed
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.datasets._atomic import AtomicDataset
+from dien_batch.plugins.recbole._model import DIEN
+from dien_batch.training._run import RunManifest
+
+_log = logging.getLogger(__name__)
+
+
+def train_in_recbole(
+    source: AtomicDataset, output: PathLike, changes: Mapping[str, Any], overwrite: bool
+) -> dict[str, float]:
+    """Store the best epoch as a run, and return RecBole's metrics on its test split."""
+    folder = Location.parse(output)
+    RunManifest.check_destination(folder, overwrite)
+    with _recbole_errors():
+        config = _config(source, changes)
+        init_seed(config["seed"], config["reproducibility"])
+        training, validation, test = data_preparation(config, create_dataset(config))
+    init_seed(config["seed"], config["reproducibility"])
+    model = DIEN(config, training.dataset).to(config["device"])
+
+    def report(epoch: int, score: float) -> None:
+        _log.info("Epoch %d: validation %s %.4f", epoch + 1, config["valid_metric"], score)
+
+    # RecBole writes its checkpoints and TensorBoard logs into the working directory.
+    with tempfile.TemporaryDirectory(prefix="dien-batch-") as work, chdir(work), _recbole_errors():
+        trainer = Trainer(config, model)
+        try:
+            trainer.fit(
+                training, validation, show_progress=config["show_progress"], callback_fn=report
+            )
+        finally:
+            trainer.tensorboard.close()
+        if not Path(trainer.saved_model_file).exists():
+            raise DienError("RecBole kept no epoch. Raise epochs, or lower eval_step.")
+        trainer.resume_checkpoint(trainer.saved_model_file)
+        model.save_run(str(folder), overwrite=overwrite)
+        return dict(trainer.evaluate(test, load_best_model=False) or {})
+
+
+def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
+    values = {"show_progress": sys.stderr.isatty(), **source.settings, **changes}
+    if "checkpoint_dir" in values:
+        values["checkpoint_dir"] = str(Path(values["checkpoint_dir"]).resolve())
+    with mock.patch.object(sys, "argv", sys.argv[:1]):  # it would read our flags as its own
+        config = Config(model=DIEN, dataset=source.name, config_dict=values)
+    config["data_path"] = str(source.folder)
+    return config
+
+
+@contextmanager
+def _recbole_errors() -> Iterator[None]:
+    """RecBole reports bad settings and files as plain exceptions."""
+    try:
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):
+            yield
+    except (ValueError, KeyError, TypeError, NotImplementedError, AssertionError) as error:
+        raise DienError(
+            f"RecBole stopped with {type(error).__name__}: {error}. Check its config and files."
+        ) from error

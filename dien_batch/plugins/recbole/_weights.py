@@ -1,0 +1,76 @@
+"""The weights of RecBole's DIEN under our names. Each step is an identity, not an approximation."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dien_batch.model._head import Dice
+
+Weights = dict[str, Tensor]
+
+
+def translate_weights(model: Any) -> Weights:
+    """All but the embeddings. The auxiliary network takes no part in a score."""
+    evolving = model.interest_evolution
+    weights = _under("extractor.0.gru", model.interset_extractor.gru.state_dict())  # sic
+    if evolving.gru == "GRU":
+        weights |= _under("extractor.1.gru", evolving.dynamic_rnn.state_dict())
+    else:
+        weights |= _under("evolution", _evolution(evolving))
+    weights |= _under("attention", _attention(evolving.attention_layer))
+    return weights | _under("head", _head(model.dnn_mlp_layers, model.dnn_predict_layer))
+
+
+def _evolution(evolving: Any) -> Weights:
+    input_weight, state_weight, input_bias, state_bias = evolving.dynamic_rnn.parameters()
+    bias_r, bias_u, bias_c = state_bias.chunk(3)
+    size = len(bias_c)
+    bias = input_bias + torch.cat([bias_r, bias_u, torch.zeros(size)])
+    # AIGRU is PyTorch's GRU, whose u keeps the state where ours replaces it: 1 - s(x) = s(-x).
+    sign = torch.ones(3 * size)
+    if evolving.gru == "AIGRU":
+        sign[size : 2 * size] = -1
+    return {
+        "from_input.weight": sign[:, None] * input_weight,
+        "from_input.bias": sign * bias,
+        "from_state.weight": sign[:, None] * state_weight,
+        "state_bias": bias_c,
+    }
+
+
+def _attention(layer: Any) -> Weights:
+    first, *hidden = _of_type(layer.att_mlp_layers, nn.Linear)
+    width = first.in_features // 4
+    # Its query is the target itself, and it divides by the root of the width before the softmax.
+    weights = {
+        "query.weight": torch.eye(width),
+        "query.bias": torch.zeros(width),
+        "query_activation.weight": torch.ones(width),
+        **_under("first", first.state_dict()),
+    }
+    last = {name: tensor / width**0.5 for name, tensor in layer.dense.state_dict().items()}
+    for number, linear in enumerate([*(each.state_dict() for each in hidden), last]):
+        weights |= _under(f"rest.{2 * number + 1}", linear)
+    return weights
+
+
+def _head(layers: nn.Module, output: nn.Module) -> Weights:
+    weights = _under("output", output.state_dict())
+    pairs = zip(_of_type(layers, nn.Linear), _of_type(layers, nn.BatchNorm1d), strict=True)
+    for number, (linear, norm) in enumerate(pairs):
+        weights |= _under(
+            f"layers.{2 * number}", nn.utils.fuse_linear_bn_eval(linear, norm).state_dict()
+        )
+        # Its Dice has no statistics and never trains alpha, which is ours as it starts.
+        weights |= _under(f"layers.{2 * number + 1}", Dice(linear.out_features).state_dict())
+    return weights
+
+
+def _of_type(module: nn.Module, kind: type) -> list[Any]:
+    return [each for each in module.modules() if isinstance(each, kind)]
+
+
+def _under(prefix: str, weights: Mapping[str, Tensor]) -> Weights:
+    return {f"{prefix}.{name}": tensor for name, tensor in weights.items()}

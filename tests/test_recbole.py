@@ -1,0 +1,244 @@
+"""The plugin against the real RecBole, on the first users of its ml-100k."""
+
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import recbole
+import torch
+import yaml
+from recbole.config import Config
+from recbole.data import create_dataset, data_preparation
+from recbole.trainer import Trainer
+from recbole.utils import init_seed
+
+import dien_batch
+from dien_batch.model._dien import DIEN as Network
+from dien_batch.plugins.recbole import DIEN
+
+from helpers import cli, refusal, scores_by_row, write
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+ML_100K = Path(recbole.__file__).parent / "dataset_example" / "ml-100k"
+SMALL = {
+    "epochs": 1,
+    "embedding_size": 4,
+    "mlp_hidden_size": [12, 8],
+    "MAX_ITEM_LIST_LENGTH": 10,
+    "train_batch_size": 256,
+    "learning_rate": 0.02,
+    "eval_args": {"split": {"LS": "valid_and_test"}, "order": "TO", "mode": "uni5"},
+    "gpu_id": "",
+    "show_progress": False,
+    "load_col": {
+        "inter": ["user_id", "item_id", "timestamp"],
+        "user": ["user_id", "gender", "occupation"],
+        "item": ["item_id", "release_year", "class"],
+    },
+}
+EVERY_KIND = {
+    "load_col": {
+        "inter": ["user_id", "item_id", "timestamp"],
+        "user": ["user_id", "age", "zip_code", "occupation"],
+        "item": ["item_id", "movie_title", "release_year", "class"],
+    },
+    "numerical_features": ["age"],
+    "normalize_field": ["age"],
+}
+
+
+@pytest.fixture(autouse=True)
+def recbole_sandbox(tmp_path, monkeypatch):
+    """RecBole reads the command line, writes where it stands and changes the whole process."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "argv", ["pytest"])
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    yield
+    torch.autograd.set_detect_anomaly(False)
+
+
+@pytest.fixture(scope="module")
+def films(tmp_path_factory):
+    """Age becomes a number, a user's zip code a list, and one film has no year and no genre."""
+    folder = tmp_path_factory.mktemp("atomic") / "films"
+    folder.mkdir()
+    header, *events = (ML_100K / "ml-100k.inter").read_text().splitlines()
+    # Seconds since the log began, which float32 holds exactly enough for RecBole to sort them.
+    rows = [line.split("\t") for line in events]
+    rows = [[*row[:3], str(int(row[3]) - 884_000_000)] for row in rows if int(row[0]) <= 25]
+    (folder / "films.inter").write_text("\n".join([header, *map("\t".join, rows)]) + "\n")
+    users = (ML_100K / "ml-100k.user").read_text()
+    users = users.replace("age:token", "age:float").replace("zip_code:token", "zip_code:token_seq")
+    (folder / "films.user").write_text(users)
+    items = (ML_100K / "ml-100k.item").read_text()
+    (folder / "films.item").write_text(
+        items.replace("1995\tAnimation Children's Comedy\n", "\t\n", 1)
+    )
+    cli("recbole", "convert", dataset=folder, output=folder / "tables")
+    return folder
+
+
+def train(model, dataset, **settings):
+    settings = {**SMALL, "data_path": str(dataset.parent), **settings}
+    config = Config(model=model, dataset=dataset.name, config_dict=settings)
+    init_seed(0, True)
+    training, validation, test = data_preparation(config, create_dataset(config))
+    trainer = Trainer(config, config.model_class(config, training.dataset))
+    torch.autograd.set_detect_anomaly(False)
+    trainer.fit(training, validation, verbose=False)
+    metrics = trainer.evaluate(test)
+    return SimpleNamespace(
+        model=trainer.model, file=trainer.saved_model_file, test=test, metrics=metrics
+    )
+
+
+def assert_the_job_matches_predict(trained, run, tables, folder):
+    """From the converted tables, with each user's last event held out as RecBole holds it out."""
+    dataset, model = trained.test.dataset, trained.model.eval()
+    rows = dataset.inter_feat.repeat_interleave(8)
+    rows["item_id"] = torch.from_numpy(
+        np.random.default_rng(0).integers(1, model.n_items, len(rows))
+    )
+    rows["item_id"][0] = dataset.token2id("item_id", "1")
+    with torch.no_grad():
+        expected = model.predict(rows).numpy()
+    assert np.ptp(expected) > 0.2
+
+    events = pq.read_table(tables / "events.parquet").to_pandas().sort_values(["timestamp", "line"])
+    earlier = events.drop(events.groupby("user_id").tail(1).index)
+    candidates = {name: dataset.id2token(name, rows[name]) for name in ("user_id", "item_id")}
+    paths = write(
+        folder, histories=pa.table(earlier), candidates={**candidates, "row": range(len(rows))}
+    )
+    cli("export", run, output=folder / "bundle")
+    cli(
+        "score",
+        **paths,
+        model=folder / "bundle",
+        users=tables / "users.parquet",
+        column="tiebreak=line",
+        output=folder / "out",
+    )
+    np.testing.assert_allclose(scores_by_row(folder / "out"), expected, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"gru_type": "AUGRU", **EVERY_KIND},
+        {"gru_type": "AGRU", "pooling_mode": "sum"},
+        {"gru_type": "AIGRU", "dropout_prob": 0.2, "mlp_hidden_size": [9]},
+        {"gru_type": "GRU"},
+    ],
+    ids=lambda settings: settings["gru_type"],
+)
+def test_an_imported_checkpoint_scores_as_in_recbole(films, tmp_path, settings):
+    trained = train("DIEN", films, **settings)
+    cli("recbole", "import", trained.file, trust_pickle=True, output="run")
+    assert not torch.is_anomaly_enabled()
+    assert_the_job_matches_predict(trained, "run", films / "tables", tmp_path)
+
+
+def test_the_plugin_trains_ranks_and_scores_as_in_recbole(films, tmp_path):
+    trained = train(DIEN, films, **EVERY_KIND, epochs=2)
+    model = trained.model.eval()
+    assert trained.metrics["auc"] > 0.65
+    assert sum(isinstance(module, Network) for module in model.modules()) == 1
+
+    rows, extracted = trained.test.dataset.inter_feat[:5], []
+    hook = model._network.extractor.register_forward_hook(lambda *io: extracted.append(len(io[2])))
+    with torch.no_grad():
+        ranked = model.full_sort_predict(rows)
+        hook.remove()
+        pairs = rows.repeat_interleave(model.n_items)
+        pairs["item_id"] = torch.arange(model.n_items).repeat(5)
+        np.testing.assert_allclose(ranked.ravel(), model.predict(pairs), atol=1e-6, rtol=0)
+    assert sum(extracted) == 5
+
+    model.save_run("run")
+    assert_the_job_matches_predict(trained, "run", films / "tables", tmp_path)
+    assert "save_run" in refusal("recbole", "import", trained.file, trust_pickle=True, output="x")
+
+
+def test_negatives_that_share_a_history_give_the_loss_of_separate_rows(films):
+    trained = train(
+        DIEN, films, train_neg_sample_args={"sample_num": 3}, dien_batch={"auxiliary": "off"}
+    )
+    rows = trained.test.dataset.inter_feat.repeat(4)
+    rows["item_id"] = torch.arange(1, len(rows) + 1)
+    rows["label"] = (torch.arange(len(rows)) < len(rows) / 4).float()
+    model = trained.model.eval()
+    with torch.no_grad():
+        expected = torch.nn.functional.binary_cross_entropy(model.predict(rows), rows["label"])
+        for batch in (rows, rows[torch.randperm(len(rows))]):
+            assert model.calculate_loss(batch).item() == pytest.approx(expected.item(), abs=1e-5)
+
+
+def test_the_command_trains_and_new_items_get_vectors(films, tmp_path):
+    full = {**SMALL["eval_args"], "mode": "full"}
+    settings = {**SMALL, "eval_args": full, "metrics": ["Hit"], "valid_metric": "Hit@10"}
+    Path("c.yaml").write_text(yaml.safe_dump(settings) + "weight_decay: 1e-6\n")
+    assert (
+        "test hit@10"
+        in cli("recbole", "train", dataset=films, config="c.yaml", output="run").output
+    )
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "run"]
+
+    new = {"item_id": ["new"], "release_year": ["1995"], "class": [["Comedy"]]}
+    assert (
+        "1 items are new" in cli("export", "run", **write(tmp_path, items=new), output="b").output
+    )
+
+
+def test_what_cannot_be_carried_over_is_refused_by_name(films, tmp_path):
+    def importing(file):
+        return refusal("recbole", "import", file, trust_pickle=True, output="run")
+
+    assert "'class' has empty lists" in importing(train("DIEN", films, pooling_mode="max").file)
+    assert "DIN" in importing(train("DIN", films).file)
+    Path("cut.pth").write_bytes(b"PK\x03\x04")
+    assert "not a whole RecBole checkpoint" in importing("cut.pth")
+    assert not Path("run").exists()
+    with pytest.raises(dien_batch.DienError, match="pooling_mode"):
+        train(DIEN, films, pooling_mode="max")
+    assert "no typo.inter" in refusal("recbole", "train", dataset="typo", output="run")
+
+
+def test_a_pickle_is_not_opened_without_the_flag(monkeypatch):
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("it was opened"))
+    Path("model.pth").write_bytes(b"anything")
+    assert "can run any code" in refusal("recbole", "import", "model.pth", output="run")
+
+
+@pytest.mark.parametrize(("encoding", "newline"), [("utf-8", "\n"), ("utf-8-sig", "\r\n")])
+def test_convert_keeps_ids_as_they_are(encoding, newline):
+    Path("shop").mkdir()
+    files = {
+        "inter": "user_id:token\titem_id:token\ttimestamp:float\n007\tNA\t1e3\n7\té\t\n",
+        "item": "item_id:token\ttags:token_seq\tsizes:float_seq\nNA\ta  b\t1 2.5\né\t\t\n",
+    }
+    for suffix, text in files.items():
+        Path(f"shop/shop.{suffix}").write_text(text, encoding, newline=newline)
+    cli("recbole", "convert", dataset="shop", output="out")
+    assert pq.read_table("out/events.parquet").to_pydict() == {
+        "user_id": ["007", "7"],
+        "item_id": ["NA", "é"],
+        "timestamp": [1000, None],
+        "line": [0, 1],
+    }
+    items = pq.read_table("out/items.parquet").to_pydict()
+    assert (items["tags"], items["sizes"]) == ([["a", "b"], []], [[1, 2.5], []])
+    Path("shop/shop.user").write_text("user_id,age\n1,2\n")
+    assert "NAME:TYPE" in refusal("recbole", "convert", dataset="shop", output="again")
+
+
+def test_convert_finds_the_bundled_ml_100k():
+    cli("recbole", "convert", dataset="ml-100k", output="ml")
+    rows = [
+        pq.read_metadata(f"ml/{name}.parquet").num_rows for name in ("events", "items", "users")
+    ]
+    assert rows == [100_000, 1682, 943]
