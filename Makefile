@@ -18,7 +18,7 @@ lint: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmark]'
-	$(BIN)/python benchmarks/graph.py
+	$(BIN)/python benchmarks/speed.py
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -35,6 +35,7 @@ JOBS = ROOT / "beam_jobs"
 @pytest.fixture
 def dataflow(tmp_path):
     state = SimpleNamespace(requests=[], staging=tmp_path / "staging", refuse=False)
+    state.staging.mkdir()
 
     def answer(method, path, body):
         if state.refuse:
@@ -133,7 +134,6 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
 
     monkeypatch.setattr(_reads, "READ_ROWS", 1)
     write(tmp_path / "many", **{f"{row}": shop["candidates"][row : row + 1] for row in range(40)})
-    dataflow.staging.rename(tmp_path / "earlier")
     submit(dataflow, gcs_job, candidates=upload(tmp_path / "many", gcs_job["candidates"] + "-many"))
     assert staged(dataflow, "pipeline.pb").stat().st_size < size + 300
 

@@ -115,7 +115,7 @@ def test_the_next_grid_is_prepared_while_one_runs(bundle, shop, gpus, monkeypatc
         return real(*arguments)
 
     monkeypatch.setattr(_queries, "_inputs", prepare)
-    monkeypatch.setitem(_onnx_model._MAX_CELLS, "cuda", 100)
+    monkeypatch.setitem(_onnx_model.MAX_CELLS, "cuda", 100)
     gpus.on_run = lambda: overlaps.append(second.wait(10))
     dien_batch.Scorer(bundle, device="cuda").score(shop["candidates"], shop["events"])
     assert len(overlaps) > 2

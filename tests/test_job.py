@@ -75,7 +75,7 @@ def test_a_score_ignores_other_rows_row_order_and_file_splits(
     monkeypatch.setattr(_plan, "_BUCKET_ROWS", (int(rng.integers(50, 900)),) * 2)
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", int(rng.integers(20, 500)))
     monkeypatch.setattr(_job, "_SPILL_BYTES", seed % 2 * 10**9)
-    monkeypatch.setitem(_onnx_model._MAX_CELLS, "cpu", int(rng.integers(5, 200)))
+    monkeypatch.setitem(_onnx_model.MAX_CELLS, "cpu", int(rng.integers(5, 200)))
     for module in (_plan, _stages):
         monkeypatch.setattr(module, "READ_ROWS", int(rng.integers(30, 400)))
 

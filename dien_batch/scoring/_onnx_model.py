@@ -16,7 +16,7 @@ from dien_batch.scoring._probes import largest_difference
 from dien_batch.tables._vocabulary import Indices
 
 # A call should fit the cache of a CPU core, and fill a GPU.
-_MAX_CELLS = {"cpu": 1200, "cuda": 131_072}
+MAX_CELLS = {"cpu": 1200, "cuda": 131_072}
 # One call copies while another computes. More would only take memory.
 _CALLS_PER_GPU = 2
 _OUT_OF_MEMORY = re.compile("failed to allocate memory|out of memory|_alloc_failed", re.IGNORECASE)
@@ -28,7 +28,7 @@ class OnnxModel:
 
     def __init__(self, bundle: Bundle, hardware: Hardware) -> None:
         self.device, self._sessions = hardware.open_sessions(bundle.graph)
-        self.max_cells = _MAX_CELLS[self.device]
+        self.max_cells = MAX_CELLS[self.device]
         self.encoders = bundle.encoders
         self._free: SimpleQueue[ort.InferenceSession] = SimpleQueue()
         for session in self._sessions * _CALLS_PER_GPU:

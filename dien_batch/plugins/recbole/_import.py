@@ -75,7 +75,7 @@ def _load(file: Path) -> tuple[Any, Any]:
         settings, model_class = checkpoint["config"], checkpoint["config"].model_class
     except Exception as error:  # a pickle can fail in any way
         raise DienError(
-            f"{file} is not a whole RecBole checkpoint ({type(error).__name__}: {error}). Give the "
+            f"{file} is not a whole RecBole checkpoint ({error}). Give the "
             ".pth file that RecBole's trainer saved."
         ) from error
     if model_class is DIEN:

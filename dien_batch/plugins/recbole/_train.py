@@ -73,6 +73,4 @@ def _recbole_errors() -> Iterator[None]:
         with warnings.catch_warnings(action="ignore", category=FutureWarning):
             yield
     except (ValueError, KeyError, TypeError, NotImplementedError, AssertionError) as error:
-        raise DienError(
-            f"RecBole stopped with {type(error).__name__}: {error}. Check its config and files."
-        ) from error
+        raise DienError(f"RecBole stopped with {error!r}. Check its config and files.") from error

@@ -1,0 +1,127 @@
+"""Generated work for the benchmarks: string ids, rows shuffled."""
+
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+import dien_batch
+
+ITEMS, CATEGORIES = 10_000, 100
+_FILE_ROWS = 2_500_000
+# Linux's count of a child's peak memory starts at its parent's, so the child reports its own.
+_LAUNCH = """
+from dien_batch.cli._main import main
+main(standalone_mode=False)
+print(next(line for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+
+
+@dataclass(frozen=True)
+class Load:
+    users: int
+    candidates: int = 100
+    steps: int = 50
+    attention: str = "bilinear"
+    preset: str = "paper"
+    lengths: tuple[int, ...] = ()
+    """Of the users' histories, repeated as needed. Without them, each has `steps` events."""
+
+    @property
+    def rows(self) -> int:
+        return self.users * self.candidates
+
+    def history_lengths(self, users: int) -> np.ndarray:
+        return np.resize(self.lengths or self.steps, users)
+
+    def write(self, folder: Path) -> None:
+        write_rows(folder / "histories", self.history_lengths(self.users), timed=True)
+        write_rows(folder / "candidates", np.full(self.users, self.candidates), timed=False)
+
+    def bundle(self, work: Path) -> Path:
+        """Trained for a moment only, since speed does not depend on the weights."""
+        folder = work / f"{self.preset}-{self.attention}-{self.steps}"
+        if not (folder / "bundle").exists():
+            write_rows(folder / "events", np.full(100, 10), timed=True)
+            write_items(folder / "items.parquet", ITEMS)
+            config = folder / "config.toml"
+            config.write_text(
+                f'[model]\nattention = "{self.attention}"\nmax_history = {self.steps}\n'
+            )
+            dien_batch.train(
+                folder / "events",
+                folder / "run",
+                items=folder / "items.parquet",
+                preset=self.preset,
+                config=config,
+                epochs=1,
+                overwrite=True,
+            )
+            dien_batch.export(folder / "run", folder / "bundle")
+        return folder / "bundle"
+
+
+def write_rows(folder: Path, counts: np.ndarray, timed: bool, items: int = ITEMS) -> None:
+    """`counts[user]` rows for each user. Up to the catalog's size, a user's items all differ."""
+    rng = np.random.default_rng(int(timed))
+    owners = np.repeat(np.arange(len(counts), dtype=np.int32), counts)
+    order = rng.permutation(len(owners))
+    firsts = rng.integers(items, size=len(counts))
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, rows in enumerate(np.array_split(order, -(-len(order) // _FILE_ROWS))):
+        # Equal rows would be scored only once, which would flatter the job.
+        columns = {
+            "user_id": _ids("user-", owners[rows]),
+            "item_id": _ids("item-", (firsts[owners[rows]] + 7919 * rows) % items),
+        }
+        if timed:
+            columns["timestamp"] = pa.array(
+                rng.integers(10**12, 2 * 10**12, len(rows)), pa.timestamp("ms")
+            )
+        pq.write_table(pa.table(columns), folder / f"{number}.parquet", row_group_size=500_000)
+
+
+def write_items(file: Path, items: int) -> None:
+    numbers = np.arange(items)
+    pq.write_table(
+        pa.table({"item_id": _ids("item-", numbers), "category": numbers % CATEGORIES}), file
+    )
+
+
+class Usage(NamedTuple):
+    seconds: float
+    peak_bytes: int
+
+
+def run_command(*words: object) -> Usage:
+    """`dien-batch` as a process of its own, start-up included."""
+    started = time.perf_counter()
+    command = [sys.executable, "-c", _LAUNCH, *map(str, words)]
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return Usage(time.perf_counter() - started, 1024 * int(output.split()[-2]))
+
+
+def run_job(bundle: Path, tables: Path, *flags: object, device: str = "cpu") -> Usage:
+    return run_command(
+        "score",
+        f"--model={bundle}",
+        f"--candidates={tables / 'candidates'}",
+        f"--histories={tables / 'histories'}",
+        f"--output={tables / 'scored'}",
+        f"--device={device}",
+        "--overwrite",
+        *flags,
+    )
+
+
+def _ids(prefix: str, numbers: np.ndarray) -> pa.Array:
+    return pc.binary_join_element_wise(
+        prefix, pc.utf8_lpad(pa.array(numbers).cast(pa.string()), 8, "0"), ""
+    )
