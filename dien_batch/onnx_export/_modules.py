@@ -4,6 +4,7 @@ import copy
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from dien_batch._errors import DienError
 from dien_batch.model._dien import DIEN
@@ -21,12 +22,10 @@ torch.library.register_fake(
 )
 torch.library.define(
     "dien_batch::evolve",
-    "(Tensor x, Tensor b, Tensor a, Tensor real, Tensor u, Tensor c, Tensor h, str kind,"
-    " bool reset_before, bool has_state_bias) -> Tensor",
+    "(Tensor x_r, Tensor x_u, Tensor x_c, Tensor b, Tensor a, Tensor real, Tensor u, Tensor b_c,"
+    " Tensor h, str kind, bool reset_before, bool has_state_bias) -> Tensor",
 )
-torch.library.register_fake(
-    "dien_batch::evolve", lambda x, b, a, real, u, c, h, *_: h.new_empty(h.shape)
-)
+torch.library.register_fake("dien_batch::evolve", lambda *args: args[8].new_empty(args[8].shape))
 
 
 @torch.no_grad()
@@ -75,8 +74,10 @@ class _ScriptedEvolution(nn.Module):
         cell, (users, candidates, steps), size = self.cell, attention.shape, interests.shape[2]
         # In two moves, because ONNX Runtime is quick only at moving one axis.
         by_step = attention.transpose(0, 1).flatten(0, 1).T.reshape(steps, candidates, users, 1)
+        rows = interests.transpose(0, 1).flatten(0, 1)
+        gates = zip(cell.from_input.weight.chunk(3), cell.from_input.bias.chunk(3), strict=True)
         state = torch.ops.dien_batch.evolve(
-            cell.from_input(interests.transpose(0, 1)),
+            *(functional.linear(rows, *gate).view(steps, users, size) for gate in gates),
             cell.from_input.bias,
             by_step,
             real.to(interests.dtype).T[..., None],

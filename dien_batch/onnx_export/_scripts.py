@@ -53,7 +53,9 @@ def _extract_reset_before(
 
 
 def evolve(
-    inputs: FLOAT,
+    inputs_r: FLOAT,
+    inputs_u: FLOAT,
+    inputs_c: FLOAT,
     input_bias: FLOAT,
     attention: FLOAT,
     real: FLOAT,
@@ -70,7 +72,7 @@ def evolve(
     adding the users' inputs is one long vector addition, whether a user has 1 candidate or 100.
 
     Args:
-        inputs: [steps, users, 3 * state], W x + b.
+        inputs_r, inputs_u, inputs_c: [steps, users, state], each gate's W x + b.
         input_bias: [3 * state], b.
         attention: [steps, candidates, users, 1]
         real: [steps, users, 1], 0 on padding.
@@ -79,7 +81,7 @@ def evolve(
         start: [candidates, users, state], the first state. The result is the last.
     """
     loop = _loop(kind, reset_before, has_state_bias)
-    return loop(inputs, input_bias, attention, real, weight, state_bias, start)
+    return loop(inputs_r, inputs_u, inputs_c, input_bias, attention, real, weight, state_bias, start)
 
 
 @cache
@@ -89,7 +91,9 @@ def _loop(kind: str, reset_before: bool, has_state_bias: bool) -> OnnxFunction:
 
     @script(default_opset=op)
     def loop(
-        inputs: FLOAT,
+        inputs_r: FLOAT,
+        inputs_u: FLOAT,
+        inputs_c: FLOAT,
         input_bias: FLOAT,
         attention: FLOAT,
         real: FLOAT,
@@ -98,11 +102,10 @@ def _loop(kind: str, reset_before: bool, has_state_bias: bool) -> OnnxFunction:
         start: FLOAT,
     ) -> FLOAT:
         weight_r, weight_u, weight_c = op.Split(weight, axis=1, num_outputs=3)
-        inputs_r, inputs_u, inputs_c = op.Split(inputs, axis=2, num_outputs=3)
         bias_r, bias_u, bias_c = op.Split(input_bias, axis=0, num_outputs=3)
         ones = op.Unsqueeze(state_bias * 0.0 + 1.0, [0])
         state = op.Identity(start)
-        for t in range(op.Gather(op.Shape(inputs), 0)):
+        for t in range(op.Gather(op.Shape(attention), 0)):
             # A product with ones spreads a over the state faster than broadcasting does.
             a = op.MatMul(op.Gather(attention, t), ones)
             x_r = op.Gather(inputs_r, t)

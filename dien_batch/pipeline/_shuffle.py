@@ -43,7 +43,8 @@ class Piece:
 def split_by_user(table: pa.Table, user: str, buckets: int) -> Iterator[tuple[int, pa.Table]]:
     """Each bucket's rows, in order. A user's bucket is the same in every table and process."""
     table = plain_table(table)
-    bucket_of = (hash_ids(canonical_ids(table[user], user)) % np.uint64(buckets)).astype(np.int32)
+    bucket_of = hash_ids(canonical_ids(table[user], user)) % np.uint64(buckets)
+    bucket_of = bucket_of.astype(np.min_scalar_type(buckets))  # narrow, to be sorted by radix
     table = table.take(np.argsort(bucket_of, kind="stable"))
     counts = np.bincount(bucket_of, minlength=buckets)
     starts = counts.cumsum() - counts

@@ -18,8 +18,8 @@ ROLE = "candidates"
 @dataclass(frozen=True)
 class Candidates:
     rows: pa.Table
-    users: pa.Array
-    items: pa.Array
+    users: pa.Array | pa.ChunkedArray
+    items: pa.Array | pa.ChunkedArray
     """Canonical ids, as are `users`."""
     times: Times | None
 

@@ -92,8 +92,7 @@ class Cohort:
 
     def _queries(self, candidates: Candidates) -> Queries:
         encoders, histories = self._model.encoders, self._histories
-        distinct = Vocabulary.of(candidates.users)
-        users = distinct.encode(candidates.users)
+        distinct, users = Vocabulary.encoding(candidates.users)
         owners = distinct.translation_to(histories.users)
 
         ends = histories.starts[owners + 1]

@@ -13,7 +13,7 @@ def top_rows(candidates: Candidates, scores: pa.ChunkedArray, k: int) -> tuple[I
 
     Equal scores go by the item id's text, and duplicates of one item by their order.
     """
-    users = Vocabulary.of(candidates.users).encode(candidates.users)
+    _, users = Vocabulary.encoding(candidates.users)
     keys = pa.table({"user": users, "score": scores, "item": candidates.items}).combine_chunks()
     directions = [("user", "ascending"), ("score", "descending"), ("item", "ascending")]
     order = pc.sort_indices(keys, directions).to_numpy().astype(np.int64)

@@ -41,8 +41,8 @@ class Histories:
         rows = layout.read(table, clock)
         valid = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
         skipped, rows = len(rows) - pc.sum(valid, min_count=0).as_py(), rows.filter(valid)
-        users, items = Vocabulary.of(*rows["user"].chunks), Vocabulary.of(*rows["item"].chunks)
-        user, item = users.encode(rows["user"]), items.encode(rows["item"])
+        users, user = Vocabulary.encoding(rows["user"])
+        items, item = Vocabulary.encoding(rows["item"])
 
         # Ties fall to a hash of user and item: row order and id order often leak the answer.
         shuffle = scramble(scramble(hash_ids(users.ids))[user - 1] ^ hash_ids(items.ids)[item - 1])

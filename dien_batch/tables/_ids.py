@@ -12,6 +12,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables._schemas import cast_column, is_text, plain_column, plain_type
 
 ID_TYPE = pa.large_binary()
+_FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 
 def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
@@ -71,18 +72,22 @@ def hash_ids(ids: pa.Array) -> NDArray[np.uint64]:
 
     It orders tied events, so changing it would change the scores of stored models.
     """
-    encoded = ids.dictionary_encode()
-    distinct = encoded.dictionary
-    if len(distinct) == 0:
+    if ids.null_count == len(ids):
         return np.zeros(len(ids), np.uint64)
-    _, offset_buffer, data_buffer = distinct.buffers()
-    offsets = np.frombuffer(offset_buffer, np.int64, len(distinct) + 1)
-    data = np.frombuffer(data_buffer, np.uint8, offsets[-1])
-    # Each byte is scrambled with its position, and an id is the sum of its bytes.
-    positions = np.arange(len(data)) - np.repeat(offsets[:-1], np.diff(offsets))
-    terms = scramble((positions * 256 + data).astype(np.uint64))
-    hashes = np.append(scramble(np.add.reduceat(terms, offsets[:-1])), np.uint64(0))
-    return hashes[encoded.indices.fill_null(len(distinct)).to_numpy()]
+    _, offset_buffer, data_buffer = ids.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(ids) + 1, offset=8 * ids.offset)
+    data = np.append(np.frombuffer(data_buffer, np.uint8, offsets[-1]), np.zeros(8, np.uint8))
+    # The eight bytes that start at each byte, so that all ids are hashed a word at a time.
+    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
+    starts, left = offsets[:-1], np.diff(offsets)
+    hashes, rows = left.astype(np.uint64), np.arange(len(ids))
+    while len(rows):
+        word = words[starts] & _FIRST_BYTES[np.minimum(left, 8)]
+        hashes[rows] = scramble(scramble(hashes[rows]) ^ word)
+        more = left > 8
+        rows, starts, left = rows[more], starts[more] + 8, left[more] - 8
+    hashes[ids.is_null().to_numpy(zero_copy_only=False)] = 0
+    return hashes
 
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:

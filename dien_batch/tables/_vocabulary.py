@@ -21,9 +21,20 @@ class Vocabulary:
     ids: pa.Array
 
     @classmethod
-    def of(cls, *ids: pa.Array) -> "Vocabulary":
+    def of(cls, *ids: pa.Array | pa.ChunkedArray) -> "Vocabulary":
         """The distinct ids, sorted so that indices do not depend on the order of rows."""
-        return cls(pa.chunked_array(ids, ID_TYPE).unique().drop_null().sort())
+        # Given a chunked array as a chunk, Arrow would silently copy it value by value in Python.
+        chunks = [chunk for part in ids for chunk in getattr(part, "chunks", [part])]
+        return cls(pa.chunked_array(chunks, ID_TYPE).unique().drop_null().sort())
+
+    @classmethod
+    def encoding(cls, ids: pa.Array | pa.ChunkedArray) -> tuple["Vocabulary", Indices]:
+        """`of(ids)` and the index of each id in it, for the price of one of the two."""
+        flat = ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
+        encoded = flat.dictionary_encode()
+        vocabulary = cls(encoded.dictionary.sort())
+        indices = cls(encoded.dictionary).translation_to(vocabulary)
+        return vocabulary, indices[encoded.indices.fill_null(-1).to_numpy() + 1]
 
     @property
     def size(self) -> int:

@@ -54,7 +54,7 @@ def evaluate(scored: PathLike, *, k: int = 10, columns: Mapping[str, str] | None
     labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy()
     if not ((scores >= 0) & (scores <= 1)).all():
         raise DienError(f"Column {score!r} has values outside 0 to 1. Give probabilities.")
-    users = Vocabulary.of(*rows["user_id"].chunks)
+    users = Vocabulary.of(rows["user_id"])
     return {
         "rows": len(rows),
         "users": len(users.ids),

@@ -82,8 +82,8 @@ class Samples:
         keys = keys.combine_chunks().sort_by([(name, "ascending") for name in keys.column_names])
 
         user_ids, item_ids = (
-            Vocabulary.of(*keys["user"].chunks),
-            Vocabulary.of(*keys["item"].chunks),
+            Vocabulary.of(keys["user"]),
+            Vocabulary.of(keys["item"]),
         )
         users = user_ids.encode(keys["user"])
         owners = user_ids.translation_to(histories.users)[users]
