@@ -31,7 +31,7 @@ class Cores:
         self,
         prepare: Callable[..., tuple[Call, float]],
         *arguments: Any,
-        seconds: float = 3,
+        seconds: float = 2,
         alone: bool = False,
     ) -> float:
         """Work per second, where `prepare(*arguments)` gives a call and the work that it does."""

@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -93,6 +94,12 @@ def write_items(file: Path, items: int) -> None:
     pq.write_table(
         pa.table({"item_id": _ids("item-", numbers), "category": numbers % CATEGORIES}), file
     )
+
+
+def time_of(call: Callable[..., object], *arguments: object) -> float:
+    started = time.perf_counter()
+    call(*arguments)
+    return time.perf_counter() - started
 
 
 class Usage(NamedTuple):

@@ -55,17 +55,19 @@ def category_of(items: np.ndarray) -> np.ndarray:
     return (items % CATEGORIES + 1) * (items > 0)
 
 
-def rechub_model() -> torch.nn.Module:
+def rechub_model(items: int = ITEMS + 1, categories: int = CATEGORIES + 1) -> torch.nn.Module:
     from torch_rechub.basic.features import SequenceFeature, SparseFeature
     from torch_rechub.models.ranking import DIEN
+
+    sizes = {"item": items, "category": categories}
 
     def sequences(prefix: str) -> list[SequenceFeature]:
         return [
             SequenceFeature(prefix + name, size, _WIDTH, "concat", shared_with=name, padding_idx=0)
-            for name, size in _FIELDS.items()
+            for name, size in sizes.items()
         ]
 
-    targets = [SparseFeature(name, size, _WIDTH, padding_idx=0) for name, size in _FIELDS.items()]
+    targets = [SparseFeature(name, size, _WIDTH, padding_idx=0) for name, size in sizes.items()]
     user = [SparseFeature("user", 2, 1)]  # it needs one, and the paper preset has none
     return DIEN(user, sequences("hist_"), sequences("neg_"), targets, {"dims": [200, 80]})
 

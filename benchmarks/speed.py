@@ -147,9 +147,7 @@ def _draw(rates: Mapping[str, float], file: Path) -> None:
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(
             file,
-            metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-            if file.suffix == ".svg"
-            else None,
+            metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
         )
 
 

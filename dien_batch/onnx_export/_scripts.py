@@ -81,7 +81,9 @@ def evolve(
         start: [candidates, users, state], the first state. The result is the last.
     """
     loop = _loop(kind, reset_before, has_state_bias)
-    return loop(inputs_r, inputs_u, inputs_c, input_bias, attention, real, weight, state_bias, start)
+    return loop(
+        inputs_r, inputs_u, inputs_c, input_bias, attention, real, weight, state_bias, start
+    )
 
 
 @cache

@@ -16,7 +16,7 @@ from dien_batch._config import PRESETS, Features, ModelConfig
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.model._dien import DIEN as Network
-from dien_batch.model._embedding import FieldEmbedding
+from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.plugins.recbole._features import (
     Embedded,
     Feature,
@@ -102,6 +102,7 @@ class DIEN(SequentialRecommender):
         folder, network, was_training = Location.parse(output), self._network, self.training
         RunManifest.check_destination(folder, overwrite)
         self.eval()
+        assert isinstance(network.items, ItemEmbedding)
         items = _embedded(self._items, network.items.fields, network.items.codes)
         users = _embedded(self._users, network.profile, self._profiles)
         self.train(was_training)

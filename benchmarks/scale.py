@@ -1,0 +1,56 @@
+"""The job's time and peak memory at two sizes, and with one very heavy user. Linux only.
+
+python benchmarks/scale.py
+"""
+
+import tempfile
+from pathlib import Path
+
+import click
+import numpy as np
+import pyarrow.parquet as pq
+
+from loads import Load, run_job, write_rows
+
+_HEAVY = 2_000_000
+
+
+@click.command(help=__doc__)
+@click.option(
+    "--users",
+    type=click.IntRange(min=1),
+    default=50_000,
+    show_default=True,
+    help="At the small size.",
+)
+def main(users: int) -> None:
+    def usual(count: int) -> tuple[np.ndarray, np.ndarray]:
+        return np.full(count, 100), np.full(count, 50)
+
+    candidates, events = usual(1000)
+    top_k = ["--top-k=10", "--exclude-seen"]
+    cases = [
+        ("standard", *usual(users), []),
+        ("ten times that", *usual(10 * users), []),
+        ("standard, again", *usual(users), []),
+        ("one user has 2M candidates", np.append(candidates, _HEAVY), np.append(events, 50), top_k),
+        ("one user has 2M events", np.append(candidates, 100), np.append(events, _HEAVY), top_k),
+    ]
+    click.echo(f"| load | candidates | events | seconds | peak memory, GB |\n|{' --- |' * 5}")
+    with tempfile.TemporaryDirectory() as work:
+        bundle = Load(users).bundle(Path(work))
+        for name, candidates, events, flags in cases:
+            with tempfile.TemporaryDirectory() as folder:
+                tables = Path(folder)
+                write_rows(tables / "candidates", candidates, timed=False)
+                write_rows(tables / "histories", events, timed=True)
+                seconds, peak = run_job(bundle, tables, *flags)
+                written = pq.read_table(tables / "scored", columns=["score"]).num_rows
+                assert flags or written == candidates.sum()
+            click.echo(
+                f"| {name} | {candidates.sum():,} | {events.sum():,} | {seconds:.0f} | {peak / 1e9:.2f} |"
+            )
+
+
+if __name__ == "__main__":
+    main()
