@@ -1,6 +1,8 @@
 """The job's time and peak memory at two sizes, and with one very heavy user. Linux only.
 
-python benchmarks/scale.py
+    python benchmarks/scale.py
+
+The model reads only ten events, so that its steady work does not hide how the join grows.
 """
 
 import tempfile
@@ -38,7 +40,7 @@ def main(users: int) -> None:
     ]
     click.echo(f"| load | candidates | events | seconds | peak memory, GB |\n|{' --- |' * 5}")
     with tempfile.TemporaryDirectory() as work:
-        bundle = Load(users).bundle(Path(work))
+        bundle = Load(users, steps=10).bundle(Path(work))
         for name, candidates, events, flags in cases:
             with tempfile.TemporaryDirectory() as folder:
                 tables = Path(folder)
@@ -48,7 +50,8 @@ def main(users: int) -> None:
                 written = pq.read_table(tables / "scored", columns=["score"]).num_rows
                 assert flags or written == candidates.sum()
             click.echo(
-                f"| {name} | {candidates.sum():,} | {events.sum():,} | {seconds:.0f} | {peak / 1e9:.2f} |"
+                f"| {name} | {candidates.sum():,} | {events.sum():,} "
+                f"| {seconds:.0f} | {peak / 1e9:.2f} |"
             )
 
 

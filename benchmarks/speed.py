@@ -110,16 +110,14 @@ def _report(rates: Mapping[str, Mapping[str, float]], loads: Mapping[str, Load])
     standard, alone = _fastest_peer(rates["standard"]), _fastest_peer(rates["one thread"])
     assert standard
     assert alone
-    click.echo(
-        f"| {in_memory.CORES} cores | rows/s | ratio | one thread, rows/s | ratio |\n|{' --- |' * 5}"
-    )
+    click.echo(f"| on all cores | rows/s | ratio | on one thread | ratio |\n|{' --- |' * 5}")
     for name, rate in sorted(rates["standard"].items(), key=lambda pair: pair[1]):
         one = rates["one thread"].get(name)
         cells = f"{one:,.0f} | {one / alone:.1f}" if one else " | "
         click.echo(f"| {name} | {rate:,.0f} | {rate / standard:.1f} | {cells} |")
 
     click.echo(
-        f"\n| load | rows | fastest peer | graph | job | job / peer | job / graph |\n|{' --- |' * 7}"
+        f"\n| load | rows | best peer | graph | job | job/peer | job/graph |\n|{' --- |' * 7}"
     )
     for group, load in loads.items():
         peer, graph, job = (

@@ -8,9 +8,10 @@ Both have the gates of a GRU, whose weights are stacked in the order r, u, c:
     c = tanh(Wc x + Uc (r * h) + bc)    with it before, as in the authors' code
 """
 
+from collections.abc import Iterator, Sequence
+
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dien_batch._config import ModelConfig
 
@@ -30,8 +31,9 @@ class Extractor(nn.Module):
             return self.gru(behaviors)[0]
         input_weight, state_weight, input_bias, state_bias = self.gru.parameters()
         states = [behaviors.new_zeros(len(behaviors), self.gru.hidden_size)]
-        for inputs in (behaviors @ input_weight.T + input_bias + state_bias).unbind(1):
-            update, proposal = _gates(inputs, states[-1], state_weight, reset_before=True)
+        weights = state_weight.T.chunk(3, dim=-1)
+        for inputs in _by_step(behaviors @ input_weight.T + input_bias + state_bias):
+            update, proposal = _gates(inputs, states[-1], weights, reset_before=True)
             states.append(torch.lerp(proposal, states[-1], update))
         return torch.stack(states[1:], dim=1)
 
@@ -67,20 +69,18 @@ class Evolution(nn.Module):
         Returns:
             [users, candidates, state], the final state.
         """
-        bias = self.from_input.bias
         inputs = self.from_input(interests)  # once per user: it does not depend on the candidate
+        weights, biases = self.from_state.weight.T.chunk(3, dim=-1), self.from_input.bias.chunk(3)
         state = interests.new_zeros(*attention.shape[:2], interests.shape[-1])
         steps = (
-            inputs[:, :, None].unbind(1),
+            _by_step(inputs[:, :, None]),
             attention[..., None].unbind(2),
             real[..., None, None].unbind(1),
         )
         for x, a, is_real in zip(*steps, strict=True):
             if self.kind == "aigru":
-                x = a * (x - bias) + bias
-            update, proposal = _gates(
-                x, state, self.from_state.weight, self.reset_before, self.state_bias
-            )
+                x = [torch.lerp(b, each, a) for each, b in zip(x, biases, strict=True)]
+            update, proposal = _gates(x, state, weights, self.reset_before, self.state_bias)
             match self.kind:
                 case "augru":
                     share = a * update
@@ -101,19 +101,26 @@ class Pooling(nn.Module):
         return attention @ interests
 
 
+def _by_step(inputs: Tensor) -> Iterator[Sequence[Tensor]]:
+    """From W x + b [users, steps, ..., 3 * state], each step's part for each gate."""
+    return zip(*(gate.unbind(1) for gate in inputs.chunk(3, dim=-1)), strict=True)
+
+
 def _gates(
-    inputs: Tensor, state: Tensor, weight: Tensor, reset_before: bool, bias: Tensor | None = None
+    inputs: Sequence[Tensor],
+    state: Tensor,
+    weights: Sequence[Tensor],
+    reset_before: bool,
+    bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """u and c, from `inputs` = W x + b [..., 3 * state], `weight` = U and a `bias` of Uc h."""
-    input_r, input_u, input_c = inputs.chunk(3, dim=-1)
-    weight_r, weight_u, weight_c = weight.T.chunk(3, dim=-1)
+    """u and c, from each gate's W x + b and its U, transposed. Uc h may have a `bias`."""
+    (input_r, input_u, input_c), (weight_r, weight_u, weight_c) = inputs, weights
     reset = torch.sigmoid(input_r + state @ weight_r)
     update = torch.sigmoid(input_u + state @ weight_u)
     if reset_before:
-        recalled = (reset * state) @ weight_c
-    else:
-        recalled = reset * functional.linear(state, weight_c.T, bias)
-    return update, torch.tanh(input_c + recalled)
+        return update, torch.tanh(input_c + (reset * state) @ weight_c)
+    recalled = state @ weight_c if bias is None else state @ weight_c + bias
+    return update, torch.tanh(input_c + reset * recalled)
 
 
 def _start_gates(bias: Tensor, config: ModelConfig) -> None:

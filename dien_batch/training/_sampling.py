@@ -13,6 +13,7 @@ from dien_batch.tables._vocabulary import Indices
 from dien_batch.training._dataset import Dataset
 
 _MIN_BATCHES = 50
+_GROUP_RATIO = 2.6  # each group is one more pass through the recurrences
 
 
 @dataclass(frozen=True)
@@ -55,9 +56,9 @@ class Sampler:
         self.has_labels = data.samples.labels is not None
         longest = data.encoders.max_history
         self._lengths = np.minimum(data.samples.earlier, longest)
-        # On a CPU, groups that halve in length spare most padding. A GPU prefers fewer calls.
-        halvings = longest >> np.arange(longest.bit_length())[::-1]
-        self._group_limits = halvings[halvings >= 3] if device == "cpu" else [longest]
+        # On a CPU, groups of like length spare most padding. A GPU prefers fewer calls.
+        limits = np.round(longest / _GROUP_RATIO ** np.arange(8, 0, -1))
+        self._group_limits = [*limits[limits >= 3], longest] if device == "cpu" else [longest]
 
     def count(self, samples: Indices) -> int:
         """The number of batches."""
