@@ -1,0 +1,43 @@
+"""Store a tiny run, bundle and scored table in the present formats, from generated data.
+
+    python tests/store_formats.py tests/formats/N
+
+Do it once for each new format version, and never change a folder afterwards.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from helpers import cli, context_columns, replace, shop_tables, write
+
+CONFIG = """
+[features]
+user_id = true
+number_buckets = 4
+[model]
+embedding_size = 2
+state_size = 2
+max_history = 6
+head_sizes = [6]
+[training]
+learning_rate = 0.05
+"""
+
+if __name__ == "__main__":
+    folder, shop = Path(sys.argv[1]), shop_tables()
+    folder.mkdir(parents=True)
+    context = context_columns(120, np.random.default_rng(0))
+    context["label"] = np.arange(120) % 2
+    candidates = replace(shop["candidates"][:120], **{name: [x] for name, x in context.items()})
+    inputs = write(folder, candidates=candidates, histories=shop["events"], users=shop["users"])
+    with tempfile.TemporaryDirectory() as work:
+        config, tables = Path(work, "config.toml"), write(Path(work), **shop)
+        config.write_text(CONFIG)
+        del tables["candidates"]
+        cli("train", **tables, config=config, epochs=2, output=folder / "run")
+    (folder / "run" / "report.html").unlink()
+    cli("export", folder / "run", output=folder / "bundle")
+    cli("score", **inputs, model=folder / "bundle", device="cpu", output=folder / "scored")

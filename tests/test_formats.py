@@ -1,0 +1,62 @@
+"""What any release stored opens in this one, and what a later one stores is refused clearly."""
+
+import json
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import dien_batch
+from dien_batch.scoring._bundle import BundleManifest
+from dien_batch.tables import _scored
+from dien_batch.training._run import RunManifest
+
+from helpers import ROOT, assert_same_scores, cli, refusal, scores_by_row
+
+STORED = sorted((ROOT / "tests" / "formats").iterdir(), key=lambda folder: int(folder.name))
+FILES = {"run": "run.json", "bundle": "manifest.json", "scored": "_summary.json"}
+each_release = pytest.mark.parametrize("stored", STORED, ids=lambda folder: folder.name)
+
+
+def inputs(stored):
+    return {name: stored / f"{name}.parquet" for name in ("candidates", "histories", "users")}
+
+
+@each_release
+@pytest.mark.parametrize("kind", ["run", "bundle"])
+def test_a_stored_model_gives_the_scores_that_it_gave(stored, kind, tmp_path):
+    assert np.ptp(scores_by_row(stored / "scored")) > 0.05
+    cli("predict", stored / kind, **inputs(stored), output=tmp_path / "now.parquet")
+    assert_same_scores(tmp_path / "now.parquet", stored / "scored", 1e-5)
+
+
+@each_release
+def test_a_stored_run_exports_and_a_stored_table_is_replaced(stored, tmp_path):
+    dien_batch.export(stored / "run", tmp_path / "bundle")
+    output = shutil.copytree(stored / "scored", tmp_path / "out")
+    assert (
+        dien_batch.evaluate(output)["rows"]
+        == pq.read_metadata(inputs(stored)["candidates"]).num_rows
+    )
+    cli("score", **inputs(stored), model=tmp_path / "bundle", output=output, overwrite=True)
+    assert_same_scores(output, stored / "scored", 1e-5)
+
+
+def test_the_present_versions_are_stored():
+    present = [RunManifest.VERSION, BundleManifest.VERSION, _scored.FORMAT_VERSION]
+    files = [STORED[-1] / kind / name for kind, name in FILES.items()]
+    assert [json.loads(file.read_text())["format_version"] for file in files] == present
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_a_newer_version_is_refused(kind, tmp_path):
+    folder = shutil.copytree(STORED[-1] / kind, tmp_path / kind)
+    fields = json.loads((folder / FILES[kind]).read_text())
+    fields |= {"format_version": fields["format_version"] + 1, "something_new": True}
+    (folder / FILES[kind]).write_text(json.dumps(fields))
+    if kind == "scored":
+        message = refusal("evaluate", folder)
+    else:
+        message = refusal("predict", folder, **inputs(STORED[-1]), output=tmp_path / "x.parquet")
+    assert "Upgrade dien-batch" in message
