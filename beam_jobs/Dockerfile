@@ -12,8 +12,8 @@ FROM python:${PYTHON_VERSION}-slim
 WORKDIR /opt/dien-batch
 
 # CUDA and cuDNN come as the wheels that this ONNX Runtime asks for, so they always match it.
-COPY constraints.txt beam_jobs/worker-requirements.txt ./
-RUN pip install --no-cache-dir --constraint constraints.txt \
+COPY constraints.txt beam_jobs/cuda-constraints.txt beam_jobs/worker-requirements.txt ./
+RUN pip install --no-cache-dir --constraint constraints.txt --constraint cuda-constraints.txt \
     --requirement worker-requirements.txt "onnxruntime-gpu[cuda,cudnn]"
 
 COPY pyproject.toml README.md LICENSE source/

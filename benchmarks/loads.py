@@ -32,6 +32,7 @@ class Load:
     steps: int = 50
     attention: str = "bilinear"
     preset: str = "paper"
+    items: int = ITEMS
     lengths: tuple[int, ...] = ()
     """Of the users' histories, repeated as needed. Without them, each has `steps` events."""
 
@@ -48,10 +49,10 @@ class Load:
 
     def bundle(self, work: Path) -> Path:
         """Trained for a moment only, since speed does not depend on the weights."""
-        folder = work / f"{self.preset}-{self.attention}-{self.steps}"
+        folder = work / f"{self.preset}-{self.attention}-{self.steps}-{self.items}"
         if not (folder / "bundle").exists():
             write_rows(folder / "events", np.full(100, 10), timed=True)
-            write_items(folder / "items.parquet", ITEMS)
+            write_items(folder / "items.parquet", self.items)
             config = folder / "config.toml"
             config.write_text(
                 f'[model]\nattention = "{self.attention}"\nmax_history = {self.steps}\n'

@@ -5,7 +5,6 @@ python benchmarks/recbole_plugin.py
 
 import sys
 import tempfile
-import time
 import warnings
 from contextlib import chdir
 from statistics import median
@@ -19,6 +18,8 @@ from recbole.trainer import Trainer
 from recbole.utils import init_seed
 
 from dien_batch.plugins.recbole import DIEN
+
+from loads import time_of
 
 _MODELS = {"RecBole's DIEN": "DIEN", "the plugin": DIEN}
 
@@ -59,9 +60,7 @@ def _measure(
 
     seconds, best = [], 0.0
     for epoch in range(epochs):
-        started = time.perf_counter()
-        trainer._train_epoch(training, epoch)
-        seconds.append(time.perf_counter() - started)
+        seconds.append(time_of(trainer._train_epoch, training, epoch))
         init_seed(epoch, True)  # both models meet the same negatives
         auc = trainer.evaluate(validation, load_best_model=False)["auc"]
         click.echo(f"epoch {epoch + 1}: {seconds[-1]:.0f} s, validation AUC {auc}", err=True)
@@ -79,12 +78,11 @@ def _measure(
         test.dataset.item_num,
         test.dataset.get_item_feature(),
     )
-    started = time.perf_counter()
+    users = [(test.dataset[user : user + 1], None, None, None) for user in range(ranked_users)]
     with torch.no_grad():
-        for user in range(ranked_users):
-            trainer._full_sort_batch_eval((test.dataset[user : user + 1], None, None, None))
+        ranking = median(time_of(trainer._full_sort_batch_eval, user) for user in users)
     trainer.tensorboard.close()
-    return auc, median(seconds), ranked_users / (time.perf_counter() - started)
+    return auc, median(seconds), 1 / ranking
 
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ import click
 import numpy as np
 import pyarrow.parquet as pq
 
-from loads import Load, run_job, write_rows
+from loads import ITEMS, Load, run_job, write_rows
 
 _HEAVY = 2_000_000
 
@@ -30,7 +30,7 @@ def main(users: int) -> None:
         return np.full(count, 100), np.full(count, 50)
 
     candidates, events = usual(1000)
-    top_k = ["--top-k=10", "--exclude-seen"]
+    top_k = ["--top-k=10"]
     cases = [
         ("standard", *usual(users), []),
         ("ten times that", *usual(10 * users), []),
@@ -40,15 +40,16 @@ def main(users: int) -> None:
     ]
     click.echo(f"| load | candidates | events | seconds | peak memory, GB |\n|{' --- |' * 5}")
     with tempfile.TemporaryDirectory() as work:
-        bundle = Load(users, steps=10).bundle(Path(work))
         for name, candidates, events, flags in cases:
+            # The heavy user's items must all differ, or few of their rows would reach the model.
+            load = Load(users, steps=10, items=_HEAVY + 500_000 if flags else ITEMS)
             with tempfile.TemporaryDirectory() as folder:
                 tables = Path(folder)
-                write_rows(tables / "candidates", candidates, timed=False)
-                write_rows(tables / "histories", events, timed=True)
-                seconds, peak = run_job(bundle, tables, *flags)
+                write_rows(tables / "candidates", candidates, timed=False, items=load.items)
+                write_rows(tables / "histories", events, timed=True, items=load.items)
+                seconds, peak = run_job(load.bundle(Path(work)), tables, *flags)
                 written = pq.read_table(tables / "scored", columns=["score"]).num_rows
-                assert flags or written == candidates.sum()
+                assert written == (10 * len(candidates) if flags else candidates.sum())
             click.echo(
                 f"| {name} | {candidates.sum():,} | {events.sum():,} "
                 f"| {seconds:.0f} | {peak / 1e9:.2f} |"

@@ -63,11 +63,11 @@ def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, many_buckets, o
 
 
 def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
-    def die(_):
+    def die(*_):
         raise OSError("the worker died")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_output.Output, "clear_work", die)
+        patch.setattr(_output.Output, "finish", die)
         refusal("score", **gcs_job, bigquery_table=TABLE)
     cli("score", **gcs_job, bigquery_table=TABLE)
     assert len(bigquery.jobs) == 1
@@ -78,6 +78,7 @@ def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
 def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery):
     bigquery.fail = True
     assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE)
+    assert "_SUCCESS" not in names(gcs_job["output"])
     bigquery.fail = False
     assert "reused parts" in cli("score", **gcs_job, bigquery_table=TABLE).output
     assert ["errorResult" in job["status"] for job in bigquery.jobs.values()] == [True, False]

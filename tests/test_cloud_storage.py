@@ -47,20 +47,20 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, many_bu
     assert len(read_remote(remote["output"])) == len(clean["user_id"].unique())
 
 
-@pytest.mark.parametrize("step", ["confirm", "_publish_part", "clear_work"])
+@pytest.mark.parametrize("step", ["confirm", "_publish_part", "finish"])
 def test_a_rerun_finishes_a_failed_job(remote, clean, many_buckets, monkeypatch, step):
     real, calls = getattr(_output.Output, step), []
 
     def fail_in_the_middle(*arguments):
         calls.append(1)
-        if len(calls) > 2 or step == "clear_work":
+        if len(calls) > 2 or step == "finish":
             raise OSError("the connection was lost")
         real(*arguments)
 
     with monkeypatch.context() as patch:
         patch.setattr(_output.Output, step, fail_in_the_middle)
         assert "connection was lost" in refusal("score", **remote)
-    assert ("_SUCCESS" in names(remote["output"])) == (step == "clear_work")
+    assert "_SUCCESS" not in names(remote["output"])
 
     monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
     cli("score", **remote)

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dien_batch.pipeline import _buckets, _job, _plan, _stages
+from dien_batch.pipeline import _buckets, _job, _plan, _reads, _stages
 from dien_batch.scoring import _onnx_model
 
 from helpers import (
@@ -76,7 +76,7 @@ def test_a_score_ignores_other_rows_row_order_and_file_splits(
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", int(rng.integers(20, 500)))
     monkeypatch.setattr(_job, "_SPILL_BYTES", seed % 2 * 10**9)
     monkeypatch.setitem(_onnx_model.MAX_CELLS, "cpu", int(rng.integers(5, 200)))
-    for module in (_plan, _stages):
+    for module in (_reads, _stages):
         monkeypatch.setattr(module, "READ_ROWS", int(rng.integers(30, 400)))
 
     kept = rng.permutation(len(clean))[: rng.integers(50, len(clean))]
@@ -200,7 +200,7 @@ def test_limits_can_be_tightened(job):
 def test_too_many_events_are_refused_before_any_scoring(job, monkeypatch, many_buckets):
     monkeypatch.setattr(_buckets, "MAX_BUCKET_EVENTS", 60)
     assert "the limit is 60" in refusal("score", **job)
-    assert [file.name for file in (job["output"] / "_unfinished").iterdir()] == ["job.json"]
+    assert not list(job["output"].rglob("*.scored"))
 
 
 def test_a_lost_piece_stops_the_job(job, monkeypatch, many_buckets):
@@ -306,3 +306,33 @@ def test_two_worker_processes(job, clean, many_buckets, tmp_path, monkeypatch):
     monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
     cli("score", "--direct_running_mode=multi_processing", "--direct_num_workers=2", **job)
     assert_same_scores(job["output"], clean)
+
+
+def test_a_file_that_changes_under_the_job_fails_it_by_name(job, shop, tmp_path, monkeypatch):
+    file, real = write(tmp_path, c=shop["candidates"])["c"], _job.list_reads
+
+    def list_and_replace(inputs):
+        write(tmp_path, c=pa.concat_tables([shop["candidates"]] * 2))
+        return real(inputs)
+
+    monkeypatch.setattr(_job, "list_reads", list_and_replace)
+    assert f"{file} was changed" in refusal("score", **{**job, "candidates": file})
+
+
+def test_an_empty_input_does_not_replace_a_result(job, shop, clean, tmp_path):
+    cli("score", **job)
+    empty = write(tmp_path, candidates=shop["candidates"][:0])
+    assert "table is empty" in refusal("score", **{**job, **empty}, overwrite=True)
+    assert_same_scores(job["output"], clean)
+
+
+def test_a_users_table_that_matches_nobody_is_refused(job, full_model, shop, tmp_path):
+    context = context_columns(len(shop["candidates"]), np.random.default_rng(0))
+    tables = write(
+        tmp_path,
+        candidates=replace(shop["candidates"], **{name: [x] for name, x in context.items()}),
+        users={"user_id": ["stranger"], "country": ["FR"], "age": [30.5]},
+    )
+    job = {**job, **tables, "model": full_model / "bundle"}
+    assert "no user is in the users table" in refusal("score", **job)
+    cli("score", **job, max_cold_users=1)

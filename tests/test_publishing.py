@@ -172,3 +172,39 @@ def test_repeated_bundles_change_nothing(receipts_seen, job, clean, monkeypatch)
     cli("score", "--direct_runner_bundle_repeat=2", **job)
     assert_finished(job["output"], clean)
     assert summary(job["output"])["counts"]["rows_written"] == pq.read_table(job["output"]).num_rows
+
+
+@pytest.mark.parametrize("step", ["ListReads", "Publish"])
+def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step):
+    real, later = getattr(_stages, step).process, {}
+
+    def wait_in_a_queue(*arguments):
+        monkeypatch.undo()
+        subprocess.run([*LAUNCHER, *flags(**job, top_k=1)], check=True, capture_output=True)
+        later.update(visible(job["output"]))
+        return real(*arguments)
+
+    monkeypatch.setattr(getattr(_stages, step), "process", lambda self, x: wait_in_a_queue(self, x))
+    assert "A later job has taken over" in refusal("score", **job)
+    assert "_SUCCESS" in later
+    assert visible(job["output"]) == later
+
+
+def test_a_second_publish_that_overlaps_the_first_changes_nothing(job, clean, monkeypatch):
+    real = _stages.Publish.process
+
+    def twice(self, receipts):
+        check = _output.Output.require_claim
+
+        def let_the_other_finish(output):
+            check(output)
+            monkeypatch.setattr(_output.Output, "require_claim", check)
+            real(self, receipts)
+
+        monkeypatch.setattr(_output.Output, "require_claim", let_the_other_finish)
+        real(self, receipts)
+
+    monkeypatch.setattr(_stages.Publish, "process", twice)
+    cli("score", **job)
+    assert (job["output"] / "_SUCCESS").exists()
+    assert_same_scores(job["output"], clean)

@@ -24,15 +24,25 @@ class BigQueryTable:
     dataset: str
     table: str
     overwrite: bool
+    job_project: str
+    """Runs the load job, and needs no rights in the table's project beyond the dataset."""
 
     @classmethod
-    def parse(cls, name: str, output: Location, overwrite: bool) -> "BigQueryTable":
+    def parse(
+        cls, name: str, output: Location, overwrite: bool, project: str | None
+    ) -> "BigQueryTable":
         match = _NAME.fullmatch(name)
         if match is None:
             raise DienError(f"--bigquery-table {name!r} should look like project:dataset.table.")
         if not output.origin.startswith("gs://"):
             raise DienError("BigQuery loads from Cloud Storage. Give a gs:// folder as --output.")
-        return cls(match["project"], match["dataset"], match["table"], overwrite)
+        return cls(
+            match["project"],
+            match["dataset"],
+            match["table"],
+            overwrite,
+            project or match["project"],
+        )
 
     def __str__(self) -> str:
         return f"{self.project}.{self.dataset}.{self.table}"
@@ -87,7 +97,7 @@ class BigQueryTable:
         # The client sends its requests to an emulator, but would still look for credentials.
         credentials = AnonymousCredentials() if os.environ.get("BIGQUERY_EMULATOR_HOST") else None
         try:
-            with bigquery.Client(self.project, credentials) as client:
+            with bigquery.Client(self.job_project, credentials) as client:
                 yield client
         except (GoogleAPIError, GoogleAuthError) as error:
             raise DienError(

@@ -13,7 +13,7 @@ from apache_beam.options.pipeline_options import (
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.scoring._devices import Device
 
-# The machine for each number of cards. A card fits only machines of the same family.
+# The machine for each number of cards.
 _MACHINES = {
     "nvidia-l4": {
         1: "g2-standard-8",
@@ -26,6 +26,7 @@ _MACHINES = {
     "nvidia-a100-80gb": {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)},
     "nvidia-h100-80gb": {n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)},
 }
+_ONE_L4 = {f"g2-standard-{cores}" for cores in (4, 8, 12, 16, 32)}
 _TOO_OLD = ("nvidia-tesla-k80", "nvidia-tesla-p4", "nvidia-tesla-p100", "nvidia-tesla-v100")
 _ACCELERATOR = "worker_accelerator="
 _ONE_PROCESS = "no_use_multiple_sdk_containers"
@@ -99,14 +100,14 @@ def _configure_gpu_workers(options: PipelineOptions) -> None:
             "GPU workers need an image with CUDA. Build beam_jobs/Dockerfile, and give it as "
             "--sdk_container_image."
         )
+    if "install-nvidia-driver" not in accelerator:
+        raise DienError("GPU workers need a driver. Add `;install-nvidia-driver:latest`.")
     if name in _MACHINES:
         fitting = Gpu.parse(f"{name}:{count}").machine
         workers.machine_type = workers.machine_type or fitting
-        # A custom machine without a family in its name is an N1.
-        family = workers.machine_type.partition("-")[0].replace("custom", "n1")
-        if not fitting.startswith(f"{family}-"):
+        if not _fits(workers.machine_type, fitting):
             raise DienError(
-                f"The machine type {workers.machine_type} cannot hold {name}. "
+                f"The machine type {workers.machine_type} does not go with {count} x {name}. "
                 f"Use {fitting}, or leave --machine_type out."
             )
     workers.disk_size_gb = workers.disk_size_gb or _DISK_GB
@@ -115,6 +116,15 @@ def _configure_gpu_workers(options: PipelineOptions) -> None:
         debug.add_experiment(_ONE_PROCESS)
     elif debug.lookup_experiment(_ONE_PROCESS):
         raise DienError(f"use_nvidia_mps needs several processes. Drop it, or {_ONE_PROCESS}.")
+
+
+def _fits(machine: str, usual: str) -> bool:
+    """Whether a machine has the same cards as the usual one. Only an N1 takes them separately."""
+    if usual.startswith("n1-"):
+        return machine.startswith(("n1-", "custom-"))
+    if usual.startswith("g2-") and machine.startswith("g2-custom-"):
+        return True
+    return machine == usual or {machine, usual} <= _ONE_L4
 
 
 def _accelerator(options: PipelineOptions) -> dict[str, str]:

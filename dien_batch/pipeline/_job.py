@@ -19,7 +19,7 @@ from dien_batch.scoring._bundle import Bundle
 from dien_batch.scoring._inputs import Inputs
 from dien_batch.scoring._request import Request
 from dien_batch.scoring._summary import Summary
-from dien_batch.tables._scored import WORK, read_summary
+from dien_batch.tables._scored import SUCCESS, read_summary
 
 # Beyond this, the local runner shuffles references to batches on disk, so memory stays flat.
 _SPILL_BYTES = 64 << 20
@@ -34,13 +34,11 @@ def run_job(
             runner.require_reachable(Location.parse(place))
     folder, bigquery = Location.parse(request.output), None
     if bigquery_table is not None:
-        bigquery = BigQueryTable.parse(bigquery_table, folder, request.overwrite)
+        bigquery = BigQueryTable.parse(bigquery_table, folder, request.overwrite, runner.project)
 
     bundle = Bundle.load(Location.parse(model))
     inputs = Inputs.open(bundle.encoders, request)
-    for table in inputs.tables:
-        if table.holds(folder):
-            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
+    _check_output(folder, inputs, request.overwrite, loads=bigquery is not None)
     plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers)
     shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
     del bundle  # workers load their own, and it may be large
@@ -68,10 +66,24 @@ def run_job(
                 runner.run(pipeline)
     if not runner.waits:
         return None
-    summary = None if (folder / WORK).exists() else read_summary(folder)
-    if summary is None:
+    if not output.is_published():
         raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
-    return summary
+    return read_summary(folder)
+
+
+def _check_output(folder: Location, inputs: Inputs, overwrite: bool, loads: bool) -> None:
+    for table in inputs.tables:
+        if table.holds(folder):
+            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
+    # An empty table is a fine result, but seldom a fine replacement.
+    source = inputs.candidates or inputs.histories
+    if overwrite and source.rows == 0:
+        earlier = (folder / SUCCESS).exists() and read_summary(folder)
+        if loads or (earlier and earlier["counts"]["rows_written"]):
+            raise DienError(
+                f"The {source.role} table is empty, and would replace an earlier result with "
+                "nothing. Check what wrote it, or delete that result and drop --overwrite."
+            )
 
 
 @contextmanager

@@ -3,11 +3,11 @@
 Every step can be repeated, so a retry, a duplicate and a rerun after a kill are all safe.
 It renames only files, never folders, because object stores cannot.
 
-    _unfinished/job.json           which job is staging here, and its token
-    _unfinished/reads.json         the input files, shared out
-    _unfinished/00003-TOKEN.scored bucket 3's part; `.rejected` too, if it has such rows
-    _unfinished/00003.json         its receipt, written last
-    part-00003-dien-TOKEN.parquet  the same part once published
+    _unfinished/job.json            which job may publish here, and its token
+    _unfinished/reads-TOKEN.json    its input files, shared out
+    _unfinished/00003-TOKEN.scored  bucket 3's part; `.rejected` too, if it has such rows
+    _unfinished/00003-TOKEN.json    its receipt, written last
+    part-00003-dien-TOKEN.parquet   the same part once published
 """
 
 import json
@@ -18,7 +18,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -35,7 +35,7 @@ _Item = TypeVar("_Item")
 _OWN_PART = re.compile(r"part-\d+-dien-(?P<token>[0-9a-f]{8})\.(parquet|pq)")
 _MARKER = "job.json"
 _THREADS = 16  # an object store takes a while over each file
-_RECEIPT = re.compile(r"\d+\.json")
+_RECEIPT = re.compile(r"\d+-[0-9a-f]{8}\.json")
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,12 @@ class Output:
     @classmethod
     def resumed(cls, folder: Location, fingerprint: str) -> "Output | None":
         """The output of an unfinished attempt at the same job, if there is one."""
-        marker = folder / WORK / _MARKER
-        job = json.loads(marker.read_bytes()) if marker.exists() else {}
+        job = _read_json(folder / WORK / _MARKER)
         return cls(folder, job["token"]) if job.get("fingerprint") == fingerprint else None
 
     @property
     def reads_file(self) -> Location:
-        return self._work / "reads.json"
+        return self._work / f"reads-{self.token}.json"
 
     @property
     def scored_parts(self) -> str:
@@ -142,8 +141,21 @@ class Output:
         }
         self._receipt(receipt.bucket).write_bytes(json.dumps(stored).encode())
 
-    def publish(self, receipts: Sequence[Receipt], schema: pa.Schema, summary: Summary) -> None:
-        """Swap the earlier result for the staged one. `_SUCCESS` is absent in between."""
+    def is_published(self) -> bool:
+        summary = _read_json(self.folder / SUMMARY)
+        return summary.get("token") == self.token and (self.folder / SUCCESS).exists()
+
+    def require_claim(self) -> None:
+        """A job that waited in a queue must not replace the result of one that came after it."""
+        if self._claimant() != self.token and not self.is_published():
+            raise DienError(
+                f"A later job has taken over {self.folder}, so this one published nothing. "
+                "Run only one job at a time on one --output."
+            )
+
+    def publish_parts(self, receipts: Sequence[Receipt], schema: pa.Schema) -> None:
+        """Swap the earlier parts for the staged ones. `_SUCCESS` is absent until `finish`."""
+        self.require_claim()
         if not all(_in_parallel(self._has_parts, receipts)):
             raise DienError(
                 f"Staged parts have gone from {self._work}, so nothing was published. "
@@ -155,8 +167,6 @@ class Output:
             with self._staged(0, "scored").create() as stream:
                 _writer(stream, schema).close()
             parts.append((0, "scored"))
-        (self._work / SUMMARY).write_bytes(json.dumps(summary, indent=2).encode() + b"\n")
-        (self._work / SUCCESS).write_bytes(b"")
 
         (self.folder / SUCCESS).delete()
         _in_parallel(Location.delete, self._earlier_parts())
@@ -165,11 +175,18 @@ class Output:
         elif not (self.folder / REJECTED).entries():
             (self.folder / REJECTED).delete_folder()
         _in_parallel(lambda part: self._publish_part(*part), parts)
-        for name in (SUMMARY, SUCCESS):
-            (self._work / name).move_to(self.folder / name)
+
+    def finish(self, summary: Summary) -> None:
+        text = json.dumps({**summary, "token": self.token}, indent=2)
+        (self.folder / SUMMARY).write_bytes(f"{text}\n".encode())
+        (self.folder / SUCCESS).write_bytes(b"")
 
     def clear_work(self) -> None:
-        self._work.delete_folder()
+        if self._claimant() in (self.token, None):
+            self._work.delete_folder()
+
+    def _claimant(self) -> str | None:
+        return _read_json(self._work / _MARKER).get("token")
 
     def _publish_part(self, bucket: int, outcome: Outcome) -> None:
         published = self._published(bucket, outcome)
@@ -184,7 +201,7 @@ class Output:
         return self.folder / WORK
 
     def _receipt(self, bucket: int) -> Location:
-        return self._work / f"{bucket:05d}.json"
+        return self._work / f"{bucket:05d}-{self.token}.json"
 
     def _staged(self, bucket: int, outcome: Outcome) -> Location:
         return self._work / f"{bucket:05d}-{self.token}.{outcome}"
@@ -208,6 +225,14 @@ class Output:
             for entry, own in matches
             if own and own["token"] != self.token
         ]
+
+
+def _read_json(file: Location) -> dict[str, Any]:
+    """Empty if the file is missing, or is someone else's."""
+    try:
+        return dict(json.loads(file.read_bytes())) if file.exists() else {}
+    except (FileNotFoundError, ValueError, TypeError):
+        return {}
 
 
 def _in_parallel(action: Callable[[_Item], object], items: Iterable[_Item]) -> list[object]:

@@ -83,6 +83,10 @@ class Runner:
         return self.name == "local"
 
     @property
+    def project(self) -> str | None:
+        return self.options.view_as(GoogleCloudOptions).project
+
+    @property
     def waits(self) -> bool:
         """Whether the launcher stays until the job ends."""
         template = self.options.view_as(GoogleCloudOptions).template_location

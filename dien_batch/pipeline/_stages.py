@@ -25,7 +25,7 @@ from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Piece, rechunk, spill
 from dien_batch.scoring._counts import Counts
 from dien_batch.scoring._options import Limits, Options
-from dien_batch.scoring._summary import make_summary
+from dien_batch.scoring._summary import Summary, make_summary
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class _Step(beam.DoFn):
 
 class ListReads(_Step):
     def process(self, _: bytes) -> Iterator[tuple[int, Read]]:
+        self.job.output.require_claim()
         yield from enumerate(parse_reads(self.job.output.reads_file.read_bytes()))
 
 
@@ -98,8 +99,18 @@ class Publish(_Step):
     """Inside the pipeline, so that the job finishes properly even if its launcher has gone."""
 
     def process(self, delivered: list[Receipt]) -> None:
+        job, output = self.job, self.job.output
+        if not output.is_published():
+            receipts = list({receipt.bucket: receipt for receipt in delivered}.values())
+            counts = self._checked_counts(receipts)
+            output.publish_parts(receipts, job.plan.output_schemas["scored"])
+            if job.bigquery:
+                job.bigquery.load(output.scored_parts, output.token)
+            output.finish(self._summary(counts, receipts))
+        output.clear_work()
+
+    def _checked_counts(self, receipts: list[Receipt]) -> Counts:
         job = self.job
-        receipts = list({receipt.bucket: receipt for receipt in delivered}.values())
         counts = sum((receipt.counts for receipt in receipts), Counts())
         for role, read in [("candidates", counts.rows_read), ("histories", counts.history_rows)]:
             expected = job.plan.input_rows.get(role, read)
@@ -109,7 +120,11 @@ class Publish(_Step):
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
         counts.check(job.limits)
-        summary = make_summary(
+        return counts
+
+    def _summary(self, counts: Counts, receipts: list[Receipt]) -> Summary:
+        job = self.job
+        return make_summary(
             counts,
             job.started,
             device=", ".join(sorted({receipt.device for receipt in receipts})) or "none",
@@ -119,8 +134,3 @@ class Publish(_Step):
             buckets=len(receipts),
             reused_buckets=sum(receipt.reused for receipt in receipts),
         )
-        job.output.publish(receipts, job.plan.output_schemas["scored"], summary)
-        # Until the work folder goes, a rerun is this same job, and finishes the load.
-        if job.bigquery:
-            job.bigquery.load(job.output.scored_parts, job.output.token)
-        job.output.clear_work()

@@ -98,3 +98,8 @@ class Counts:
                 "Nothing was published: the model knows no item of the histories. Check that they "
                 "spell item ids as in training, or accept it with --max-unknown-items 1."
             )
+        if self.users and self.users_without_profile == self.users and limits.max_cold_users != 1:
+            raise DienError(
+                "Nothing was published: no user is in the users table. Check that it spells user "
+                "ids as the candidates do, or accept it with --max-cold-users 1."
+            )

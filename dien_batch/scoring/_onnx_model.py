@@ -17,6 +17,7 @@ from dien_batch.tables._vocabulary import Indices
 
 # A call should fit the cache of a CPU core, and fill a GPU.
 MAX_CELLS = {"cpu": 1200, "cuda": 131_072}
+_MIN_CELLS = 1024
 # One call copies while another computes. More would only take memory.
 _CALLS_PER_GPU = 2
 _OUT_OF_MEMORY = re.compile("failed to allocate memory|out of memory|_alloc_failed", re.IGNORECASE)
@@ -61,11 +62,10 @@ class OnnxModel:
                 "The GPU has no memory left for even one row. Stop what else runs on it, "
                 "or use --device cpu."
             )
-        if users * candidates // 2 < self.max_cells:
-            self.max_cells = users * candidates // 2
-            _log.warning(
-                f"The GPU ran out of memory; going on with {self.max_cells:,} rows a call."
-            )
+        # By half, and not to this call's size: a small call can fail because of a large one.
+        if self.max_cells > _MIN_CELLS and self.max_cells >= users * candidates:
+            self.max_cells //= 2
+            _log.warning(f"The GPU ran out of memory; calls now have {self.max_cells:,} rows.")
 
         axis, names = (
             (0, inputs.keys()) if users > 1 else (1, inputs.keys() & {"candidates", "context"})

@@ -76,7 +76,7 @@ def _group_keys(queries: Queries) -> Indices:
 def _run(
     model: Model, output: str, events: Indices, queries: Queries
 ) -> Iterator[tuple[Indices, NDArray[np.float32]]]:
-    grids = pack_grids(_group_keys(queries), queries.lengths, model.max_cells)
+    grids = pack_grids(_group_keys(queries), queries.lengths, model.max_cells, model.device)
     calls = ((cells, _inputs(model, events, queries, cells)) for cells in grids)
     if model.device == "cpu":
         yield from ((cells, model.compute(output, inputs)) for cells, inputs in calls)

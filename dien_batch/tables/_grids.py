@@ -6,13 +6,16 @@ import numpy as np
 
 from dien_batch.tables._vocabulary import Indices
 
-# Candidate counts within this ratio of each other share a grid, which bounds its padding.
-_WIDTH_RATIO = 1.2
+# Candidate counts within this ratio of each other share a grid. A CPU pays for padding, and a
+# GPU for each call.
+_WIDTH_RATIOS = {"cpu": 1.2, "cuda": 2.5}
 # The graph is vectorized over a grid's users, so a long list is cut into this many lines or more.
 _MIN_LINES = 8
 
 
-def pack_grids(groups: Indices, lengths: Indices, max_cells: int) -> Iterator[Indices]:
+def pack_grids(
+    groups: Indices, lengths: Indices, max_cells: int, device: str = "cpu"
+) -> Iterator[Indices]:
     """Put each row into one grid of at most `max_cells`, among rows of like history length.
 
     Args:
@@ -27,7 +30,7 @@ def pack_grids(groups: Indices, lengths: Indices, max_cells: int) -> Iterator[In
     firsts = _line_starts(groups, max(max_cells // _MIN_LINES, 1))
     counts = np.diff(firsts, append=len(groups))
 
-    width_class = np.ceil(np.log(counts) / np.log(_WIDTH_RATIO))
+    width_class = np.ceil(np.log(counts) / np.log(_WIDTH_RATIOS[device]))
     order = np.lexsort((lengths[firsts], width_class))
     for like_width in np.split(order, np.flatnonzero(np.diff(width_class[order])) + 1):
         users = max_cells // counts[like_width].max()

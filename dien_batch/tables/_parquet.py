@@ -26,6 +26,8 @@ class Split:
     """Consecutive row groups of one file."""
 
     file: Location
+    version: tuple[int, int]
+    """Of the file whose footer was read."""
     partition: dict[str, str | None]
     row_groups: tuple[int, int]
     """The first, and the one after the last."""
@@ -37,6 +39,7 @@ class Split:
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """The columns of `schema`, in batches of bounded size however large a row group is."""
         batch_rows = int(np.clip(_BATCH_BYTES * self.rows // max(self.nbytes, 1), 1, _BATCH_ROWS))
+        self._require_unchanged()
         with _open(self.file) as parquet:
             stored = {name: find_column(parquet.schema_arrow, name) for name in schema.names}
             indexes = _range_indexes(parquet)
@@ -59,6 +62,14 @@ class Split:
                     columns.append(column)
                 row += len(batch)
                 yield pa.table(columns, schema=schema)
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if _version(self.file.info()) != self.version:
+            raise DienError(
+                f"{self.file} was changed or removed while it was in use. "
+                "Run again once the table's files stop changing."
+            )
 
 
 @dataclass(frozen=True)
@@ -129,7 +140,15 @@ class ParquetTable:
                 last = stop == len(file.row_groups)
                 if rows and (last or rows + file.row_groups[stop][0] > max_rows):
                     groups = start, stop
-                    yield Split(file.location, file.partition, groups, first_row, rows, nbytes)
+                    yield Split(
+                        file.location,
+                        _version(file.info),
+                        file.partition,
+                        groups,
+                        first_row,
+                        rows,
+                        nbytes,
+                    )
                     start, first_row, rows, nbytes = stop, first_row + rows, 0, 0
 
     def batches(self) -> Iterator[pa.Table]:
@@ -162,7 +181,13 @@ def _open(file: Location) -> Iterator[pq.ParquetFile]:
                 page_checksum_verification=True,
             )
     except (pa.ArrowException, OSError) as error:
-        raise DienError(f"Cannot read {file}: {error}. Rewrite it, or leave it out.") from error
+        fix = "Check that you may read it. If it is damaged, rewrite it or leave it out."
+        raise DienError(f"Cannot read {file}: {error}. {fix}") from error
+
+
+def _version(info: fs.FileInfo) -> tuple[int, int]:
+    # Whole seconds, since a store may list a file with more digits than it gives for it alone.
+    return (info.size, info.mtime_ns // 10**9) if info.is_file else (-1, -1)
 
 
 def _read_footer(root: Location, info: fs.FileInfo) -> _File:
