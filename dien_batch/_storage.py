@@ -2,6 +2,7 @@
 
 import os
 import posixpath
+import re
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,6 +16,7 @@ from pyarrow import fs
 from dien_batch._errors import DienError
 
 PathLike = str | os.PathLike[str]
+_TEMPORARY = re.compile(r"\.dien-[0-9a-f]{32}\.tmp")
 _OBJECT_STORES = ("gs://", "s3://")
 
 
@@ -90,7 +92,7 @@ class Location:
     def create(self) -> Iterator[pa.NativeFile]:
         """Write a file that appears whole or not at all, even with two writers at once."""
         self.parent.make_folder()
-        temporary = self.parent / f".{uuid.uuid4().hex}.tmp"
+        temporary = self.parent / f".dien-{uuid.uuid4().hex}.tmp"
         try:
             with self.filesystem.open_output_stream(temporary.path, compression=None) as stream:
                 yield stream
@@ -101,6 +103,12 @@ class Location:
     def write_bytes(self, data: bytes) -> None:
         with self.create() as stream:
             stream.write(data)
+
+    def clear_temporaries(self) -> None:
+        """Remove from a folder what a killed `create` left there."""
+        for entry in self.entries():
+            if _TEMPORARY.fullmatch(entry.base_name):
+                self.at(entry.path).delete()
 
     def make_folder(self) -> None:
         # An object store has no folders, and Arrow would leave a marker object for each.

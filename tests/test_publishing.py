@@ -11,9 +11,19 @@ from click.testing import CliRunner
 
 from dien_batch._storage import Location
 from dien_batch.cli._main import main
-from dien_batch.pipeline import _stages
+from dien_batch.pipeline import _output, _stages
 
-from helpers import assert_same_scores, cli, flags, refusal, replace, summary, visible, write
+from helpers import (
+    LAUNCHER,
+    assert_same_scores,
+    cli,
+    flags,
+    refusal,
+    replace,
+    summary,
+    visible,
+    write,
+)
 
 pytestmark = pytest.mark.usefixtures("many_buckets")
 ONE_WORKER = "--direct_num_workers=1"
@@ -103,12 +113,11 @@ def test_the_output_may_not_overlap_an_input(job, shop, tmp_path):
     [
         ("after shuffle/", "kept", "none"),
         ("before 00003-", "kept", "some"),
-        ("after 00003.json", None, "some"),
-        ("after _unfinished/_summary.json", "kept", "all"),
+        ("before 00004-", None, "some"),
         ("after part-00002", "gone", "all"),
-        ("after part-00002", None, "all"),
+        ("after out/_summary.json", None, "all"),
         ("before out/_SUCCESS", "gone", "all"),
-        ("after out/_SUCCESS", None, "all"),
+        ("after out/_SUCCESS", None, "none"),  # the killed job's summary stays
     ],
 )
 def test_after_a_kill_the_same_command_finishes(moment, earlier, reused, job, clean):

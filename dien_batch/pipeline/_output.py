@@ -71,6 +71,7 @@ class Output:
         output = resumed or cls(folder, secrets.token_hex(4))
         if not overwrite and (output._earlier_parts() or (SUCCESS in names and not resumed)):
             raise DienError(f"{folder} already holds a result. Add --overwrite to replace it.")
+        folder.clear_temporaries()
         if resumed:
             output.spill_folder.delete_folder()
         else:
