@@ -89,6 +89,8 @@ class ModelConfig(Settings):
     auxiliary: Literal["off", "inner_product", "mlp", "softmax"] = "inner_product"
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
     head_extras: Literal["none", "history_sum"] = "none"
+    head_norm: bool = False
+    """Batch norm on the head's input."""
     activation: Literal["dice", "prelu"] = "dice"
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """On embeddings."""

@@ -6,6 +6,7 @@ python export/score_bundle.py BUNDLE --history a b c --candidates d e --feature 
 import argparse
 import json
 import os
+import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,11 @@ if __name__ == "__main__":
     parser.add_argument("--feature", action="append", default=[], metavar="NAME=VALUE")
     args = parser.parse_args()
     given = dict(pair.split("=", 1) for pair in args.feature)
+    if not (args.bundle / "manifest.json").is_file():
+        parser.error(f"{args.bundle} is not a bundle. Give what `dien-batch export` wrote.")
+    items = [*args.history, *args.candidates]
+    if unknown := np.array(items)[look_up(args.bundle / "items.parquet", items) == 0].tolist():
+        print(f"The model does not know {unknown}.", file=sys.stderr)
     scores = score(args.bundle, args.history, args.candidates, given)
     for item, value in zip(args.candidates, scores, strict=True):
         print(f"{item}\t{value:.7f}")

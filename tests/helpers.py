@@ -107,6 +107,8 @@ def lively_run(paths, preset="paper", features=None, **model):
             tensor.normal_()
         elif tensor.is_floating_point():
             tensor.normal_(std=0.4 if tensor.ndim == 1 else 1.7 / tensor.shape[1] ** 0.5)
+    if config.model.head_norm:
+        network.head.normalize.weight.data += 1
     if config.model.head_extras == "history_sum":
         network.head.layers[0].weight.data /= 4  # sums over many steps would saturate every score
     epoch = Epoch(number=1, loss=0, validation_loss=0, validation_auc=None)

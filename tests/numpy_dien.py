@@ -118,6 +118,10 @@ class NumpyDIEN:
         return h
 
     def head(self, x):
+        if self.config.head_norm:
+            names = "running_mean", "running_var", "weight", "bias"
+            mean, variance, scale, shift = (self.w[f"head.normalize.{name}"] for name in names)
+            x = (x - mean) / np.sqrt(variance + 1e-5) * scale + shift
         for layer in range(len(self.config.head_sizes)):
             x, name = self.linear(f"head.layers.{2 * layer}", x), f"head.layers.{2 * layer + 1}"
             if self.config.activation == "prelu":

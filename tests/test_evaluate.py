@@ -57,3 +57,12 @@ def test_a_jobs_column_names_are_remembered(job, shop, tmp_path):
     cli("score", **job, column="score=p")
     table = pq.read_table(job["output"])
     assert dien_batch.evaluate(job["output"])["auc"] == roc_auc_score(table["label"], table["p"])
+
+
+def test_a_top_k_result_has_no_ranking_metrics(job, shop, tmp_path):
+    labels = np.arange(len(shop["candidates"])) % 2
+    job |= write(tmp_path, candidates=shop["candidates"].append_column("label", [labels]))
+    cli("score", **job, top_k=3)
+    metrics = dien_batch.evaluate(job["output"])
+    assert metrics["auc"] is not None
+    assert (metrics["hit_rate_at_10"], metrics["ndcg_at_10"]) == (None, None)

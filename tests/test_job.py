@@ -241,7 +241,7 @@ def spoil(role, change):
         (lambda job, folder: job.update(histories=folder / "*.parquet"), "has no data files"),
         (lambda job, folder: job.update(model=folder / "gone"), "gone does not exist"),
         (lambda job, folder: job.update(model=job["model"].parent / "run"), "is not a bundle"),
-        (lambda job, folder: job.update(candidates=None), "Give --candidates, or --top-k"),
+        (lambda job, folder: job.update(candidates=None), "Give candidates, or --top-k"),
         (lambda job, folder: job.update(topk=3), "Did you mean '--top-k'?"),
         (lambda job, folder: job.update(column="userid=x"), "Did you mean 'user_id'?"),
         (lambda job, folder: job.update(runner="Nonesuch"), "Nonesuch"),

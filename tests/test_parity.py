@@ -28,7 +28,7 @@ VARIANTS = {
     "agru": {"evolution": "agru", "reset_gate": "before", "auxiliary": "off", **SMALL},
     "aigru": {"evolution": "aigru", "attention": "mlp", **SMALL},
     "state bias": {"state_bias": True, "attention": "mlp", "attention_sizes": (7,), **SMALL},
-    "two grus": {"evolution": "two_grus", "state_size": 3, **SMALL},
+    "two grus": {"evolution": "two_grus", "state_size": 3, "head_norm": True, **SMALL},
     "din": {"evolution": "din", "attention": "mlp", **SMALL},
     "pooled": {"evolution": "pooled", **SMALL},
 }

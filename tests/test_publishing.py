@@ -217,3 +217,12 @@ def test_a_second_publish_that_overlaps_the_first_changes_nothing(job, clean, mo
     cli("score", **job)
     assert (job["output"] / "_SUCCESS").exists()
     assert_same_scores(job["output"], clean)
+
+
+def test_ctrl_c_stops_cleanly_and_the_same_command_finishes(job, clean):
+    script = KILLER.replace("SIGKILL", "SIGINT")
+    command = [sys.executable, "-c", script, "before 00002-", "score", *flags(**job)]
+    stopped = subprocess.run(command, capture_output=True, text=True)
+    assert (stopped.returncode, stopped.stderr.split()[0]) == (130, "Stopped.")
+    cli("score", **job)
+    assert_finished(job["output"], clean)

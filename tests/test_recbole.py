@@ -242,3 +242,25 @@ def test_convert_finds_the_bundled_ml_100k():
         pq.read_metadata(f"ml/{name}.parquet").num_rows for name in ("events", "items", "users")
     ]
     assert rows == [100_000, 1682, 943]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('item_id:token\ttitle:token\n1\t"Weird\n2\tFoo\n3\t12" vinyl\n', "'Weird' is not closed"),
+        ("item_id:token\tprice:float\n1\tfree\n", "Field 'price'"),
+        ("item_id:token\titem_id:token\n1\t2\n", "each field once"),
+    ],
+)
+def test_convert_names_a_fault(text, message):
+    Path("shop").mkdir()
+    Path("shop/shop.inter").write_text(text)
+    Path("c.yaml").write_text("data_path:\nfield_separator: \\t\n")
+    assert message in refusal("recbole", "convert", dataset="shop", config="c.yaml", output="out")
+
+
+def test_the_command_needs_no_config_for_ones_own_files():
+    Path("tiny").mkdir()
+    rows = "".join(f"{row % 8}\t{row * 7 % 31}\t{row}\n" for row in range(64))
+    Path("tiny/tiny.inter").write_text("user_id:token\titem_id:token\ttimestamp:float\n" + rows)
+    assert "test auc" in cli("recbole", "train", dataset="tiny", epochs=1, output="run").output

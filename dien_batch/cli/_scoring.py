@@ -1,5 +1,7 @@
 """`score` and `predict`."""
 
+import os
+import signal
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
@@ -100,7 +102,14 @@ def score(model: str, beam_options: tuple[str, ...], **flags: Any) -> None:
 
     own_flags = [name for flag in score.params for name in flag.opts]
     runner = Runner.from_flags(beam_options, own_flags, _hardware(flags), flags["gpu"])
-    summary = run_job(model, _request(flags), runner, flags["bigquery_table"], started)
+    try:
+        summary = run_job(model, _request(flags), runner, flags["bigquery_table"], started)
+    except KeyboardInterrupt:
+        if not runner.is_local:
+            raise
+        click.echo("\nStopped. The same command goes on from here.", err=True)
+        # Python's usual exit would abort, since Beam's threads are still inside ONNX Runtime.
+        os._exit(128 + signal.SIGINT)
     if summary is None:
         click.echo(f"The job will write _SUCCESS in {flags['output']} when it is done.")
     else:

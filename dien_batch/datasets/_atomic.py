@@ -32,17 +32,22 @@ class AtomicDataset:
     def find(cls, dataset: str, config: Path | None) -> "AtomicDataset":
         """`dataset` is a folder, or a name under `data_path`. Nothing is downloaded."""
         settings = _read_yaml(config) if config else {}
+        if Path(dataset).is_file():
+            raise DienError(f"{dataset} is a file. Give its folder as --dataset.")
         name = Path(dataset).resolve().name
-        folders = [Path(dataset), Path(settings.get("data_path", "dataset"), dataset)]
+        folders = [Path(dataset), Path(str(settings.get("data_path") or "dataset"), dataset)]
         if (recbole := find_spec("recbole")) and recbole.origin:
             folders.append(Path(recbole.origin).parent / "dataset_example" / dataset)
         for folder in folders:
-            if any(folder.glob("*.inter")):
+            if any(file.name.startswith(f"{name}.") for file in folder.glob("*.inter")):
                 return cls(folder.resolve(), name, settings)
         raise DienError(
             f"There is no {name}.inter in {folders[0]} or {folders[1]}. Give the folder of the "
             "atomic files as --dataset, or set data_path in a --config file."
         )
+
+    def _setting(self, key: str, default: str) -> str:
+        return str(self.settings.get(key) or default)
 
     def tables(self) -> Tables:
         files = {table: self.folder / f"{self.name}.{suffix}" for table, suffix in _FILES.items()}
@@ -58,44 +63,62 @@ class AtomicDataset:
         return {**tables, "events": events.append_column(_LINE, pa.array(np.arange(len(events))))}
 
     def _read(self, file: Path) -> pa.Table:
+        text = self._read_text(file)
+        fields = [field.rpartition(":")[::2] for field in text.column_names]
+        names = [name for name, _ in fields]
+        if not all(name and kind in _TYPES for name, kind in fields) or len(set(names)) < len(
+            names
+        ):
+            raise DienError(
+                f"The header of {file} is {text.column_names}. Name each field once, as NAME:TYPE "
+                f"with a type of {', '.join(_TYPES)}, or set field_separator in a --config file."
+            )
+        columns = []
+        for column, (name, kind) in zip(text.columns, fields, strict=True):
+            try:
+                columns.append(self._parse(column, kind))
+            except pa.ArrowInvalid as error:
+                raise DienError(
+                    f"Field {name!r} of {file} is no {kind}: {error}. Fix the value or the type."
+                ) from error
+        return pa.table(columns, names=names)
+
+    def _read_text(self, file: Path) -> pa.Table:
+        """Every field as text, since the token 007 must not become 7."""
+        separator = self._setting("field_separator", "\t").replace("\\t", "\t")
+        if len(separator) != 1:
+            raise DienError(f"field_separator is {separator!r}. Use a single character.")
+        options = {
+            "read_options": pyarrow.csv.ReadOptions(encoding=self._setting("encoding", "utf8")),
+            "parse_options": pyarrow.csv.ParseOptions(delimiter=separator),
+        }
         try:
-            options = {
-                "read_options": pyarrow.csv.ReadOptions(
-                    encoding=self.settings.get("encoding") or "utf8"
-                ),
-                "parse_options": pyarrow.csv.ParseOptions(
-                    delimiter=self.settings.get("field_separator", "\t")
-                ),
-            }
             header = pyarrow.csv.open_csv(file, **options).schema.names
-            # All as text first: the token 007 must not become 7.
             as_text = pyarrow.csv.ConvertOptions(
                 column_types=dict.fromkeys(header, pa.string()),
                 null_values=[""],
                 strings_can_be_null=True,
             )
             text = pyarrow.csv.read_csv(file, **options, convert_options=as_text)
-            fields = [field.rpartition(":")[::2] for field in header]
-            columns = [
-                self._parse(column, *field)
-                for column, field in zip(text.columns, fields, strict=True)
-            ]
-        except (ValueError, LookupError, OSError) as error:
+        except (ValueError, LookupError) as error:
             raise DienError(
-                f"Cannot read {file}: {error}. If its encoding or field_separator is not UTF-8 "
-                "and a tab, set them in a --config file."
+                f"Cannot read {file}: {error}. Check it, and the encoding and field_separator "
+                "that a --config file may set."
             ) from error
-        return pa.table(columns, names=[name for name, _ in fields])
+        for column in text.columns:
+            broken = column.filter(pc.match_substring(column, "\n"))
+            if len(broken):
+                raise DienError(
+                    f"In {file}, the quote before {broken[0].as_py().splitlines()[0]!r} is not "
+                    "closed on its line, and would swallow the next rows. Close or remove it."
+                )
+        return text
 
-    def _parse(self, column: pa.ChunkedArray, name: str, kind: str) -> pa.ChunkedArray:
-        if kind not in _TYPES or not name:
-            raise ValueError(
-                f"{name or kind!r} in its header is not NAME:TYPE with a type of {_TYPES}"
-            )
+    def _parse(self, column: pa.ChunkedArray, kind: str) -> pa.ChunkedArray:
         dtype = pa.float64() if kind.startswith("float") else pa.string()
         if not kind.endswith("_seq"):
             return column.cast(dtype)
-        parts = pc.split_pattern(column, self.settings.get("seq_separator", " "))
+        parts = pc.split_pattern(column, self._setting("seq_separator", " "))
         values, rows = pc.list_flatten(parts), pc.list_parent_indices(parts)
         # As in RecBole, a doubled separator makes no empty token.
         kept = pc.not_equal(values, "")

@@ -30,6 +30,7 @@ class Head(nn.Module):
         super().__init__()
         sizes = [inputs, *config.head_sizes]
         activation = Dice if config.activation == "dice" else nn.PReLU
+        self.normalize = nn.BatchNorm1d(inputs) if config.head_norm else nn.Identity()
         self.layers = nn.Sequential()
         for before, after in pairwise(sizes):
             self.layers.extend([nn.Linear(before, after), activation(after)])
@@ -37,4 +38,5 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         """[users, candidates, inputs] to [users, candidates] logits."""
-        return self.output(self.layers(features.flatten(0, 1))).reshape(features.shape[:2])
+        rows = self.normalize(features.flatten(0, 1))
+        return self.output(self.layers(rows)).reshape(features.shape[:2])

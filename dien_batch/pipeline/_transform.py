@@ -1,6 +1,7 @@
 """The scoring step alone, for people's own pipelines."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import apache_beam as beam
 import pyarrow as pa
@@ -51,7 +52,7 @@ class ScoreCandidates(beam.PTransform):
         self._model = SharedModel(folder, BundleManifest.read(folder), Hardware(device, allow_tf32))
         self._options, self._buckets = options or Options(), buckets
 
-    def expand(self, tables: Mapping[str, beam.PCollection]) -> dict[str, beam.PCollection]:
+    def expand(self, tables: Any) -> Any:  # Beam warns about any hint for a dict of collections
         if not isinstance(tables, Mapping) or "histories" not in tables or set(tables) - _ROLES:
             raise DienError('Apply ScoreCandidates to {"candidates": ..., "histories": ...}.')
         columns = self._model.manifest.columns.updated(self._options.columns, "columns")
@@ -83,7 +84,7 @@ class _Score(beam.DoFn):
 
     def process(
         self, element: tuple[int, Iterable[Piece]], **schemas: pa.Schema | None
-    ) -> Iterator[beam.pvalue.TaggedOutput]:
+    ) -> Iterator[Any]:
         for role, schema in schemas.items():
             if schema is None:
                 raise DienError(f"The {role} collection is empty. Give at least an empty table.")

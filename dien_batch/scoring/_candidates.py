@@ -47,6 +47,8 @@ class Candidates:
         return cls(table, users, items, times).filter(reason.is_null()), rejected
 
     def filter(self, keep: pa.Array) -> "Candidates":
+        if pc.all(keep, min_count=0).as_py():
+            return self
         times = self.times and Times(self.times.name, self.times.values.filter(keep))
         return Candidates(
             self.rows.filter(keep), self.users.filter(keep), self.items.filter(keep), times
@@ -66,6 +68,8 @@ def check_new_columns(schema: pa.Schema, columns: Columns, options: Options) -> 
 
 
 def _id_problems(column: pa.ChunkedArray, ids: pa.Array, name: str) -> pa.ChunkedArray:
+    if ids.null_count == 0:
+        return pa.chunked_array([pa.nulls(len(ids), pa.string())])
     column = plain_column(column)
     numeric = pa.types.is_floating(column.type) or pa.types.is_decimal(column.type)
     present = pc.and_(pc.invert(column.is_null(nan_is_null=True)), numeric)

@@ -149,7 +149,7 @@ class Cohort:
     def _catalog(self) -> Iterator[pa.Table]:
         """Every known item for every user of the histories, a few users at a time."""
         if not self._options.top_k:
-            raise DienError("Give --candidates, or --top-k to rank the whole catalog.")
+            raise DienError("Give candidates, or --top-k to rank the whole catalog.")
         if self._model.encoders.context:
             raise DienError("The model uses context features, so it needs --candidates with them.")
         column = self._table[self._layout.user]

@@ -61,8 +61,9 @@ def strongest_attention(
 
 def _sort_distinct(queries: Queries) -> tuple[Queries, Indices]:
     """The distinct queries by user and history, and the place of each original among them."""
-    keys = [*queries.context.T, queries.items, _group_keys(queries)]
-    order = np.lexsort(keys)
+    keys = [*queries.context.T, queries.items, queries.ends, queries.users]
+    # Narrow keys are sorted by radix, in linear time.
+    order = np.lexsort([key.astype(np.min_scalar_type(key.max(initial=0))) for key in keys])
     first = np.any([np.diff(key[order], prepend=-1) != 0 for key in keys], axis=0)
     inverse = np.empty_like(order)
     inverse[order] = first.cumsum() - 1

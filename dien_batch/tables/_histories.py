@@ -40,7 +40,8 @@ class Histories:
     def read(cls, table: pa.Table, layout: EventColumns, clock: Clock) -> "Histories":
         rows = layout.read(table, clock)
         valid = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
-        skipped, rows = len(rows) - pc.sum(valid, min_count=0).as_py(), rows.filter(valid)
+        skipped = len(rows) - pc.sum(valid, min_count=0).as_py()
+        rows = rows.filter(valid) if skipped else rows
         users, user = Vocabulary.encoding(rows["user"])
         items, item = Vocabulary.encoding(rows["item"])
 

@@ -43,7 +43,8 @@ def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     ids = column.cast(ID_TYPE)
     if isinstance(ids, pa.ChunkedArray):
         ids = ids.combine_chunks()
-    return pc.if_else(pc.greater(pc.binary_length(ids), 0), ids, None)
+    filled = pc.greater(pc.binary_length(ids), 0)
+    return pc.if_else(filled, ids, None) if filled.false_count else ids
 
 
 def restore_ids(ids: pa.Array, like: pa.DataType) -> pa.Array:

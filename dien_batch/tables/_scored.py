@@ -18,7 +18,10 @@ def read_summary(folder: Location) -> dict[str, Any] | None:
     if folder.is_file():
         return None
     if (folder / WORK).exists() and not (folder / SUCCESS).exists():
-        raise DienError(f"The job writing {folder} has not finished. Run it again to finish it.")
+        raise DienError(
+            f"The job writing {folder} has not finished: it is running, or it failed. "
+            "Run it again to finish it, or to see why."
+        )
     if not (folder / SUMMARY).exists():
         return None
     try:

@@ -12,7 +12,6 @@ from dien_batch._storage import Location
 from dien_batch.training._run import Epoch
 from dien_batch.training._trainer import Trainer
 
-FILE = "checkpoint.safetensors"
 _VERSION = 1
 
 

@@ -46,18 +46,22 @@ def evaluate(scored: PathLike, *, k: int = 10, columns: Mapping[str, str] | None
         _log.warning(
             f"Left out {len(table) - len(rows):,} rows without a user, a label or a score."
         )
-    if top_k := summary.get("options", {}).get("top_k"):
+    top_k = summary.get("options", {}).get("top_k")
+    if top_k:
         _log.warning(
-            f"The table holds only each user's top {top_k}, so these metrics ignore all other rows."
+            f"The table holds only each user's top {top_k}, so these metrics ignore all other "
+            "rows. For hit rate and NDCG, score without --top-k."
         )
 
     labels, scores = rows["label"].to_numpy(), rows["score"].to_numpy()
     if not ((scores >= 0) & (scores <= 1)).all():
         raise DienError(f"Column {score!r} has values outside 0 to 1. Give probabilities.")
     users = Vocabulary.of(rows["user_id"])
+    ranking = ranking_metrics(users.encode(rows["user_id"]), labels, scores, k)
     return {
         "rows": len(rows),
         "users": len(users.ids),
         **probability_metrics(labels, scores),
-        **ranking_metrics(users.encode(rows["user_id"]), labels, scores, k),
+        # Top K drops the users whose positive was missed, which would make every ranking perfect.
+        **(dict.fromkeys(ranking) if top_k else ranking),
     }

@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from dien_batch._config import Config, ModelConfig, Settings
+from dien_batch._errors import DienError
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch.model._dien import DIEN
@@ -19,6 +20,7 @@ from dien_batch.tables._encoders import Encoders, KeyedTable, fields_from_files,
 from dien_batch.tables._fields import FieldSpec
 from dien_batch.tables._vocabulary import Indices
 
+CHECKPOINT = "checkpoint.safetensors"
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 
@@ -82,6 +84,8 @@ class Run:
 
     @classmethod
     def load(cls, folder: Location) -> "Run":
+        if (folder / CHECKPOINT).is_file() and not (folder / RunManifest.FILE).is_file():
+            raise DienError(f"The run {folder} is unfinished. Train again with --resume.")
         manifest = RunManifest.read(folder)
         files, config = manifest.read_files(folder), manifest.config
         encoders = Encoders.from_files(

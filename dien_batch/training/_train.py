@@ -11,10 +11,10 @@ from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location, PathLike
 from dien_batch.tables._times import Clock, TimeUnit
-from dien_batch.training import _checkpoint
+from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._dataset import Dataset, Sources
 from dien_batch.training._report import render_report
-from dien_batch.training._run import Run, RunManifest, build_model
+from dien_batch.training._run import CHECKPOINT, Run, RunManifest, build_model
 from dien_batch.training._sampling import Sampler
 from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
@@ -64,7 +64,7 @@ def train(
 
 
 def _check_destination(folder: Location, resume: bool, overwrite: bool) -> None:
-    if not (folder / _checkpoint.FILE).is_file():
+    if not (folder / CHECKPOINT).is_file():
         RunManifest.check_destination(folder, overwrite)
     elif not (resume or overwrite):
         raise DienError(
@@ -83,14 +83,14 @@ def _fit(data: Dataset, config: Config, earlier: Run | None, folder: Location, r
 
     # A resumed run may be given more epochs or more patience.
     fixed = config.model_dump_json(exclude={"training": {"epochs", "patience"}})
-    checkpoint = _checkpoint.Checkpoint(
-        folder / _checkpoint.FILE, checksum((fixed + data.fingerprint()).encode())
-    )
+    checkpoint = Checkpoint(folder / CHECKPOINT, checksum((fixed + data.fingerprint()).encode()))
     folder.make_folder()
     _describe(data, device)
     if resume and checkpoint.file.exists():
         checkpoint.restore(trainer)
         _log.info("Going on after epoch %d.", len(trainer.epochs))
+    elif resume:
+        _log.info("There is no finished epoch in %s, so training starts anew.", folder)
     trainer.fit(sampler, config.training, lambda: checkpoint.save(trainer))
 
     run = Run(

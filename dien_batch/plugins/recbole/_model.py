@@ -30,7 +30,7 @@ from dien_batch.training._loss import batch_loss
 from dien_batch.training._run import RunManifest
 from dien_batch.training._sampling import Group
 
-_MAX_CELLS = {"cpu": 2048, "cuda": 131_072}
+_MAX_CELLS = {"cpu": 8192, "cuda": 131_072}
 
 
 class DIEN(SequentialRecommender):
@@ -59,6 +59,8 @@ class DIEN(SequentialRecommender):
         for module in self._network.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = False  # RecBole has one optimizer, for dense gradients
+                # Its learning rate is low. Small vectors, under the head's batch norm, move sooner.
+                nn.init.normal_(module.weight, std=0.01)
 
     def calculate_loss(self, interaction: Interaction) -> Tensor:
         # RecBole repeats the batch once for each negative. The copies share one history here.
@@ -144,6 +146,7 @@ def _model_config(config: Any) -> ModelConfig:
         "max_history": config["MAX_ITEM_LIST_LENGTH"],
         "evolution": evolution_named(config["gru_type"]),
         "head_sizes": config["mlp_hidden_size"],
+        "head_norm": True,
         "dropout": config["dropout_prob"],
     }
     model = PRESETS["default"].model.updated(theirs, "RecBole's config")

@@ -58,11 +58,20 @@ def train_in_recbole(
 
 def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
     values = {"show_progress": sys.stderr.isatty(), **source.settings, **changes}
+    values.pop("data_path", None)  # `source` has followed it
     if "checkpoint_dir" in values:
         values["checkpoint_dir"] = str(Path(values["checkpoint_dir"]).resolve())
     with mock.patch.object(sys, "argv", sys.argv[:1]):  # it would read our flags as its own
         config = Config(model=DIEN, dataset=source.name, config_dict=values)
     config["data_path"] = str(source.folder)
+    if "load_col" not in values and source.name != "ml-100k":
+        # RecBole's own default leaves out the time, which no sequential model can do without.
+        keys = "USER_ID_FIELD", "ITEM_ID_FIELD", "TIME_FIELD"
+        config["load_col"] = {"inter": [config[key] for key in keys]}
+    if config["valid_metric"].partition("@")[0].lower() not in map(str.lower, config["metrics"]):
+        raise DienError(
+            f"valid_metric is {config['valid_metric']}, which is not in metrics. Set it in --config."
+        )
     return config
 
 
