@@ -19,9 +19,10 @@ from torch.nn import functional
 from dien_batch._config import PRESETS
 from dien_batch._storage import PathLike
 from dien_batch.tables._times import Clock
-from dien_batch.training._dataset import Dataset, Sources
+from dien_batch.training._dataset import Dataset
 from dien_batch.training._run import build_model
 from dien_batch.training._sampling import Group, Sampler
+from dien_batch.training._sources import Sources
 from dien_batch.training._trainer import Trainer
 
 from loads import run_command, time_of, write_items, write_rows

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from pydantic import TypeAdapter
 
 from dien_batch.scoring._inputs import Inputs
-from dien_batch.tables._parquet import ParquetTable, Split
+from dien_batch.tables._parquet import ParquetTable
+from dien_batch.tables._splits import Split
 
 READ_ROWS = 500_000
 READ_BYTES = 64 << 20

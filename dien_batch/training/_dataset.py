@@ -2,7 +2,6 @@
 
 import hashlib
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,55 +10,24 @@ import pyarrow as pa
 
 from dien_batch._config import Config, Features
 from dien_batch._errors import DienError, did_you_mean
-from dien_batch._storage import PathLike
 from dien_batch.tables._catalog import Catalog
 from dien_batch.tables._encoders import (
     Encoders,
     KeyedTable,
     encode_profiles,
     encode_rows,
-    feature_column,
 )
 from dien_batch.tables._events import EventColumns
 from dien_batch.tables._fields import Field, kind_of
 from dien_batch.tables._histories import Histories
 from dien_batch.tables._parquet import ParquetTable
-from dien_batch.tables._schemas import require_column
 from dien_batch.tables._times import Clock
 from dien_batch.tables._vocabulary import UNKNOWN, Indices, Vocabulary
 from dien_batch.training._run import Run
-from dien_batch.training._samples import Samples, impression_columns
+from dien_batch.training._samples import Samples
+from dien_batch.training._sources import Sources
 
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 _log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Sources:
-    """The training tables, each narrowed to the columns that the config asks for."""
-
-    events: ParquetTable
-    items: ParquetTable | None
-    users: ParquetTable | None
-    samples: ParquetTable | None
-
-    @classmethod
-    def open(
-        cls,
-        config: Config,
-        events: PathLike,
-        items: PathLike | None,
-        users: PathLike | None,
-        samples: PathLike | None,
-    ) -> "Sources":
-        event_table = ParquetTable.open(events, "events")
-        layout = EventColumns.find(event_table.schema, config.columns, "events")
-        return cls(
-            event_table.select(layout.names),
-            _open_features(items, "items", config.features.item, config),
-            _open_features(users, "users", config.features.user, config),
-            _open_features(samples, "samples", config.features.context, config),
-        )
 
 
 @dataclass(frozen=True)
@@ -192,31 +160,6 @@ class _FieldLearner:
                     f"Feature {field.spec.name!r} holds lists, which only item features can. "
                     "List the features to use under [features] in a --config file."
                 )
-
-
-def _open_features(
-    where: PathLike | None, role: str, wanted: Sequence[str] | None, config: Config
-) -> ParquetTable | None:
-    if where is None:
-        if wanted:
-            raise DienError(f"The config names the features {', '.join(wanted)}. Give --{role}.")
-        return None
-    table = ParquetTable.open(where, role)
-    if role == "samples":
-        keys = impression_columns(table.schema, config.columns)
-    else:
-        key = {"items": "item_id", "users": "user_id"}[role]
-        keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
-    if wanted is None:
-        unused = {*keys, config.columns.tiebreak}
-        wanted = [
-            n for n in table.schema.names if n not in unused and not _UNNAMED_INDEX.fullmatch(n)
-        ]
-    # Sorted, so that the order of columns in a file does not change the model.
-    features = sorted(
-        (feature_column(table.schema, name, role) for name in wanted), key=str.casefold
-    )
-    return table.select([*keys, *features])
 
 
 def _read_keyed(source: ParquetTable | None, key: str, config: Config) -> KeyedTable | None:

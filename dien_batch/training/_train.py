@@ -12,10 +12,11 @@ from dien_batch._formats import checksum
 from dien_batch._storage import Location, PathLike
 from dien_batch.tables._times import Clock, TimeUnit
 from dien_batch.training._checkpoint import Checkpoint
-from dien_batch.training._dataset import Dataset, Sources
+from dien_batch.training._dataset import Dataset
 from dien_batch.training._report import render_report
 from dien_batch.training._run import CHECKPOINT, Run, RunManifest, build_model
 from dien_batch.training._sampling import Sampler
+from dien_batch.training._sources import Sources
 from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
 

@@ -70,7 +70,7 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
         config["load_col"] = {"inter": [config[key] for key in keys]}
     if config["valid_metric"].partition("@")[0].lower() not in map(str.lower, config["metrics"]):
         raise DienError(
-            f"valid_metric is {config['valid_metric']}, which is not in metrics. Set it in --config."
+            f"valid_metric is {config['valid_metric']}, which metrics lacks. Set it in --config."
         )
     return config
 

@@ -1,0 +1,111 @@
+"""Reading a part of one Parquet file, in the schema of its whole table."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import fs
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.tables._schemas import cast_column, find_column, plain_column
+
+_BATCH_ROWS = 65_536
+_BATCH_BYTES = 32 << 20
+
+
+@dataclass(frozen=True)
+class Split:
+    """Consecutive row groups of one file."""
+
+    file: Location
+    version: tuple[int, int]
+    """Of the file whose footer was read."""
+    partition: dict[str, str | None]
+    row_groups: tuple[int, int]
+    """The first, and the one after the last."""
+    first_row: int
+    rows: int
+    nbytes: int
+    """Uncompressed, by the footer."""
+
+    def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
+        """The columns of `schema`, in batches of bounded size however large a row group is."""
+        batch_rows = int(np.clip(_BATCH_BYTES * self.rows // max(self.nbytes, 1), 1, _BATCH_ROWS))
+        self._require_unchanged()
+        with open_parquet(self.file) as parquet:
+            stored = {name: find_column(parquet.schema_arrow, name) for name in schema.names}
+            indexes = range_indexes(parquet)
+            row = self.first_row
+            # Some writers leave empty row groups that Arrow cannot decode.
+            groups = [i for i in range(*self.row_groups) if parquet.metadata.row_group(i).num_rows]
+            wanted = [name for name in stored.values() if name]
+            for batch in parquet.iter_batches(batch_rows, groups, wanted, use_threads=False):
+                columns = []
+                for field in schema:
+                    if stored[field.name]:
+                        column = batch[stored[field.name]]
+                    elif field.name in indexes:
+                        index = indexes[field.name][row : row + len(batch)]
+                        column = pa.array(np.arange(index.start, index.stop, index.step))
+                    else:
+                        column = pa.repeat(self.partition.get(field.name), len(batch))
+                    if column.type != field.type:
+                        column = cast_column(plain_column(column), field.type)
+                    columns.append(column)
+                row += len(batch)
+                yield pa.table(columns, schema=schema)
+        self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        if version_of(self.file.info()) != self.version:
+            raise DienError(
+                f"{self.file} was changed or removed while it was in use. "
+                "Run again once the table's files stop changing."
+            )
+
+
+@contextmanager
+def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
+    """Open a file for streaming, and put its name on anything that goes wrong with it."""
+    try:
+        with file.filesystem.open_input_file(file.path) as source:
+            if source.read(4) != b"PAR1":
+                raise DienError(
+                    f"{file} is not a Parquet file. If it is a CSV, convert it first: "
+                    "duckdb -c \"COPY (FROM read_csv('in.csv')) TO 'out.parquet'\""
+                )
+            # INT96 in nanoseconds would silently wrap dates such as 9999-12-31.
+            yield pq.ParquetFile(
+                source,
+                buffer_size=1 << 20,
+                pre_buffer=False,
+                coerce_int96_timestamp_unit="us",
+                page_checksum_verification=True,
+            )
+    except (pa.ArrowException, OSError) as error:
+        fix = "Check that you may read it. If it is damaged, rewrite it or leave it out."
+        raise DienError(f"Cannot read {file}: {error}. {fix}") from error
+
+
+def version_of(info: fs.FileInfo) -> tuple[int, int]:
+    # Whole seconds, since a store may list a file with more digits than it gives for it alone.
+    return (info.size, info.mtime_ns // 10**9) if info.is_file else (-1, -1)
+
+
+def range_indexes(parquet: pq.ParquetFile) -> dict[str, range]:
+    """Named pandas indexes of evenly spaced integers, which pandas stores only as metadata."""
+    indexes = (parquet.schema_arrow.pandas_metadata or {}).get("index_columns", [])
+    ranges = {
+        index["name"]: range(index["start"], index["stop"], index["step"])
+        for index in indexes
+        if isinstance(index, dict) and isinstance(index["name"], str)
+    }
+    return {
+        name: values
+        for name, values in ranges.items()
+        if len(values) == parquet.metadata.num_rows and name not in parquet.schema_arrow.names
+    }
