@@ -49,7 +49,10 @@ class Histories:
         shuffle = scramble(scramble(hash_ids(users.ids))[user - 1] ^ hash_ids(items.ids)[item - 1])
         keys = rows.drop_columns(["user", "item"]).add_column(0, "user", pa.array(user))
         keys = keys.append_column("shuffle", pa.array(shuffle)).combine_chunks()
-        order = pc.sort_indices(keys, [(key, "ascending") for key in keys.column_names]).to_numpy()
+        # Arrow's sort is much faster once a radix sort has put each user's events together.
+        order = np.argsort(user.astype(np.min_scalar_type(users.size)), kind="stable")
+        ascending = [(key, "ascending") for key in keys.column_names]
+        order = order[pc.sort_indices(keys.take(order), ascending).to_numpy()]
 
         starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
         times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
