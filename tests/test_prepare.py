@@ -105,5 +105,17 @@ def test_movielens(layout, tmp_path):
         assert pq.read_table(out / "users.parquet")["age"].to_pylist() == [25, 56]
 
 
+def test_times_in_milliseconds_are_refused(tmp_path):
+    for name, text in movielens_files("100k")[1].items():
+        (tmp_path / name).write_text(text.replace("\t1000000", "\t1000000000"), encoding="latin-1")
+    assert "in seconds" in refusal("prepare", "movielens", tmp_path, output=tmp_path / "out")
+
+    files, reviews = amazon_files(tmp_path)
+    late = [{**review, "unixReviewTime": 10**12} for review in reviews]
+    files["reviews"].write_text("\n".join(map(json.dumps, late)))
+    assert "in seconds" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
+
+
 def test_another_folder_is_explained(tmp_path):
     assert "ratings.csv" in refusal("prepare", "movielens", tmp_path, output=tmp_path / "out")

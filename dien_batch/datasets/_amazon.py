@@ -10,7 +10,7 @@ import pyarrow.json
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch.datasets._folder import Tables
+from dien_batch.datasets._folder import Tables, from_epoch_seconds
 from dien_batch.tables._events import EventColumns
 from dien_batch.tables._histories import Histories
 from dien_batch.tables._ids import readable
@@ -47,7 +47,7 @@ def amazon_tables(reviews: Path, metadata: Path, negatives: int, seed: int) -> T
             {
                 "user_id": users.take(histories.owners[kept] - 1),
                 "item_id": items.take(histories.events[kept] - 1),
-                "timestamp": histories.times.values.take(kept).cast(pa.timestamp("s", "UTC")),
+                "timestamp": from_epoch_seconds(histories.times.values, reviews).take(kept),
             }
         ),
         "items": _read_categories(metadata, items),

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
@@ -12,7 +13,16 @@ from dien_batch._storage import Location
 
 Tables = dict[str, pa.Table]
 _NAMES = ("events", "items", "users", "samples", "histories", "candidates")
+_LAST_SECOND = 10**10  # in the year 2286; in milliseconds, it is in 1970
 _log = logging.getLogger(__name__)
+
+
+def from_epoch_seconds(times: pa.ChunkedArray, source: Path) -> pa.ChunkedArray:
+    if (latest := pc.max(times).as_py() or 0) > _LAST_SECOND:
+        raise DienError(
+            f"The time {latest} in {source} is too large. Give times in seconds since 1970."
+        )
+    return times.cast(pa.timestamp("s", "UTC"))
 
 
 def write_tables(make: Callable[[], Tables], folder: Path, overwrite: bool) -> None:

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from dien_batch._errors import DienError
-from dien_batch.datasets._folder import Tables
+from dien_batch.datasets._folder import Tables, from_epoch_seconds
 
 _RATINGS = {
     "user_id": pa.int64(),
@@ -38,7 +38,7 @@ def movielens_tables(folder: Path) -> Tables:
     held_out = times > times[ends - 1 - ((ends - starts) * _HELD_OUT_SHARE).astype(int)]
     liked = pc.greater_equal(ratings["rating"], 4).to_numpy()
     rows = ratings.select(["user_id", "item_id"]).append_column(
-        "timestamp", pa.array(times, pa.timestamp("s", "UTC"))
+        "timestamp", from_epoch_seconds(ratings["timestamp"], folder)
     )
     labelled = rows.append_column("label", pa.array(liked.astype(np.int8)))
     return {
