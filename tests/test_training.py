@@ -199,5 +199,5 @@ def test_the_report_stands_alone_and_escapes_ids(shop, tmp_path):
     report = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert "<script" not in report
     assert "user &lt;script&gt;" in report
-    assert report.count("<svg") == 5
+    assert report.count("<svg") == 6
     assert not re.search(r'(src|href)="[^#]', report)

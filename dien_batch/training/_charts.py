@@ -13,27 +13,17 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
 from dien_batch.training._metrics import auc, calibration_curve
-from dien_batch.training._run import Epoch
 from dien_batch.training._validation import Predictions
 
 _GUIDE: dict[str, Any] = {"color": "#999999", "linestyle": ":", "linewidth": 1}
 
 
-def loss_curves(epochs: Sequence[Epoch], kept: int) -> str:
-    axes = _by_epoch("Loss", kept)
-    numbers = [epoch.number for epoch in epochs]
-    axes.plot(
-        numbers, [epoch.loss for epoch in epochs], "o-", label="training, with auxiliary loss"
-    )
-    axes.plot(numbers, [epoch.validation_loss for epoch in epochs], "o-", label="validation")
-    axes.legend(frameon=False)
-    return _svg(axes)
-
-
-def auc_curve(epochs: Sequence[Epoch], kept: int) -> str:
-    axes = _by_epoch("Validation AUC", kept)
-    aucs = np.array([epoch.validation_auc for epoch in epochs], float)
-    axes.plot([epoch.number for epoch in epochs], aucs, "o-", color="C1")
+def learning_curve(title: str, values: Sequence[float | None], kept: int) -> str:
+    """One value for each epoch, from the first."""
+    axes = _axes(title, "epoch", "")
+    axes.plot(range(1, len(values) + 1), np.array(values, float), "o-")
+    axes.axvline(kept, label="kept", **_GUIDE)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.legend(frameon=False)
     return _svg(axes)
 
@@ -72,13 +62,6 @@ def auc_by_length(predictions: Predictions) -> str:
     axes.axhline(0.5, **_GUIDE)
     axes.set_ylim(0, 1.08)
     return _svg(axes)
-
-
-def _by_epoch(title: str, kept: int) -> Axes:
-    axes = _axes(title, "epoch", "")
-    axes.axvline(kept, label="kept", **_GUIDE)
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
-    return axes
 
 
 def _axes(title: str, xlabel: str, ylabel: str) -> Axes:

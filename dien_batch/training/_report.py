@@ -19,6 +19,12 @@ _SHOWN_TARGETS = 5
 def render_report(run: Run, data: Dataset) -> str:
     sampler = Sampler(data, run.config.training.batch_size, "cpu")
     predictions = Predictions.of_validation(run.model, sampler, run.config.training)
+    # A chart each: beside the auxiliary loss, the validation loss would look flat.
+    curves: dict[str, list[float | None]] = {
+        "Training loss, with any auxiliary loss": [epoch.loss for epoch in run.epochs],
+        "Validation loss": [epoch.validation_loss for epoch in run.epochs],
+        "Validation AUC": [epoch.validation_auc for epoch in run.epochs],
+    }
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("dien_batch.training", "."), autoescape=True
     )
@@ -28,8 +34,7 @@ def render_report(run: Run, data: Dataset) -> str:
         kept=run.epochs[run.kept_epoch - 1],
         has_labels=sampler.has_labels,
         charts=[
-            _charts.loss_curves(run.epochs, run.kept_epoch),
-            _charts.auc_curve(run.epochs, run.kept_epoch),
+            *(_charts.learning_curve(*curve, run.kept_epoch) for curve in curves.items()),
             _charts.roc(predictions),
             _charts.calibration(predictions),
             _charts.auc_by_length(predictions),
