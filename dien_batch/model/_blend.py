@@ -22,8 +22,10 @@ class Blend(nn.Module):
     center: Tensor
     scale: Tensor
 
-    def __init__(self, signals: Sequence[str]) -> None:
+    def __init__(self, signals: Sequence[str], is_linear: bool = False) -> None:
+        """With `is_linear` the MLP is not run. It stays untrained, and so would add nothing."""
         super().__init__()
+        self.is_linear = is_linear
         names = [*NETWORK_EVIDENCE, *signals]
         size = len(names)
         self.register_buffer("center", torch.zeros(size))
@@ -56,7 +58,10 @@ class Blend(nn.Module):
 
     def adjustment(self, evidence: Tensor) -> Tensor:
         inputs = (evidence - self.center) * self.scale
-        logits = (self.linear(inputs) + self.output(torch.tanh(self.hidden(inputs))))[..., 0]
+        logits = self.linear(inputs)
+        if not self.is_linear:
+            logits = logits + self.output(torch.tanh(self.hidden(inputs)))
+        logits = logits[..., 0]
         if self.comeback is None:
             return logits
         instead = self.comeback(inputs) - evidence[..., :3].sum(dim=-1)

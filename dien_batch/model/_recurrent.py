@@ -1,19 +1,13 @@
 """The paper's two recurrent layers: the interest extractor and the interest evolving layer.
 
-Both have the gates of a GRU, whose weights are stacked in the order r, u, c:
-
-    r = sigmoid(Wr x + Ur h + br)
-    u = sigmoid(Wu x + Uu h + bu)
-    c = tanh(Wc x + r * (Uc h) + bc)    with the reset gate after the product, as in the paper
-    c = tanh(Wc x + Uc (r * h) + bc)    with it before, as in the authors' code
+Both have the gates of a GRU, whose equations are in `_recurrence.py`.
 """
-
-from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ModelConfig
+from dien_batch.model._recurrence import Cell, recur
 
 
 class Extractor(nn.Module):
@@ -27,15 +21,18 @@ class Extractor(nn.Module):
 
     def forward(self, behaviors: Tensor) -> Tensor:
         """[users, steps, width] to [users, steps, state]. Padding, being last, is harmless."""
-        if not self.reset_before:
+        if behaviors.is_cuda and not self.reset_before:  # cuDNN has this very cell
             return self.gru(behaviors)[0]
-        input_weight, state_weight, input_bias, state_bias = self.gru.parameters()
-        states = [behaviors.new_zeros(len(behaviors), self.gru.hidden_size)]
-        weights = state_weight.T.chunk(3, dim=-1)
-        for inputs in _by_step(behaviors @ input_weight.T + input_bias + state_bias):
-            update, proposal = _gates(inputs, states[-1], weights, reset_before=True)
-            states.append(torch.lerp(proposal, states[-1], update))
-        return torch.stack(states[1:], dim=1)
+        (users, steps, _), size = behaviors.shape, self.gru.hidden_size
+        W, U, input_bias, state_bias = self.gru.parameters()
+        # Of the state's own bias, only the part under a reset gate cannot join the input's.
+        apart = 0 if self.reset_before else size
+        bias = input_bias + nn.functional.pad(state_bias[: 3 * size - apart], (0, apart))
+        inputs = bias[:, None].addmm(W, behaviors.transpose(0, 1).flatten(0, 1).T)[..., None]
+        cell = Cell(U, state_bias[2 * size :], self.reset_before)
+        one = behaviors.new_ones(steps * users, 1)
+        states = recur(cell, inputs, one, -one, [users] * steps, every_state=True)  # m = 1 - u
+        return states.view(size, steps, users).permute(2, 1, 0).contiguous()
 
 
 class Evolution(nn.Module):
@@ -47,8 +44,6 @@ class Evolution(nn.Module):
         augru_reference    m = 1 - (1 - a) * u
         agru               m = a
         aigru              m = u, on the input a * x
-
-    Zero attention skips a step in `augru` and `agru` only; the others must mask padding.
     """
 
     def __init__(self, state: int, config: ModelConfig) -> None:
@@ -69,29 +64,28 @@ class Evolution(nn.Module):
         Returns:
             [users, candidates, state], the final state.
         """
-        inputs = self.from_input(interests)  # once per user: it does not depend on the candidate
-        weights, biases = self.from_state.weight.T.chunk(3, dim=-1), self.from_input.bias.chunk(3)
-        state = interests.new_zeros(*attention.shape[:2], interests.shape[-1])
-        steps = (
-            _by_step(inputs[:, :, None]),
-            attention[..., None].unbind(2),
-            mask[..., None, None].unbind(1),
-        )
-        for x, a, step_mask in zip(*steps, strict=True):
-            if self.kind == "aigru":
-                x = [torch.lerp(b, each, a) for each, b in zip(x, biases, strict=True)]
-            update, proposal = _gates(x, state, weights, self.reset_before, self.state_bias)
-            match self.kind:
-                case "augru":
-                    share = a * update
-                case "augru_reference":
-                    share = step_mask * (1 - (1 - a) * update)
-                case "agru":
-                    share = a
-                case "aigru":
-                    share = step_mask * update
-            state = torch.lerp(state, proposal, share)
-        return state
+        order, users, steps = _real_steps(mask)
+        a, bias = attention[users, :, steps], self.from_input.bias[:, None, None]
+        # Once for each user: it does not depend on the candidate.
+        inputs = (self.from_input.weight @ interests[users, steps].T)[..., None]
+        zero, one = torch.zeros_like(a), torch.ones_like(a)
+        match self.kind:  # m = base + slope * u
+            case "augru":
+                base, slope = zero, a
+            case "augru_reference":
+                base, slope = one, a - 1
+            case "agru":
+                base, slope = a, zero
+            case "aigru":
+                base, slope, inputs = zero, one, a * inputs
+
+        U = self.from_state.weight
+        state_bias = U.new_zeros(U.shape[1]) if self.state_bias is None else self.state_bias
+        cell, counts = Cell(U, state_bias, self.reset_before), mask.sum(dim=0).tolist()
+        states = recur(cell, inputs + bias, base, slope, counts, every_state=False).permute(1, 2, 0)
+        # Users without a history come last, and keep the zero state.
+        states = nn.functional.pad(states, (0, 0, 0, 0, 0, len(mask) - len(states)))
+        return states.index_select(0, order.argsort())
 
 
 class Pooling(nn.Module):
@@ -101,26 +95,16 @@ class Pooling(nn.Module):
         return attention @ interests
 
 
-def _by_step(inputs: Tensor) -> Iterator[Sequence[Tensor]]:
-    """From W x + b [users, steps, ..., 3 * state], each step's part for each gate."""
-    return zip(*(gate.unbind(1) for gate in inputs.chunk(3, dim=-1)), strict=True)
+def _real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The users by falling length, and the user and step of each event in the loop's order.
 
-
-def _gates(
-    inputs: Sequence[Tensor],
-    state: Tensor,
-    weights: Sequence[Tensor],
-    reset_before: bool,
-    bias: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """u and c, from each gate's W x + b and its U, transposed. Uc h may have a `bias`."""
-    (input_r, input_u, input_c), (weight_r, weight_u, weight_c) = inputs, weights
-    reset = torch.sigmoid(input_r + state @ weight_r)
-    update = torch.sigmoid(input_u + state @ weight_u)
-    if reset_before:
-        return update, torch.tanh(input_c + (reset * state) @ weight_c)
-    recalled = state @ weight_c if bias is None else state @ weight_c + bias
-    return update, torch.tanh(input_c + reset * recalled)
+    mask   1 0 0      order  1 0
+           1 1 1      users  1 0 | 1 | 1
+                      steps  0 0 | 1 | 2
+    """
+    order = mask.sum(dim=1).argsort(descending=True, stable=True)
+    steps, places = mask[order].T.nonzero(as_tuple=True)
+    return order, order[places], steps
 
 
 def _start_gates(bias: Tensor, config: ModelConfig) -> None:

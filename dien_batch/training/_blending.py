@@ -26,7 +26,11 @@ class Pool:
     """Whether a list could hold the candidate: it was retrieved, and is not excluded."""
 
     def __getitem__(self, samples: Tensor) -> "Pool":
-        return Pool(self.evidence[samples], self.weights[samples], self.listed[samples])
+        """By a mask, or by the samples' numbers."""
+        # Indexing would copy one number at a time.
+        samples = torch.arange(len(self.weights))[samples]
+        parts = self.evidence, self.weights, self.listed
+        return Pool(*(part.index_select(0, samples) for part in parts))
 
     def ranks(self, logits: Tensor) -> Tensor:
         """[samples]: the target's place in the list, from 1; infinite if no list could hold it."""
@@ -43,7 +47,7 @@ def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        blend = Blend(signals)
+        blend = Blend(signals, is_linear=not hidden)
         pool = pool[pool.weights[:, 0] > 0]
         if len(pool.weights) == 0:
             return blend
@@ -57,7 +61,7 @@ def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden
         if hidden:
             layers = [*blend.hidden.parameters(), *blend.output.parameters()]
             groups.append({"params": layers, "weight_decay": 0.1})
-        optimizer = torch.optim.AdamW(groups, _LEARNING_RATE)
+        optimizer = torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
         steps = min(_STEPS, 50 + len(pool.weights) // 2)
         schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
         _start_calibrated(blend, pool)

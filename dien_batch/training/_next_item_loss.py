@@ -5,6 +5,8 @@ the AUGRU and the head, at some of those steps, to tell the target from hard neg
 by the very probabilities that L_aux gives them.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -29,9 +31,9 @@ def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) ->
 
     negatives = as_targets(vectors[batch.negatives])
     negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
-    head_share = _HEAD_TARGETS / sum(len(group.is_negative) for group in batch.groups)
+    head_share = _HEAD_TARGETS / sum(len(group.weights) for group in batch.groups)
 
-    auxiliary_losses, features = [], []
+    auxiliary_losses, pasts, candidates = [], [], []
     for group in batch.groups:
         items = functional.embedding(group.history, vectors)
         behaviors = dropout(items)
@@ -40,39 +42,61 @@ def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) ->
         seen = torch.arange(items.shape[1], device=items.device).expand(items.shape[:2])
         recency = None if model.ages is None else model.ages(group.ages, seen)
         interest = model.interest(behaviors, interests, seen, profile, events, recency)
-        interest = interest[group.is_target]
-
-        targets = as_targets(items[group.is_target])
-        own = affinity(interest[:, None], targets[:, None])[:, 0, 0]
-        own = own + batch.log_counts[group.history[group.is_target]]
-        others = affinity(interest, negatives) + negative_priors
-        others = others.masked_fill(~group.is_negative, _EXCLUDED)
-        auxiliary_losses.append(group.weights * functional.softplus(others.logsumexp(dim=1) - own))
 
         sequence, step = group.is_target.nonzero(as_tuple=True)
+        interest, targets = _at(interest, sequence, step), as_targets(_at(items, sequence, step))
+        own = affinity(interest[:, None], targets[:, None])[:, 0, 0]
+        own = own + batch.log_counts[group.history[sequence, step]]
+        others = affinity(interest, negatives).add_(negative_priors)
+        with torch.no_grad():  # the softmax gives these no gradient anyway
+            others[group.excluded.unbind()] = _EXCLUDED
+        logits = torch.cat([own[:, None], others], dim=1)
+        losses = functional.cross_entropy(logits, torch.zeros_like(step), reduction="none")
+        auxiliary_losses.append(group.weights * losses)
+
         chances = head_share * group.weights * (step > 0)
-        chosen = torch.rand(len(step), device=step.device) < chances
-        if chosen.any() and others.isfinite().all():  # if not, the loss says that it diverged
-            hard = torch.multinomial(others[chosen].detach().softmax(dim=1), config.negatives, True)
-            candidates = [targets[chosen, None], functional.embedding(hard, negatives)]
-            sequence, lengths = sequence[chosen], step[chosen]
-            steps = int(lengths.max())
-            if recency is not None:
-                log_weights, bias, wait = (each[sequence, lengths][:, None] for each in recency)
-                recency = Recency(log_weights[..., :steps], bias[..., :steps], wait)
-            past = Past(
-                lengths,
-                behaviors[sequence, :steps],
-                None,
-                interests[sequence, :steps],
-                None if profile is None else profile[sequence],
-                recency,
-            )
-            features.append(model.relate(past, torch.cat(candidates, dim=1)).features)
+        chosen = (torch.rand(len(step), device=step.device) < chances).nonzero()[:, 0]
+        odds = others.detach()[chosen].softmax(dim=1)
+        if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
+            hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
+            candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
+            whole = Past(seen, behaviors, None, interests, profile, recency)
+            pasts.append(_before(whole, sequence[chosen], step[chosen]))
 
     loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
-    if features:
+    if pasts:
+        features = model.relate(_joined(pasts), torch.cat(candidates)).features
         # Negatives were drawn by the affinity's softmax, so their log-Q correction cancels the
         # affinity, and only the head's correction is left.
-        loss = loss - model.head(torch.cat(features)).log_softmax(dim=1)[:, 0].mean()
+        loss = loss - model.head(features).log_softmax(dim=1)[:, 0].mean()
     return loss
+
+
+def _at(values: Tensor, sequence: Tensor, step: Tensor) -> Tensor:
+    """`values[sequence, step]`, whose gradient PyTorch would add up one number at a time."""
+    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + step)
+
+
+def _before(whole: Past, sequence: Tensor, step: Tensor) -> Past:
+    """From whole sequences, the past of some targets. Its `recency` is that of their moments."""
+    behaviors, interests = (x.index_select(0, sequence) for x in (whole.behaviors, whole.interests))
+    profile = None if whole.profile is None else whole.profile[sequence]
+    recency = whole.recency and Recency(*(_at(x, sequence, step)[:, None] for x in whole.recency))
+    return Past(step, behaviors, None, interests, profile, recency)
+
+
+def _joined(pasts: Sequence[Past]) -> Past:
+    """One after another, padded to the longest, so that the AUGRU's loop runs once for all."""
+    lengths, behaviors, _, interests, profiles, recencies = zip(*pasts, strict=True)
+    steps = int(torch.cat(lengths).max())
+
+    def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+        after = (0, 0) * (2 - axis)
+        return torch.cat([functional.pad(x, (*after, 0, steps - x.shape[axis])) for x in parts])
+
+    recency = None
+    if recencies[0] is not None:
+        log_weights, biases, waits = zip(*recencies, strict=True)
+        recency = Recency(join(log_weights, 2), join(biases, 2), torch.cat(waits))
+    profile = None if profiles[0] is None else torch.cat(profiles)
+    return Past(torch.cat(lengths), join(behaviors, 1), None, join(interests, 1), profile, recency)

@@ -32,8 +32,8 @@ class Sequences:
     """[sequences, steps], as places in the batch's `items`."""
     is_target: Tensor
     """[sequences, steps]: false on padding, and on an event that only continues a sequence."""
-    is_negative: Tensor
-    """[targets, negatives]: which of the shared negatives each target competes with."""
+    excluded: Tensor
+    """[2, pairs]: a target, and one of the shared negatives that it does not compete with."""
     weights: Tensor
     """[targets]"""
     profile: Tensor | None = None
@@ -112,7 +112,7 @@ class SequenceSampler:
             steps, lengths = np.arange(history.shape[1]), rows.lengths[part]
             is_target = (steps >= continues[part, None]) & (steps < lengths[:, None])
             arrays["is_target"] = is_target
-            arrays["is_negative"] = _competitors(history, is_target, negative_places, len(items))
+            arrays["excluded"] = _excluded(history, is_target, negative_places, len(items))
             arrays["weights"] = np.ones(is_target.sum(), np.float32)
             if data.weights is not None:
                 arrays["weights"] = windows(data.weights, rows.ends[part], lengths)[is_target]
@@ -138,10 +138,8 @@ class SequenceSampler:
         return hide_some_times(inputs, rng)
 
 
-def _competitors(
-    events: Indices, is_target: np.ndarray, negatives: Indices, items: int
-) -> np.ndarray:
-    """[targets, negatives]. A new item competes only with other new items, and a repeat with all.
+def _excluded(events: Indices, is_target: np.ndarray, negatives: Indices, items: int) -> Indices:
+    """As in `Sequences`. A new item competes only with other new items, and a repeat with all.
 
     How often users come back to an item is for the blend to learn. The network would spend much of
     itself on pushing down the very items that its interest is made of.
@@ -153,6 +151,6 @@ def _competitors(
     sequence, step = np.nonzero(is_target)
     targets = events[sequence, step]
     is_new = first_step[sequence, targets] == step
-    seen_until = np.where(is_new, step, -1).astype(np.int16)
-    unseen = first_step[:, negatives][sequence] > seen_until[:, None]
-    return unseen & (negatives != targets[:, None])
+    is_excluded = first_step.take(negatives, axis=1)[sequence] <= step.astype(np.int16)[:, None]
+    is_excluded[~is_new] = negatives == targets[~is_new, None]
+    return np.stack(np.divmod(np.flatnonzero(is_excluded), len(negatives)))

@@ -38,10 +38,8 @@ class Trainer:
     def start(cls, model: DIEN, learning_rate: float) -> "Trainer":
         sparse = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
         dense = [p for p in model.parameters() if not any(p is table for table in sparse)]
-        return cls(
-            model,
-            [torch.optim.SparseAdam(sparse, learning_rate), torch.optim.Adam(dense, learning_rate)],
-        )
+        of_dense = torch.optim.Adam(dense, learning_rate, fused=True)
+        return cls(model, [torch.optim.SparseAdam(sparse, learning_rate), of_dense])
 
     def fit(
         self, objective: Objective, config: TrainingConfig, after_epoch: Callable[[], None]

@@ -1,0 +1,174 @@
+"""The loop that both recurrent layers share, and its gradient.
+
+    r = sigmoid(Wr x + Ur h + br)
+    u = sigmoid(Wu x + Uu h + bu)
+    c = tanh(Wc x + r * (Uc h) + bc)    with the reset gate after the product, as in the paper
+    c = tanh(Wc x + Uc (r * h) + bc)    with it before, as in the authors' code
+    h = (1 - m) * h + m * c             where the share m is base + slope * u
+
+A step is so little work that autograd's bookkeeping would take half of training's time, so the
+gradient is written out. Units are the first axis here, which makes each gate one block of memory.
+A *column* is one user's state for one candidate.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+# From the gradient of a function's result, and that result, they give that of its argument.
+_through_sigmoid = torch.ops.aten.sigmoid_backward.default
+_through_tanh = torch.ops.aten.tanh_backward.default
+
+
+class Cell(NamedTuple):
+    """What a layer does with its state."""
+
+    U: Tensor
+    """[3 * state, state], in the order r, u, c."""
+    bias: Tensor
+    """[state], of Uc h."""
+    reset_before: bool
+
+
+def recur(
+    cell: Cell, inputs: Tensor, base: Tensor, slope: Tensor, users: Sequence[int], every_state: bool
+) -> Tensor:
+    """Run from a zero state over "events": each user's first step, then each second, and so on.
+
+    Args:
+        inputs: W x + b, [3 * state, events, 1 or candidates].
+        base, slope: [events, candidates]
+        users: how many have each step. They are the first ones, so the numbers never grow.
+
+    Returns:
+        [state, events, candidates] if `every_state`, or else the last: [state, users, candidates].
+    """
+    loop = _Loop(list(users), cell.reset_before, every_state, torch.is_grad_enabled())
+    return _Recurrence.apply(inputs, base, slope, cell.U, cell.bias[:, None], loop)
+
+
+class _Loop(NamedTuple):
+    """The arguments that have no gradient."""
+
+    users: list[int]
+    reset_before: bool
+    every_state: bool
+    keeps_steps: bool
+
+
+class _Step(NamedTuple):
+    """What the gradient needs of one step. Each is [state, columns], and `slope` is [columns]."""
+
+    h: Tensor
+    r: Tensor
+    u: Tensor
+    c: Tensor
+    m: Tensor
+    slope: Tensor
+    recalled: Tensor
+    """Uc h; or r * h, with the reset gate before the product."""
+
+
+class _Recurrence(torch.autograd.Function):
+    """`recur`, as one node of autograd's graph."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, inputs: Tensor, base: Tensor, slope: Tensor, U: Tensor, bias: Tensor, loop: _Loop
+    ) -> Tensor:
+        size, candidates = U.shape[1], base.shape[1]
+        columns = [users * candidates for users in loop.users]
+        U_ru, U_c = U.split(2 * size)
+        h, steps, states = U.new_zeros(size, columns[0]), [], []
+        last = torch.empty_like(h)
+        for x, base_t, slope_t in zip(
+            inputs.expand(-1, -1, candidates).split(loop.users, dim=1),
+            base.flatten().split(columns),
+            slope.flatten().split(columns),
+            strict=True,
+        ):
+            if (going_on := base_t.shape[0]) < h.shape[1]:
+                last[:, going_on : h.shape[1]] = h[:, going_on:]
+                h = h[:, :going_on]
+            # A copy, which becomes the gates in place.
+            x = x.clone(memory_format=torch.contiguous_format).flatten(1)
+            r, u, c = x.chunk(3)
+            x[: 2 * size].addmm_(U_ru, h).sigmoid_()
+            if loop.reset_before:
+                recalled = r * h
+                c.addmm_(U_c, recalled).tanh_()
+            else:
+                recalled = bias.addmm(U_c, h)
+                c.addcmul_(r, recalled).tanh_()
+            m = base_t.addcmul(slope_t, u)
+            if loop.keeps_steps:
+                steps.append(_Step(h, r, u, c, m, slope_t, recalled))
+            h = h.lerp(c, m)
+            if loop.every_state:
+                states.append(h)
+        last[:, : h.shape[1]] = h
+
+        ctx.save_for_backward(U)
+        ctx.loop, ctx.steps, ctx.input_shape = loop, steps, inputs.shape
+        if loop.every_state:
+            return torch.cat(states, dim=1).view(size, *base.shape)
+        return last.view(size, loop.users[0], candidates)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
+        """`d_x` is the loss's gradient with respect to x."""
+        (U,), loop, (size, _, candidates) = ctx.saved_tensors, ctx.loop, d_result.shape
+        columns = [users * candidates for users in loop.users]
+        _, needs_base, needs_slope, _, needs_bias, _ = ctx.needs_input_grad
+        back_ru, back_c = U.T.split(2 * size, dim=1)
+        d_U, d_bias = torch.zeros_like(U), U.new_zeros(size)
+        d_U_ru, d_U_c = d_U.split(2 * size)
+        d_inputs, d_base, d_slope = list[Tensor](), list[Tensor](), list[Tensor]()
+
+        # For each column, the gradient of its state after the step that the loop has come back to.
+        d_states = d_result.flatten(1).clone(memory_format=torch.contiguous_format)
+        if loop.every_state:
+            d_outputs, d_states = d_states.split(columns, dim=1), U.new_zeros(size, columns[0])
+        for t, (h, r, u, c, m, slope, recalled) in reversed(list(enumerate(ctx.steps))):
+            d_h = d_states[:, : columns[t]]
+            if loop.every_state:
+                d_h += d_outputs[t]
+            d_m, moved = (c - h).mul_(d_h), d_h * m
+            d_h -= moved
+            if needs_base:
+                d_base.append(d_m.sum(dim=0))
+            if needs_slope:
+                d_slope.append((d_m * u).sum(dim=0))
+
+            # Each gate's gradient is that of the sum inside its sigmoid or tanh.
+            d_u, d_c = _through_sigmoid(d_m.mul_(slope), u), _through_tanh(moved, c)
+            if loop.reset_before:
+                d_recalled = back_c @ d_c
+                d_r = _through_sigmoid(d_recalled * h, r)
+                d_h.addcmul_(d_recalled, r)
+                d_U_c.addmm_(d_c, recalled.T)
+            else:
+                d_recalled = d_c * r
+                d_r = _through_sigmoid(d_c * recalled, r)
+                d_h.addmm_(back_c, d_recalled)
+                d_U_c.addmm_(d_recalled, h.T)
+                if needs_bias:
+                    d_bias += d_recalled.sum(dim=1)
+            d_x = torch.cat([d_r, d_u, d_c])
+            d_h.addmm_(back_ru, d_ru := d_x[: 2 * size])
+            d_U_ru.addmm_(d_ru, h.T)
+            d_x = d_x.view(3 * size, loop.users[t], candidates)
+            d_inputs.append(d_x.sum_to_size(3 * size, loop.users[t], ctx.input_shape[2]))
+
+        return (
+            torch.cat(d_inputs[::-1], dim=1),
+            torch.cat(d_base[::-1]).view(-1, candidates) if needs_base else None,
+            torch.cat(d_slope[::-1]).view(-1, candidates) if needs_slope else None,
+            d_U,
+            d_bias[:, None],
+            None,
+        )
