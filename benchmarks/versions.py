@@ -76,7 +76,8 @@ def scoring(other: Path, only_model: bool, rounds: int) -> None:
 @click.argument("other", type=_EXISTING)
 @click.argument("events", type=_EXISTING)
 @click.argument("items", type=_EXISTING)
-def training(other: Path, events: Path, items: Path) -> None:
+@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
+def training(other: Path, events: Path, items: Path, rounds: int) -> None:
     """Seconds for `train` with no flags beyond the tables. The two run at once, on two cores.
 
     Each is thus beside a busy process. The other is held to one thread, which suits it best then.
@@ -91,7 +92,11 @@ def training(other: Path, events: Path, items: Path) -> None:
             return time_of(partial(subprocess.check_call, command, cwd=checkout, env=variables))
 
     with ThreadPoolExecutor(2) as pool:
-        _show("training, seconds", list(pool.map(seconds, (other, _HERE), ("1", ""))))
+        samples = []
+        for number in range(1, rounds + 1):
+            samples.append(list(pool.map(seconds, (other, _HERE), ("1", ""))))
+            _show(f"round {number}", samples[-1])
+    _show("training, seconds", [median(own) for own in zip(*samples, strict=True)])
 
 
 def _medians(measures: Sequence[Callable[[], float]], rounds: int) -> list[float]:

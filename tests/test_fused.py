@@ -82,6 +82,14 @@ def test_memory_holds_one_copy_of_a_large_table(aisles):
     assert sum(map(len, bundle.fused.parts)) < table.nbytes / 3
 
 
+def test_onnx_runtime_has_its_own_copy_and_so_lets_the_file_go(aisles):
+    bundle = Bundle.load(Location.parse(aisles["bundle"]))
+    holders = sys.getrefcount(bundle.graph)
+    engine = open_engine(bundle, Hardware("cpu", engine="onnxruntime"))
+    holders_now = sys.getrefcount(bundle.graph)
+    assert (engine.name, holders_now) == ("onnxruntime", holders)
+
+
 def kernel_of(function, inputs, outputs, target=None):
     target = target or Target.of_this_machine()
     k = Program(target, {"x": ("users", inputs)}, {"y": ("users", outputs)})

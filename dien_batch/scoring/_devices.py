@@ -4,9 +4,10 @@ import ctypes
 import logging
 import os
 import sys
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import onnxruntime as ort
 
@@ -70,7 +71,7 @@ class Hardware:
         ort.set_default_logger_severity(_FATAL_ONLY)  # we report a failure ourselves, once
         providers = [(_CUDA, {"device_id": gpu, "use_tf32": int(self.allow_tf32)})]
         try:
-            session = ort.InferenceSession(graph, _options(), providers, enable_fallback=False)
+            session = _open(graph, providers)
         except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
             cause = " ".join(str(error).split())
             raise DienError(f"ONNX Runtime could not start CUDA: {cause}. {fix}") from error
@@ -82,7 +83,7 @@ class Hardware:
 
 
 def open_on_cpu(graph: bytes) -> ort.InferenceSession:
-    return ort.InferenceSession(graph, _options(), providers=["CPUExecutionProvider"])
+    return _open(graph, ["CPUExecutionProvider"])
 
 
 def cpu_cores() -> int:
@@ -100,9 +101,12 @@ def gpu_count() -> int:
     return 0 if failed else count.value
 
 
-def _options() -> ort.SessionOptions:
+def _open(graph: bytes, providers: Sequence[Any]) -> ort.InferenceSession:
     options = ort.SessionOptions()
     # The operators are too small to share out, so cores are used by one call on each.
     options.intra_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    return options
+    session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
+    # It keeps the file, a second copy of the embeddings, only to fall back to another provider.
+    session._model_bytes = None
+    return session
