@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call
 
 from dien_batch._config import ModelConfig
-from dien_batch.model import Evolution, Extractor
+from dien_batch.model import Evolution, Extractor, _recurrent
 
 GATES = [{"reset_gate": "after"}, {"reset_gate": "before"}, {"state_bias": True}]
 
@@ -51,3 +51,31 @@ def test_a_state_does_not_depend_on_the_other_users_lengths():
     alone = [layer(*(each[[user]] for each in inputs)) for user in range(5)]
     torch.testing.assert_close(layer(*inputs), torch.cat(alone))
     assert not alone[1].any()
+
+
+def test_the_aigru_gives_the_same_in_parts(monkeypatch):
+    layer = Evolution(3, ModelConfig(evolution="aigru"))
+    inputs = torch.randn(2, 4, 3), torch.rand(2, 7, 4), torch.ones(2, 4, dtype=torch.bool)
+    whole, widths, recur = layer(*inputs), [], _recurrent.recur
+
+    def counting(cell, x, *others, **named):
+        widths.append(x.shape[2])
+        return recur(cell, x, *others, **named)
+
+    monkeypatch.setattr(_recurrent, "recur", counting)
+    monkeypatch.setattr(_recurrent, "_MAX_SCALED_INPUTS", 24)
+    torch.testing.assert_close(layer(*inputs), whole)
+    assert widths == [3, 3, 1]
+
+
+@pytest.mark.parametrize("kind", ["augru", "aigru"])
+def test_both_layers_train_under_mixed_precision(kind):
+    config = ModelConfig(evolution=kind)
+    extractor, evolution = Extractor(5, 3, config), Evolution(3, config)
+    behaviors, attention = torch.randn(2, 4, 5, requires_grad=True), torch.rand(2, 3, 4)
+    gradients = []
+    for is_mixed in (False, True):
+        with torch.autocast("cpu", enabled=is_mixed):
+            state = evolution(extractor(behaviors), attention, torch.ones(2, 4, dtype=torch.bool))
+        gradients += torch.autograd.grad(state.sum(), behaviors)
+    torch.testing.assert_close(*gradients, atol=0.02, rtol=0)

@@ -6,12 +6,16 @@
     c = tanh(Wc x + Uc (r * h) + bc)    with it before, as in the authors' code
     h = (1 - m) * h + m * c             where the share m is base + slope * u
 
+c is the paper's proposed state. In the AUGRU, base is 0 and slope is the attention, so m is the
+paper's attentional update gate.
+
 A step is so little work that autograd's bookkeeping would take half of training's time, so the
-gradient is written out. Units are the first axis here, which makes each gate one block of memory.
-A *column* is one user's state for one candidate.
+gradient is written out. Tensors are [state, columns] and not batch-first, which makes each gate one
+block of memory. A *column* is one user's state for one candidate.
 """
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -34,26 +38,34 @@ class Cell(NamedTuple):
 
 
 def recur(
-    cell: Cell, inputs: Tensor, base: Tensor, slope: Tensor, users: Sequence[int], every_state: bool
+    cell: Cell,
+    inputs: Tensor,
+    base: Tensor,
+    slope: Tensor,
+    batch_sizes: Sequence[int],
+    every_state: bool,
 ) -> Tensor:
     """Run from a zero state over "events": each user's first step, then each second, and so on.
 
     Args:
         inputs: W x + b, [3 * state, events, 1 or candidates].
         base, slope: [events, candidates]
-        users: how many have each step. They are the first ones, so the numbers never grow.
+        batch_sizes: how many users have each step. They are the first ones, so it never grows.
 
     Returns:
         [state, events, candidates] if `every_state`, or else the last: [state, users, candidates].
     """
-    loop = _Loop(list(users), cell.reset_before, every_state, torch.is_grad_enabled())
-    return _Recurrence.apply(inputs, base, slope, cell.U, cell.bias[:, None], loop)
+    loop = _Loop(list(batch_sizes), cell.reset_before, every_state, torch.is_grad_enabled())
+    # The loop works in place, which needs one type throughout, also under mixed precision.
+    tensors = (x.to(cell.U.dtype) for x in (inputs, base, slope, cell.U, cell.bias[:, None]))
+    with torch.autocast(inputs.device.type, enabled=False):
+        return _Recurrence.apply(*tensors, loop)
 
 
 class _Loop(NamedTuple):
     """The arguments that have no gradient."""
 
-    users: list[int]
+    batch_sizes: list[int]
     reset_before: bool
     every_state: bool
     keeps_steps: bool
@@ -80,12 +92,12 @@ class _Recurrence(torch.autograd.Function):
         ctx: Any, inputs: Tensor, base: Tensor, slope: Tensor, U: Tensor, bias: Tensor, loop: _Loop
     ) -> Tensor:
         size, candidates = U.shape[1], base.shape[1]
-        columns = [users * candidates for users in loop.users]
+        columns = [users * candidates for users in loop.batch_sizes]
         U_ru, U_c = U.split(2 * size)
         h, steps, states = U.new_zeros(size, columns[0]), [], []
         last = torch.empty_like(h)
         for x, base_t, slope_t in zip(
-            inputs.expand(-1, -1, candidates).split(loop.users, dim=1),
+            inputs.expand(-1, -1, candidates).split(loop.batch_sizes, dim=1),
             base.flatten().split(columns),
             slope.flatten().split(columns),
             strict=True,
@@ -111,18 +123,19 @@ class _Recurrence(torch.autograd.Function):
                 states.append(h)
         last[:, : h.shape[1]] = h
 
-        ctx.save_for_backward(U)
-        ctx.loop, ctx.steps, ctx.input_shape = loop, steps, inputs.shape
+        ctx.save_for_backward(U, *chain.from_iterable(steps))
+        ctx.loop, ctx.input_shape = loop, inputs.shape
         if loop.every_state:
             return torch.cat(states, dim=1).view(size, *base.shape)
-        return last.view(size, loop.users[0], candidates)
+        return last.view(size, loop.batch_sizes[0], candidates)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
-        """`d_x` is the loss's gradient with respect to x."""
-        (U,), loop, (size, _, candidates) = ctx.saved_tensors, ctx.loop, d_result.shape
-        columns = [users * candidates for users in loop.users]
+        """`d_name` is the gradient of `name`."""
+        (U, *saved), loop, (size, _, candidates) = ctx.saved_tensors, ctx.loop, d_result.shape
+        each = len(_Step._fields)
+        columns = [users * candidates for users in loop.batch_sizes]
         _, needs_base, needs_slope, _, needs_bias, _ = ctx.needs_input_grad
         back_ru, back_c = U.T.split(2 * size, dim=1)
         d_U, d_bias = torch.zeros_like(U), U.new_zeros(size)
@@ -133,7 +146,8 @@ class _Recurrence(torch.autograd.Function):
         d_states = d_result.flatten(1).clone(memory_format=torch.contiguous_format)
         if loop.every_state:
             d_outputs, d_states = d_states.split(columns, dim=1), U.new_zeros(size, columns[0])
-        for t, (h, r, u, c, m, slope, recalled) in reversed(list(enumerate(ctx.steps))):
+        for t in reversed(range(len(columns))):
+            h, r, u, c, m, slope, recalled = saved[t * each : (t + 1) * each]
             d_h = d_states[:, : columns[t]]
             if loop.every_state:
                 d_h += d_outputs[t]
@@ -161,13 +175,14 @@ class _Recurrence(torch.autograd.Function):
             d_x = torch.cat([d_r, d_u, d_c])
             d_h.addmm_(back_ru, d_ru := d_x[: 2 * size])
             d_U_ru.addmm_(d_ru, h.T)
-            d_x = d_x.view(3 * size, loop.users[t], candidates)
-            d_inputs.append(d_x.sum_to_size(3 * size, loop.users[t], ctx.input_shape[2]))
+            d_x = d_x.view(3 * size, loop.batch_sizes[t], candidates)
+            d_inputs.append(d_x.sum_to_size(3 * size, loop.batch_sizes[t], ctx.input_shape[2]))
 
+        events = sum(loop.batch_sizes)
         return (
             torch.cat(d_inputs[::-1], dim=1),
-            torch.cat(d_base[::-1]).view(-1, candidates) if needs_base else None,
-            torch.cat(d_slope[::-1]).view(-1, candidates) if needs_slope else None,
+            torch.cat(d_base[::-1]).view(events, candidates) if needs_base else None,
+            torch.cat(d_slope[::-1]).view(events, candidates) if needs_slope else None,
             d_U,
             d_bias[:, None],
             None,

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 from dien_batch._config import ModelConfig
 from dien_batch.model._recurrence import Cell, recur
 
+# The AIGRU has an input for each step of each candidate, so it takes many candidates in parts.
+_MAX_SCALED_INPUTS = 2**16
+
 
 class Extractor(nn.Module):
     """A GRU, h = u * h + (1 - u) * c, turns behaviors e(t) into interest states h(t)."""
@@ -59,12 +62,17 @@ class Evolution(nn.Module):
         Args:
             interests: [users, steps, state]
             attention: [users, candidates, steps]
-            mask: [users, steps], false on padding.
+            mask: [users, steps], false on padding, which is on the right.
 
         Returns:
             [users, candidates, state], the final state.
         """
         order, users, steps = _real_steps(mask)
+        most = max(_MAX_SCALED_INPUTS // max(len(users), 1), 1)
+        if self.kind == "aigru" and attention.shape[1] > most:
+            parts = [self.forward(interests, part, mask) for part in attention.split(most, dim=1)]
+            return torch.cat(parts, dim=1)
+
         a, bias = attention[users, :, steps], self.from_input.bias[:, None, None]
         # Once for each user: it does not depend on the candidate.
         inputs = (self.from_input.weight @ interests[users, steps].T)[..., None]

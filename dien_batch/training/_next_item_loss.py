@@ -60,8 +60,9 @@ def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) ->
         if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
             hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
             candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
-            whole = Past(seen, behaviors, None, interests, profile, recency)
-            pasts.append(_before(whole, sequence[chosen], step[chosen]))
+            pasts.append(
+                _before(sequence[chosen], step[chosen], behaviors, interests, profile, recency)
+            )
 
     loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
     if pasts:
@@ -77,16 +78,25 @@ def _at(values: Tensor, sequence: Tensor, step: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + step)
 
 
-def _before(whole: Past, sequence: Tensor, step: Tensor) -> Past:
-    """From whole sequences, the past of some targets. Its `recency` is that of their moments."""
-    behaviors, interests = (x.index_select(0, sequence) for x in (whole.behaviors, whole.interests))
-    profile = None if whole.profile is None else whole.profile[sequence]
-    recency = whole.recency and Recency(*(_at(x, sequence, step)[:, None] for x in whole.recency))
+def _before(
+    sequence: Tensor,
+    step: Tensor,
+    behaviors: Tensor,
+    interests: Tensor,
+    profile: Tensor | None,
+    recency: Recency | None,
+) -> Past:
+    """The past of some targets, from whole sequences with a `recency` at each of their steps."""
+    behaviors, interests = behaviors.index_select(0, sequence), interests.index_select(0, sequence)
+    if profile is not None:
+        profile = profile[sequence]
+    if recency is not None:
+        recency = Recency(*(_at(each, sequence, step)[:, None] for each in recency))
     return Past(step, behaviors, None, interests, profile, recency)
 
 
 def _joined(pasts: Sequence[Past]) -> Past:
-    """One after another, padded to the longest, so that the AUGRU's loop runs once for all."""
+    """All as one, padded or cut to the longest past, so that the AUGRU's loop runs only once."""
     lengths, behaviors, _, interests, profiles, recencies = zip(*pasts, strict=True)
     steps = int(torch.cat(lengths).max())
 
