@@ -33,8 +33,11 @@ class Ages(nn.Module):
         """`ages` [..., steps] are buckets, and `lengths` [...] say how many steps are real."""
         steps = torch.arange(ages.shape[-1], device=ages.device)
         latest = (ages * (steps + 1 == lengths[..., None]).to(ages.dtype)).sum(dim=-1)
-        of_step = functional.embedding(ages, self.of_step)
-        return Recency(of_step[..., 0], of_step[..., 1], functional.embedding(latest, self.of_wait))
+        # Not as an embedding, whose gradient takes a call for each of the many pairs of steps.
+        log_weights, bias = (
+            self.of_step[:, i].index_select(0, ages.flatten()).view_as(ages) for i in range(2)
+        )
+        return Recency(log_weights, bias, functional.embedding(latest, self.of_wait))
 
 
 class EventEmbedding(nn.Module):
