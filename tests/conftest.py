@@ -10,7 +10,8 @@ from hypothesis import HealthCheck, Phase, settings
 import dien_batch
 from dien_batch._storage import Location
 from dien_batch.pipeline import _plan
-from dien_batch.training import _held_out, _train
+from dien_batch.training import _train
+from dien_batch.training.next_item import _held_out
 
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, write

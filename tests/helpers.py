@@ -13,9 +13,9 @@ from click.testing import CliRunner
 from dien_batch._config import CLICK_DEFAULT, PRESETS
 from dien_batch.cli._main import main
 from dien_batch.runs._run import Epoch, Run, build_model
-from dien_batch.tables._times import Clock
-from dien_batch.training._dataset import Dataset
-from dien_batch.training._sources import Sources
+from dien_batch.tables.columns._times import Clock
+from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._sources import Sources
 
 ROOT = Path(__file__).parent.parent
 LAUNCHER = [sys.executable, str(ROOT / "beam_jobs" / "score.py")]

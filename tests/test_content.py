@@ -12,8 +12,8 @@ from dien_batch._config import PRESETS, Features
 from dien_batch._storage import Location
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Available, Cohort, Scores
-from dien_batch.scoring._candidates import choose_candidates
-from dien_batch.scoring._output import to_table
+from dien_batch.scoring.steps._candidates import choose_candidates
+from dien_batch.scoring.steps._output import to_table
 from dien_batch.tables import Field, KeyedTable, readable
 
 from helpers import aisle_tables, lively_run, read_dataset, write

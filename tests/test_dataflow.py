@@ -23,7 +23,7 @@ from packaging.utils import canonicalize_name
 from dien_batch.cli._scoring import score
 from dien_batch.pipeline import _dataflow, _reads
 from dien_batch.pipeline._worker_package import build_worker_wheel
-from dien_batch.scoring import _devices
+from dien_batch.scoring.engines import _devices
 
 from cloud import BUCKET, json_api, names, read_remote, upload
 from helpers import ROOT, assert_same_scores, cli, flags, refusal, write

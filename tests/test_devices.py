@@ -13,7 +13,7 @@ import torch
 
 import dien_batch
 from dien_batch.scoring import Engine, _devices, _engine
-from dien_batch.scoring._onnx_engines import GpuEngine
+from dien_batch.scoring.engines._onnx import GpuEngine
 from dien_batch.tables import Rows
 
 from helpers import (

@@ -10,8 +10,8 @@ import pytest
 import dien_batch
 from dien_batch.retrieval import Retriever
 from dien_batch.runs._run import RunManifest
-from dien_batch.scoring._bundle import BundleManifest
-from dien_batch.tables import _scored
+from dien_batch.scoring.bundle._bundle import BundleManifest
+from dien_batch.tables.parquet import _scored
 
 from helpers import ROOT, assert_same_scores, cli, refusal, scores_by_row, write
 

@@ -41,7 +41,7 @@ def test_a_bundle_without_its_parts_says_so(caplog):
     [
         ("weights", "probe rows differ"),
         ("memory", "no executable memory"),
-        ("package", "dien_batch.scoring._fused_engine"),
+        ("package", "dien_batch.scoring.engines._fused"),
         ("variable", "DIEN_BATCH_VECTORS"),
     ],
 )

@@ -11,14 +11,14 @@ from dien_batch._config import ModelConfig
 from dien_batch._storage import Location
 from dien_batch.model._auxiliary import MLPLoss
 from dien_batch.model._head import Dice
-from dien_batch.model._recurrent import Evolution
+from dien_batch.model._interest_layers import Evolution
 from dien_batch.runs._run import Run
-from dien_batch.scoring._devices import open_on_cpu
-from dien_batch.tables._ids import canonical_ids
-from dien_batch.tables._vocabulary import Vocabulary
-from dien_batch.training._loss import batch_loss
-from dien_batch.training._sampling import Sampler
+from dien_batch.scoring.engines._devices import open_on_cpu
+from dien_batch.tables.columns._ids import canonical_ids
+from dien_batch.tables.columns._vocabulary import Vocabulary
 from dien_batch.training._trainer import Trainer
+from dien_batch.training.clicks._loss import batch_loss
+from dien_batch.training.data._batches import Sampler
 
 from helpers import MAX_HISTORY, lively_run, read_dataset
 

@@ -10,7 +10,8 @@ import pytest
 
 from dien_batch import DienError, Options
 from dien_batch.pipeline import _buckets, _stages
-from dien_batch.scoring import _candidates, _steps
+from dien_batch.scoring.steps import _candidates
+from dien_batch.scoring.steps import _line as _steps
 
 from helpers import (
     DAY,

@@ -12,13 +12,13 @@ from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._parity import record_probes
 from dien_batch.scoring import Bundle
-from dien_batch.scoring._devices import Hardware, gpu_count, open_on_cpu
-from dien_batch.scoring._fused_engine import FusedEngine
-from dien_batch.scoring._onnx_engines import GpuEngine
+from dien_batch.scoring.engines._devices import Hardware, gpu_count, open_on_cpu
+from dien_batch.scoring.engines._fused import FusedEngine
+from dien_batch.scoring.engines._onnx import GpuEngine
 from dien_batch.tables import random_inputs
 from dien_batch.training._objectives import Clicks, NextItem
-from dien_batch.training._sampling import Sampler
 from dien_batch.training._trainer import Trainer
+from dien_batch.training.data._batches import Sampler
 
 from cuda_kernels import without_cuda_kernel
 from helpers import RICH_FEATURES, ROOT, lively_run, read_dataset, rich_tables, write

@@ -24,7 +24,7 @@ from dien_batch.tables import (
     hash_ids,
     restore_ids,
 )
-from dien_batch.tables._ids import scramble
+from dien_batch.tables.columns._ids import scramble
 
 from helpers import assert_same_scores, cli, replace, write
 

@@ -23,7 +23,7 @@ from dien_batch.retrieval import (
 )
 from dien_batch.retrieval._sources import Nearest
 from dien_batch.tables import Clock, EventColumns, Histories, Rows, Vocabulary, canonical_ids
-from dien_batch.tables._inputs import declare_signals
+from dien_batch.tables.encoding._inputs import declare_signals
 
 CATALOG = 12  # items 1 to 11 have themselves as index; 12 and 13 are unknown to the catalog
 logs = st.lists(st.lists(st.integers(1, 13), min_size=1, max_size=25), min_size=1, max_size=6)

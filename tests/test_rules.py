@@ -16,7 +16,7 @@ import dien_batch
 from dien_batch import DienError, Options
 from dien_batch.pipeline import _buckets, _reads, _stages
 from dien_batch.retrieval import Cap, walk_lists
-from dien_batch.scoring import _candidates
+from dien_batch.scoring.steps import _candidates
 
 from helpers import COLD_USER, ITEMS, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
 

@@ -9,13 +9,13 @@ import pytest
 
 from dien_batch import DienError
 from dien_batch._config import Columns, Features
-from dien_batch.tables._events import EventColumns
-from dien_batch.tables._fields import Field, kind_of
-from dien_batch.tables._grids import pack_grids
-from dien_batch.tables._histories import Histories, windows
-from dien_batch.tables._ids import canonical_ids, hash_ids, restore_ids
-from dien_batch.tables._times import Clock
-from dien_batch.tables._vocabulary import Vocabulary
+from dien_batch.tables.columns._ids import canonical_ids, hash_ids, restore_ids
+from dien_batch.tables.columns._times import Clock
+from dien_batch.tables.columns._vocabulary import Vocabulary
+from dien_batch.tables.encoding._fields import Field, kind_of
+from dien_batch.tables.encoding._grids import pack_grids
+from dien_batch.tables.events._histories import Histories, windows
+from dien_batch.tables.events._layout import EventColumns
 
 
 def ids(values, dtype=None):

@@ -18,8 +18,8 @@ from dien_batch.tables import Clock
 from dien_batch.training import Dataset, Sources, _train
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import few_threads
-from dien_batch.training._sampling import Popularity, Sampler
-from dien_batch.training._sequences import SequenceSampler
+from dien_batch.training.data._batches import Popularity, Sampler
+from dien_batch.training.next_item._sequences import SequenceSampler
 
 from helpers import (
     DAY,

@@ -6,8 +6,8 @@ from dien_batch.model._dien import DIEN, Encoding, Past
 from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Recency
 from dien_batch.model._head import Dice, Head
+from dien_batch.model._interest_layers import Evolution, Extractor
 from dien_batch.model._next_item import TEMPERATURE, affinity
-from dien_batch.model._recurrent import Evolution, Extractor
 
 __all__ = [
     "DIEN",

@@ -14,8 +14,8 @@ from dien_batch.model._blend import Blend
 from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Ages, EventEmbedding, Recency
 from dien_batch.model._head import Head
+from dien_batch.model._interest_layers import Evolution, Extractor, Pooling
 from dien_batch.model._next_item import Interest, Matches, affinity
-from dien_batch.model._recurrent import Evolution, Extractor, Pooling
 
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
 _AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax": SoftmaxLoss}

@@ -216,7 +216,7 @@ class Publish(_Step):
                     f"The {role} table had {expected:,} rows when the job started, but {read:,} "
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
-        check_counts(counts, job.limits, job.model.manifest.unknown_rates)
+        check_counts(counts, job.options, job.limits, job.model.manifest.unknown_rates, None)
         return counts
 
     def _summary(self, counts: Counts, receipts: list[Receipt]) -> Summary:

@@ -1,7 +1,14 @@
 """Scoring Arrow tables with a bundle, in one process."""
 
-from dien_batch.scoring._available import Available
-from dien_batch.scoring._bundle import (
+from dien_batch.scoring._job_tables import JobTables, open_users
+from dien_batch.scoring._options import Limits, Options
+from dien_batch.scoring._predict import predict_files
+from dien_batch.scoring._request import Request
+from dien_batch.scoring._scorer import Scorer, Scores
+from dien_batch.scoring.accounting._checks import check_counts
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.accounting._summary import Summary, make_summary
+from dien_batch.scoring.bundle._bundle import (
     TOLERANCES,
     Bundle,
     BundleManifest,
@@ -9,23 +16,22 @@ from dien_batch.scoring._bundle import (
     Precision,
     write_bundle,
 )
-from dien_batch.scoring._candidates import check_catalog, retrieves
-from dien_batch.scoring._checks import check_counts
-from dien_batch.scoring._cohort import Cohort
-from dien_batch.scoring._counts import Counts
-from dien_batch.scoring._devices import Device, EngineChoice, Hardware, cpu_cores, open_on_cpu
-from dien_batch.scoring._engine import Engine
-from dien_batch.scoring._engines import open_engine
-from dien_batch.scoring._fused import Fused, FusedSettings, TablePlace
-from dien_batch.scoring._options import Limits, Options
-from dien_batch.scoring._predict import predict_files
-from dien_batch.scoring._probes import Probes, largest_difference
-from dien_batch.scoring._request import Request
-from dien_batch.scoring._scorer import Scorer, Scores
-from dien_batch.scoring._select import merge_audiences
-from dien_batch.scoring._steps import Outcome, score_cohort
-from dien_batch.scoring._summary import Summary, make_summary
-from dien_batch.scoring._tables import JobTables, open_users
+from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings, TablePlace
+from dien_batch.scoring.bundle._probes import Probes, largest_difference
+from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.engines._choice import open_engine
+from dien_batch.scoring.engines._devices import (
+    Device,
+    EngineChoice,
+    Hardware,
+    cpu_cores,
+    open_on_cpu,
+)
+from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.steps._candidates import check_catalog, retrieves
+from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._line import Outcome, score_cohort
+from dien_batch.scoring.steps._select import merge_audiences
 
 __all__ = [
     "TOLERANCES",

@@ -10,13 +10,13 @@ import pyarrow.parquet as pq
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch._terminal import show_progress
-from dien_batch.scoring._checks import check_counts
-from dien_batch.scoring._cohort import Cohort
-from dien_batch.scoring._engine import Engine
+from dien_batch.scoring._job_tables import JobTables
 from dien_batch.scoring._request import Request
 from dien_batch.scoring._scorer import Scores
-from dien_batch.scoring._summary import Summary, make_summary
-from dien_batch.scoring._tables import JobTables
+from dien_batch.scoring.accounting._checks import check_counts
+from dien_batch.scoring.accounting._summary import Summary, make_summary
+from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.tables import ParquetTable, rechunk
 
 _PART_ROWS, _PART_BYTES = 1_000_000, 256 << 20
@@ -46,7 +46,7 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     given_rows = inputs.candidates.rows if inputs.candidates else None
     with show_progress("Scoring", lambda: cohort.share_done(given_rows)):
         result = Scores.collect(engine, cohort, given)
-    check_counts(cohort.counts, request.limits, engine.encoders.unknown_rates)
+    check_counts(cohort.counts, options, request.limits, engine.encoders.unknown_rates, None)
     _write(result.scored, scored)
     if len(result.rejected):
         _write(result.rejected, rejected)

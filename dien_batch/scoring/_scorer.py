@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.scoring._available import Available
-from dien_batch.scoring._bundle import Bundle
-from dien_batch.scoring._candidates import check_catalog
-from dien_batch.scoring._checks import warnings_about
-from dien_batch.scoring._cohort import Cohort
-from dien_batch.scoring._devices import Device, EngineChoice, Hardware
-from dien_batch.scoring._engine import Engine
-from dien_batch.scoring._engines import open_engine
 from dien_batch.scoring._options import Options
-from dien_batch.scoring._steps import score_cohort
+from dien_batch.scoring.accounting._checks import warnings_about
+from dien_batch.scoring.bundle._bundle import Bundle
+from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.engines._choice import open_engine
+from dien_batch.scoring.engines._devices import Device, EngineChoice, Hardware
+from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.steps._candidates import check_catalog
+from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._line import score_cohort
 from dien_batch.tables import TableLike, to_arrow
 
 _log = logging.getLogger(__name__)

@@ -1,7 +1,29 @@
 """Arrow in, arrays out. Training and scoring share all of it, so they cannot drift apart."""
 
-from dien_batch.tables._catalog import Catalog
-from dien_batch.tables._encoders import (
+from dien_batch.tables.columns._groups import (
+    best_in_groups,
+    earlier_in_groups,
+    expand_groups,
+    group_starts,
+    positions_in_groups,
+)
+from dien_batch.tables.columns._ids import canonical_ids, hash_ids, readable, restore_ids, scramble
+from dien_batch.tables.columns._labels import read_labels
+from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
+from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
+from dien_batch.tables.columns._types import (
+    is_text,
+    number_values,
+    plain_column,
+    plain_table,
+    plain_type,
+    with_types,
+    with_wide_codes,
+    without_views,
+)
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
+from dien_batch.tables.encoding._catalog import Catalog
+from dien_batch.tables.encoding._encoders import (
     HISTORY,
     Encoders,
     KeyedTable,
@@ -10,19 +32,9 @@ from dien_batch.tables._encoders import (
     fields_from_files,
     fields_to_files,
 )
-from dien_batch.tables._events import EventColumns
-from dien_batch.tables._fields import ITEM_KINDS, Field, FieldSpec, Kind, kind_of
-from dien_batch.tables._grids import pack_grids
-from dien_batch.tables._groups import (
-    best_in_groups,
-    earlier_in_groups,
-    expand_groups,
-    group_starts,
-    positions_in_groups,
-)
-from dien_batch.tables._histories import Histories, windows
-from dien_batch.tables._ids import canonical_ids, hash_ids, readable, restore_ids, scramble
-from dien_batch.tables._inputs import (
+from dien_batch.tables.encoding._fields import ITEM_KINDS, Field, FieldSpec, Kind, kind_of
+from dien_batch.tables.encoding._grids import pack_grids
+from dien_batch.tables.encoding._inputs import (
     CANDIDATES,
     STEPS,
     USERS,
@@ -34,27 +46,22 @@ from dien_batch.tables._inputs import (
     random_inputs,
     split_inputs,
 )
-from dien_batch.tables._labels import read_labels
-from dien_batch.tables._memory import Table, TableLike, open_table, to_arrow
-from dien_batch.tables._padding import padded_histories, padding_problem
-from dien_batch.tables._parquet import ParquetTable
-from dien_batch.tables._rows import Rows
-from dien_batch.tables._schemas import feature_column, find_column, require_column
-from dien_batch.tables._scored import FORMAT_VERSION, REJECTED, SUCCESS, SUMMARY, WORK, read_summary
-from dien_batch.tables._splits import Split, rechunk
-from dien_batch.tables._times import Clock, Times, TimeUnit, time_as_text
-from dien_batch.tables._timing import NO_MOMENT, Timing, gaps_between
-from dien_batch.tables._types import (
-    is_text,
-    number_values,
-    plain_column,
-    plain_table,
-    plain_type,
-    with_types,
-    with_wide_codes,
-    without_views,
+from dien_batch.tables.encoding._rows import Rows
+from dien_batch.tables.events._durations import NO_MOMENT, Timing, gaps_between
+from dien_batch.tables.events._histories import Histories, windows
+from dien_batch.tables.events._layout import EventColumns
+from dien_batch.tables.events._padding import padded_histories, padding_problem
+from dien_batch.tables.parquet._memory import Table, TableLike, open_table, to_arrow
+from dien_batch.tables.parquet._scored import (
+    FORMAT_VERSION,
+    REJECTED,
+    SUCCESS,
+    SUMMARY,
+    WORK,
+    read_summary,
 )
-from dien_batch.tables._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
+from dien_batch.tables.parquet._splits import Split, rechunk
+from dien_batch.tables.parquet._table import ParquetTable
 
 __all__ = [
     "CANDIDATES",

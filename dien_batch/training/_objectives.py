@@ -10,12 +10,12 @@ from torch import Tensor
 from dien_batch._config import TrainingConfig
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
-from dien_batch.training._held_out import HeldOut
-from dien_batch.training._loss import batch_loss
-from dien_batch.training._next_item_loss import next_item_loss
-from dien_batch.training._sampling import Group, Sampler
-from dien_batch.training._sequences import SequenceBatch, SequenceSampler
-from dien_batch.training._validation import Predictions, calibrate
+from dien_batch.training.clicks._loss import batch_loss
+from dien_batch.training.clicks._validation import Predictions, calibrate
+from dien_batch.training.data._batches import Group, Sampler
+from dien_batch.training.next_item._held_out import HeldOut
+from dien_batch.training.next_item._loss import next_item_loss
+from dien_batch.training.next_item._sequences import SequenceBatch, SequenceSampler
 
 
 class Objective(Protocol):

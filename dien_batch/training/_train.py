@@ -20,15 +20,15 @@ from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model
 from dien_batch.scoring import Device
 from dien_batch.tables import Clock, TableLike, TimeUnit, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
-from dien_batch.training._dataset import Dataset
 from dien_batch.training._hardware import choose_device, few_threads
-from dien_batch.training._held_out import HeldOut, K
 from dien_batch.training._objectives import Clicks, NextItem, Objective
-from dien_batch.training._report import Comparison, render_report
-from dien_batch.training._sampling import Sampler
-from dien_batch.training._sources import Sources
 from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
+from dien_batch.training.data._batches import Sampler
+from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._sources import Sources
+from dien_batch.training.next_item._held_out import HeldOut, K
+from dien_batch.training.report._page import Comparison, render_report
 
 _log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from dien_batch._config import TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
-from dien_batch.training._held_out import EPOCH_K
 from dien_batch.training._objectives import Objective
+from dien_batch.training.next_item._held_out import EPOCH_K
 
 _log = logging.getLogger(__name__)
 

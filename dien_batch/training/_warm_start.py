@@ -6,7 +6,7 @@ from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Run
 from dien_batch.tables import UNKNOWN
-from dien_batch.training._dataset import Dataset
+from dien_batch.training.data._dataset import Dataset
 
 
 def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:

@@ -1,0 +1,129 @@
+"""Opening the tables of a scoring job, and finding their faults before any work starts."""
+
+import logging
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch._storage import PathLike
+from dien_batch.retrieval import Retriever
+from dien_batch.scoring._options import Options
+from dien_batch.scoring._request import Request
+from dien_batch.scoring.engines._base import DryRunEngine
+from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.steps._candidates import check_catalog
+from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._line import Outcome, score_cohort
+from dien_batch.tables import (
+    Encoders,
+    EventColumns,
+    ParquetTable,
+    Table,
+    feature_column,
+    find_column,
+    require_column,
+)
+
+_AnyTable = TypeVar("_AnyTable", bound=Table)
+_DRY_RUN_ROWS = 1000
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class JobTables:
+    """A job's input tables. Histories and users have only the columns that the model needs."""
+
+    columns: Columns
+    candidates: ParquetTable | None
+    histories: ParquetTable
+    users: ParquetTable | None
+    available: ParquetTable | None
+
+    @classmethod
+    def open(cls, encoders: Encoders, request: Request) -> "JobTables":
+        candidates, users, options = request.candidates, request.users, request.options
+        columns = encoders.columns.updated(options.columns, "--column")
+        history_table = ParquetTable.open(request.histories, "histories")
+        layout = EventColumns.find(
+            history_table.schema, columns, history_table.role, encoders.event_columns
+        )
+        return cls(
+            columns,
+            None
+            if candidates is None
+            else _open_candidates(candidates, encoders, columns, options),
+            history_table.select(layout.names),
+            None
+            if users is None
+            else open_users(ParquetTable.open(users, "users"), encoders, columns),
+            None
+            if request.available is None
+            else _open_available(request.available, columns, options),
+        )
+
+    @property
+    def tables(self) -> list[ParquetTable]:
+        return [*self.by_user, *filter(None, [self.available])]
+
+    @property
+    def by_user(self) -> list[ParquetTable]:
+        """Those that are joined."""
+        return [table for table in (self.candidates, self.histories, self.users) if table]
+
+    def read_available(self, options: Options) -> Available | None:
+        if self.available is None:
+            return None
+        return Available.read(self.available.read(), self.columns, options.max_per)
+
+    def dry_run(
+        self,
+        encoders: Encoders,
+        retriever: Retriever | None,
+        options: Options,
+        available: Available | None,
+    ) -> dict[Outcome, pa.Schema]:
+        """Take the first rows through all but the network; return the schemas that come out."""
+        rows = _DRY_RUN_ROWS if self.candidates else 1
+        users = self.users and self.users.head()[:rows]
+        cohort = Cohort(encoders, options, self.histories.head()[:rows], users, available)
+        given = [self.candidates.head()[:rows]] if self.candidates else None
+        tables = score_cohort(DryRunEngine(encoders, retriever), cohort, given)
+        schemas = {outcome: table.schema for outcome, table in tables}
+        if self.candidates is None:
+            check_catalog(encoders, retriever, options, available)
+        return schemas
+
+
+def _open_candidates(
+    where: PathLike, encoders: Encoders, columns: Columns, options: Options
+) -> ParquetTable:
+    table = ParquetTable.open(where, "candidates")
+    needed = [
+        require_column(table.schema, getattr(columns, key), key, table.role)
+        for key in ("user_id", "item_id")
+    ]
+    needed += [
+        feature_column(table.schema, field.spec.name, table.role) for field in encoders.context
+    ]
+    if not options.ignore_time and (time := find_column(table.schema, columns.timestamp)):
+        needed.append(time)
+    needed += filter(None, [options.group_by and find_column(table.schema, options.group_by)])
+    table.require_in_every_file(needed)
+    return table
+
+
+def _open_available(where: PathLike, columns: Columns, options: Options) -> ParquetTable:
+    table = ParquetTable.open(where, "available")
+    return table.select(Available.needed(table.schema, columns, options.max_per))
+
+
+def open_users(table: _AnyTable, encoders: Encoders, columns: Columns) -> _AnyTable | None:
+    features = [field.spec.name for field in encoders.profile if field.spec.kind != "id"]
+    if not features:
+        _log.warning("Ignoring --users: the model has no profile features.")
+        return None
+    user = require_column(table.schema, columns.user_id, "user_id", table.role)
+    names = [user, *(feature_column(table.schema, name, table.role) for name in features)]
+    return cast(_AnyTable, table.select(names))

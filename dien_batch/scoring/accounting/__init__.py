@@ -1,0 +1,1 @@
+"""What became of every row, and whether the result may be published."""

@@ -1,0 +1,32 @@
+"""What a finished scoring command did. The job stores it as `_summary.json`."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from dien_batch.scoring.accounting._checks import warnings_about
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.tables import FORMAT_VERSION
+
+Summary = dict[str, Any]
+
+
+def make_summary(
+    counts: Counts, started: float, in_training: Mapping[str, float], **facts: object
+) -> Summary:
+    seconds = time.time() - started
+    return {
+        "format_version": FORMAT_VERSION,
+        "counts": counts.totals(),
+        "rejected_by_reason": dict(counts.rejected_by_reason),
+        "rates": counts.rates(),
+        "unknown_rates": {
+            name: {"rate": rate, "in_training": in_training.get(name)}
+            for name, rate in counts.unknown_rates().items()
+        },
+        "warnings": warnings_about(counts, in_training),
+        "score_quantiles": counts.score_quantiles(),
+        "seconds": round(seconds, 3),
+        "rows_per_second": round(counts.rows_read / seconds),
+        **facts,
+    }

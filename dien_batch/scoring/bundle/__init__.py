@@ -1,0 +1,1 @@
+"""What `export` stores for scoring."""

@@ -1,0 +1,32 @@
+"""Choosing the engine that runs a bundle."""
+
+import logging
+
+from dien_batch.scoring.bundle._bundle import Bundle
+from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.engines._devices import Hardware
+from dien_batch.scoring.engines._onnx import CpuEngine, GpuEngine
+
+_log = logging.getLogger(__name__)
+
+
+def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
+    """Any number of threads may use the engine at once."""
+    if sessions := hardware.open_gpu_sessions(bundle.graph):
+        return GpuEngine(bundle, sessions, hardware.allow_tf32)
+    if hardware.engine == "onnxruntime":
+        return CpuEngine(bundle)
+    if bundle.fused is None:
+        _log.info(
+            "Scoring with ONNX Runtime: the fused kernel needs an fp32 bundle with an evolving "
+            "layer, exported by this release."
+        )
+        return CpuEngine(bundle)
+    try:
+        from dien_batch.scoring.engines._fused import FusedEngine
+
+        return FusedEngine(bundle)
+    except Exception as error:  # whatever stops the kernel, the graph gives the same scores
+        engine = CpuEngine(bundle)
+        _log.warning("Scoring with ONNX Runtime, since the fused kernel cannot run: %s", error)
+        return engine

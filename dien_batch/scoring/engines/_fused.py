@@ -1,0 +1,53 @@
+"""A bundle on the fused kernels, with ONNX Runtime for the light work between them."""
+
+from collections.abc import Callable
+
+from dien_batch.kernel import Cell, Target, head_kernel, interest_kernel
+from dien_batch.scoring.bundle._bundle import TOLERANCES, Bundle
+from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.engines._devices import open_on_cpu
+from dien_batch.tables import Arrays, Floats
+
+
+class FusedEngine(Engine):
+    """Each call runs on the calling thread. It must first score the probe rows right."""
+
+    name = "fused"
+
+    def __init__(self, bundle: Bundle) -> None:
+        super().__init__(bundle.encoders, bundle.retriever)
+        assert bundle.fused
+        settings, weights = bundle.fused.settings, bundle.fused.weights
+        target, parts = Target.of_this_machine(), list(map(_Part, bundle.fused.parts))
+        cell = Cell(settings.evolution, settings.reset_before)
+        used = {name for part in parts for name in (*part.inputs, *part.outputs)}
+        self._stages: list[Callable[[Arrays], Arrays]] = [
+            parts[0],
+            interest_kernel(weights, cell, used, target),
+            parts[1],
+            head_kernel(weights, target),
+            parts[2],
+        ]
+        self._tables = bundle.fused.tables(bundle.graph)
+        # A line this wide pays little for its history, which costs as much as three candidates.
+        self.lanes, self.max_cells = target.lanes, 256 * target.lanes
+        bundle.probes.check(self.compute, target.cpu, TOLERANCES["fp32"])
+
+    def compute(self, output: str, inputs: Arrays) -> Floats:
+        values, stages = self._tables | inputs, iter(self._stages)
+        while output not in values:
+            values |= next(stages)(values)
+        return values[output]
+
+
+class _Part:
+    """A part of the graph, which takes what it needs from the values so far."""
+
+    def __init__(self, graph: bytes) -> None:
+        self._session = open_on_cpu(graph)
+        self.inputs = [each.name for each in self._session.get_inputs()]
+        self.outputs = [each.name for each in self._session.get_outputs()]
+
+    def __call__(self, values: Arrays) -> Arrays:
+        results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
+        return dict(zip(self.outputs, results, strict=True))

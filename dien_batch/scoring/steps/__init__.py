@@ -1,0 +1,1 @@
+"""The line of steps from histories to a scored table."""

@@ -1,0 +1,113 @@
+"""The step that cuts scored rows to lists: each user's best items, or each item's best users."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.retrieval import Cap, walk_lists
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.steps._batch import Batch
+from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._given import flag_column
+from dien_batch.tables import (
+    Indices,
+    Vocabulary,
+    canonical_ids,
+    find_column,
+    number_values,
+    positions_in_groups,
+    require_column,
+)
+
+
+def select(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
+    """Keep each list's best K rows that the caps allow, in order, and add their "rank"."""
+    options, rows = cohort.options, batch.rows
+    items = cohort.items.text_order(rows.items)
+    if options.top_users:
+        lists, ties = items, cohort.users.text_order(rows.users)
+    else:
+        lists, ties = _list_numbers(cohort, batch), items
+    caps = [Cap(_capped_values(cohort, batch, name), n) for name, n in options.max_per.items()]
+    k = options.top_k or options.top_users
+    assert k
+    chosen, ranks = _best(lists, batch.results["score"], ties, caps, k, counts)
+    return batch.take(chosen).with_result("rank", ranks)
+
+
+def merge_audiences(
+    tables: Iterable[pa.Table], columns: Columns, k: int
+) -> tuple[pa.Table, Counts]:
+    """Each item's best `k` users, from the best of several cohorts, one table at a time."""
+    counts, best = Counts(), None
+    for table in tables:
+        best = table if best is None else pa.concat_tables([best, table])
+        names = (
+            require_column(best.schema, x, x, "scored") for x in (columns.item_id, columns.user_id)
+        )
+        items, users = (Vocabulary.encoding(canonical_ids(best[name], name))[1] for name in names)
+        chosen, ranks = _best(items, best[columns.score], users, [], k, counts)
+        best = best.take(chosen).set_column(
+            best.column_names.index(columns.rank), columns.rank, ranks
+        )
+    assert best is not None
+    counts.add_written(best[columns.score].to_numpy())
+    counts.short_lists = count_short(ranks.to_numpy(), k, None)
+    return best, counts
+
+
+def list_keys(cohort: Cohort, batch: Batch) -> pa.Table:
+    """A row for each user's list that a batch has candidates for."""
+    if batch.given is None or not cohort.options.group_by:
+        return pa.table({"user": np.flatnonzero(np.bincount(batch.rows.users))})
+    firsts = np.unique(_list_numbers(cohort, batch), return_index=True)[1]
+    group = flag_column(batch.given.schema, cohort.options.group_by, "--group-by")
+    return pa.table({"user": batch.rows.users[firsts], "group": batch.given[group].take(firsts)})
+
+
+def count_lists(keys: pa.Table) -> int:
+    numbers = [number_values(keys[name], name) for name in keys.column_names]
+    return len(np.unique(np.column_stack(numbers), axis=0))
+
+
+def count_short(ranks: np.ndarray, k: int, lists: int | None) -> int:
+    """Of a number of `lists`, or else of those that have a row."""
+    return int((np.sum(ranks == 1) if lists is None else lists) - np.sum(ranks == k))
+
+
+def _best(
+    lists: Indices, scores: pa.Array, ties: Indices, caps: list[Cap], k: int, counts: Counts
+) -> tuple[Indices, pa.Array]:
+    """The rows to keep and their ranks. Equal scores go by `ties`, and then by their order."""
+    keys = pa.table({"list": lists, "score": scores, "tie": ties})
+    directions = [("list", "ascending"), ("score", "descending"), ("tie", "ascending")]
+    order = pc.sort_indices(keys, directions).to_numpy().astype(np.int64)
+    taken, passed_over = walk_lists(lists[order], [cap.of(order) for cap in caps], k)
+    counts.rows_over_cap += int(passed_over.sum())
+    counts.rows_below_top_k += int(np.count_nonzero(~(taken | passed_over)))
+    chosen = order[taken]
+    return chosen, pa.array(positions_in_groups(lists[chosen]) + 1, pa.int32())
+
+
+def _list_numbers(cohort: Cohort, batch: Batch) -> Indices:
+    users = cohort.users.text_order(batch.rows.users)
+    if batch.given is None or not cohort.options.group_by:
+        return users
+    name = flag_column(batch.given.schema, cohort.options.group_by, "--group-by")
+    groups = number_values(batch.given[name], name)
+    return np.unique(users * (groups.max(initial=0) + 1) + groups, return_inverse=True)[1]
+
+
+def _capped_values(cohort: Cohort, batch: Batch, name: str) -> Indices:
+    if cohort.available and name in cohort.available.values:
+        return cohort.available.values[name][cohort.places_in_available(batch.rows.items)]
+    if batch.given is not None and (column := find_column(batch.given.schema, name)):
+        return number_values(batch.given[column], column)
+    raise DienError(
+        f"--max-per names {name!r}, which is a column of neither --available nor the candidates. "
+        "Check its spelling, or give --available a table of item_id and that column."
+    )

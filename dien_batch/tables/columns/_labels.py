@@ -1,0 +1,24 @@
+"""Labels: 0 or 1, in any type that can say so."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._categories import usual_spelling
+from dien_batch.tables.columns._types import is_text, plain_column, plain_type
+
+
+def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """Booleans; null where a label is missing."""
+    fix = "Convert it, for ratings with a rule such as rating >= 4."
+    if is_text(plain_type(column.type)):
+        column = usual_spelling(plain_column(column))
+    try:
+        numbers = plain_column(column).cast(pa.float64())
+    except pa.ArrowException as error:
+        raise DienError(f"Column {name!r} must hold 0 or 1, but is {column.type}. {fix}") from error
+    numbers = pc.if_else(pc.is_nan(numbers), None, numbers)
+    others = numbers.filter(pc.and_(pc.not_equal(numbers, 0), pc.not_equal(numbers, 1)))
+    if len(others):
+        raise DienError(f"Column {name!r} must hold 0 or 1, but holds {others[0].as_py():g}. {fix}")
+    return pc.equal(numbers, 1)

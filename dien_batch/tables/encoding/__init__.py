@@ -1,0 +1,1 @@
+"""From histories and features to the arrays that the model takes."""

@@ -1,0 +1,207 @@
+"""All that turns a user's tables into a model's inputs. Runs and bundles both store it."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._ids import canonical_ids
+from dien_batch.tables.columns._schemas import feature_column, require_column
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.encoding._fields import Field, FieldSpec
+from dien_batch.tables.encoding._inputs import (
+    Input,
+    Shape,
+    declare_inputs,
+    declare_outputs,
+    declare_signals,
+)
+from dien_batch.tables.events._durations import Timing, gaps_between
+from dien_batch.tables.events._histories import Histories
+
+HISTORY = "history"
+"""Among the unknown rates, that of the events' items."""
+
+
+@dataclass(frozen=True)
+class Encoders:
+    """A model's vocabularies and column names: how to read tables for it."""
+
+    columns: Columns
+    """The names used in training, which are the defaults in scoring."""
+    max_history: int
+    items: Vocabulary
+    profile: list[Field]
+    context: list[Field]
+    next_item: bool = False
+    """Whether the model predicts the next item, and so takes signals and gives an interest."""
+    event: Sequence[Field] = ()
+    timing: Timing | None = None
+    """None if the model does not see time."""
+    unknown_rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
+    """As training saw them, under the names of `count_unknown`. A model of version 1 has none."""
+
+    @property
+    def event_columns(self) -> list[str]:
+        return [field.spec.name for field in self.event]
+
+    @property
+    def signals(self) -> list[str]:
+        sizes = [field.size for field in self.event]
+        return declare_signals(sizes, self.timing is not None) if self.next_item else []
+
+    @property
+    def inputs(self) -> list[Input]:
+        return declare_inputs(
+            self.items.size,
+            [field.size for field in self.profile],
+            [field.size for field in self.context],
+            [field.size for field in self.event],
+            self.timing,
+            len(self.signals),
+        )
+
+    @property
+    def outputs(self) -> dict[str, Shape]:
+        return declare_outputs(self.next_item)
+
+    def encode_events(self, histories: Histories) -> dict[str, np.ndarray]:
+        """`Rows.events`, from histories that are indexed by the catalog."""
+        events: dict[str, np.ndarray] = {"item": histories.events}
+        if self.event:
+            events["features"] = encode_rows(self.event, pa.table(histories.extras), "histories")
+        if self.timing:
+            unknown = np.full(len(histories.events), np.nan)
+            events["time"] = self.timing.read(histories.times) if histories.times else unknown
+            events["gap"] = self.timing.buckets(gaps_between(events["time"], histories))
+        return events
+
+    def count_unknown(self, **codes: Indices) -> dict[str, tuple[int, int]]:
+        """From a group's [rows, fields], each field's unknown values and all its values."""
+        return {
+            f"{group}.{field.spec.name}": (int(np.count_nonzero(column == UNKNOWN)), len(column))
+            for group, values in codes.items()
+            for field, column in zip(getattr(self, group), values.T, strict=True)
+        }
+
+    def to_files(self) -> dict[str, bytes]:
+        return {
+            "items.parquet": self.items.to_parquet(),
+            **fields_to_files("profile", self.profile),
+            **fields_to_files("context", self.context),
+            **fields_to_files("event", self.event),
+        }
+
+    @classmethod
+    def from_files(
+        cls,
+        files: Mapping[str, bytes],
+        columns: Columns,
+        max_history: int,
+        profile: Sequence[FieldSpec],
+        context: Sequence[FieldSpec],
+        next_item: bool,
+        event: Sequence[FieldSpec],
+        timing: Timing | None,
+        unknown_rates: Mapping[str, float],
+    ) -> "Encoders":
+        return cls(
+            columns,
+            max_history,
+            Vocabulary.from_parquet(files["items.parquet"]),
+            fields_from_files("profile", profile, files),
+            fields_from_files("context", context, files),
+            next_item,
+            fields_from_files("event", event, files),
+            timing,
+            unknown_rates,
+        )
+
+
+def fields_to_files(group: str, fields: Sequence[Field]) -> dict[str, bytes]:
+    # Numbered, because a column's name need not be a safe file name.
+    return {f"{group}-{i}.parquet": field.values.to_parquet() for i, field in enumerate(fields)}
+
+
+def fields_from_files(
+    group: str, specs: Sequence[FieldSpec], files: Mapping[str, bytes]
+) -> list[Field]:
+    return [
+        Field(spec, Vocabulary.from_parquet(files[f"{group}-{i}.parquet"]))
+        for i, spec in enumerate(specs)
+    ]
+
+
+def encode_rows(fields: Sequence[Field], table: pa.Table, role: str) -> Indices:
+    """[rows, fields], for fields of one slot each."""
+    codes = [
+        field.encode(table[feature_column(table.schema, field.spec.name, role)]) for field in fields
+    ]
+    return np.hstack([np.empty((len(table), 0), np.int64), *codes])
+
+
+@dataclass(frozen=True)
+class KeyedTable:
+    """The item table or the user table: features by id."""
+
+    role: str
+    ids: pa.Array
+    """Canonical, one for each row."""
+    rows: pa.Table
+
+    @classmethod
+    def read(cls, table: pa.Table, columns: Columns, key: str, role: str) -> "KeyedTable":
+        name = require_column(table.schema, getattr(columns, key), key, role)
+        ids = canonical_ids(table[name], name)
+        return cls(role, ids, table.drop_columns([name]))
+
+    def encode(self, field: Field, wanted: Vocabulary) -> Indices:
+        """[wanted.size, slots]: the field of each wanted id; unknown for those without a row."""
+        return self._by_id(field, field.encode(self._column(field)), wanted)
+
+    def vectors(self, field: Field, wanted: Vocabulary) -> np.ndarray:
+        """[wanted.size, width]: each wanted id's pretrained vector; zeros for those without."""
+        return self._by_id(field, field.vectors(self._column(field)), wanted)
+
+    def _column(self, field: Field) -> pa.ChunkedArray:
+        return self.rows[feature_column(self.rows.schema, field.spec.name, self.role)]
+
+    def _by_id(self, field: Field, codes: np.ndarray, wanted: Vocabulary) -> np.ndarray:
+        owners = wanted.encode(self.ids)
+        by_id = np.full((wanted.size, codes.shape[1]), UNKNOWN, codes.dtype)
+        by_id[owners] = codes
+        conflicts = np.flatnonzero((by_id[owners] != codes).any(axis=1) & (owners != UNKNOWN))
+        if len(conflicts):
+            example = self.ids[conflicts[0]].as_py().decode(errors="replace")
+            raise DienError(
+                f"The {self.role} table has several rows for {example!r} that differ in "
+                f"{field.spec.name!r}. Keep one row for each id."
+            )
+        by_id[UNKNOWN] = UNKNOWN
+        return by_id
+
+
+def encode_keyed(
+    fields: Sequence[Field], table: KeyedTable | None, wanted: Vocabulary
+) -> list[Indices]:
+    """For each field, [wanted.size, slots]. An id field needs no table."""
+    return [
+        table.encode(field, wanted)
+        if table and field.spec.kind != "id"
+        else wanted.translation_to(field.values)[:, None]
+        for field in fields
+    ]
+
+
+def encode_profiles(
+    fields: Sequence[Field], table: KeyedTable | None, users: Vocabulary
+) -> Indices:
+    """[users.size, fields]"""
+    needed = [field.spec.name for field in fields if field.spec.kind != "id"]
+    if needed and table is None:
+        raise DienError(f"The model uses the profile features {', '.join(needed)}. Give --users.")
+    return np.hstack([np.empty((users.size, 0), np.int64), *encode_keyed(fields, table, users)])

@@ -1,0 +1,157 @@
+"""The model's inputs and outputs, declared once. Everything that feeds the model reads this."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices
+from dien_batch.tables.encoding._rows import Rows
+from dien_batch.tables.events._durations import Timing
+from dien_batch.tables.events._histories import windows
+
+USERS, STEPS, CANDIDATES = "users", "steps", "candidates"
+Shape = tuple[str | int, ...]
+"""A named axis is dynamic."""
+Arrays = dict[str, np.ndarray]
+"""The arguments of one call to the model, by name."""
+
+_ITEM_SIGNALS = (
+    "covisitation",
+    "transition",
+    "seen",
+    "times_seen",
+    "age",
+    "is_latest",
+    "history_length",
+)
+_TIME_SIGNALS = ("time_since_seen", "recency", "has_moment", "wait")
+_MAX_COUNTED_VALUES = 16
+
+
+@dataclass(frozen=True)
+class Input:
+    """One input of the model: an argument of `DIEN.forward`, and an input of the graph."""
+
+    name: str
+    axes: Shape
+    column: Callable[[Rows], Any]
+    """Its values: one for each event if it has a `steps` axis, or else one for each row."""
+    size: int | tuple[int, ...] | None = None
+    """The rows of the embedding table that it indexes, or of each field's. A larger index is an
+    id that the model has never seen, and is given to it as the unknown one."""
+    dtype: str = "int64"
+    of_windows: Callable[[np.ndarray, Rows], np.ndarray] | None = None
+    """For an input with steps: what it is, from the rows' windows into `column` and the rows."""
+
+    def select(self, values: Any, grid: Any) -> Any:
+        """From an array or a tensor with one entry for each row, the entries of a grid's rows."""
+        return values[grid] if CANDIDATES in self.axes else values[grid[:, 0]]
+
+    def encode(self, rows: Rows, grid: Indices) -> np.ndarray:
+        """This input for a grid of row numbers, [users, candidates]."""
+        if STEPS in self.axes:
+            first = grid[:, 0]
+            values = windows(self.column(rows), rows.ends[first], rows.lengths[first])
+            if self.of_windows:
+                values = self.of_windows(values, rows[first])
+        else:
+            values = self.select(self.column(rows), grid)
+        return values if self.size is None else np.where(values < self.size, values, UNKNOWN)
+
+    def shape(self, users: int, steps: int, candidates: int) -> tuple[int, ...]:
+        sizes = {USERS: users, STEPS: steps, CANDIDATES: candidates}
+        return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
+
+
+def declare_signals(event: Sequence[int], has_time: bool) -> list[str]:
+    """The last axis of the input `signals`, which `retrieval` works out.
+
+    Args:
+        event: the size of each event field. One with few values has a signal for each.
+    """
+    counted = [
+        f"seen_as_{field}_{value}"
+        for field, size in enumerate(event)
+        for value in range(1, size if size - 1 <= _MAX_COUNTED_VALUES else 0)
+    ]
+    return [*_ITEM_SIGNALS, *(_TIME_SIGNALS if has_time else ()), *counted]
+
+
+def declare_inputs(
+    items: int,
+    profile: Sequence[int],
+    context: Sequence[int],
+    event: Sequence[int] = (),
+    timing: Timing | None = None,
+    signals: int = 0,
+) -> list[Input]:
+    """The inputs of a model, from the sizes of its catalog and of its fields."""
+    inputs = [
+        Input("history", (USERS, STEPS), lambda rows: rows.events["item"], items),
+        Input("lengths", (USERS,), lambda rows: rows.lengths),
+        Input("candidates", (USERS, CANDIDATES), lambda rows: rows.items, items),
+        Input("profile", (USERS, len(profile)), lambda rows: rows.profile, tuple(profile)),
+        Input(
+            "context", (USERS, CANDIDATES, len(context)), lambda rows: rows.context, tuple(context)
+        ),
+        Input("signals", (USERS, CANDIDATES, signals), lambda rows: rows.signals, dtype="float32"),
+        Input(
+            "events", (USERS, STEPS, len(event)), lambda rows: rows.events["features"], tuple(event)
+        ),
+    ]
+    if timing:
+
+        def ages(times: np.ndarray, rows: Rows) -> Indices:
+            assert rows.moments is not None
+            return timing.ages(times, times[np.arange(len(rows)), rows.lengths - 1], rows.moments)
+
+        axes = USERS, STEPS
+        inputs += [
+            Input("gaps", axes, lambda rows: rows.events["gap"], timing.gap_size),
+            Input("ages", axes, lambda rows: rows.events["time"], timing.age_size, of_windows=ages),
+        ]
+    return [each for each in inputs if 0 not in each.axes]  # no fields, no input
+
+
+def declare_outputs(next_item: bool = False) -> dict[str, Shape]:
+    """In the order in which `DIEN.forward` returns them. All are float32."""
+    outputs: dict[str, Shape] = {
+        "scores": (USERS, CANDIDATES),
+        "attention": (USERS, CANDIDATES, STEPS),
+    }
+    if next_item:
+        outputs |= {"lift": (USERS, CANDIDATES), "interest": (USERS, "width")}
+    return outputs
+
+
+def encode_inputs(inputs: Iterable[Input], rows: Rows, grid: Indices) -> Arrays:
+    """One call's arguments. The rows in each line of `grid` share a user and a history."""
+    return {each.name: each.encode(rows, grid) for each in inputs}
+
+
+def split_inputs(inputs: Iterable[Input], arrays: Arrays, axis: str) -> tuple[Arrays, Arrays]:
+    """The two halves of a call along a named axis."""
+    first, second = dict(arrays), dict(arrays)
+    for each in inputs:
+        if axis in each.axes:
+            halves = np.array_split(arrays[each.name], 2, each.axes.index(axis))
+            first[each.name], second[each.name] = halves
+    return first, second
+
+
+def random_inputs(
+    inputs: Iterable[Input], users: int, steps: int, candidates: int, rng: np.random.Generator
+) -> Arrays:
+    """The first users have a full, an empty and a one-step history; some items are unknown."""
+    arrays: Arrays = {}
+    for each in inputs:
+        shape = each.shape(users, steps, candidates)
+        if each.dtype == "int64":
+            arrays[each.name] = rng.integers(each.size or steps + 1, size=shape)
+        else:  # as with real signals, most are 0
+            arrays[each.name] = (rng.random(shape) * (rng.random(shape) < 0.3)).astype(each.dtype)
+    arrays["lengths"][:3] = [steps, 0, 1][:users]
+    arrays["history"][::2, 1::5] = arrays["candidates"][::2, 1::5] = UNKNOWN
+    return arrays

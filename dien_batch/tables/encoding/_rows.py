@@ -1,0 +1,91 @@
+"""Encoded rows, which training and scoring both turn into the model's inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Pairs of a user and an item, as indices. All but `events` have one entry for each row."""
+
+    events: Mapping[str, np.ndarray]
+    """All users' events in the order of `Histories`, as `Encoders.encode_events` gives them."""
+    users: Indices
+    ends: Indices
+    lengths: Indices
+    """With `ends`, the row's history: a window into `events`."""
+    items: Indices
+    profile: Indices
+    """[rows, fields]"""
+    context: Indices
+    """[rows, fields]"""
+    moments: np.ndarray | None = None
+    """For a model that sees time: each row's moment of scoring, or NO_MOMENT."""
+    signals: Floats | None = None
+    """[rows, signals], once they have been worked out for a model that takes them."""
+
+    def __len__(self) -> int:
+        return len(self.users)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Rows":
+        return Rows(self.events, **{name: x[chosen] for name, x in self._columns().items()})
+
+    def history_numbers(self) -> Indices:
+        """[rows]: grows by one at each row whose user, history or moment is not the last row's."""
+        return _changes(self._history_keys()).cumsum()
+
+    def paired(self, chosen: Indices, items: Indices) -> "Rows":
+        """The users and histories of the `chosen` rows, each with a new item."""
+        return replace(self[chosen], items=items, signals=None)
+
+    def with_windows(self, ends: Indices, lengths: Indices) -> "Rows":
+        return replace(self, ends=ends, lengths=lengths, signals=None)
+
+    def distinct(self, catalog_size: int) -> tuple["Rows", Indices]:
+        """The rows that differ to the model, by user and history, and each row's place among them.
+
+        Scoring equal rows once makes them tie exactly, and keeps row order from changing any bit.
+        """
+        known_items = np.where(self.items < catalog_size, self.items, UNKNOWN)
+        keys = _as_one_key([*reversed(self._history_keys()), known_items, *self.context.T[::-1]])
+        order = np.argsort(keys)
+        is_new = _changes([keys[order]])
+        places = np.empty_like(order)
+        places[order] = is_new.cumsum() - 1
+        return self[order[is_new]], places
+
+    @staticmethod
+    def concat(parts: Sequence["Rows"]) -> "Rows":
+        columns = {
+            name: np.concatenate([getattr(part, name) for part in parts])
+            for name in parts[0]._columns()
+        }
+        return Rows(parts[0].events, **columns)
+
+    def _history_keys(self) -> list[Indices]:
+        if self.moments is None or (self.moments == self.moments[:1]).all():
+            return [self.ends, self.users]
+        return [np.unique(self.moments, return_inverse=True)[1], self.ends, self.users]
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
+
+
+def _as_one_key(keys: Sequence[Indices]) -> Indices:
+    """Numbers that sort as the rows do by all the keys, none of which is negative."""
+    joined = keys[0]
+    for key in keys[1:]:
+        size = int(key.max(initial=0)) + 1
+        if (int(joined.max(initial=0)) + 1) * size >= 2**63:
+            joined = np.unique(joined, return_inverse=True)[1]
+        joined = joined * size + key
+    return joined
+
+
+def _changes(keys: Sequence[Indices]) -> np.ndarray:
+    """[rows]: whether any key differs from the row before."""
+    return np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0)

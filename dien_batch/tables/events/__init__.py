@@ -1,0 +1,1 @@
+"""A log of events as each user's history, in time order."""

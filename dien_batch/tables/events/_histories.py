@@ -1,0 +1,160 @@
+"""Every user's events in time order, in one flat array.
+
+A history is a window `[end - length, end)` into that array, never a copy:
+
+    events   a b c | d | e f         `windows` of (end 3, length 2) and (end 4, length 1):
+    user     1 1 1 | 2 | 3 3             b c
+    starts   0       3   4               d 0    <- padding, on the right
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._groups import expand_groups, positions_in_groups
+from dien_batch.tables.columns._times import Clock, Times
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
+from dien_batch.tables.events._layout import EventColumns
+from dien_batch.tables.events._order import order_events
+
+
+@dataclass(frozen=True)
+class Histories:
+    """The events of many users, sorted by user and then by time."""
+
+    users: Vocabulary
+    items: Vocabulary
+    """The items that occur in these events, and maybe others."""
+    events: Indices
+    """[events]: indices into `items`, by user and then by time."""
+    times: Times | None
+    """[events]; None if the table held lists of items alone."""
+    extras: dict[str, pa.ChunkedArray]
+    """[events]: each further column that the layout names."""
+    starts: Indices
+    """[users.size + 1]: user u has `events[starts[u]:starts[u + 1]]`; the unknown user, none."""
+    skipped: int
+    """Events left out for lack of a user, an item or a time."""
+
+    @classmethod
+    def read(
+        cls, table: pa.Table, layout: EventColumns, clock: Clock, until: Times | None = None
+    ) -> "Histories":
+        """With `until`, as if the table had no event at or after that time."""
+        rows, extras = layout.read(table, clock)
+        kept = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
+        kept = kept.to_numpy()
+        skipped = int(np.count_nonzero(~kept))
+        if until is not None:
+            if layout.time is None:
+                raise _no_times(until)
+            kept = kept & Times(layout.time_name, rows["time"]).before(until)
+        if not kept.all():
+            rows = rows.filter(kept)
+            extras = {name: column.filter(kept) for name, column in extras.items()}
+        users, user = Vocabulary.encoding(rows["user"])
+        items, item = Vocabulary.encoding(rows["item"])
+        rows = rows.set_column(0, "user", pa.array(user)).set_column(1, "item", pa.array(item))
+        order = order_events(rows, users, items, extras.values())
+
+        starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
+        times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
+        extras = {name: column.take(order) for name, column in extras.items()}
+        return cls(users, items, item[order], times, extras, starts, skipped)
+
+    def indexed_by(self, catalog: Vocabulary) -> "Histories":
+        """The same events with a catalog's indices. Items that it lacks are numbered after it."""
+        items, indices = catalog.extended(self.items.ids)
+        return replace(self, items=items, events=indices[self.events - 1])
+
+    @cached_property
+    def owners(self) -> Indices:
+        """[events]: the user of each event."""
+        return np.repeat(np.arange(self.users.size), np.diff(self.starts))
+
+    def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
+        """Where each user's events strictly before a cut-off end. One cut-off may serve all."""
+        if self.times is None:
+            raise _no_times(cutoffs)
+        return self.first_from(users, *self.times.comparable_with(cutoffs))
+
+    def first_from(self, users: Indices, times: np.ndarray, limits: np.ndarray) -> Indices:
+        """Each user's first event whose entry in `times` [events] is not below the row's limit."""
+        # A binary search within each user's events, for all rows at once.
+        low, high = self.starts[users], self.starts[users + 1]
+        while (unsettled := low < high).any():
+            middle = (low + high) // 2
+            earlier = unsettled & (times.take(middle, mode="clip") < limits)
+            low, high = np.where(earlier, middle + 1, low), np.where(earlier, high, middle)
+        return low
+
+    def known_users(self, users: Indices) -> Indices:
+        """An index past `self.users` is a user without events, like the unknown one."""
+        return np.where(users < self.users.size, users, UNKNOWN)
+
+    def has_seen(self, users: Indices, items: Indices, ends: Indices) -> Mask:
+        """Whether each user has the item anywhere before `ends`."""
+        return self.sightings(users, items, ends)[0] > 0
+
+    def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
+        """How often each user has the item before `ends`, and how many events followed the latest.
+
+        Both are 0 if they never had it. Nobody has an item past `self.items`.
+        """
+        times_seen, stops = self._sighted(users, items, ends)
+        seen, ages = times_seen > 0, np.zeros(len(users), np.int64)
+        ages[seen] = ends[seen] - 1 - self._events_by_pair[1][stops[seen] - 1]
+        return times_seen, ages
+
+    def latest_sightings(
+        self, users: Indices, items: Indices, ends: Indices, limit: int
+    ) -> tuple[Indices, Indices]:
+        """Each row's latest events with its item, the newest first: their row and position."""
+        times_seen, stops = self._sighted(users, items, ends)
+        rows, back = expand_groups(np.minimum(times_seen, limit))
+        return rows, self._events_by_pair[1][stops[rows] - 1 - back]
+
+    def _sighted(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
+        """How many events each row has with its item, and where they stop in `_events_by_pair`."""
+        times_seen, stops = np.zeros((2, len(users)), np.int64)
+        if len(self.events) == 0:
+            return times_seen, stops
+        pairs, _, timeline = self._events_by_pair
+        wanted = users * self.items.size + np.where(items < self.items.size, items, UNKNOWN)
+        firsts = np.searchsorted(pairs, wanted)
+        ever = np.flatnonzero(pairs.take(firsts, mode="clip") == wanted)
+        stops[ever] = np.searchsorted(timeline, firsts[ever] * (len(pairs) + 1) + ends[ever])
+        times_seen[ever] = stops[ever] - firsts[ever]
+        return times_seen, stops
+
+    @cached_property
+    def _events_by_pair(self) -> tuple[Indices, Indices, Indices]:
+        """The events sorted by (user, item) and then by time: that pair as one number, the event's
+        position, and one sorted number for (the pair's first place in this order, position).
+        """
+        pairs = self.owners * self.items.size + self.events
+        positions = np.argsort(pairs, kind="stable")
+        pairs = pairs[positions]
+        firsts = np.arange(len(pairs)) - positions_in_groups(pairs)
+        return pairs, positions, firsts * (len(pairs) + 1) + positions
+
+
+def _no_times(cutoff: Times) -> DienError:
+    return DienError(
+        f"Histories given as lists have no times to compare with {cutoff.name}. Add a list of "
+        "timestamps beside them, give one row per event, or drop the cut-off."
+    )
+
+
+def windows(events: np.ndarray, ends: Indices, lengths: Indices) -> np.ndarray:
+    """[windows, steps, ...]: each one's events, padded to the longest, and to a step at least."""
+    steps = np.arange(max(lengths.max(initial=0), 1))
+    mask = steps < lengths[:, None]
+    positions = (ends - lengths)[:, None] + steps
+    padded = np.full((*mask.shape, *events.shape[1:]), UNKNOWN, events.dtype)
+    padded[mask] = events[positions[mask]]
+    return padded

@@ -1,0 +1,65 @@
+"""The order of events: by user, then by time, and among equal times by what cannot leak."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch.tables.columns._ids import hash_ids, scramble
+from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
+
+_MANTISSA_BITS = 52
+
+
+def order_events(
+    events: pa.Table, users: Vocabulary, items: Vocabulary, extras: Iterable[pa.ChunkedArray]
+) -> Indices:
+    """The numbers of the events' rows, in order.
+
+    Args:
+        events: `user` and `item` as indices, `time`, and maybe `tiebreak`. Only that may be null.
+        extras: further columns, which order one item that a user had twice at one time.
+    """
+    order, is_tied = _rough_order(events["user"].to_numpy(), events["time"])
+    if not is_tied.any():
+        return order
+    tied = order[is_tied]
+    events = events.take(tied)
+    # Ties fall to a hash of user and item: row order and id order often leak the answer.
+    user_hashes = hash_ids(users.ids)[events["user"].to_numpy() - 1]
+    item_hashes = hash_ids(items.ids)[events["item"].to_numpy() - 1]
+    keys = [
+        *events.drop_columns("item").columns,
+        pa.array(scramble(scramble(user_hashes) ^ item_hashes)),
+        *(column.take(tied) for column in extras if not pa.types.is_nested(column.type)),
+    ]
+    table = pa.table({str(number): key for number, key in enumerate(keys)}).combine_chunks()
+    ascending = [(name, "ascending") for name in table.column_names]
+    order[is_tied] = tied[pc.sort_indices(table, ascending).to_numpy()]
+    return order
+
+
+def _rough_order(users: Indices, times: pa.ChunkedArray) -> tuple[Indices, Mask]:
+    """An order by user and rounded time, and which of its places are tied with a neighbour.
+
+    User, time and row share one integer, since NumPy sorts those many times as fast as Arrow
+    sorts by several columns. The time gets the bits that the other two leave.
+    """
+    row_bits, user_bits = len(users).bit_length(), int(users.max(initial=0)).bit_length()
+    time_bits = min(64 - row_bits - user_bits, _MANTISSA_BITS)
+    keys = users.astype(np.uint64) << np.uint64(time_bits) | _rounded(times, time_bits)
+    keys = np.sort(keys << np.uint64(row_bits) | np.arange(len(users), dtype=np.uint64))
+    order, keys = keys & np.uint64(2**row_bits - 1), keys >> np.uint64(row_bits)
+    is_tied = np.zeros(len(users), bool)
+    is_tied[1:] = as_before = keys[1:] == keys[:-1]
+    is_tied[:-1] |= as_before
+    return order.astype(np.int64), is_tied
+
+
+def _rounded(times: pa.ChunkedArray, bits: int) -> np.ndarray:
+    """Whole numbers of so many bits. A later time never gets a smaller one."""
+    numbers = times.cast(pa.int64()) if pa.types.is_timestamp(times.type) else times
+    values = numbers.to_numpy().astype(np.float64).clip(-1e300, 1e300)
+    values -= values.min(initial=np.inf)
+    return (values / max(values.max(initial=0), 1) * (2**bits - 1)).astype(np.uint64)

@@ -1,0 +1,197 @@
+"""A Parquet table of many files: checked from its footers, then read in independent splits."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import fs
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.tables.columns._schemas import find_column
+from dien_batch.tables.columns._types import plain_type, with_wide_codes
+from dien_batch.tables.parquet._drift import common_type
+from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type
+from dien_batch.tables.parquet._splits import Split, open_parquet, range_indexes, version_of
+
+
+@dataclass(frozen=True)
+class _File:
+    """What one file's footer and folders say."""
+
+    location: Location
+    info: fs.FileInfo
+    schema: pa.Schema
+    partition: dict[str, str | None]
+    row_groups: list[tuple[int, int]]
+    """Rows and uncompressed bytes of each."""
+    entries: dict[str, int]
+    """For each column of lists, their entries. An empty list counts as one."""
+    footer_checksum: str
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for rows, _ in self.row_groups)
+
+
+@dataclass(frozen=True)
+class ParquetTable:
+    """The files of one table, and the schema that they are all read in."""
+
+    role: str
+    """What messages call the table, such as "candidates"."""
+    location: Location
+    schema: pa.Schema
+    files: list[_File]
+    conflicts: dict[str, str] = field(default_factory=dict)
+    """What is wrong with each column that has no one type. It matters only if that is read."""
+
+    @classmethod
+    def open(cls, where: PathLike, role: str) -> "ParquetTable":
+        location = Location.parse(where)
+        root, infos = find_files(location, role)
+        with ThreadPoolExecutor(16) as pool:
+            files = list(pool.map(lambda info: _read_footer(root, info), infos))
+        # An empty file often has placeholder types. Use its schema only if no file has rows.
+        files = [file for file in files if file.rows] or files[:1]
+        schema, conflicts = _common_schema(files, role)
+        return cls(role, location, schema, files, conflicts)
+
+    @property
+    def rows(self) -> int:
+        return sum(file.rows for file in self.files)
+
+    def entries(self, name: str) -> int:
+        """About how many values a column has, each entry of a list counting as one."""
+        return sum(file.entries.get(name.casefold(), file.rows) for file in self.files)
+
+    def holds(self, place: Location) -> bool:
+        """Whether a file or folder is, or once written would be, part of this table."""
+        return place.is_within(self.location) or any(
+            file.location.is_within(place) for file in self.files
+        )
+
+    def versions(self) -> list[tuple[str, int, int, str]]:
+        """Path, size, time and footer of each file, to tell whether the table changed."""
+        return [
+            (str(file.location), file.info.size, file.info.mtime_ns, file.footer_checksum)
+            for file in self.files
+        ]
+
+    def require_in_every_file(self, names: Sequence[str]) -> None:
+        for file in self.files:
+            for name in names:
+                if name not in file.partition and not find_column(file.schema, name):
+                    raise DienError(
+                        f"{file.location} has no column {name!r}, unlike the other {self.role} "
+                        "files. Rewrite it, or leave it out."
+                    )
+
+    def select(self, names: Sequence[str]) -> "ParquetTable":
+        self.require_in_every_file(names)
+        return replace(self, schema=pa.schema(map(self.schema.field, dict.fromkeys(names))))
+
+    def splits(self, max_rows: int) -> Iterator[Split]:
+        """Each file's row groups, joined up to `max_rows`. A larger row group stays whole."""
+        for name in self.schema.names:
+            if name in self.conflicts:
+                raise DienError(self.conflicts[name])
+        for file in self.files:
+            start = first_row = rows = nbytes = 0
+            for stop, (group_rows, group_bytes) in enumerate(file.row_groups, start=1):
+                rows, nbytes = rows + group_rows, nbytes + group_bytes
+                last = stop == len(file.row_groups)
+                if rows and (last or rows + file.row_groups[stop][0] > max_rows):
+                    groups = start, stop
+                    yield Split(
+                        file.location,
+                        version_of(file.info),
+                        file.partition,
+                        groups,
+                        first_row,
+                        rows,
+                        nbytes,
+                    )
+                    start, first_row, rows, nbytes = stop, first_row + rows, 0, 0
+
+    def batches(self) -> Iterator[pa.Table]:
+        for split in self.splits(self.rows):
+            yield from split.read(self.schema)
+
+    def head(self) -> pa.Table:
+        return next(self.batches(), self.schema.empty_table())
+
+    def read(self) -> pa.Table:
+        return pa.concat_tables([self.schema.empty_table(), *self.batches()])
+
+
+def _read_footer(root: Location, info: fs.FileInfo) -> _File:
+    location = root.at(info.path)
+    with open_parquet(location) as parquet:
+        indexes = [pa.field(name, pa.int64()) for name in range_indexes(parquet)]
+        schema = pa.schema([*parquet.schema_arrow, *indexes])
+        groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
+        sizes = [(group.num_rows, group.total_byte_size) for group in groups]
+        entries = {
+            name.casefold(): sum(group.column(i).num_values for group in groups)
+            for i, column in enumerate(parquet.schema)
+            if column.max_repetition_level
+            for name in schema.names
+            if column.path.startswith(f"{name}.")
+        }
+        parquet.metadata.write_metadata_file(footer := pa.BufferOutputStream())
+    if len(set(schema.names)) < len(schema):
+        raise DienError(f"{location} repeats a column name in {schema.names}. Rename one.")
+    checksum = hashlib.sha256(footer.getvalue()).hexdigest()
+    return _File(location, info, schema, hive_partition(root, info.path), sizes, entries, checksum)
+
+
+def _common_schema(files: Sequence[_File], role: str) -> tuple[pa.Schema, dict[str, str]]:
+    schema, conflicts = files[0].schema, {}
+    drifted: dict[str, dict[pa.DataType, _File]] = defaultdict(dict)
+    for file in files[1:]:
+        for column in file.schema if file.schema != files[0].schema else ():
+            name = find_column(schema, column.name)
+            if name is None:
+                schema = schema.append(column)
+            elif column.type != schema.field(name).type:
+                drifted[name][column.type] = file
+
+    for name, others in drifted.items():
+        first = schema.field(name)
+        common = common_type({first.type, *others}, partial(_largest, files, name))
+        if common is not None:
+            schema = schema.set(schema.get_field_index(name), first.with_type(common))
+        else:
+            where = ", ".join(f"{dtype} in {file.location}" for dtype, file in others.items())
+            conflicts[name] = (
+                f"Column {name!r} is {where}, but {first.type} in other {role} files. "
+                "Write them all with one type."
+            )
+
+    for key in dict.fromkeys(key for file in files for key in file.partition):
+        if not find_column(schema, key):
+            values = {value for file in files if (value := file.partition.get(key))}
+            schema = schema.append(pa.field(key, partition_type(key, values)))
+    if sum(len(file.row_groups) for file in files) > 1:
+        schema = with_wide_codes(schema)
+    return pa.schema(column.with_nullable(True) for column in schema), conflicts
+
+
+def _largest(files: Sequence[_File], name: str, dtype: pa.DataType) -> float:
+    """The largest magnitude of a column, in the files that store it as `dtype`."""
+    largest = 0.0
+    for file in files:
+        stored = find_column(file.schema, name)
+        if stored is None or plain_type(file.schema.field(stored).type) != dtype:
+            continue
+        own = ParquetTable(name, file.location, pa.schema([(stored, dtype)]), [file])
+        for (column,) in (batch.columns for batch in own.batches()):
+            numbers = column.cast(pa.int64()) if pa.types.is_timestamp(dtype) else column
+            largest = max(largest, pc.max(pc.abs(numbers.cast("float64", safe=False))).as_py() or 0)
+    return largest

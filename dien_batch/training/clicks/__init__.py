@@ -1,0 +1,1 @@
+"""The click task: the probability of a label."""

@@ -1,0 +1,1 @@
+"""The next-item task: each event from the whole catalog."""

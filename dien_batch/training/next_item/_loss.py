@@ -1,0 +1,112 @@
+"""The paper's L = L_target + alpha * L_aux, for a next-item model.
+
+L_aux is a sampled softmax over the catalog at every step, with the log-Q correction. L_target asks
+the AUGRU and the head, at some of those steps, to tell the target from hard negatives: items drawn
+by the very probabilities that L_aux gives them.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from dien_batch._config import TrainingConfig
+from dien_batch.model import DIEN, ITEM_LENGTH, ItemEmbedding, Past, Recency, affinity
+from dien_batch.training.next_item._sequences import SequenceBatch
+
+# The AUGRU costs a pass over the history for each candidate, so it gets only some of the targets.
+_HEAD_TARGETS = 80
+_EXCLUDED = -1e4
+
+
+def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) -> Tensor:
+    assert model.interest is not None
+    assert isinstance(model.items, ItemEmbedding)
+    vectors, dropout = model.items.added(batch.items), model.items.fields.dropout
+
+    def as_targets(chosen: Tensor) -> Tensor:
+        # Back to one length, or dropout would make every affinity noisy in proportion.
+        return ITEM_LENGTH * functional.normalize(dropout(chosen), dim=-1)
+
+    negatives = as_targets(vectors[batch.negatives])
+    negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
+    head_share = _HEAD_TARGETS / sum(len(group.weights) for group in batch.groups)
+
+    auxiliary_losses, pasts, candidates = [], [], []
+    for group in batch.groups:
+        items = functional.embedding(group.history, vectors)
+        behaviors = dropout(items)
+        events, interests = model.extract(behaviors, group.events, group.gaps)
+        profile = None if group.profile is None else model.profile(group.profile)
+        seen = torch.arange(items.shape[1], device=items.device).expand(items.shape[:2])
+        recency = None if model.ages is None else model.ages(group.ages, seen)
+        interest = model.interest(behaviors, interests, seen, profile, events, recency)
+
+        sequence, step = group.is_target.nonzero(as_tuple=True)
+        interest, targets = _at(interest, sequence, step), as_targets(_at(items, sequence, step))
+        own = affinity(interest[:, None], targets[:, None])[:, 0, 0]
+        own = own + batch.log_counts[group.history[sequence, step]]
+        others = affinity(interest, negatives).add_(negative_priors)
+        with torch.no_grad():  # the softmax gives these no gradient anyway
+            others[group.excluded.unbind()] = _EXCLUDED
+        logits = torch.cat([own[:, None], others], dim=1)
+        losses = functional.cross_entropy(logits, torch.zeros_like(step), reduction="none")
+        auxiliary_losses.append(group.weights * losses)
+
+        chances = head_share * group.weights * (step > 0)
+        chosen = (torch.rand(len(step), device=step.device) < chances).nonzero()[:, 0]
+        odds = others.detach()[chosen].softmax(dim=1)
+        if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
+            hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
+            candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
+            pasts.append(
+                _before(sequence[chosen], step[chosen], behaviors, interests, profile, recency)
+            )
+
+    loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
+    if pasts:
+        features = model.relate(_joined(pasts), torch.cat(candidates)).features
+        # Negatives were drawn by the affinity's softmax, so their log-Q correction cancels the
+        # affinity, and only the head's correction is left.
+        loss = loss - model.head(features).log_softmax(dim=1)[:, 0].mean()
+    return loss
+
+
+def _at(values: Tensor, sequence: Tensor, step: Tensor) -> Tensor:
+    """`values[sequence, step]`, whose gradient PyTorch would add up one number at a time."""
+    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + step)
+
+
+def _before(
+    sequence: Tensor,
+    step: Tensor,
+    behaviors: Tensor,
+    interests: Tensor,
+    profile: Tensor | None,
+    recency: Recency | None,
+) -> Past:
+    """The past of some targets, from whole sequences with a `recency` at each of their steps."""
+    behaviors, interests = behaviors.index_select(0, sequence), interests.index_select(0, sequence)
+    if profile is not None:
+        profile = profile[sequence]
+    if recency is not None:
+        recency = Recency(*(_at(each, sequence, step)[:, None] for each in recency))
+    return Past(step, behaviors, None, interests, profile, recency)
+
+
+def _joined(pasts: Sequence[Past]) -> Past:
+    """All as one, padded or cut to the longest past, so that the AUGRU's loop runs only once."""
+    lengths, behaviors, _, interests, profiles, recencies = zip(*pasts, strict=True)
+    steps = int(torch.cat(lengths).max())
+
+    def join(parts: Sequence[Tensor], axis: int) -> Tensor:
+        after = (0, 0) * (2 - axis)
+        return torch.cat([functional.pad(x, (*after, 0, steps - x.shape[axis])) for x in parts])
+
+    recency = None
+    if recencies[0] is not None:
+        log_weights, biases, waits = zip(*recencies, strict=True)
+        recency = Recency(join(log_weights, 2), join(biases, 2), torch.cat(waits))
+    profile = None if profiles[0] is None else torch.cat(profiles)
+    return Past(torch.cat(lengths), join(behaviors, 1), None, join(interests, 1), profile, recency)
