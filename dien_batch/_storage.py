@@ -19,8 +19,12 @@ from dien_batch._errors import DienError
 PathLike = str | os.PathLike[str]
 _TEMPORARY = re.compile(r"\.dien-[0-9a-f]{32}\.tmp")
 _OBJECT_STORES = ("gs://", "s3://")
-_GCS = ("gs://", "gcs://")
+_GCS = "gs://"
 _FIRST_ANSWER_SECONDS = 10
+
+
+class _WriteError(OSError):
+    """One that already names its file."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +45,12 @@ class Location:
             raise DienError("A path is empty. Is a shell variable unset?")
         scheme, is_uri, rest = text.partition("://")
         if not is_uri:
-            return cls("", Path(os.path.abspath(os.path.expanduser(text))).as_posix())
+            path = Path(os.path.expanduser(text)).absolute()
+            # After a link, `..` is the parent of the link's target.
+            return cls("", (path.resolve() if ".." in path.parts else path).as_posix())
         # The path is taken as it is: in an object's name, `?`, `#` and `%` are plain characters.
         host, *names = rest.split("/")
-        origin = f"{scheme}://{host}"
+        origin = f"{'gs' if scheme == 'gcs' else scheme}://{host}"
         return cls(origin, posixpath.join(_connect(origin)[1], *filter(None, names)))
 
     def __str__(self) -> str:
@@ -74,8 +80,29 @@ class Location:
         return self.at(posixpath.dirname(self.path))
 
     def is_within(self, other: "Location") -> bool:
-        """Whether this is `other`, or lies under it."""
-        return f"{str(self).rstrip('/')}/".startswith(f"{str(other).rstrip('/')}/")
+        """Whether this is `other`, or lies under it, by whatever links or mounts."""
+        if self.origin or other.origin:
+            return f"{str(self).rstrip('/')}/".startswith(f"{str(other).rstrip('/')}/")
+        given, real, top = Path(self.path), *map(_real_path, (self, other))
+        if not top.exists():
+            return real.is_relative_to(top)
+        above = {given, *given.parents, *real.parents}
+        return any(os.path.exists(path) and path.samefile(top) for path in above)
+
+    def require_writable(self) -> None:
+        """Refuse, before any work, a folder in which no file can be made. It need not exist yet."""
+        folder = self.parent if self.is_file() else self
+        while not (folder.origin or os.path.lexists(folder.path)):
+            folder = folder.parent
+        probe = folder._temporary()
+        try:
+            self.filesystem.open_output_stream(probe.path).close()
+            probe.delete()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else error
+            raise DienError(
+                f"Cannot write to {self}: {cause}. Check {folder}, or choose another place."
+            ) from error
 
     def info(self) -> fs.FileInfo:
         return self.filesystem.get_file_info(self.path)
@@ -107,16 +134,16 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """Write a file that appears whole or not at all, even with two writers at once."""
-        temporary = self.parent / f".dien-{uuid.uuid4().hex}.tmp"
+        temporary = self.parent._temporary()
         try:
             self.parent.make_folder()
             with self.filesystem.open_output_stream(temporary.path, compression=None) as stream:
                 yield stream
             temporary.move_to(self)
+        except _WriteError:  # another file's, which was open at the same time
+            raise
         except OSError as error:
-            if "Cannot write" in str(error):  # another file's, which was open at the same time
-                raise
-            raise OSError(f"Cannot write {self}: {error}") from error
+            raise _WriteError(f"Cannot write {self}: {error}") from error
         finally:
             with suppress(OSError):
                 temporary.delete()
@@ -156,6 +183,13 @@ class Location:
         except OSError:  # not always a FileNotFoundError, on an object store
             if self.exists():
                 raise
+
+    def _temporary(self) -> "Location":
+        return self / f".dien-{uuid.uuid4().hex}.tmp"
+
+
+def _real_path(place: Location) -> Path:
+    return Path(os.path.realpath(place.path))
 
 
 def _with_folders(objects: list[fs.FileInfo], root: str) -> list[fs.FileInfo]:
