@@ -19,11 +19,11 @@ from dien_batch.tables import (
     Histories,
     Times,
     Vocabulary,
-    _vocabulary,
     canonical_ids,
     hash_ids,
     restore_ids,
 )
+from dien_batch.tables.columns import _vocabulary
 from dien_batch.tables.columns._ids import scramble
 
 from helpers import assert_same_scores, cli, replace, write
@@ -100,7 +100,7 @@ def times(draw):
 
 
 @given(st.data(), times(), times())
-def test_a_cut_off_keeps_exactly_the_earlier_events(data, of_events, of_cutoffs):
+def test_a_cut_off_keeps_exactly_the_events_that_are_surely_earlier(data, of_events, of_cutoffs):
     events, cutoffs = (
         data.draw(st.lists(st.tuples(st.integers(0, 2), moments), min_size=1, max_size=12))
         for _, moments in (of_events, of_cutoffs)
@@ -113,8 +113,20 @@ def test_a_cut_off_keeps_exactly_the_earlier_events(data, of_events, of_cutoffs)
     users, moments = zip(*cutoffs, strict=True)
     owners = histories.users.encode(canonical_ids(pa.array(users), "user"))
     ends = histories.ends_before(owners, Times("cut", pa.chunked_array([moments], of_cutoffs[0])))
-    expected = [sum(who == user and when < cut for who, when in events) for user, cut in cutoffs]
+    expected = [
+        count_sure([when for who, when in events if who == user], cut) for user, cut in cutoffs
+    ]
     assert (ends - histories.starts[owners]).tolist() == expected
+
+
+def count_sure(moments, cut):
+    earlier = sorted({when for when in moments if when < cut})
+    if not earlier or not 1677 < earlier[-1].year < 2262:
+        return sum(when < cut for when in moments)
+    ticks = [timedelta(seconds=seconds) for seconds in (1e-6, 1e-3, 1, 60, 3600, 86_400)]
+    since = [when - datetime(1970, 1, 1) for when in earlier[-3:] if when.year > 1677]
+    tick = max(tick for tick in ticks if not any(each % tick for each in since))
+    return sum(when < (earlier[-1] if cut < earlier[-1] + tick else cut) for when in moments)
 
 
 # Neighbours beside values so far away that rounding cannot tell the neighbours apart.

@@ -7,7 +7,15 @@ from dien_batch.tables.columns._groups import (
     group_starts,
     positions_in_groups,
 )
-from dien_batch.tables.columns._ids import canonical_ids, hash_ids, readable, restore_ids, scramble
+from dien_batch.tables.columns._ids import (
+    canonical_ids,
+    example_ids,
+    hash_ids,
+    inexact_ids,
+    readable,
+    restore_ids,
+    scramble,
+)
 from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
@@ -51,6 +59,7 @@ from dien_batch.tables.events._durations import NO_MOMENT, Timing, gaps_between
 from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
+from dien_batch.tables.events._ticks import surely_before
 from dien_batch.tables.parquet._memory import Table, TableLike, open_table, to_arrow
 from dien_batch.tables.parquet._scored import (
     FORMAT_VERSION,
@@ -107,6 +116,7 @@ __all__ = [
     "encode_inputs",
     "encode_profiles",
     "encode_rows",
+    "example_ids",
     "expand_groups",
     "feature_column",
     "fields_from_files",
@@ -115,6 +125,7 @@ __all__ = [
     "gaps_between",
     "group_starts",
     "hash_ids",
+    "inexact_ids",
     "is_text",
     "kind_of",
     "number_values",
@@ -135,6 +146,7 @@ __all__ = [
     "restore_ids",
     "scramble",
     "split_inputs",
+    "surely_before",
     "time_as_text",
     "to_arrow",
     "windows",

@@ -12,6 +12,9 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._types import cast_column, is_text, plain_column, plain_type
 
 ID_TYPE = pa.large_binary()
+# From there on, neighbouring integers share one float.
+_EXACT_BELOW = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}
+_SHOWN_BYTES = 40
 _HASHED_AT_ONCE = 8192  # so that the many passes over them stay in the cache
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
@@ -23,10 +26,9 @@ def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
         column = column.cast(column.type.storage_type)
     dtype = column.type
 
-    if dtype in (pa.float32(), pa.float64()):
-        # From here on, neighbouring integers share one float.
-        exact_below = 2.0**24 if dtype == pa.float32() else 2.0**53
-        exact = pc.and_(pc.equal(pc.floor(column), column), pc.less(pc.abs(column), exact_below))
+    if dtype in _EXACT_BELOW:
+        is_small = pc.less(pc.abs(column), _EXACT_BELOW[dtype])
+        exact = pc.and_(pc.equal(pc.floor(column), column), is_small)
         column = pc.if_else(exact, column, None).cast(pa.int64())
     elif pa.types.is_decimal(dtype):
         wide = column.cast(pa.decimal256(76, dtype.scale))
@@ -46,6 +48,31 @@ def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
         ids = ids.combine_chunks()
     filled = pc.greater(pc.binary_length(ids), 0)
     return pc.if_else(filled, ids, None) if filled.false_count else ids
+
+
+def inexact_ids(column: pa.Array | pa.ChunkedArray, name: str) -> str | None:
+    """The cause and the fix, as sentences, if floats in this column are too large to be ids."""
+    column = plain_column(column)
+    if column.type not in _EXACT_BELOW:
+        return None
+    is_large = pc.greater_equal(pc.abs(column), _EXACT_BELOW[column.type])
+    large = column.filter(pc.and_(is_large, pc.is_finite(column)))
+    if len(large) == 0:
+        return None
+    return (
+        f"Column {name!r} holds ids such as {large[0].as_py():g} as float{column.type.bit_width}, "
+        "which has lost their last digits. A join or a missing value turns integers into floats "
+        "in pandas: write the table again from its source, with integers or text."
+    )
+
+
+def example_ids(ids: pa.Array | pa.ChunkedArray, count: int = 3) -> str:
+    """The first few distinct canonical ids, quoted and cut short for a message: `'7', '007'`."""
+    shown = [
+        repr(value[:_SHOWN_BYTES].decode(errors="replace") + "..." * (len(value) > _SHOWN_BYTES))
+        for value in ids.drop_null()[:10_000].unique()[:count].to_pylist()
+    ]
+    return ", ".join(shown) or "none"
 
 
 def restore_ids(ids: pa.Array, like: pa.DataType) -> pa.Array:

@@ -45,6 +45,28 @@ class Times:
     def are_numbers(self) -> bool:
         return self.kind is _Kind.NUMBER
 
+    @property
+    def zone(self) -> str | None:
+        return getattr(self.values.type, "tz", None)
+
+    def wall_clock(self, zone: str | None) -> np.ndarray:
+        """Nanoseconds since 1970 on the clocks of a zone, or of UTC. None may be missing.
+
+        0 for a number that only counts, and for a time that nanoseconds cannot hold.
+        """
+        counts = self._counts()
+        units = list(_NANOSECONDS) if self.are_numbers else [self.values.type.unit]
+        clock = np.zeros(len(counts), np.int64)
+        for unit in units:
+            least = _EPOCH_LIKE * 10**9 if self.are_numbers else -_LAST_NANOSECOND
+            scale = _NANOSECONDS[unit]
+            fits = (counts > least // scale) & (counts < _LAST_NANOSECOND // scale)
+            clock[fits] = _nanoseconds(counts[fits], unit)
+        if zone in (None, "UTC"):
+            return clock
+        local = pc.local_timestamp(pa.array(clock, pa.timestamp("ns", zone)))
+        return local.cast(pa.int64()).to_numpy() * (clock != 0)
+
     def floats(self) -> np.ndarray:
         """Seconds since 1970, or else the plain numbers. None may be missing."""
         if self.are_numbers:
@@ -62,7 +84,7 @@ class Times:
         return latest.cast(pa.string()).as_py()
 
     def before(self, cutoff: "Times") -> np.ndarray:
-        """Whether each is strictly before one time. A missing time is not."""
+        """Whether each is strictly before one time, as written. A missing time is not."""
         known = self.values.is_valid().to_numpy().copy()
         times, limit = Times(self.name, self.values.drop_null()).comparable_with(cutoff)
         known[known] = times < limit

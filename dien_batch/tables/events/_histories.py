@@ -20,6 +20,7 @@ from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._order import order_events
+from dien_batch.tables.events._ticks import WITNESSES, in_same_tick
 
 
 @dataclass(frozen=True)
@@ -44,15 +45,28 @@ class Histories:
     def read(
         cls, table: pa.Table, layout: EventColumns, clock: Clock, until: Times | None = None
     ) -> "Histories":
-        """With `until`, as if the table had no event at or after that time."""
+        """With `until`, as if the table had only the events that are surely before that time."""
         rows, extras = layout.read(table, clock)
         kept = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
-        kept = kept.to_numpy()
+        kept = kept.to_numpy().copy()
         skipped = int(np.count_nonzero(~kept))
         if until is not None:
             if layout.time is None:
                 raise _no_times(until)
-            kept = kept & Times(layout.time_name, rows["time"]).before(until)
+            kept &= Times(layout.time_name, rows["time"]).before(until)
+        histories, order = cls._sort(rows, extras, kept, layout)
+        if until is not None:
+            ends = histories.ends_before(np.arange(histories.users.size), until)
+            if (unsure := np.arange(len(order)) >= ends[histories.owners]).any():
+                kept[np.flatnonzero(kept)[order[unsure]]] = False
+                histories, _ = cls._sort(rows, extras, kept, layout)
+        return replace(histories, skipped=skipped)
+
+    @classmethod
+    def _sort(
+        cls, rows: pa.Table, extras: dict[str, pa.ChunkedArray], kept: Mask, layout: EventColumns
+    ) -> tuple["Histories", Indices]:
+        """The histories of the kept rows, and each event's number among those rows."""
         if not kept.all():
             rows = rows.filter(kept)
             extras = {name: column.filter(kept) for name, column in extras.items()}
@@ -64,7 +78,7 @@ class Histories:
         starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
         times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
         extras = {name: column.take(order) for name, column in extras.items()}
-        return cls(users, items, item[order], times, extras, starts, skipped)
+        return cls(users, items, item[order], times, extras, starts, skipped=0), order
 
     def indexed_by(self, catalog: Vocabulary) -> "Histories":
         """The same events with a catalog's indices. Items that it lacks are numbered after it."""
@@ -77,10 +91,31 @@ class Histories:
         return np.repeat(np.arange(self.users.size), np.diff(self.starts))
 
     def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
-        """Where each user's events strictly before a cut-off end. One cut-off may serve all."""
+        """Where each user's events that are surely before a cut-off end. One may serve all.
+
+        An event is surely before it if its whole tick is: see `_ticks.py`.
+        """
         if self.times is None:
             raise _no_times(cutoffs)
-        return self.first_from(users, *self.times.comparable_with(cutoffs))
+        ends = self.first_from(users, *self.times.comparable_with(cutoffs))
+        rows = np.flatnonzero(ends > self.starts[users])
+        if len(rows) == 0:
+            return ends
+        firsts, places = self.starts[users[rows]], [self._first_of_its_time[ends[rows] - 1]]
+        for _ in range(WITNESSES - 1):
+            places.append(self._first_of_its_time[np.maximum(places[-1] - 1, firsts)])
+        cutoffs = cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
+        unsure = in_same_tick([self.times.take(place) for place in places], cutoffs)
+        ends[rows[unsure]] = places[0][unsure]
+        return ends
+
+    @cached_property
+    def _first_of_its_time(self) -> Indices:
+        """[events]: the position of the user's first event with the same time."""
+        assert self.times
+        times = self.times.values.to_numpy()
+        is_first = np.append(True, (times[1:] != times[:-1]) | (np.diff(self.owners) != 0))
+        return np.maximum.accumulate(np.arange(len(times)) * is_first)
 
     def first_from(self, users: Indices, times: np.ndarray, limits: np.ndarray) -> Indices:
         """Each user's first event whose entry in `times` [events] is not below the row's limit."""

@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._ids import canonical_ids
+from dien_batch.tables.columns._ids import canonical_ids, example_ids
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock
 from dien_batch.tables.columns._types import is_list, plain_column
@@ -101,16 +101,17 @@ class EventColumns:
         for name in self.names[2:]:
             if len(uneven := np.flatnonzero(_list_lengths(table[name]) != lengths)):
                 raise DienError(
-                    f"The lists {self.item!r} and {name!r} of user {_text(users[uneven[0]])!r} "
-                    "differ in length. Give each an entry for every event, with nulls for gaps."
+                    f"The lists {self.item!r} and {name!r} of user "
+                    f"{example_ids(users.take(uneven), 1)} differ in length. "
+                    "Give each an entry for every event, with nulls for gaps."
                 )
         counts = users.filter(lengths > 0).drop_null().value_counts()
         repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
         if len(repeated):
             raise DienError(
-                f"User {_text(repeated[0])!r} has more than one {self.item!r} list, so the order "
-                "of their events is unknown. Keep one row per user, or give one row per event "
-                "with a timestamp."
+                f"User {example_ids(repeated, 1)} has more than one {self.item!r} list, so the "
+                "order of their events is unknown. Keep one row per user, or give one row per "
+                "event with a timestamp."
             )
 
 
@@ -130,7 +131,3 @@ def _feature_columns(schema: pa.Schema, names: Sequence[str], role: str) -> tupl
 
 def _list_lengths(lists: pa.ChunkedArray) -> np.ndarray:
     return pc.list_value_length(lists).fill_null(0).to_numpy()
-
-
-def _text(user: pa.Scalar) -> str:
-    return (user.as_py() or b"").decode(errors="replace")
