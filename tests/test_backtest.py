@@ -14,8 +14,9 @@ from click.testing import CliRunner
 import dien_batch
 from dien_batch._storage import Location
 from dien_batch.cli import main
-from dien_batch.evaluation import _backtest, _past_and_future
-from dien_batch.evaluation._lists import Estimate
+from dien_batch.evaluation import _backtest
+from dien_batch.evaluation._intervals import Estimate, share_interval
+from dien_batch.evaluation.lists import _past_and_future
 
 from helpers import DAY, START, cli, flags, lively_run, refusal, replace, write
 
@@ -178,10 +179,10 @@ def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path
 def test_intervals_cover_the_true_mean_95_times_in_100():
     rng = np.random.default_rng(0)
     for estimate, values in [
-        (Estimate.of_share, rng.random((400, 200)) < 0.1),
-        (Estimate.of_mean, rng.random((400, 200)) * 0.2),
+        (share_interval, rng.random((400, 200)) < 0.1),
+        (lambda row: Estimate.of_mean(row).interval(0, 1), rng.random((400, 200)) * 0.2),
     ]:
-        covered = [(each := estimate(row)).low < 0.1 < each.high for row in values]
+        covered = [low < 0.1 < high for low, high in map(estimate, values)]
         assert 0.92 < np.mean(covered) < 0.98
 
 

@@ -2,11 +2,15 @@
 
 from dien_batch.evaluation._backtest import backtest
 from dien_batch.evaluation._evaluate import evaluate
-from dien_batch.evaluation._lists import METHODS, METRICS, NEW_ITEMS, verdicts
-from dien_batch.evaluation._metrics import auc, calibration_curve
+from dien_batch.evaluation._fingerprints import event_fingerprints
+from dien_batch.evaluation._metrics import auc, calibration_curve, list_metrics
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
+from dien_batch.evaluation._wording import METHODS
+from dien_batch.evaluation.clicks._figures import CLICK_METRICS, click_verdicts, compare_clicks
+from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
 
 __all__ = [
+    "CLICK_METRICS",
     "METHODS",
     "METRICS",
     "NEW_ITEMS",
@@ -14,7 +18,11 @@ __all__ = [
     "auc",
     "backtest",
     "calibration_curve",
+    "click_verdicts",
+    "compare_clicks",
     "evaluate",
+    "event_fingerprints",
+    "list_metrics",
     "new_axes",
     "render_page",
     "verdicts",

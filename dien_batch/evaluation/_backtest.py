@@ -13,10 +13,10 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
-from dien_batch.evaluation._backtest_report import ItemNames, render_backtest
-from dien_batch.evaluation._comparison import compare
 from dien_batch.evaluation._leaks import histories_hold_answers, trained_on_answers
-from dien_batch.evaluation._past_and_future import PastAndFuture, read_some_users
+from dien_batch.evaluation.lists._comparison import compare
+from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
+from dien_batch.evaluation.lists._report import ItemNames, render_backtest
 from dien_batch.retrieval import Cap, Pairs, baseline_lists
 from dien_batch.scoring import (
     Available,

@@ -5,7 +5,7 @@ import logging
 import numpy as np
 
 from dien_batch._errors import DienError
-from dien_batch.evaluation._past_and_future import PastAndFuture
+from dien_batch.evaluation.lists._past_and_future import PastAndFuture
 from dien_batch.retrieval import Pairs
 from dien_batch.tables import Clock, Times
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 from numpy.typing import NDArray
-from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.metrics import roc_auc_score
 
-from dien_batch.tables import Indices, positions_in_groups
+from dien_batch.tables import Indices, earlier_in_groups, positions_in_groups
 
 Metrics = dict[str, float | int | None]
 
@@ -17,7 +17,7 @@ def probability_metrics(labels: NDArray[np.bool_], scores: np.ndarray) -> Metric
     predicted, observed, shares = calibration_curve(labels, scores)
     return {
         "auc": auc(labels, scores),
-        "log_loss": float(log_loss(labels, scores.astype(np.float64), labels=[False, True])),
+        "log_loss": float(log_losses(labels, scores).mean()),
         "mean_score": float(scores.mean(dtype=np.float64)),
         "positive_rate": float(labels.mean()),
         "calibration_error": float(np.abs(predicted - observed) @ shares),
@@ -38,30 +38,67 @@ def calibration_curve(
     return predicted[used] / mass[used], observed[used] / mass[used], mass[used] / mass.sum()
 
 
+def log_losses(labels: NDArray[np.bool_], scores: np.ndarray) -> np.ndarray:
+    """[rows]: minus the log of the probability that was given to the row's label."""
+    scores = scores.astype(np.float64)
+    return -np.log(np.where(labels, scores, 1 - scores).clip(min=np.finfo(np.float64).eps))
+
+
+def list_metrics(ranks: np.ndarray, k: int, lists: Indices | None = None) -> dict[str, np.ndarray]:
+    """The `hit_rate`, `recall`, `ndcg` and `mrr` at `k` of each list that has a relevant item.
+
+    Args:
+        ranks: [relevant items]: each one's place in its list, from 1; infinite if it is not there.
+        lists: [relevant items]: the number of each one's list. By default each has its own.
+    """
+    lists = np.arange(len(ranks)) if lists is None else np.unique(lists, return_inverse=True)[1]
+    relevant, ranks = np.bincount(lists), np.where(ranks <= k, ranks, np.inf)
+    hits = np.bincount(lists, ranks <= k)
+    ideal = np.cumsum(1 / np.log2(np.arange(min(k, relevant.max(initial=0))) + 2))
+    reciprocal_rank = np.zeros(len(relevant))
+    np.maximum.at(reciprocal_rank, lists, 1 / ranks)
+    return {
+        "hit_rate": hits > 0,
+        "recall": hits / relevant,
+        "ndcg": np.bincount(lists, 1 / np.log2(ranks + 1)) / ideal[relevant.clip(max=k) - 1],
+        "mrr": reciprocal_rank,
+    }
+
+
+def pair_shares(labels: NDArray[np.bool_], scores: np.ndarray, groups: Indices) -> np.ndarray:
+    """[rows]: the share of the row's pairs that the scores put in the right order.
+
+    A pair is a positive and a negative of one group, and a tie counts half. So the mean over a
+    group's rows is its AUC. NaN in a group that has only one label.
+    """
+    order = np.lexsort((scores, groups))
+    labels, scores, groups = labels[order], scores[order], groups[order]
+    starts_tie = np.append(True, (np.diff(groups) != 0) | (np.diff(scores) != 0))[: len(order)]
+    ties, firsts = starts_tie.cumsum() - 1, np.flatnonzero(starts_tie)
+
+    def share_below(chosen: NDArray[np.bool_]) -> np.ndarray:
+        below = earlier_in_groups(groups, chosen)[firsts] + np.bincount(ties, chosen) / 2
+        total = np.bincount(groups, chosen)[groups]
+        return below[ties] / np.where(total > 0, total, np.nan)
+
+    shares = np.empty(len(order))
+    shares[order] = np.where(labels, share_below(~labels), 1 - share_below(labels))
+    return shares
+
+
 def ranking_metrics(
     users: Indices, labels: NDArray[np.bool_], scores: np.ndarray, k: int
 ) -> Metrics:
     """Means over users. scikit-learn has these only for one user, or for lists of one length."""
+    aucs = np.bincount(users, pair_shares(labels, scores, users)) / np.bincount(users)
     # Among equal scores the positives come last, so a constant score earns no hits.
     order = np.lexsort((labels, -scores, users))
-    users, labels, scores = users[order], labels[order], scores[order]
-    rank = positions_in_groups(users)
-    rows, positives = np.bincount(users), np.bincount(users, labels).astype(np.int64)
-
-    discounts = 1 / np.log2(np.arange(min(k, rows.max())) + 2)
-    hit = labels & (rank < k)
-    gain = np.bincount(users[hit], discounts[rank[hit]], len(rows))[positives > 0]
-    ideal = discounts.cumsum()[np.minimum(positives[positives > 0], k) - 1]
-
-    # AUC from the positives' ranks (Mann and Whitney), with equal scores sharing their mean rank.
-    tie = np.append(0, (np.diff(users) != 0) | (np.diff(scores) != 0)).cumsum()
-    mean_rank = (np.bincount(tie, rank) / np.bincount(tie))[tie]
-    outranked = np.bincount(users, mean_rank * labels) - positives * (positives - 1) / 2
-    pairs = positives * (rows - positives)
+    users, labels = users[order], labels[order]
+    lists = list_metrics(positions_in_groups(users)[labels] + 1, k, users[labels])
     return {
-        "user_auc": _mean(1 - outranked[pairs > 0] / pairs[pairs > 0]),
-        f"hit_rate_at_{k}": _mean(gain > 0),
-        f"ndcg_at_{k}": _mean(gain / ideal),
+        "user_auc": _mean(aucs[~np.isnan(aucs)]),
+        f"hit_rate_at_{k}": _mean(lists["hit_rate"]),
+        f"ndcg_at_{k}": _mean(lists["ndcg"]),
     }
 
 

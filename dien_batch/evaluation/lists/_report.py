@@ -10,9 +10,10 @@ import pyarrow.compute as pc
 from matplotlib.ticker import MaxNLocator
 
 from dien_batch._config import Columns
-from dien_batch.evaluation._lists import METHODS, METRICS, NEW_ITEMS, verdicts
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
-from dien_batch.evaluation._past_and_future import PastAndFuture
+from dien_batch.evaluation._wording import METHODS
+from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
+from dien_batch.evaluation.lists._past_and_future import PastAndFuture
 from dien_batch.retrieval import Pairs
 from dien_batch.tables import (
     Indices,
@@ -66,7 +67,7 @@ def render_backtest(
     result: Mapping[str, Any], data: PastAndFuture, lists: Mapping[str, Pairs], names: ItemNames
 ) -> str:
     return render_page(
-        "dien_batch.evaluation",
+        "dien_batch.evaluation.lists",
         result=result,
         verdicts=verdicts(result),
         names=METHODS,

@@ -1,0 +1,1 @@
+"""The backtest of click probabilities, against labelled impressions."""

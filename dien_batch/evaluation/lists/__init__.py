@@ -1,0 +1,1 @@
+"""The backtest of lists, against what their users did next."""
