@@ -2,6 +2,8 @@
 
 import ast
 import inspect
+import json
+import runpy
 import subprocess
 import sys
 
@@ -50,6 +52,19 @@ def test_each_flag_of_a_command_is_a_keyword_of_its_function():
     for name in ("train", "export", "score", "backtest", "evaluate"):
         flags = {flag.name for flag in main.commands[name].params} - {"as_json"}
         assert flags == set(inspect.signature(getattr(dien_batch, name)).parameters)
+
+
+def test_a_misspelt_or_missing_keyword_is_refused():
+    with pytest.raises(TypeError, match=r"no keyword 'topk'\. Did you mean 'top_k'"):
+        dien_batch.score("bundle", "out", histories="events", topk=3)
+    with pytest.raises(TypeError, match="histories"):
+        dien_batch.score("bundle", "out", top_k=3)
+
+
+def test_the_templates_metadata_is_made_from_the_flags():
+    made = runpy.run_path(str(ROOT / "beam_jobs" / "template.py"))["metadata"]()
+    stored = json.loads((ROOT / "beam_jobs" / "metadata.json").read_text())
+    assert stored == made, "Run: python beam_jobs/template.py metadata > beam_jobs/metadata.json"
 
 
 def test_the_transform_in_a_pipeline_of_ones_own(bundle, scorer, shop):
@@ -107,15 +122,18 @@ def test_a_public_name_loads_only_what_it_needs(name, absent):
     assert not set(loaded) & set(absent.split())
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["score"], ["prepare", "amazon"]])
-def test_help_imports_nothing_heavy(command):
-    code = "from dien_batch.cli._main import main; main()"
+def test_help_imports_nothing_heavy():
+    code = """if True:
+        from dien_batch.cli import main
+        for command in [], ["train"], ["score"], ["prepare", "amazon"]:
+            main([*command, "--help"], standalone_mode=False)
+    """
     result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-c", code, *command, "--help"],
+        [sys.executable, "-X", "importtime", "-c", code],
         capture_output=True,
         text=True,
         check=True,
     )
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "click" in imported
-    assert not imported & {"torch", "apache_beam", "pyarrow", "onnxruntime"}
+    assert not imported & {"torch", "apache_beam", "pyarrow", "numpy", "onnxruntime"}

@@ -12,97 +12,17 @@ import click
 
 import dien_batch
 from dien_batch._errors import DienError
-from dien_batch.cli._shared import (
-    DEVICE_OPTIONS,
-    LIST_OPTIONS,
-    Command,
-    column_option,
-    overwrite_option,
-    time_unit_option,
-    time_zone_option,
-    with_options,
-)
+from dien_batch.cli._shared import Command, with_flags
+from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
 
 if TYPE_CHECKING:
     from dien_batch.scoring import Engine, Hardware
-
-_COUNT, _SHARE = click.IntRange(min=1), click.FloatRange(0, 1)
-_SCORING_OPTIONS = [
-    click.option(
-        "--candidates",
-        metavar="P",
-        help="user_id, item_id and any other columns. Without it, --top-k retrieves items.",
-    ),
-    click.option(
-        "--histories", required=True, metavar="P", help="Event rows, or one list per user."
-    ),
-    click.option("--users", metavar="P", help="Profiles, if the model has profile features."),
-    click.option("--top-k", type=_COUNT, metavar="K", help="Keep each user's best K, with a rank."),
-    click.option("--group-by", metavar="COLUMN", help="Make a list for each request of a user."),
-    click.option(
-        "--top-users", type=_COUNT, metavar="K", help="Or else keep each item's best K users."
-    ),
-    *LIST_OPTIONS,
-    click.option(
-        "--explain", type=_COUNT, metavar="N", help="Add the N history items that count most."
-    ),
-    click.option("--as-of", metavar="TIME", help="Use only events strictly before this time."),
-    click.option(
-        "--ignore-time",
-        is_flag=True,
-        help="Do not cut histories at the candidates' timestamp column.",
-    ),
-    time_unit_option,
-    time_zone_option,
-    click.option(
-        "--max-rejected",
-        type=_SHARE,
-        metavar="SHARE",
-        help="Fail above this share of rejected rows.",
-    ),
-    click.option(
-        "--max-cold-users",
-        type=_SHARE,
-        metavar="SHARE",
-        help="Fail above this share of users without history.",
-    ),
-    click.option(
-        "--max-unknown-items",
-        type=_SHARE,
-        metavar="SHARE",
-        help="Fail above this share of rows with an unknown item.",
-    ),
-    click.option(
-        "--max-unknown-events",
-        type=_SHARE,
-        metavar="SHARE",
-        help="Fail above this share of events with an unknown item.",
-    ),
-    click.option(
-        "--max-unknown-values",
-        type=_SHARE,
-        metavar="SHARE",
-        help="Fail if any feature is missing or unknown more often.",
-    ),
-    *DEVICE_OPTIONS,
-    column_option,
-    overwrite_option,
-]
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
 @click.option("--output", required=True, metavar="DIR", help="The folder to write.")
-@with_options(_SCORING_OPTIONS)
-@click.option(
-    "--gpu", metavar="NAME[:COUNT]", help="On Dataflow, each worker's cards, such as nvidia-l4."
-)
-@click.option(
-    "--bigquery-table", metavar="PROJECT:DATASET.TABLE", help="Load the result there as well."
-)
-@click.option(
-    "--buckets", type=_COUNT, metavar="N", help="How many groups of users; planned if not given."
-)
+@with_flags(Request, Options, Devices, JobOptions)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def score(**flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
@@ -122,16 +42,16 @@ def score(**flags: Any) -> None:
 @click.command(cls=Command)
 @click.argument("model", metavar="RUN|BUNDLE")
 @click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
-@with_options(_SCORING_OPTIONS)
+@with_flags(Request, Options, Devices)
 def predict(model: str, **flags: Any) -> None:
     """Score in one process, without Beam.
 
     A run is scored by PyTorch on the CPU, and a bundle as `score` would score it.
     """
-    from dien_batch.scoring import Hardware, Request, predict_files
+    from dien_batch.scoring import Hardware, predict_files
 
     request = Request.of(flags)
-    engine = _load(model, Hardware(flags["device"], flags["allow_tf32"], flags["engine"]))
+    engine = _load(model, Hardware(**dict(read_flags(Devices, flags))))
     _show(predict_files(engine, request), flags["output"])
 
 

@@ -2,13 +2,16 @@
 
 import logging
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from types import UnionType
+from typing import Any, Literal, Union, get_args, get_origin
 
 import click
 
+from dien_batch._config import Settings
 from dien_batch._errors import DienError
+from dien_batch.options import Devices, Flag, ListOptions, ReadOptions, Request, flags_of
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -41,78 +44,9 @@ class Command(click.Command):
             logger.propagate = before[1]
 
 
-def _pairs(
-    ctx: click.Context, parameter: click.Parameter, pairs: tuple[str, ...]
-) -> dict[str, str]:
-    for pair in pairs:
-        if not pair.partition("=")[2]:
-            example = {"columns": "user_id=customer", "max_per": "category=2"}[str(parameter.name)]
-            raise click.BadParameter(f"{pair!r} should look like {example}.")
-    return dict(pair.split("=", 1) for pair in pairs)
-
-
-EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-tables_output_option = click.option(
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write.",
-)
-column_option = click.option(
-    "--column",
-    "columns",
-    multiple=True,
-    metavar="KEY=NAME",
-    callback=_pairs,
-    help="What your tables call a column, as in user_id=customer. Repeatable.",
-)
-overwrite_option = click.option(
-    "--overwrite", is_flag=True, help="Replace an earlier result in --output."
-)
-time_unit_option = click.option(
-    "--time-unit",
-    type=click.Choice(["s", "ms", "us", "ns"]),
-    help="The unit of times that are plain numbers.",
-)
-time_zone_option = click.option(
-    "--time-zone", metavar="ZONE", help="The zone of times that have none, such as UTC."
-)
-LIST_OPTIONS = [
-    click.option("--available", metavar="P", help="Keep only the items of this table."),
-    click.option(
-        "--max-per",
-        multiple=True,
-        metavar="COLUMN=N",
-        callback=_pairs,
-        help="At most N items of a list share a value of this column. Repeatable.",
-    ),
-    click.option(
-        "--reject-unknown-items", is_flag=True, help="Reject items that the model does not know."
-    ),
-    click.option("--exclude-seen", is_flag=True, help="Drop items that are in the user's history."),
-    click.option(
-        "--exhaustive",
-        is_flag=True,
-        help="Score every item, instead of retrieving the likely ones.",
-    ),
-    click.option(
-        "--without-popularity", is_flag=True, help="Score an item's lift over its popularity."
-    ),
-]
-device_option = click.option(
-    "--device", type=click.Choice(["auto", "cpu", "cuda"]), default="auto", show_default=True
-)
-DEVICE_OPTIONS = [
-    device_option,
-    click.option("--allow-tf32", is_flag=True, help="On a GPU, trade precision for speed."),
-    click.option(
-        "--engine",
-        type=click.Choice(["auto", "onnxruntime"]),
-        default="auto",
-        show_default=True,
-        help="What runs a bundle on a CPU. auto takes the fused kernel where it applies.",
-    ),
-]
+def with_flags(*groups: type[Settings]) -> Decorator:
+    """Give a command a flag for each option of the groups."""
+    return with_options([_option(name, flag) for name, flag in flags_of(*groups).items()])
 
 
 def with_options(options: Sequence[Decorator]) -> Decorator:
@@ -124,3 +58,54 @@ def with_options(options: Sequence[Decorator]) -> Decorator:
         return command
 
     return decorate
+
+
+def _option(name: str, flag: Flag) -> Decorator:
+    """The flag's form follows from its annotation."""
+    settings: dict[str, Any] = {"help": flag.help, "metavar": flag.metavar}
+    is_union = get_origin(flag.annotation) in (Union, UnionType)
+    kind = get_args(flag.annotation)[0] if is_union else flag.annotation
+    if kind is bool:
+        settings["is_flag"] = True
+    elif get_origin(kind) is Mapping:
+        settings |= {"multiple": True, "callback": lambda _, __, pairs: _mapping(pairs, flag)}
+        settings["help"] += " Repeatable."
+    elif get_origin(kind) is Literal:
+        settings["type"] = click.Choice(get_args(kind))
+    elif kind in (int, float):
+        settings["type"] = (click.IntRange if kind is int else click.FloatRange)(
+            flag.low, flag.high
+        )
+    if flag.default is ...:
+        settings["required"] = True
+    elif flag.default not in (None, {}) and kind is not bool:
+        settings |= {"default": flag.default, "show_default": True}
+    return click.option(*flag.spellings, name, **settings)
+
+
+def _mapping(pairs: Sequence[str], flag: Flag) -> dict[str, str]:
+    mapping: dict[str, str] = {}
+    for pair in pairs:
+        key, _, value = pair.partition("=")
+        if not value:
+            raise click.BadParameter(f"{pair!r} should look like {flag.example}.")
+        if mapping.setdefault(key, value) != value:
+            raise click.BadParameter(f"{key!r} is given twice. Keep one value.")
+    return mapping
+
+
+EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+tables_output_option = click.option(
+    "--output",
+    required=True,
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write.",
+)
+_SHARED = {
+    name: _option(name, flag) for name, flag in flags_of(Request, ReadOptions, Devices).items()
+}
+column_option, overwrite_option = _SHARED["columns"], _SHARED["overwrite"]
+time_unit_option, time_zone_option = _SHARED["time_unit"], _SHARED["time_zone"]
+device_option = _SHARED["device"]
+LIST_OPTIONS = [_SHARED["available"], with_flags(ListOptions)]
+DEVICE_OPTIONS = [with_flags(Devices)]

@@ -1,9 +1,8 @@
 """Scoring Arrow tables with a bundle, in one process."""
 
+from dien_batch.options import Limits, Options, Request
 from dien_batch.scoring._job_tables import JobTables, open_users
-from dien_batch.scoring._options import Limits, Options
 from dien_batch.scoring._predict import predict_files
-from dien_batch.scoring._request import Request
 from dien_batch.scoring._scorer import Scorer, Scores
 from dien_batch.scoring.accounting._checks import check_counts
 from dien_batch.scoring.accounting._counts import Counts

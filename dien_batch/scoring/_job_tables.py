@@ -8,9 +8,8 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._storage import PathLike
+from dien_batch.options import Options, Request
 from dien_batch.retrieval import Retriever
-from dien_batch.scoring._options import Options
-from dien_batch.scoring._request import Request
 from dien_batch.scoring.engines._base import DryRunEngine
 from dien_batch.scoring.steps._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog

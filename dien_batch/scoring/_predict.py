@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch._terminal import show_progress
+from dien_batch.options import Request
 from dien_batch.scoring._job_tables import JobTables
-from dien_batch.scoring._request import Request
 from dien_batch.scoring._scorer import Scores
 from dien_batch.scoring.accounting._checks import check_counts
 from dien_batch.scoring.accounting._summary import Summary, make_summary

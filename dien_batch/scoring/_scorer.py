@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.scoring._options import Options
+from dien_batch.options import Options
 from dien_batch.scoring.accounting._checks import warnings_about
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dien_batch._errors import DienError
-from dien_batch.scoring._options import Limits, Options
+from dien_batch.options import Limits, Options
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.tables import HISTORY, padding_problem
 

@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch._errors import DienError
+from dien_batch.options import Options
 from dien_batch.retrieval import Retriever
-from dien_batch.scoring._options import Options
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._available import Available
 from dien_batch.scoring.steps._batch import Batch

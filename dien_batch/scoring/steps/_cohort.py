@@ -6,8 +6,8 @@ from functools import cached_property, reduce
 import numpy as np
 import pyarrow as pa
 
+from dien_batch.options import Options
 from dien_batch.retrieval import Query
-from dien_batch.scoring._options import Options
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.steps._available import Available
 from dien_batch.tables import (

@@ -4,7 +4,7 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch.scoring._options import Options
+from dien_batch.options import Options
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.tables import Rows, find_column, restore_ids, with_types

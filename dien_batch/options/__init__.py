@@ -1,0 +1,34 @@
+"""Each option, declared once. Flags, keywords and the template's parameters derive from it.
+
+`--help` imports this package, so nothing here may import Arrow, NumPy or Beam on loading.
+"""
+
+from dien_batch.options._flags import Flag, flag, flags_of, read_flags, with_keywords
+from dien_batch.options._scoring import (
+    Devices,
+    InputLimits,
+    JobOptions,
+    Limits,
+    ListOptions,
+    ListTables,
+    Options,
+    ReadOptions,
+    Request,
+)
+
+__all__ = [
+    "Devices",
+    "Flag",
+    "InputLimits",
+    "JobOptions",
+    "Limits",
+    "ListOptions",
+    "ListTables",
+    "Options",
+    "ReadOptions",
+    "Request",
+    "flag",
+    "flags_of",
+    "read_flags",
+    "with_keywords",
+]

@@ -1,0 +1,149 @@
+"""What users can ask of scoring. An option's class decides which commands take it."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from pydantic import PositiveInt, field_validator, model_validator
+
+from dien_batch._config import Settings
+from dien_batch.options._flags import flag, read_flags
+
+
+def _limit(what: str) -> Any:
+    # A limit changes no score. So dumps leave it out, and a job that was refused reuses its parts.
+    return flag(None, f"Accept up to this share of {what}.", "SHARE", low=0, high=1, exclude=True)
+
+
+class InputLimits(Settings):
+    """The limits that training shares with scoring. None is the check's own default."""
+
+    max_rejected: float | None = _limit("rows that cannot be used")
+    max_cold_users: float | None = _limit("users without history")
+    max_unknown_items: float | None = _limit("rows with an unknown item")
+    max_unknown_values: float | None = _limit("missing or unknown values in a feature")
+    max_skipped_events: float | None = _limit("events without a user, an item or a time")
+
+
+class Limits(InputLimits):
+    """What a result must stay within to be published."""
+
+    max_unknown_events: float | None = _limit("events with an unknown item")
+    max_event_shift: float | None = _limit("change in the mix of an event feature's values")
+    max_shrinkage: float | None = _limit("fewer users or rows than the result that is replaced")
+    max_stale_days: float | None = flag(
+        None, "Accept histories that end so long before the cut-off.", "DAYS", low=0, exclude=True
+    )
+
+
+class ReadOptions(Settings):
+    """How to read the user's tables."""
+
+    time_unit: Literal["s", "ms", "us", "ns"] | None = flag(
+        None, "The unit of times that are plain numbers."
+    )
+    time_zone: str | None = flag(None, "The zone of times that have none, such as UTC.", "ZONE")
+    columns: Mapping[str, str] = flag(
+        {},
+        "What your tables call a column, as in user_id=customer.",
+        "KEY=NAME",
+        spellings=("--column",),
+        example="user_id=customer",
+    )
+
+
+class ListOptions(Settings):
+    """What shapes a list. The backtest takes these too."""
+
+    max_per: Mapping[str, PositiveInt] = flag(
+        {},
+        "At most N items of a list share a value of this column.",
+        "COLUMN=N",
+        example="category=2",
+    )
+    reject_unknown_items: bool = flag(False, "Reject items that the model does not know.")
+    exclude_seen: bool = flag(False, "Drop items that are in the user's history.")
+    exhaustive: bool = flag(False, "Score every item, instead of retrieving the likely ones.")
+    without_popularity: bool = flag(False, "Score an item's lift over its popularity.")
+
+
+class Options(ListOptions, ReadOptions, Limits):
+    """Each field is the flag of the same name; see docs/scoring.md."""
+
+    top_k: int | None = flag(None, "Keep each user's best K, with a rank.", "K", low=1)
+    group_by: str | None = flag(None, "Make a list for each request of a user.", "COLUMN")
+    top_users: int | None = flag(None, "Keep each item's best K users, with a rank.", "K", low=1)
+    explain: int | None = flag(None, "Add the N history items that count most.", "N", low=1)
+    as_of: str | None = flag(
+        None, "Use only events strictly before this time.", "TIME", pattern=r"\S"
+    )
+    ignore_time: bool = flag(False, "Do not cut histories at the candidates' timestamp column.")
+
+    @field_validator("as_of", mode="before")
+    @classmethod
+    def _as_text(cls, value: object) -> object:
+        from dien_batch.tables import time_as_text
+
+        return time_as_text(value)
+
+    @model_validator(mode="after")
+    def _check_lists(self) -> Self:
+        if self.top_users and (self.top_k or self.max_per or self.group_by):
+            raise ValueError(
+                "--top-users ranks each item's users, while --top-k, --max-per and --group-by "
+                "shape each user's list. Run one job for each"
+            )
+        if (self.max_per or self.group_by) and not self.top_k:
+            raise ValueError("--max-per and --group-by shape a list. Give its length with --top-k")
+        return self
+
+
+class ListTables(Settings):
+    """The tables that lists are made from. Whatever opens one checks its type."""
+
+    histories: Any = flag(..., "Event rows, or one list per user.", "P")
+    users: Any = flag(None, "Profiles, if the model has profile features.", "P")
+    available: Any = flag(None, "Keep only the items of this table.", "P")
+
+
+class Request(ListTables):
+    """The tables, the output and the options of `score` or `predict`."""
+
+    candidates: Any = flag(
+        None, "user_id, item_id and any other columns. Without it, --top-k retrieves items.", "P"
+    )
+    overwrite: bool = flag(False, "Replace an earlier result in --output.")
+    output: Any
+    options: Options
+
+    @classmethod
+    def of(cls, flags: Mapping[str, Any]) -> "Request":
+        """From the values of a command's flags, by name."""
+        return read_flags(cls, {**flags, "options": read_flags(Options, flags)})
+
+    @property
+    def limits(self) -> Limits:
+        return self.options
+
+
+class Devices(Settings):
+    """What runs the model."""
+
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
+    allow_tf32: bool = flag(False, "On a GPU, trade precision for speed.")
+    engine: Literal["auto", "onnxruntime"] = flag(
+        "auto", "What runs a bundle on a CPU. auto takes the fused kernel where it applies."
+    )
+
+
+class JobOptions(Settings):
+    """What only the Beam job takes."""
+
+    gpu: str | None = flag(
+        None, "On Dataflow, each worker's cards, such as nvidia-l4.", "NAME[:COUNT]"
+    )
+    bigquery_table: str | None = flag(
+        None, "Load the result into this BigQuery table as well.", "PROJECT:DATASET.TABLE"
+    )
+    buckets: int | None = flag(
+        None, "How many groups of users; planned if not given.", "N", low=1, high=100_000
+    )
