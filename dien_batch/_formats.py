@@ -2,12 +2,15 @@
 
 A new version of the folder is written into `.unfinished/`, and its manifest last. That one step
 commits it. The files are then moved up, and until that is done a reader takes each from wherever it
-is. So whenever a writer is killed, the earlier version opens or the new one does.
+is. So whenever a writer is killed, the earlier version opens or the new one does. The earlier
+version's other files are listed beside the new one, so that whoever moves it up also deletes them.
 """
 
 import hashlib
 import json
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import ClassVar, Self
 
 from pydantic import ValidationError
@@ -18,6 +21,9 @@ from dien_batch._storage import Location
 
 _STAGING = ".unfinished"
 _FIRST = "first-version"  # marks that the folder held nothing before, so nothing needs --overwrite
+_OUTDATED = "outdated.json"
+# Ours although no manifest may list them: the report, and what earlier releases left behind.
+_UNLISTED = re.compile(r"report\.html|(item|profile|context|event)-\d+\.parquet")
 
 
 class Manifest(Settings):
@@ -72,6 +78,7 @@ class Manifest(Settings):
         """Refuse, before any work is done, a folder that `write` must not touch."""
         if folder.is_file():
             raise DienError(f"{folder} is a file. Give a new folder as --output.")
+        folder.require_writable()
         if folder.is_empty(but_for=_STAGING) or (folder / _STAGING / _FIRST).is_file():
             return
         if not cls.is_in(folder):
@@ -99,8 +106,11 @@ class Manifest(Settings):
         is_first = not cls.is_in(folder) or (staging / _FIRST).is_file()
         cls._move_up(folder)
         folder.clear_temporaries()
+        outdated = sorted(cls._own_files(folder) - {*files, *extras})
+        marks = {_FIRST: b""} if is_first else {}
+        marks |= {_OUTDATED: json.dumps(outdated).encode()} if outdated else {}
         try:
-            for name, data in {**({_FIRST: b""} if is_first else {}), **files, **extras}.items():
+            for name, data in {**marks, **files, **extras}.items():
                 (staging / name).write_bytes(data)
             (staging / cls.FILE).write_bytes(json.dumps(stored, indent=2).encode() + b"\n")
         finally:
@@ -120,14 +130,27 @@ class Manifest(Settings):
         return (staging if is_staged else folder) / name
 
     @classmethod
+    def _own_files(cls, folder: Location) -> set[str]:
+        """The files of the version that a folder holds. The user's own files there are not."""
+        listed: set[str] = set()
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # none, or damaged
+            listed = set(json.loads((folder / cls.FILE).read_bytes())["checksums"])
+        names = (entry.base_name for entry in folder.entries() if entry.is_file)
+        return {name for name in names if name in listed or _UNLISTED.fullmatch(name)}
+
+    @classmethod
     def _move_up(cls, folder: Location) -> None:
         """Finish a version that was committed, or drop one that was not."""
         staging = folder / _STAGING
         staging.clear_temporaries()
         names = [entry.base_name for entry in staging.entries() if entry.base_name != _FIRST]
         is_committed = cls.FILE in names
+        if is_committed and _OUTDATED in names:
+            outdated = set(json.loads((staging / _OUTDATED).read_bytes()))
+            for name in sorted(cls._own_files(folder) & outdated):
+                (folder / name).delete()
         for name in sorted(names, key=lambda name: name == cls.FILE):
-            if is_committed:
+            if is_committed and name != _OUTDATED:
                 (staging / name).move_to(folder / name)
             else:
                 (staging / name).delete()
