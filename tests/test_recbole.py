@@ -346,3 +346,22 @@ def test_what_trains_also_converts():
 )
 def test_recboles_errors_come_with_a_file_and_a_cause(config, lines, message):
     assert message in refusal("recbole", "train", **atomic(config, inter=lines), output="run")
+
+
+def test_nothing_in_a_config_is_run_as_python():
+    Path("planted.pth").write_bytes(b"cos\nmkdir\n(Vunpickled\ntR.")
+    config = {
+        "note": "open('evaluated', 'w').close()",
+        "quoted": "\"open('evaluated', 'w')\"",
+        "mlp_hidden_size": "[5, 3]",
+        "dataset_save_path": "planted.pth",
+        "dataloaders_save_path": "planted.pth",
+    }
+    cli("recbole", "train", **atomic(config, inter=[HEADER, *event_lines(range(48))]), output="run")
+    assert not Path("evaluated").exists()
+    assert not Path("unpickled").exists()
+    config = yaml.safe_load(Path("run/run.json").read_text())["config"]
+    assert config["model"]["head_sizes"] == [
+        5,
+        3,
+    ]

@@ -1,11 +1,13 @@
 """Training our network with RecBole's own data pipeline, trainer and evaluator."""
 
+import ast
 import logging
+import os
 import sys
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -66,8 +68,11 @@ def train_in_recbole(
 def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
     values = {"show_progress": sys.stderr.isatty(), **source.settings, **changes}
     values.pop("data_path", None)  # `source` has followed it
+    # RecBole would unpickle whatever lies at these paths, or else in `checkpoint_dir`.
+    values["dataset_save_path"] = values["dataloaders_save_path"] = os.path.join(os.devnull, "none")
     if "checkpoint_dir" in values:
         values["checkpoint_dir"] = str(Path(values["checkpoint_dir"]).resolve())
+    values = {key: _safe_from_eval(value) for key, value in values.items()}
     with mock.patch.object(sys, "argv", sys.argv[:1]):  # it would read our flags as its own
         config = Config(model=DIEN, dataset=source.name, config_dict=values)
     config["data_path"] = str(source.folder)
@@ -92,6 +97,19 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
             f"valid_metric is {config['valid_metric']}, which metrics lacks. Set it in --config."
         )
     return config
+
+
+def _safe_from_eval(value: Any) -> Any:
+    """RecBole runs each string through `eval`, which turns a quoted one back into itself.
+
+    A literal, such as "[64, 32]" or "None", keeps the meaning that it has there.
+    """
+    if isinstance(value, str) and value.lower() in ("true", "false"):
+        return value.lower() == "true"
+    if isinstance(value, str):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
+            value = ast.literal_eval(value)
+    return repr(value) if isinstance(value, str) else value
 
 
 def _lists_of(source: AtomicDataset, config: Config) -> str | None:
