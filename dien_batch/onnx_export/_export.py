@@ -6,6 +6,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
+from dien_batch.onnx_export._item_changes import check_item_changes
 from dien_batch.onnx_export._parity import measure_parity, record_probes
 from dien_batch.runs import Run
 from dien_batch.scoring import TOLERANCES, BundleManifest, Precision, write_bundle
@@ -69,10 +70,6 @@ def export(
 
 def _with_items(run: Run, source: Table) -> Run:
     features = [field.spec.name for field in run.catalog.fields if field.spec.kind != "id"]
-    if not features:
-        raise DienError(
-            "The run has no item features to describe new items with. Train with --items."
-        )
     columns = run.config.columns
     names = [require_column(source.schema, columns.item_id, "item_id", source.role)]
     names += [feature_column(source.schema, name, source.role) for name in features]
@@ -80,6 +77,12 @@ def _with_items(run: Run, source: Table) -> Run:
     grown = run.with_items(table)
     new = grown.catalog.items.size - run.catalog.items.size
     _log.info(f"{new:,} items are new since training.")
+    if new and not features:
+        _log.info(
+            "The run has no item features, so only their counts tell new items apart. "
+            "To describe them too, train with --items."
+        )
+    check_item_changes(run.catalog, grown.catalog, table)
     if missing := grown.catalog.items.size - Vocabulary.of(table.ids).size:
         _log.warning(
             f"{missing:,} of the model's items are missing from the items table. They stay in the "
