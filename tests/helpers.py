@@ -132,7 +132,8 @@ def read_dataset(paths, config):
 
 def lively_run(paths, preset="paper", features=None, **model):
     """An untrained run whose scores spread widely, and none of whose weights is at 0 or 1."""
-    changes = {"model": {"max_history": MAX_HISTORY, **model}, "features": features or {}}
+    features = {"context": ["device", "hour"] if "samples" in paths else [], **(features or {})}
+    changes = {"model": {"max_history": MAX_HISTORY, **model}, "features": features}
     config = (CLICK_DEFAULT if preset == "clicks" else PRESETS[preset]).updated(changes, "the test")
     data = read_dataset(paths, config)
     torch.manual_seed(0)

@@ -107,5 +107,6 @@ def test_the_state_grows_with_item_columns_only_under_a_released_setting(
     items = pq.read_table(paths["items"], columns=["item_id"])
     for number in range(9):
         items = items.append_column(f"f{number}", items["item_id"])
-    run = lively_run({"events": paths["events"], **write(tmp_path, items=items)}, preset, **model)
+    tables = {"events": paths["events"], **write(tmp_path, items=items)}
+    run = lively_run(tables, preset, {"item": items.column_names[1:]}, **model)
     assert run.model.evolution.from_state.in_features == size

@@ -78,7 +78,7 @@ def test_a_feature_is_learned_and_scores_are_calibrated(source, tmp_path):
     users = {"user_id": np.arange(USERS), "age": age}
     tables = {"events": random_events(rng), "samples": samples, "users": users}
 
-    metrics = fit_and_judge(tmp_path, tables, held_out)
+    metrics = fit_and_judge(tmp_path, tables, held_out, "[features]\ncontext = ['device']")
     assert metrics["auc"] > 0.79  # the true chances give 0.84
     assert metrics["mean_score"] == pytest.approx(metrics["positive_rate"], abs=0.03)
     assert metrics["calibration_error"] < 0.07

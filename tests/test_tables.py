@@ -12,7 +12,7 @@ from dien_batch._config import Columns, Features
 from dien_batch.tables.columns._ids import canonical_ids, hash_ids, restore_ids
 from dien_batch.tables.columns._times import Clock
 from dien_batch.tables.columns._vocabulary import Vocabulary
-from dien_batch.tables.encoding._fields import Field, kind_of
+from dien_batch.tables.encoding._fields import Field
 from dien_batch.tables.encoding._grids import pack_grids
 from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._layout import EventColumns
@@ -167,23 +167,6 @@ def test_far_dates_do_not_wrap_around():
     )
     late, early = far.comparable_with(near)
     assert late > early
-
-
-@pytest.mark.parametrize(
-    ("values", "settings", "kind"),
-    [
-        (["a"], {}, "category"),
-        ([1, 2], {}, "category"),
-        ([1.0, None], {}, "category"),
-        ([1.0, 2.0], {}, "number"),
-        ([1.5, None], {}, "number"),
-        ([1, 2], {"numeric": ["X"]}, "number"),
-        ([1.0, 2.0], {"categorical": ["x"]}, "category"),
-        ([["a"]], {}, "list"),
-    ],
-)
-def test_kinds_of_feature(values, settings, kind):
-    assert kind_of("x", pa.chunked_array([values]), Features(**settings)) == kind
 
 
 def fit(kind, values, uses=None, **settings):

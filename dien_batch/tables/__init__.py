@@ -20,6 +20,7 @@ from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
 from dien_batch.tables.columns._types import (
+    is_list,
     is_text,
     number_values,
     plain_column,
@@ -40,7 +41,14 @@ from dien_batch.tables.encoding._encoders import (
     fields_from_files,
     fields_to_files,
 )
-from dien_batch.tables.encoding._fields import ITEM_KINDS, Field, FieldSpec, Kind, kind_of
+from dien_batch.tables.encoding._fields import (
+    ITEM_KINDS,
+    Field,
+    FieldSpec,
+    Kind,
+    lists_of_numbers,
+    read_numbers,
+)
 from dien_batch.tables.encoding._grids import pack_grids
 from dien_batch.tables.encoding._inputs import (
     CANDIDATES,
@@ -126,8 +134,9 @@ __all__ = [
     "group_starts",
     "hash_ids",
     "inexact_ids",
+    "is_list",
     "is_text",
-    "kind_of",
+    "lists_of_numbers",
     "number_values",
     "open_table",
     "pack_grids",
@@ -139,6 +148,7 @@ __all__ = [
     "positions_in_groups",
     "random_inputs",
     "read_labels",
+    "read_numbers",
     "read_summary",
     "readable",
     "rechunk",

@@ -13,8 +13,8 @@ from dien_batch.tables.columns._categories import canonical_categories, look_up
 from dien_batch.tables.columns._content import read_vectors, words
 from dien_batch.tables.columns._groups import positions_in_groups
 from dien_batch.tables.columns._ids import canonical_ids
-from dien_batch.tables.columns._types import is_list, plain_column
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.columns._types import is_list, is_text, plain_column
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 
 Kind = Literal["id", "category", "number", "list", "text", "vector"]
 ITEM_KINDS = ("list", "text", "vector")
@@ -53,7 +53,7 @@ class Field:
         A value that training never sees would keep a random vector, so it stays unknown.
         """
         if kind == "number":
-            numbers = _numbers(column, name)[counts > 0]
+            numbers = read_numbers(column, name)[counts > 0]
             if np.isnan(numbers).all():
                 raise _no_values(name, "is missing in every row that training sees")
             edges = _bucket_edges(numbers[np.isfinite(numbers)], settings.number_buckets)
@@ -94,7 +94,7 @@ class Field:
 
     def vectors(self, column: pa.ChunkedArray) -> np.ndarray:
         """[rows, width] in float16, centered and about 1 long; zeros where a row has none."""
-        present, vectors = read_vectors(column, self.spec.name, len(self.spec.center))
+        present, vectors = _vectors(column, self.spec.name, len(self.spec.center))
         filled = np.zeros((len(column), len(self.spec.center)), np.float16)
         scaled = (vectors - np.array(self.spec.center, np.float32)) / np.float32(self.spec.spread)
         filled[present] = scaled.clip(-100, 100)
@@ -103,10 +103,10 @@ class Field:
     def encode(self, column: pa.ChunkedArray) -> Indices:
         """[rows, slots]. Lists and text have more than one slot: known values, then zeros."""
         if self.spec.kind == "vector":
-            present, _ = read_vectors(column, self.spec.name, len(self.spec.center))
+            present, _ = _vectors(column, self.spec.name, len(self.spec.center))
             return present.astype(np.int64)[:, None]
         if self.spec.kind == "number":
-            numbers = _numbers(column, self.spec.name)
+            numbers = read_numbers(column, self.spec.name)
             buckets = np.searchsorted(self.spec.edges, numbers) + 1
             return np.where(np.isnan(numbers), UNKNOWN, buckets)[:, None]
         if pa.types.is_date(column.type):  # training had it as text, from the name of a folder
@@ -138,28 +138,28 @@ class Field:
         return padded
 
 
-def kind_of(name: str, column: pa.ChunkedArray, settings: Features) -> Kind:
-    """Fractions are numbers and all else is categories, unless the settings say otherwise."""
+def read_numbers(column: pa.ChunkedArray, name: str) -> np.ndarray:
+    """Floats, with NaN where a value is missing."""
+    try:
+        return plain_column(column).cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy()
+    except pa.ArrowException as error:
+        raise DienError(f"Feature {name!r} must hold numbers: {error}. {_CHOOSE}") from error
 
-    def is_listed(names: tuple[str, ...]) -> bool:
-        return name.casefold() in map(str.casefold, names)
 
-    if is_listed(settings.text):
-        return "text"
+def lists_of_numbers(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """Texts such as "[0.5, 1.5]" as lists. Any other column stays as it is."""
     column = plain_column(column)
-    if is_list(column.type):
-        if is_listed(settings.numeric):
-            return "vector"
-        entries = pc.list_flatten(column)
-        has_fractions = _may_hold_fractions(entries) and not _is_whole(_numbers(entries, name))
-        return "vector" if has_fractions and not is_listed(settings.categorical) else "list"
-    if is_listed(settings.numeric):
-        return "number"
-    if not _may_hold_fractions(column) or is_listed(settings.categorical):
-        return "category"
-    # pandas turns integers into floats when some are missing.
-    numbers = _numbers(column, name)
-    return "category" if np.isnan(numbers).any() and _is_whole(numbers) else "number"
+    if not is_text(column.type):
+        return column
+    texts = pc.utf8_trim(column, "[](){} \t\r\n")
+    lists = pc.split_pattern_regex(pc.if_else(pc.equal(texts, ""), None, texts), r"[,;|\s]+")
+    try:
+        return lists.cast(pa.large_list(pa.float64()))
+    except pa.ArrowInvalid as error:
+        raise DienError(
+            f"Feature {name!r} holds vectors as text, and one cannot be read: {error}. "
+            "Write every vector in full, best as a list of floats."
+        ) from error
 
 
 def _no_values(name: str, cause: str) -> DienError:
@@ -169,29 +169,18 @@ def _no_values(name: str, cause: str) -> DienError:
     )
 
 
-def _may_hold_fractions(column: pa.ChunkedArray) -> bool:
-    return pa.types.is_floating(column.type) or getattr(column.type, "scale", 0) > 0
-
-
-def _is_whole(numbers: np.ndarray) -> bool:
-    return np.array_equal(numbers, numbers.round(), equal_nan=True)
+def _vectors(column: pa.ChunkedArray, name: str, width: int | None) -> tuple[Mask, Floats]:
+    return read_vectors(lists_of_numbers(column, name), name, width)
 
 
 def _vector_spec(name: str, column: pa.ChunkedArray, counts: Indices) -> FieldSpec:
-    present, vectors = read_vectors(column, name, None)
+    present, vectors = _vectors(column, name, None)
     vectors = vectors[counts[present] > 0]
     if len(vectors) == 0:
         raise DienError(f"No item that training sees has a vector in {name!r}. {_CHOOSE}")
     center = vectors.mean(axis=0, dtype=np.float64).astype(np.float32)
     spread = float(np.linalg.norm(vectors - center, axis=1).mean(dtype=np.float64))
     return FieldSpec(name=name, kind="vector", center=tuple(center.tolist()), spread=spread or 1)
-
-
-def _numbers(column: pa.ChunkedArray, name: str) -> np.ndarray:
-    try:
-        return plain_column(column).cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy()
-    except pa.ArrowException as error:
-        raise DienError(f"Feature {name!r} must hold numbers: {error}. {_CHOOSE}") from error
 
 
 def _bucket_edges(numbers: np.ndarray, buckets: int) -> tuple[float, ...]:

@@ -1,5 +1,6 @@
 """Learning a field from each feature column."""
 
+import logging
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -8,6 +9,7 @@ import pyarrow.compute as pc
 
 from dien_batch._config import Features
 from dien_batch._errors import DienError, did_you_mean
+from dien_batch.runs import Run
 from dien_batch.tables import (
     ITEM_KINDS,
     UNKNOWN,
@@ -16,19 +18,41 @@ from dien_batch.tables import (
     Histories,
     Indices,
     KeyedTable,
+    Kind,
     Vocabulary,
     canonical_ids,
     feature_column,
-    kind_of,
+    is_list,
+    number_values,
+    plain_column,
     readable,
 )
+from dien_batch.training.data._kinds import is_listed, is_prose, kind_of
+
+# The share of rows with a value of their own, above which a column only names its rows. Items get
+# more room: a rare author is no secret, and may have a new item tomorrow.
+_MAX_OWN_VALUES = {"users": 0.5, "items": 0.9}
+_FEW_OWN_VALUES = 10
+_log = logging.getLogger(__name__)
 
 
 class FieldLearner:
-    """Fits a field to each feature column, under the config's [features]."""
+    """Fits a field to each feature column, under the config's [features].
 
-    def __init__(self, settings: Features) -> None:
+    A feature of the `earlier` run stays one, and keeps its kind.
+    """
+
+    def __init__(self, settings: Features, earlier: Run | None = None) -> None:
         self._settings = settings
+        groups: dict[str, Sequence[Field]] = {}
+        if earlier:
+            groups["items"], groups["users"] = earlier.catalog.fields, earlier.encoders.profile
+            groups["log"] = [*earlier.encoders.context, *earlier.encoders.event]
+        self._earlier_kinds = {
+            (role, field.spec.name.casefold()): field.spec.kind
+            for role, fields in groups.items()
+            for field in fields
+        }
 
     def id_field(self, name: str, ids: Vocabulary, counts: Indices) -> Field:
         field = Field.fit(name, "id", pa.chunked_array([ids.ids]), counts[1:], self._settings)
@@ -53,19 +77,42 @@ class FieldLearner:
         row_counts = np.zeros(len(owners), np.int64)
         distinct, first_rows = np.unique(owners, return_index=True)
         row_counts[first_rows] = counts[distinct]
-        return self.fields(table.rows, row_counts)
+        fields = (self._keyed_field(table, name, row_counts) for name in table.rows.column_names)
+        return [field for field in fields if field]
 
     def fields(self, table: pa.Table, counts: Indices) -> list[Field]:
+        """Of the samples' or the events' columns, which are all listed."""
         return [
-            Field.fit(
-                name,
-                kind_of(name, table[name], self._settings),
-                table[name],
-                counts,
-                self._settings,
-            )
-            for name in table.column_names
+            Field.fit(name, self._kind("log", name, column), column, counts, self._settings)
+            for name, column in zip(table.column_names, table.columns, strict=True)
         ]
+
+    def _kind(self, role: str, name: str, column: pa.ChunkedArray) -> Kind:
+        earlier = self._earlier_kinds.get((role, name.casefold()))
+        return kind_of(name, column, self._settings, earlier)
+
+    def _keyed_field(self, table: KeyedTable, name: str, counts: Indices) -> Field | None:
+        """None for a column that nobody listed, and that only names its rows."""
+        settings, role, column = self._settings, table.role, table.rows[name]
+        kind = self._kind(role, name, column)
+        if kind not in ("category", "list") or is_listed(name, settings.categorical):
+            return Field.fit(name, kind, column, counts, settings)
+        if role == "items" and is_prose(column):
+            _log.info(f"{name!r} looks like prose. To learn from its words, list it as `text`.")
+
+        listed = settings.item if role == "items" else settings.user
+        if not is_listed(name, listed) and (role, name.casefold()) not in self._earlier_kinds:
+            rows, share = _own_values(column, table.ids, name)
+            if len(rows) >= _FEW_OWN_VALUES and share > _MAX_OWN_VALUES[role]:
+                _log.info(
+                    f"Not using {name!r} of the {role} table: most of its values occur once, so "
+                    "it says no more than the id."
+                )
+                return None
+            if len(rows) >= _FEW_OWN_VALUES and role == "users":  # each may name its person
+                counts = counts.copy()
+                counts[rows] = 0
+        return Field.fit(name, kind, column, counts, settings)
 
     def check(self, fields: Sequence[Field], not_of_items: Sequence[Field]) -> None:
         names = [field.spec.name.casefold() for field in fields]
@@ -80,6 +127,21 @@ class FieldLearner:
                     f"Feature {field.spec.name!r} holds lists or prose, as only item features may. "
                     "List the features to use under [features] in a --config file."
                 )
+
+
+def _own_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indices, float]:
+    """The rows with a value that no other id has, and the share of such values among all.
+
+    The commonest value is not among all, since it may be a filler such as "unknown".
+    """
+    column, rows = plain_column(column), np.arange(len(column))
+    if is_list(column.type):
+        rows = rows.repeat(pc.list_value_length(column).fill_null(0).to_numpy())
+        column = pc.list_flatten(column)
+    values, (owners, owner_of) = number_values(column, name), Vocabulary.encoding(ids)
+    pairs = np.unique((values * owners.size + owner_of[rows])[values > 0])
+    uses = np.bincount(pairs // owners.size, minlength=values.max(initial=0) + 1)
+    return rows[uses[values] == 1], (uses == 1).sum() / max(uses.sum() - uses.max(), 1)
 
 
 def grow_fields(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -> list[Field]:

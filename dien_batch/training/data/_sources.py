@@ -5,6 +5,9 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.tables import (
@@ -13,12 +16,25 @@ from dien_batch.tables import (
     TableLike,
     feature_column,
     find_column,
+    inexact_ids,
+    is_list,
     open_table,
+    read_labels,
     require_column,
 )
+from dien_batch.training.data._kinds import is_listed
 from dien_batch.training.data._samples import impression_columns
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_USUAL_LABELS = "click", "clicked", "is_click"
+_HOW_TO_USE = {
+    "events": "To learn from a column, list it as `event` under [features] in a --config file, or "
+    "as `item` if it describes the item.",
+    "items": "To learn from a column, list it as `item` under [features] in a --config file.",
+    "users": "To learn from a column, list it as `user` under [features] in a --config file.",
+    "samples": "Only what `context` names under [features] is learned from. That is for what is "
+    "known before an impression, such as the device, and never for an outcome.",
+}
 _log = logging.getLogger(__name__)
 
 
@@ -59,12 +75,15 @@ class Sources:
         of_events = _sorted_columns(log, features.event)
         extras = [*of_events, *config.training.target_weights, *borrowed]
         layout = EventColumns.find(log.schema, config.columns, log.role, extras)
-        _say_unused(log, layout.names, "event or item")
+        _require_exact_ids(log, [layout.user, layout.item])
+        if samples is None:
+            _refuse_impressions(log, config)
+        _say_unused(log, layout.names)
         return cls(
             log.select(layout.names),
             _narrow(tables, "items", of_items, features.item is None, config),
             _narrow(tables, "users", features.user or (), features.user is None, config),
-            _narrow(tables, "samples", features.context or (), features.context is None, config),
+            _narrow(tables, "samples", features.context or (), False, config),
             layout,
             of_events,
             borrowed,
@@ -85,10 +104,47 @@ def _narrow(
     else:
         key = {"items": "item_id", "users": "user_id"}[role]
         keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
+    _require_exact_ids(table, keys[:2])
     others = _other_columns(table, [*keys, config.columns.tiebreak]) if or_all else []
     used = [*keys, *_sorted_columns(table, [*named, *others])]
-    _say_unused(table, used, {"items": "item", "users": "user", "samples": "context"}[role])
+    if twice := [name for name in keys[3:] if is_listed(name, tuple(named))]:
+        raise DienError(f"{twice[0]!r} is a label, so it gives the answer away as a feature.")
+    _say_unused(table, used)
     return table.select(used)
+
+
+def _require_exact_ids(table: Table, names: Sequence[str]) -> None:
+    for name in names:
+        dtype = table.schema.field(name).type
+        is_float = pa.types.is_floating(dtype.value_type if is_list(dtype) else dtype)
+        if is_float and (problem := inexact_ids(_values(table, name), name)):
+            raise DienError(f"Cannot use the {table.role} table. {problem}")
+
+
+def _refuse_impressions(events: Table, config: Config) -> None:
+    """Without samples, every event is learned as something that its user chose."""
+    for wanted in (config.columns.label, *_USUAL_LABELS):
+        name = find_column(events.schema, wanted)
+        if name is None or is_listed(name, tuple(config.training.target_weights)):
+            continue
+        values = _values(events, name)
+        try:
+            if pa.types.is_signed_integer(values.type):  # -1 is a common way to say no
+                values = pc.max_element_wise(values, 0, skip_nulls=False)
+            negatives = pc.sum(pc.invert(read_labels(values, name))).as_py()
+        except DienError:  # ratings or names, which say nothing of clicks
+            continue
+        if negatives:
+            raise DienError(
+                f"Column {name!r} says that {negatives:,} of {len(values):,} events were not "
+                "clicked, and they would be learned as clicks. Give impressions as --samples, or "
+                "keep only the clicks. If the column means something else, rename it."
+            )
+
+
+def _values(table: Table, name: str) -> pa.ChunkedArray:
+    column = table.select([name]).read()[name]
+    return pc.list_flatten(column) if is_list(column.type) else column
 
 
 def _sorted_columns(table: Table, names: Iterable[str]) -> list[str]:
@@ -102,9 +158,7 @@ def _other_columns(table: Table, used: Sequence[str | None]) -> list[str]:
     return [name for name in names if name not in used and not _UNNAMED_INDEX.fullmatch(name)]
 
 
-def _say_unused(table: Table, used: Sequence[str], key: str) -> None:
+def _say_unused(table: Table, used: Sequence[str]) -> None:
     if unused := _other_columns(table, used):
-        _log.info(
-            f"Not using {', '.join(unused)} of the {table.role} table. To learn from a column, "
-            f"list it as {key} under [features] in a --config file."
-        )
+        _log.info(f"Not using {', '.join(unused)} of the {table.role} table.")
+        _log.info(_HOW_TO_USE[table.role])

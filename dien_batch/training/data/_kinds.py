@@ -1,0 +1,159 @@
+"""What kind of feature a column is. The config decides; else its type, its name or its values."""
+
+import logging
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._config import Features
+from dien_batch._errors import DienError
+from dien_batch.tables import (
+    Kind,
+    is_list,
+    is_text,
+    lists_of_numbers,
+    plain_column,
+    read_numbers,
+)
+
+_CODE_WORDS = re.compile(
+    "id|uid|uuid|code|key|hash|index|idx|sku|ean|isbn|phone|zip|zipcode|postcode|type|kind|class|"
+    "group|segment|cluster|category|cat|cate|genre|tag|topic|brand|author|artist|seller|shop|store|"
+    "campaign|channel|city|region|country"
+)
+_QUANTITY_WORDS = re.compile(
+    "price|cost|amount|cents|spend|revenue|income|age|year|years|days|hours|minutes|seconds|ms|"
+    "duration|time|timestamp|date|at|length|width|height|weight|size|distance|count|cnt|total|"
+    "quantity|qty|stock|score|rating|rank|position|views|clicks|likes|followers|orders|pages"
+)
+_MAX_NUMBERED_CODES = 100
+_LONG_TAIL = 10
+_SHORTEST_WHOLE_VECTOR = 8
+_SAMPLE_ROWS = 1000
+_NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
+# "..." is what NumPy leaves of a long vector. It is matched so that it can be refused.
+_NUMBERS_IN_TEXT = rf"^[\[({{\s]*{_NUMBER}([,;|\s]+({_NUMBER}|\.\.\.)){{3,}}[\])}}\s]*$"
+_log = logging.getLogger(__name__)
+
+
+def is_listed(name: str, *lists: tuple[str, ...] | None) -> bool:
+    return any(name.casefold() == each.casefold() for names in lists for each in names or ())
+
+
+def kind_of(
+    name: str, column: pa.ChunkedArray, settings: Features, earlier: Kind | None = None
+) -> Kind:
+    """`earlier` is the kind that the column had in the run that training starts from."""
+    if is_listed(name, settings.text):
+        return "text"
+    column = plain_column(column)
+    if is_listed(name, settings.categorical):
+        return "list" if is_list(column.type) else "category"
+    in_text = _spells_lists_of_numbers(column)
+    if is_listed(name, settings.numeric):
+        return "vector" if is_list(column.type) or in_text else "number"
+    if earlier:
+        return earlier
+    if in_text:
+        return "vector" if _are_vectors(name, lists_of_numbers(column, name)) else "category"
+    if is_list(column.type):
+        return "vector" if _are_vectors(name, column) else "list"
+    if not _holds_numbers(column.type):
+        return "category"
+    return "number" if _is_quantity(name, column, settings.number_buckets) else "category"
+
+
+def is_prose(column: pa.ChunkedArray) -> bool:
+    """Whether a column's texts are many, and typically of three words or more."""
+    column = plain_column(column)
+    if not is_text(column.type):
+        return False
+    texts = column.drop_null()[:_SAMPLE_ROWS]
+    distinct = texts.unique()
+    if len(distinct) <= len(texts) / 4:
+        return False
+    return bool(np.median(pc.count_substring_regex(distinct, r"\S+").to_numpy()) >= 3)
+
+
+def _is_quantity(name: str, column: pa.ChunkedArray, buckets: int) -> bool:
+    numbers = read_numbers(column, name)
+    values = np.unique(numbers[np.isfinite(numbers)])
+    if not _are_whole(values):
+        return True
+    by_name = _named_as_quantity(name)
+    # pandas turns integers into floats only when some are missing.
+    is_float = pa.types.is_floating(column.type) or getattr(column.type, "scale", 0) > 0
+    if by_name is None and is_float and not np.isnan(numbers).any():
+        return True
+    if len(values) <= buckets:  # each value gets a vector of its own either way
+        return bool(by_name)
+
+    low, high = values[0], values[-1]
+    is_numbering = low in (0, 1) and high - low + 1 == len(values)
+    if by_name is not None:
+        is_quantity, reason = by_name, "its name says so"
+    elif is_numbering and (len(values) <= _MAX_NUMBERED_CODES or len(values) == len(column)):
+        is_quantity, reason = False, f"it holds every number from {low:.0f} to {high:.0f}"
+    elif low >= 0 and np.quantile(values, 0.99) > _LONG_TAIL * np.median(values):
+        is_quantity, reason = True, "its values have a long tail"
+    else:
+        raise DienError(
+            f"Feature {name!r} holds {len(values):,} different whole numbers from {low:,.0f} to "
+            f"{high:,.0f}. Are they a quantity, like a price, or codes, like a brand's id? Name it "
+            "as `numeric` or as `categorical` under [features] in a --config file."
+        )
+    _log.info(
+        f"Reading {name!r} as {'a quantity' if is_quantity else 'codes'}, since {reason}. If that "
+        f"is wrong, name it as `{'categorical' if is_quantity else 'numeric'}` under [features]."
+    )
+    return is_quantity
+
+
+def _named_as_quantity(name: str) -> bool | None:
+    """The last word that tells decides: `price_id` is a code, and `brandCount` a quantity."""
+    for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)):
+        if _CODE_WORDS.fullmatch(word.lower()):
+            return False
+        if _QUANTITY_WORDS.fullmatch(word.lower()):
+            return True
+    return None
+
+
+def _are_vectors(name: str, lists: pa.ChunkedArray) -> bool:
+    """Whether lists are pretrained vectors, maybe quantized, and not sets of categories."""
+    entries = pc.list_flatten(lists)
+    if not _holds_numbers(entries.type):
+        return False
+    numbers = read_numbers(entries, name)
+    if not _are_whole(numbers):
+        return True
+    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    widths = np.unique(lengths[lengths > 0])
+    if len(widths) != 1 or widths[0] < _SHORTEST_WHOLE_VECTOR:
+        return False
+    # A code is not negative, but for -1 as filler, and a set of zeros and ones would say nothing.
+    if entries.type in (pa.int8(), pa.uint8()) or (numbers < -1).any() or not (numbers > 1).any():
+        return True
+    raise DienError(
+        f"Every list of {name!r} holds {widths[0]} whole numbers. Are they a pretrained vector, or "
+        "codes? Name it as `numeric` or as `categorical` under [features] in a --config file."
+    )
+
+
+def _spells_lists_of_numbers(column: pa.ChunkedArray) -> bool:
+    """As vectors do that went through a CSV file."""
+    if not is_text(column.type):
+        return False
+    texts = column.drop_null()[:_SAMPLE_ROWS]
+    texts = texts.filter(pc.match_substring_regex(texts, r"[^\[\](){}\s]"))
+    return bool(pc.all(pc.match_substring_regex(texts, _NUMBERS_IN_TEXT)).as_py())
+
+
+def _holds_numbers(dtype: pa.DataType) -> bool:
+    return pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype)
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return np.array_equal(numbers, numbers.round(), equal_nan=True)
