@@ -9,45 +9,61 @@ from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tab
 
 @click.group()
 def prepare() -> None:
-    """Turn a CSV file or a public data set into tables. Nothing is downloaded."""
+    """Turn CSV files or a public data set into tables. Nothing is downloaded."""
 
 
 @prepare.command(cls=Command)
-@click.argument("file", type=EXISTING_FILE)
+@click.argument("sources", metavar="FILE|FOLDER|GLOB...", nargs=-1, required=True)
 @click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
 @click.option("--names", metavar="A,B,C", help="The columns' names, if there is no header.")
-@click.option(
-    "--text", multiple=True, metavar="COLUMN", help="Keep it as text, as ids are. Repeatable."
-)
+@click.option("--encoding", default="utf-8", metavar="NAME", help="If it is not UTF-8.")
 @click.option("--separator", help="If it is none of , ; | :: a tab or a space.")
+@click.option("--quote", type=click.Choice(['"', "'", "none"]), help="The mark around values.")
+@click.option("--escape", type=click.Choice(["\\"]), help="If quotes in values follow it.")
+@click.option(
+    "--skip-lines", type=click.IntRange(min=0), metavar="N", help="The lines above the table."
+)
+@click.option("--pad-short-lines", is_flag=True, help="Lines omit their empty last values.")
+@click.option("--skip-bad-lines", is_flag=True, help="Go on, however many lines are left out.")
+@click.option("--text", multiple=True, metavar="COLUMN", help="Keep it as text. Repeatable.")
+@click.option("--number", multiple=True, metavar="COLUMN", help="Read it as numbers. Repeatable.")
+@click.option("--null", multiple=True, metavar="WORD", help="Only this is missing. Repeatable.")
 @click.option("--decimal", type=click.Choice([".", ","]), help="The mark before fractions.")
 @click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, if dates are ambiguous.")
-@click.option("--encoding", default="utf-8-sig", metavar="NAME", help="If it is not UTF-8.")
 @overwrite_option
 def csv(
-    file: Path,
+    sources: tuple[str, ...],
     output: str,
     names: str | None,
-    text: tuple[str, ...],
+    encoding: str,
     separator: str | None,
+    quote: str | None,
+    escape: str | None,
+    skip_lines: int | None,
+    pad_short_lines: bool,
+    skip_bad_lines: bool,
+    text: tuple[str, ...],
+    number: tuple[str, ...],
+    null: tuple[str, ...],
     decimal: str | None,
     date_format: str | None,
-    encoding: str,
     overwrite: bool,
 ) -> None:
-    """A CSV file as Parquet. Ids stay text, and bad lines are counted and shown."""
+    """CSV files as one Parquet file, in their order. Ids stay text, and every line is counted."""
     from dien_batch._storage import Location
-    from dien_batch.datasets import Spelling, convert_csv
+    from dien_batch.datasets import Layout, Spelling, convert_csv
 
-    convert_csv(
-        file,
-        Location.parse(output),
+    layout = Layout(
+        encoding,
         None if names is None else [name.strip() for name in names.split(",")],
         separator and separator.replace("\\t", "\t"),
-        encoding,
-        Spelling(text, decimal, date_format),
-        overwrite,
+        "" if quote == "none" else quote,
+        escape or "",
+        skip_lines,
+        pad_short_lines,
     )
+    spelling = Spelling(text, number, null, decimal, date_format)
+    convert_csv(sources, Location.parse(output), layout, spelling, skip_bad_lines, overwrite)
 
 
 @prepare.command(cls=Command)

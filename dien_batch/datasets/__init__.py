@@ -2,15 +2,17 @@
 
 from dien_batch.datasets._amazon import amazon_tables
 from dien_batch.datasets._atomic import AtomicDataset
-from dien_batch.datasets._csv import convert_csv
-from dien_batch.datasets._csv_types import Spelling
 from dien_batch.datasets._folder import Tables, write_tables
 from dien_batch.datasets._movielens import movielens_tables
 from dien_batch.datasets._paper_protocol import one_target_each
 from dien_batch.datasets._synthetic import drifting_interests
+from dien_batch.datasets.csv._convert import convert_csv
+from dien_batch.datasets.csv._rows import Layout
+from dien_batch.datasets.csv._types import Spelling
 
 __all__ = [
     "AtomicDataset",
+    "Layout",
     "Spelling",
     "Tables",
     "amazon_tables",

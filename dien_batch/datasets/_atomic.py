@@ -2,23 +2,27 @@
 
 import logging
 import re
-import tempfile
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
-import duckdb
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import yaml
 
 from dien_batch._errors import DienError
-from dien_batch.datasets._csv import OFFLINE, copy_as_utf8
 from dien_batch.datasets._folder import Tables
+from dien_batch.datasets.csv._records import (
+    columns_of,
+    open_text,
+    read_block,
+    read_records,
+    sum_by_record,
+)
 
 _TYPES = ("token", "token_seq", "float", "float_seq")
 # What pandas, and so RecBole, takes for a missing number.
@@ -75,8 +79,8 @@ class AtomicDataset:
 
     def fields_of_events(self) -> list[str]:
         file = next(iter(self.event_files.values()))
-        with self._as_utf8(file) as text:
-            return [name for name, _ in self._header(text, file)]
+        with self._open(file) as source:
+            return [name for name, _ in self._header(source, file)]
 
     def tables(self) -> Tables:
         parts = {split: self._read(file) for split, file in self.event_files.items()}
@@ -121,11 +125,11 @@ class AtomicDataset:
         return {"histories": pa.table({user: last[user], "history": history})}
 
     def _read(self, file: Path) -> pa.Table:
-        with self._as_utf8(file) as text:
-            fields = self._header(text, file)
-            cells = self._read_cells(text, len(fields), file)
+        with self._open(file) as source:
+            fields = self._header(source, file)
+            cells = self._read_cells(source, len(fields), file)
         columns = {}
-        for column, (name, kind) in zip(cells.columns, fields, strict=True):
+        for column, (name, kind) in zip(cells, fields, strict=True):
             try:
                 columns[name] = self._parse(column, kind)
             except pa.ArrowInvalid as error:
@@ -143,20 +147,15 @@ class AtomicDataset:
         loaded = self.settings.get("load_col", usual)
         return loaded is None or loaded.get(source) == "*" or name in (loaded.get(source) or ())
 
-    @contextmanager
-    def _as_utf8(self, file: Path) -> Iterator[Path]:
-        with tempfile.TemporaryDirectory(prefix="dien-batch-") as work:
-            encoding, text = self._setting("encoding", "utf-8"), Path(work, "text")
-            copy_as_utf8(file, encoding, text, "`encoding` in a --config file")
-            yield text
+    def _open(self, file: Path) -> AbstractContextManager[TextIO]:
+        return open_text(file, self._setting("encoding", "utf-8"), "`encoding` in a --config file")
 
     @property
     def _separator(self) -> str:
         return self._setting("field_separator", "\t").replace("\\t", "\t")
 
-    def _header(self, text: Path, file: Path) -> list[tuple[str, str]]:
-        with text.open(encoding="utf-8-sig") as lines:
-            header = lines.readline().rstrip("\n").split(self._separator)
+    def _header(self, source: TextIO, file: Path) -> list[tuple[str, str]]:
+        header = source.readline().strip("\ufeff\n").split(self._separator)
         fields = [field.partition(":")[::2] for field in header]
         if not all(name and kind in _TYPES for name, kind in fields) or len(dict(fields)) < len(
             fields
@@ -167,28 +166,20 @@ class AtomicDataset:
             )
         return fields
 
-    def _read_cells(self, text: Path, width: int, file: Path) -> pa.Table:
+    def _read_cells(self, source: TextIO, width: int, file: Path) -> list[pa.ChunkedArray]:
         """All as text, since the token 007 must not become 7. As in RecBole, a row may be short."""
-        query = """FROM read_csv(
-            $file, auto_detect = false, header = true, columns = $columns, delim = $separator,
-            quote = '"', escape = '"', null_padding = true, strict_mode = false, parallel = false
-        )"""
-        columns = {f"c{i}": "VARCHAR" for i in range(width)}
-        with duckdb.connect(config=OFFLINE) as database:
-            try:
-                values = {"file": str(text), "columns": columns, "separator": self._separator}
-                cells = pa.table(database.sql(query, params=values))
-            except duckdb.Error as error:
-                cause = str(error).replace(str(text), str(file)).splitlines()[0]
-                raise DienError(f"Cannot read {file}: {cause} Check its quotes.") from error
-        for column in cells.columns:
-            broken = column.filter(pc.match_substring(column, "\n"))
+        parts, block = [], read_block(source, file)
+        for records in read_records(block, source, file, self._separator, line=2, strict=False):
+            cells = records.cells
+            broken = cells.values.filter(pc.match_substring(cells.values, "\n"))
             if len(broken):
                 raise DienError(
                     f"In {file}, the quote before {broken[0].as_py().splitlines()[0]!r} is not "
                     "closed on its line, and would swallow the next rows. Close or remove it."
                 )
-        return cells
+            is_filled = sum_by_record(cells, pc.binary_length(cells.values)) > 0
+            parts.append([column.filter(is_filled) for column in columns_of(cells, width)])
+        return [pa.chunked_array([part[i] for part in parts], pa.string()) for i in range(width)]
 
     def _parse(self, column: pa.ChunkedArray, kind: str) -> pa.ChunkedArray:
         dtype = pa.float64() if kind.startswith("float") else pa.string()
