@@ -5,10 +5,12 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.optim.swa_utils import AveragedModel
 
 from dien_batch._config import TrainingConfig
 from dien_batch._errors import DienError
@@ -29,7 +31,7 @@ class Trainer:
     epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
-    average: dict[str, Tensor] = field(default_factory=dict)
+    average: "RunningAverage | None" = None
     """Of the weights after each epoch, if the config asks for one."""
     share_of_epoch: float = 0
     """How far the running epoch is, for showing progress."""
@@ -59,6 +61,27 @@ class Trainer:
             optimizer.step()
         return value
 
+    def state_dict(self) -> dict[str, Any]:
+        """Tensors and plain values only, so that it can be loaded without running code."""
+        return {
+            "model": self.model.state_dict(),
+            "optimizers": [optimizer.state_dict() for optimizer in self.optimizers],
+            "epochs": [epoch.model_dump(mode="json") for epoch in self.epochs],
+            "best": (self.best_epoch, self.best_weights),
+            "average": self.average and (self.average.decay, self.average.state_dict()),
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.model.load_state_dict(state["model"])
+        for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(own)
+        self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
+        self.best_epoch, self.best_weights = state["best"]
+        if state["average"]:
+            decay, weights = state["average"]
+            self.average = RunningAverage(self.model, decay)
+            self.average.load_state_dict(weights)
+
     def _epoch(self, objective: Objective, config: TrainingConfig) -> None:
         number, started, sampler = len(self.epochs) + 1, time.perf_counter(), objective.sampler
         # Each epoch has its own seeds, so a resumed run equals one that was never stopped.
@@ -73,9 +96,9 @@ class Trainer:
         # Averaging and calibration are for the weights that are kept. They must not steer training.
         trained = self._weights()
         if config.averaging:
-            # The first epochs are far from the later ones, and are forgotten faster.
-            self._add_to_average(trained, min(config.averaging, (number - 1) / (number + 2)))
-            self.model.load_state_dict(self.average)
+            self.average = self.average or RunningAverage(self.model, config.averaging)
+            self.average.update_parameters(self.model)
+            self.model.load_state_dict(self.average.module.state_dict())
         validation = objective.validate(self.model, rng)
         _finite(validation["validation_loss"])
         epoch = Epoch(number=number, loss=float(np.mean(losses)), **validation)
@@ -86,14 +109,21 @@ class Trainer:
         self.model.load_state_dict(trained)
         _log.info(f"{_describe(epoch)} ({time.perf_counter() - started:.0f} s)")
 
-    def _add_to_average(self, weights: dict[str, Tensor], kept_share: float) -> None:
-        for name, tensor in weights.items():
-            earlier = self.average.get(name, tensor).to(tensor.device)
-            is_count = not tensor.is_floating_point()
-            self.average[name] = tensor if is_count else tensor.lerp(earlier, kept_share)
-
     def _weights(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+
+
+class RunningAverage(AveragedModel):
+    """An exponential average of weights and stored statistics, of which `decay` is kept."""
+
+    def __init__(self, model: torch.nn.Module, decay: float) -> None:
+        def update(average: Tensor, latest: Tensor, epochs: Tensor | int) -> Tensor:
+            # The first epochs are far from the later ones, and are forgotten faster.
+            kept = min(decay, int(epochs) / (int(epochs) + 3))
+            return latest.lerp(average, kept) if latest.is_floating_point() else latest
+
+        super().__init__(model, avg_fn=update, use_buffers=True)
+        self.decay = decay
 
 
 def _describe(epoch: Epoch) -> str:
