@@ -1,14 +1,14 @@
 """What reaches the user's terminal."""
 
 import logging
-import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-import rich.progress
-from rich.console import Console
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress import BarColumn, Progress
 
 _BAR_SECONDS, _LINE_SECONDS = 0.5, 30
 _log = logging.getLogger(__name__)
@@ -24,28 +24,42 @@ def show_progress(
         share_done: from 0 to 1. Another thread calls it.
         bound: what kind of estimate the time left is.
     """
-    console, finished = Console(stderr=True), threading.Event()
-    bar = rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal)
-    row, started, first = bar.add_task(task, total=1), time.monotonic(), share_done()
+    console = Console(stderr=True, force_jupyter=False)
+    interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS
+    bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
+    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(share_done(), bound)
+    started = shown = time.monotonic()
 
-    def watch() -> None:
-        share = first
-        while not finished.wait(_LINE_SECONDS if bar.disable else _BAR_SECONDS):
+    def refresh() -> RenderableType:
+        nonlocal shown
+        if (now := time.monotonic()) - shown >= interval / 2:  # Live also asks at both ends
             with suppress(OSError):  # the share may come from files that come and go
-                share, seconds = max(share, share_done()), time.monotonic() - started
-                bar.update(row, completed=share)
-                if bar.disable:
-                    left = "time left not known yet"
-                    if share > first:
-                        left = f"{bound} {_duration(seconds * (1 - share) / (share - first))} left"
-                    _log.info(f"{task}: {share:.0%} done in {_duration(seconds)}, {left}.")
+                status, shown = estimate.update(share_done(), now - started), now
+                bar.update(row, completed=estimate.share, status=status)
+                if not console.is_terminal:
+                    _log.info(f"{task}: {status}.")
+        return bar
 
-    with bar:
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            finished.set()
+    with Live(
+        get_renderable=refresh, refresh_per_second=1 / interval, transient=True, console=console
+    ):
+        yield
+
+
+class _Estimate:
+    """The time left. It is worked out anew only after progress, so a pause does not grow it."""
+
+    def __init__(self, share: float, bound: str) -> None:
+        self.share = self._first = share
+        self._bound, self._end = bound, 0.0
+
+    def update(self, share: float, seconds: float) -> str:
+        if share > self.share:
+            self.share, self._end = share, seconds * (1 - self._first) / (share - self._first)
+        left = "time left not known"
+        if self._end > seconds or self.share >= 1:
+            left = f"{self._bound} {_duration(max(self._end - seconds, 0))} left"
+        return f"{self.share:.0%} done in {_duration(seconds)}, {left}"
 
 
 def _duration(seconds: float) -> str:

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch._config import Config
+from dien_batch.tables import ParquetTable
 
 from helpers import assert_same_scores, cli, read_dataset, refusal, replace, write
 
@@ -59,7 +60,7 @@ def spark(table, path):
         pq.write_table(part, path / name, flavor="spark", store_schema=False)
         (path / f".{name}.crc").write_bytes(b"crc")
     (path / "_SUCCESS").touch()
-    (path / "part-empty.parquet").touch()
+    (path / "day=20240101_$folder$").touch()
 
 
 def bigquery(table, path):
@@ -153,42 +154,73 @@ FORMS = {
     "dates": with_times(lambda times: times.cast(pa.date32())),
     "iso text": with_times(lambda times: pc.strftime(times, "%Y-%m-%dT%H:%M:%S+02:00")),
     "bigquery text": with_times(lambda times: pc.strftime(times, "%Y-%m-%d %H:%M:%S UTC")),
+    "shopify text": with_times(lambda times: pc.strftime(times, "%Y-%m-%d 02:00:00 +0200")),
+    "dates as digits": with_times(lambda times: pc.strftime(times, "%Y%m%d").cast(pa.int32())),
     "epoch seconds": with_times(seconds),
     "epoch floats": with_times(lambda times: pc.add(seconds(times), 0.25)),
     "epoch text": with_times(lambda times: text(seconds(times))),
 }
 
 
+def read(path):
+    return ParquetTable.open(path, "test").read()
+
+
 def lower(table):
     return table.rename_columns([name.lower() for name in table.column_names])
 
 
+# The job shuffles each type in a way of its own. The other forms differ only in how they are read.
+SHUFFLED = [
+    "spark",
+    "bigquery",
+    "polars categorical",
+    "pandas range index",
+    "pandas categorical",
+    "uint64 ids",
+    "float32 ids",
+    "string_view ids",
+    "binary_view ids",
+    "zoned nanoseconds",
+]
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_scores_and_candidate_columns_are_those_of_the_clean_files(
-    form, shop, job, clean, tmp_path, many_buckets
+    form, shop, job, scorer, clean, tmp_path, many_buckets
 ):
     for role, table in [("candidates", shop["candidates"]), ("histories", shop["events"])]:
         job[role] = tmp_path / role
         FORMS[form](table, job[role])
-    cli("score", **job)
-    scored = pq.read_table(job["output"])
+    if form in SHUFFLED:
+        cli("score", **job)
+        scored = pq.read_table(job["output"])
+    else:
+        scored = scorer.score(read(job["candidates"]), read(job["histories"])).scored
     assert_same_scores(lower(scored).select(["row", "score"]), clean)
     if job["candidates"].is_file():
         saved = pq.read_schema(job["candidates"])
         assert [scored.schema.field(name).type for name in saved.names] == saved.types
 
 
+def training_data(paths):
+    names = "events", "items"
+    of_events = read_dataset({name: paths[name] for name in names}, Config())
+    of_samples = read_dataset({name: paths[name] for name in (*names, "samples")}, Config())
+    return of_events.fingerprint(), of_events.catalog.items.ids, of_samples.samples.ends.tolist()
+
+
+@pytest.fixture(scope="module")
+def clean_training_data(paths):
+    return training_data(paths)
+
+
 @pytest.mark.parametrize("form", FORMS)
-def test_training_sees_the_same_data(form, shop, paths, tmp_path):
-    names = "events", "items", "samples"
-    for name in names:
-        FORMS[form](shop[name], tmp_path / name)
-    expected = read_dataset({name: paths[name] for name in names[:2]}, Config())
-    actual = read_dataset({name: tmp_path / name for name in names[:2]}, Config())
-    assert actual.fingerprint() == expected.fingerprint()
-    assert actual.catalog.items.ids.equals(expected.catalog.items.ids)
-    with_samples = read_dataset({name: tmp_path / name for name in names}, Config())
-    assert np.array_equal(with_samples.samples.ends, read_dataset(paths, Config()).samples.ends)
+def test_training_sees_the_same_data(form, shop, clean_training_data, tmp_path):
+    saved = {name: tmp_path / name for name in ("events", "items", "samples")}
+    for name, path in saved.items():
+        FORMS[form](shop[name], path)
+    assert training_data(saved) == clean_training_data
 
 
 def test_integers_in_one_table_meet_strings_in_the_other(shop, job, clean, tmp_path, many_buckets):
@@ -238,12 +270,12 @@ def test_histories_as_lists(library, shop, job, scorer, tmp_path, many_buckets):
 
 
 @pytest.mark.parametrize("pattern", ["day=*/*.parquet", "day=[12]", "**/*.parquet", "."])
-def test_globs_and_partition_columns(pattern, shop, job, clean, tmp_path):
+def test_globs_and_partition_columns(pattern, shop, scorer, clean, tmp_path):
     candidates = replace(shop["candidates"], day=pa.array(np.arange(len(clean)) % 2 + 1))
     pq.write_to_dataset(candidates, tmp_path / "c", ["day"])
-    cli("score", **{**job, "candidates": f"{tmp_path}/c/{pattern}"})
-    assert_same_scores(job["output"], clean)
-    assert pq.read_table(job["output"]).sort_by("row")["day"].equals(candidates["day"])
+    scored = scorer.score(read(f"{tmp_path}/c/{pattern}"), shop["events"]).scored
+    assert_same_scores(scored, clean)
+    assert scored.sort_by("row")["day"].equals(candidates["day"])
 
 
 def test_other_columns_keep_their_types_and_values(shop, job, tmp_path, many_buckets):
@@ -258,6 +290,8 @@ def test_other_columns_keep_their_types_and_values(shop, job, tmp_path, many_buc
         "vector": pa.FixedSizeListArray.from_arrays(np.arange(2.0 * rows, dtype=np.float32), 2),
         "key": pa.array([bytes(16)] * rows, pa.uuid()),
         "nothing": pa.nulls(rows),
+        "": pa.array(range(rows)),
+        "tensor": pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((rows, 2, 2))),
         "seen at": pa.array(range(rows), pa.timestamp("ns", "Europe/Paris")),
     }
     job |= write(tmp_path, candidates=replace(shop["candidates"], **extras))

@@ -1,5 +1,6 @@
 """Without a terminal, long commands say how far they are."""
 
+import re
 import threading
 
 import pytest
@@ -39,13 +40,40 @@ def lines_after(monkeypatch):
     return patch
 
 
-def test_training_logs_the_share_done_and_the_time_left(lines_after, paths, tmp_path):
+def test_training_logs_the_share_done_and_the_time_left(
+    lines_after, paths, tmp_path, quick_training
+):
     lines = lines_after(Trainer, "_epoch")
     cli("train", events=paths["events"], epochs=1, output=tmp_path / "run")
-    assert any(line.startswith("Training: 50% done") and "s left" in line for line in lines)
+    pattern = r"Training: [1-9]\d*% done in .*, at most \d+ (s|min) left\."
+    assert any(re.fullmatch(pattern, line) for line in lines)
 
 
 def test_scoring_logs_them_too(lines_after, job):
     lines = lines_after(Output, "confirm")
     cli("score", "--direct_num_workers=1", **job)
-    assert any(line.startswith("Scoring: 100% done") and "0 s left" in line for line in lines)
+    assert any(re.fullmatch(r"Scoring: 100% done in .*, about 0 s left\.", line) for line in lines)
+
+
+def test_the_time_left_counts_down_while_the_share_stands_still():
+    estimate = _terminal._Estimate(0.2, "about")
+    assert estimate.update(0.2, 5) == "20% done in 5 s, time left not known"
+    assert estimate.update(0.6, 30) == "60% done in 30 s, about 30 s left"
+    assert estimate.update(0.6, 50) == "60% done in 50 s, about 10 s left"
+    assert estimate.update(0.1, 600) == "60% done in 10 min, time left not known"
+
+
+def test_a_short_task_says_nothing(capsys, caplog):
+    with caplog.at_level("INFO"), _terminal.show_progress("Task", lambda: 0.5):
+        pass
+    assert (capsys.readouterr().err, caplog.text) == ("", "")
+
+
+def test_a_terminal_gets_a_bar(capsys, monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setattr(_terminal, "_BAR_SECONDS", 0.01)
+    asked = threading.Semaphore(0)
+    with _terminal.show_progress("Task", lambda: asked.release() or 0.5):
+        assert all(asked.acquire(timeout=30) for _ in range(2))
+    assert re.search("Task.*50% done", capsys.readouterr().err)

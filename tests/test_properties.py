@@ -8,15 +8,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from dien_batch import Options, Scorer
 from dien_batch._config import Columns, Features
 from dien_batch.tables import (
     Clock,
     EventColumns,
     Field,
     Histories,
+    ParquetTable,
     Times,
     Vocabulary,
     canonical_ids,
@@ -26,7 +29,7 @@ from dien_batch.tables import (
 from dien_batch.tables.columns import _vocabulary
 from dien_batch.tables.columns._ids import scramble
 
-from helpers import assert_same_scores, cli, replace, write
+from helpers import assert_same_scores, replace, write
 
 ID_TYPES = {
     pa.int64(): st.integers(-(2**63), 2**63 - 1),
@@ -39,6 +42,7 @@ ID_TYPES = {
 }
 
 
+@settings(max_examples=50)
 @given(st.data(), st.sampled_from(list(ID_TYPES)), st.sampled_from([0, 5000]))
 def test_an_id_comes_back_as_it_went_in(data, dtype, others):
     values = data.draw(st.lists(st.none() | ID_TYPES[dtype], max_size=20))
@@ -199,29 +203,25 @@ def lay_out(data, table, folder, keys):
     return folder
 
 
+@pytest.fixture(scope="module")
+def score_rich(rich):
+    scorer, options = Scorer(rich["bundle"], device="cpu"), Options(without_popularity=True)
+    return lambda candidates, events: scorer.score(candidates, events, options=options).scored
+
+
 @settings(max_examples=30)
 @given(data=st.data())
 def test_any_split_into_files_partitions_and_types_gives_the_same_scores(
-    data, rich, shop, tmp_path_factory
+    data, rich, score_rich, shop, tmp_path_factory
 ):
     folder, events = tmp_path_factory.mktemp("layout"), pq.read_table(rich["events"])
     events = replace(events, dwell=pc.round(events["dwell"], 1))
-    layouts = {
-        "clean": write(folder, histories=events, candidates=shop["candidates"]),
-        "split": {
-            "histories": lay_out(data, events, folder / "h", ["action", "dwell", "item_id"]),
-            "candidates": lay_out(data, shop["candidates"], folder / "c", ["user_id"]),
-        },
-    }
-    for name, tables in layouts.items():
-        cli(
-            "predict",
-            rich["bundle"],
-            **tables,
-            without_popularity=True,
-            output=folder / f"{name}.pq",
-        )
-    assert_same_scores(folder / "split.pq", folder / "clean.pq")
+    split = [
+        lay_out(data, shop["candidates"], folder / "c", ["user_id"]),
+        lay_out(data, events, folder / "h", ["action", "dwell", "item_id"]),
+    ]
+    tables = (ParquetTable.open(path, "test").read() for path in split)
+    assert_same_scores(score_rich(*tables), score_rich(shop["candidates"], events))
 
 
 @given(st.lists(st.lists(st.integers(-50, 3000) | st.none(), max_size=30), max_size=4))

@@ -1,12 +1,15 @@
 """Which events a cut-off keeps, and times in the forms that logs have."""
 
+from datetime import datetime
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
 
+from dien_batch import DienError
 from dien_batch._config import Columns
-from dien_batch.tables import Clock, EventColumns, Histories, surely_before
+from dien_batch.tables import Clock, EventColumns, Histories, Timing, surely_before, time_as_text
 
 
 def stamps(*texts):
@@ -81,3 +84,89 @@ def test_training_until_noon_leaves_out_what_is_dated_that_day():
     assert histories.users.ids.to_pylist() == histories.items.ids.to_pylist() == [b"2"]
     times = Clock().read(pa.chunked_array([dates]), "the samples")
     assert surely_before(times, noon).tolist() == [False, False, True, False]
+
+
+def test_a_later_event_is_not_counted_as_skipped():
+    assert read([1, 9, None], users=[None, None, 1], until=Clock().parse("5", "t")).skipped == 2
+
+
+def parsed(values):
+    return Clock().read(pa.chunked_array([values]), "the times").values.to_pylist()
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        ([20220331, 20240229, 99991231], ["2022-03-31", "2024-02-29", "9999-12-31"]),
+        ([20220331.0, 20220401.0, np.nan], ["2022-03-31", "2022-04-01", None]),
+        ([20220331, 20220401, 20220230, 0], ["2022-03-31", "2022-04-01", None, None]),
+        (["20220331"], ["2022-03-31"]),
+        ([2022033123], ["2022-03-31 23:00"]),
+        (["202203312359"], ["2022-03-31 23:59"]),
+        ([20220331235958], ["2022-03-31 23:59:58"]),
+        (["20220331T235958", "20220401 00:00:01"], ["2022-03-31 23:59:58", "2022-04-01 00:00:01"]),
+        (
+            ["2024-03-09 10:00:00 -0500", "2024-03-11 10:00:00.5 +05:30"],
+            ["2024-03-09 15:00Z", "2024-03-11 04:30:00.5Z"],
+        ),
+    ],
+)
+def test_spellings_of_a_time(values, expected):
+    assert parsed(values) == [text and datetime.fromisoformat(text) for text in expected]
+
+
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        np.arange(20_220_000, 20_230_000),
+        np.arange(2_022_000_000, 2_023_000_000, 997),
+        np.linspace(0, 4e9, 5000).astype(int),
+        np.linspace(0, 4e12, 5000).astype(int),
+        np.array([0, -1, 1_700_000_000, 9_999_999_999_999]),
+    ],
+)
+def test_counters_and_stray_times_stay_numbers(numbers):
+    assert parsed(numbers) == numbers.tolist()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "other", "unit"),
+    [
+        (pa.int64(), 1_700_000_000_000, "milliseconds"),
+        (pa.float64(), 1_700_000_000_000_000, "microseconds"),
+        (pa.string(), 20231114, "dates as digits"),
+        (pa.timestamp("ms"), 1_700_000_000_000, "milliseconds"),
+    ],
+)
+def test_one_time_in_another_unit_is_refused(dtype, other, unit):
+    with pytest.raises(DienError, match=f"different units.*{unit} such as {other}"):
+        parsed(pa.array([1_700_000_000] * 500 + [other]).cast(dtype))
+
+
+def test_a_model_that_took_dates_for_numbers_is_refused():
+    timing = Timing(edges=(1,), typical_gap=1, typical_number=202203311200, seconds_per_unit=1e-3)
+    with pytest.raises(DienError, match="Train it again"):
+        timing.read(Clock().parse("202204011200", "--as-of"))
+
+
+@pytest.mark.parametrize(
+    ("value", "text"),
+    [
+        (np.int32(1_700_000_000), "1700000000"),
+        (np.float32(2**30), "1073741824"),
+        (np.datetime64("2024-03"), "2024-03-01"),
+        (np.datetime64("2024-03-09T10:00:00.123456789"), "2024-03-09 10:00:00.123456789"),
+        (pd.Timestamp("2024-03-09 10:00", tz="Asia/Tokyo"), "2024-03-09 01:00Z"),
+        (pa.scalar(0, pa.timestamp("s", "Asia/Tokyo")), "1970-01-01 00:00Z"),
+    ],
+)
+def test_a_cut_off_may_come_from_any_library(value, text):
+    assert parsed([time_as_text(value)]) == parsed([text])
+
+
+def test_an_event_without_a_time_has_still_been_seen():
+    histories, users = read([5, None, None], users=[2, 2, 1]).with_untimed()
+    asked = users.encode(pa.array([b"2", b"2", b"2", b"1", b"1"], users.ids.type))
+    items = histories.items.encode(pa.array([b"0", b"1", b"2", b"1", b"2"], users.ids.type))
+    ends = histories.starts[histories.known_users(asked) + 1]
+    assert histories.has_seen(asked, items, ends).tolist() == [True, True, False, False, True]

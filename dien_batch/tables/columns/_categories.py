@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dien_batch.tables.columns._ids import ID_TYPE, canonical_ids, readable
+from dien_batch.tables.columns._ids import ID_TYPE, as_bytes, readable
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
 
 _FRACTION = r"^-?(0|[1-9][0-9]*)(\.[0-9]+|(\.[0-9]+)?[eE][-+]?[0-9]{1,2})$"
@@ -16,13 +16,13 @@ def canonical_categories(column: pa.ChunkedArray, name: str) -> pa.Array:
         column = column.cast(pa.int8())
     if column.type == pa.float16():
         column = column.cast(pa.float32())
-    ids = canonical_ids(column, name)
+    ids = as_bytes(column, name)
     if pa.types.is_decimal(column.type):
         column = column.cast(pa.string()).cast(pa.float64())
     if ids.null_count == 0 or not pa.types.is_floating(column.type):
         return ids
     fractions = pc.if_else(pc.is_nan(column), None, column).cast(pa.large_string())
-    return pc.coalesce(ids, canonical_ids(fractions, name))
+    return pc.coalesce(ids, as_bytes(fractions, name))
 
 
 def look_up(values: Vocabulary, categories: pa.Array) -> Indices:

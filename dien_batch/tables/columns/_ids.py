@@ -12,6 +12,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._types import cast_column, is_text, plain_column, plain_type
 
 ID_TYPE = pa.large_binary()
+MAX_ID_BYTES = 4096
 # From there on, neighbouring integers share one float.
 _EXACT_BELOW = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}
 _SHOWN_BYTES = 40
@@ -21,6 +22,18 @@ _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 def canonical_ids(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     """Ids as bytes; null where a value is missing, empty or not an exact whole number."""
+    ids = as_bytes(column, name)
+    # Results repeat an id many times, so one huge id could take all memory.
+    if (is_long := pc.greater(pc.binary_length(ids), MAX_ID_BYTES)).true_count:
+        raise DienError(
+            f"Column {name!r} has an id of more than {MAX_ID_BYTES:,} bytes, which is the limit: "
+            f"{example_ids(ids.filter(is_long), 1)}. Remove that row, or hash the ids."
+        )
+    return ids
+
+
+def as_bytes(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
+    """As `canonical_ids`, at any length."""
     column = plain_column(column)
     if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
         column = column.cast(column.type.storage_type)
@@ -85,7 +98,7 @@ def restore_ids(ids: pa.Array, like: pa.DataType) -> pa.Array:
             restored = cast_column(ids if _is_bytes(dtype) else ids.cast(pa.large_string()), dtype)
     except pa.ArrowException:
         return readable(ids)
-    return restored if canonical_ids(restored, "id").equals(ids) else readable(ids)
+    return restored if as_bytes(restored, "id").equals(ids) else readable(ids)
 
 
 def readable(ids: pa.Array) -> pa.Array:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from datetime import date
+from decimal import Decimal
 from enum import Enum
 from typing import Literal
 
@@ -10,11 +11,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._types import is_text, plain_column
+from dien_batch.tables.columns._time_forms import parse_times
 
 TimeUnit = Literal["s", "ms", "us", "ns"]
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _LAST_NANOSECOND = np.iinfo(np.int64).max - 10**9
+_TWO_DAYS = 2 * 86_400 * 10**9  # room for a tick and a zone's offset
 _EPOCH_LIKE = 1e8  # 1973 in seconds; smaller numbers are counters, not clock readings
 
 
@@ -49,23 +51,16 @@ class Times:
     def zone(self) -> str | None:
         return getattr(self.values.type, "tz", None)
 
-    def wall_clock(self, zone: str | None) -> np.ndarray:
-        """Nanoseconds since 1970 on the clocks of a zone, or of UTC. None may be missing.
-
-        0 for a number that only counts, and for a time that nanoseconds cannot hold.
-        """
+    def nanoseconds(self) -> np.ndarray:
+        """Since 1970; 0 for a number that only counts, or a time too far. None may be missing."""
         counts = self._counts()
-        units = list(_NANOSECONDS) if self.are_numbers else [self.values.type.unit]
-        clock = np.zeros(len(counts), np.int64)
-        for unit in units:
-            least = _EPOCH_LIKE * 10**9 if self.are_numbers else -_LAST_NANOSECOND
+        instants = np.zeros(len(counts), np.int64)
+        for unit in _NANOSECONDS if self.are_numbers else [self.values.type.unit]:
             scale = _NANOSECONDS[unit]
-            fits = (counts > least // scale) & (counts < _LAST_NANOSECOND // scale)
-            clock[fits] = _nanoseconds(counts[fits], unit)
-        if zone in (None, "UTC"):
-            return clock
-        local = pc.local_timestamp(pa.array(clock, pa.timestamp("ns", zone)))
-        return local.cast(pa.int64()).to_numpy() * (clock != 0)
+            least = _EPOCH_LIKE * 10**9 if self.are_numbers else -_LAST_NANOSECOND
+            fits = (counts > least // scale) & (counts < (_LAST_NANOSECOND - _TWO_DAYS) // scale)
+            instants[fits] = _nanoseconds(counts[fits], unit)
+        return instants
 
     def floats(self) -> np.ndarray:
         """Seconds since 1970, or else the plain numbers. None may be missing."""
@@ -150,7 +145,7 @@ class Clock:
         return time
 
     def read(self, column: pa.ChunkedArray, name: str) -> Times:
-        times = Times(name, _parse(column, name))
+        times = Times(name, parse_times(column, name))
         if times.kind is _Kind.NUMBER and self.unit:
             _check_unit(times, self.unit)
             counts = _nanoseconds(times.values.fill_null(0).to_numpy(), self.unit)
@@ -189,53 +184,15 @@ def _is_a_time(number: float, nanoseconds: int) -> bool:
 
 
 def time_as_text(value: object) -> object:
-    """A date, a datetime or a number as a flag would give it."""
+    """A date, a datetime or a number of Python, NumPy, pandas or Arrow, as a flag would give it."""
+    if isinstance(value, pa.Scalar):
+        return str(value.cast(pa.string()))
+    if isinstance(value, np.datetime64):
+        return str(value + np.timedelta64(0, "s"))  # a month or a year gains its day
     if isinstance(value, date):
         return value.isoformat()
-    return str(value) if isinstance(value, int | float) else value
-
-
-def _parse(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    column = plain_column(column)
-    dtype = column.type
-    if is_text(dtype):
-        return _parse_text(column, name)
-    if pa.types.is_timestamp(dtype):
-        return column
-    if pa.types.is_date(dtype):
-        return column.cast(pa.timestamp("ms"))
-    if pa.types.is_floating(dtype) or (pa.types.is_decimal(dtype) and dtype.scale > 0):
-        column = column.cast(pa.float64())
-        return pc.if_else(pc.is_finite(column), column, None)
-    if pa.types.is_integer(dtype) or pa.types.is_decimal(dtype) or pa.types.is_null(dtype):
-        try:
-            return column.cast(pa.int64())
-        except pa.ArrowInvalid as error:
-            raise DienError(f"A value of {name} is too large for a time: {error}.") from error
-    raise DienError(f"The type of {name} is {dtype}. Use timestamps, dates, ISO text or numbers.")
-
-
-def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    # BigQuery writes "2024-01-31 12:00:00 UTC".
-    text = pc.replace_substring(pc.utf8_trim_whitespace(column), " UTC", "Z")
-    text = pc.if_else(pc.equal(text, ""), None, text)
-    first = text.drop_null()[:1]
-    stamps = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns")]
-    problem = f"{first.to_pylist()[0]!r} is not a time" if len(first) else ""
-    for dtype in (pa.int64(), pa.float64(), *stamps):
-        # Trying one value first keeps a wrong guess cheap, and the message on the right form.
-        try:
-            first.cast(dtype)
-        except pa.ArrowInvalid:
-            continue
-        try:
-            return _parse(text.cast(dtype), name)
-        except pa.ArrowInvalid as error:
-            problem = str(error).partition(" as a scalar")[0]
-    raise DienError(
-        f"Cannot read {name}: {problem}. Write every value as ISO 8601, such as "
-        "2024-01-31T12:00:00Z, and either all of them with a zone or none."
-    )
+    value = value.item() if isinstance(value, np.number) else value
+    return str(value) if isinstance(value, int | float | Decimal) else value
 
 
 def _check_unit(times: Times, unit: TimeUnit) -> None:

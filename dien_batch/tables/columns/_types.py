@@ -18,7 +18,12 @@ def is_text(dtype: pa.DataType) -> bool:
 
 
 def plain_type(dtype: pa.DataType) -> pa.DataType:
-    """The type without dictionaries and views, whose slices would drag all their data along."""
+    """The type without dictionaries and views, whose slices would drag all their data along.
+
+    A tensor becomes the list of its numbers.
+    """
+    if isinstance(dtype, pa.FixedShapeTensorType):
+        return dtype.storage_type
     if pa.types.is_dictionary(dtype) and not isinstance(dtype.value_type, pa.BaseExtensionType):
         return plain_type(dtype.value_type)
     return _without_views(map_children(dtype, plain_type))
@@ -76,8 +81,9 @@ def cast_column(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
 
 
 def with_types(table: pa.Table, schema: pa.Schema) -> pa.Table:
-    """Cast the table's first columns to those of `schema`, and keep any after them."""
-    schema = pa.schema([*schema, *list(table.schema)[len(schema) :]])
+    """Cast the table's first columns to the types of `schema`, and keep any after them."""
+    fields = [*schema, *list(table.schema)[len(schema) :]]
+    schema = pa.schema(map(pa.Field.with_name, fields, table.column_names))
     return pa.table(list(map(cast_column, table.columns, schema.types)), schema=schema)
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dien_batch._config import Settings
 from dien_batch._errors import DienError
+from dien_batch.tables.columns._time_forms import digits_as_dates
 from dien_batch.tables.columns._times import Clock, Times, differ_in_unit, seconds_per_unit
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices
 from dien_batch.tables.events._histories import Histories
@@ -73,6 +74,11 @@ class Timing(Settings):
     def read(self, times: Times) -> np.ndarray:
         """As floats on the scale of training. Times in another unit are refused."""
         numbers = times.floats()
+        if len(numbers) and digits_as_dates(np.array([self.typical_number // 1])) is not None:
+            raise DienError(
+                f"The model took dates such as {self.typical_number:.0f} for plain numbers when it "
+                "was trained, so the gaps that it learned are wrong. Train it again."
+            )
         if not times.are_numbers:
             if self.seconds_per_unit is None and len(numbers):
                 raise DienError(

@@ -20,7 +20,7 @@ from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._order import order_events
-from dien_batch.tables.events._ticks import WITNESSES, in_same_tick
+from dien_batch.tables.events._ticks import find_ticks, is_within
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,10 @@ class Histories:
     """[users.size + 1]: user u has `events[starts[u]:starts[u + 1]]`; the unknown user, none."""
     skipped: int
     """Events left out for lack of a user, an item or a time."""
+    untimed: pa.Table | None = None
+    """The `user` and `item` ids of those that lack only a time."""
+    untimed_pairs: Indices | None = None
+    """The same as `_pair` numbers, once `with_untimed` has given them indices."""
 
     @classmethod
     def read(
@@ -49,18 +53,21 @@ class Histories:
         rows, extras = layout.read(table, clock)
         kept = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
         kept = kept.to_numpy().copy()
-        skipped = int(np.count_nonzero(~kept))
+        is_skipped = ~kept
         if until is not None:
             if layout.time is None:
                 raise _no_times(until)
-            kept &= Times(layout.time_name, rows["time"]).before(until)
+            is_earlier = Times(layout.time_name, rows["time"]).before(until)
+            kept &= is_earlier
+            is_skipped &= is_earlier | rows["time"].is_null().to_numpy()
         histories, order = cls._sort(rows, extras, kept, layout)
         if until is not None:
             ends = histories.ends_before(np.arange(histories.users.size), until)
             if (unsure := np.arange(len(order)) >= ends[histories.owners]).any():
                 kept[np.flatnonzero(kept)[order[unsure]]] = False
                 histories, _ = cls._sort(rows, extras, kept, layout)
-        return replace(histories, skipped=skipped)
+        skipped = rows.select(["user", "item"]).filter(is_skipped)
+        return replace(histories, skipped=len(skipped), untimed=skipped.drop_null())
 
     @classmethod
     def _sort(
@@ -85,6 +92,17 @@ class Histories:
         items, indices = catalog.extended(self.items.ids)
         return replace(self, items=items, events=indices[self.events - 1])
 
+    def with_untimed(self) -> tuple["Histories", Vocabulary]:
+        """The same, but `has_seen` also knows the events without a time. Call it last.
+
+        Also gives the users that `has_seen` then takes: `users`, and those with no other events.
+        """
+        if self.untimed is None:
+            return self, self.users
+        users, owners = self.users.extended(self.untimed["user"].combine_chunks())
+        items, events = self.items.extended(self.untimed["item"].combine_chunks())
+        return replace(self, items=items, untimed_pairs=np.unique(_pair(owners, events))), users
+
     @cached_property
     def owners(self) -> Indices:
         """[events]: the user of each event."""
@@ -101,21 +119,16 @@ class Histories:
         rows = np.flatnonzero(ends > self.starts[users])
         if len(rows) == 0:
             return ends
-        firsts, places = self.starts[users[rows]], [self._first_of_its_time[ends[rows] - 1]]
-        for _ in range(WITNESSES - 1):
-            places.append(self._first_of_its_time[np.maximum(places[-1] - 1, firsts)])
-        cutoffs = cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
-        unsure = in_same_tick([self.times.take(place) for place in places], cutoffs)
-        ends[rows[unsure]] = places[0][unsure]
+        lasts, cutoffs = ends[rows] - 1, cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
+        unsure = is_within(cutoffs, self.times.take(lasts), self._ticks[lasts])
+        times = self.times.values.to_numpy()
+        ends[rows[unsure]] = self.first_from(users[rows[unsure]], times, times[lasts[unsure]])
         return ends
 
     @cached_property
-    def _first_of_its_time(self) -> Indices:
-        """[events]: the position of the user's first event with the same time."""
+    def _ticks(self) -> Indices:
         assert self.times
-        times = self.times.values.to_numpy()
-        is_first = np.append(True, (times[1:] != times[:-1]) | (np.diff(self.owners) != 0))
-        return np.maximum.accumulate(np.arange(len(times)) * is_first)
+        return find_ticks(self.times, self.owners)
 
     def first_from(self, users: Indices, times: np.ndarray, limits: np.ndarray) -> Indices:
         """Each user's first event whose entry in `times` [events] is not below the row's limit."""
@@ -133,7 +146,11 @@ class Histories:
 
     def has_seen(self, users: Indices, items: Indices, ends: Indices) -> Mask:
         """Whether each user has the item anywhere before `ends`."""
-        return self.sightings(users, items, ends)[0] > 0
+        seen = self._sighted(users, items, ends)[0] > 0
+        if self.untimed_pairs is not None and len(self.untimed_pairs):
+            pairs, wanted = self.untimed_pairs, _pair(users, items)
+            seen |= pairs.take(np.searchsorted(pairs, wanted), mode="clip") == wanted
+        return seen
 
     def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
         """How often each user has the item before `ends`, and how many events followed the latest.
@@ -176,6 +193,10 @@ class Histories:
         pairs = pairs[positions]
         firsts = np.arange(len(pairs)) - positions_in_groups(pairs)
         return pairs, positions, firsts * (len(pairs) + 1) + positions
+
+
+def _pair(users: Indices, items: Indices) -> Indices:
+    return users.astype(np.int64) << 32 | items
 
 
 def _no_times(cutoff: Times) -> DienError:

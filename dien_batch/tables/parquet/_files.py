@@ -4,8 +4,9 @@ Arrow's own discovery has no globs, skips partitions whose key starts with `_`, 
 Delta table's deleted rows, so only the partitions are left to it.
 """
 
+import os
 import re
-from fnmatch import fnmatchcase
+from functools import cache
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -15,6 +16,7 @@ from pyarrow import fs
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch.tables.parquet._writers import is_hidden, require_whole
 
 _WILDCARD = re.compile(r"[*?[]")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -23,30 +25,37 @@ _PLAIN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,19}[1-9])?([eE]
 
 def find_files(location: Location, role: str) -> tuple[Location, list[fs.FileInfo]]:
     """The folder that the table starts in, and its data files in path order."""
-    if location.is_file():
-        return location.parent, [location.info()]
+    table = f"The {role} table {location}"
+    try:
+        if location.is_file():
+            return location.parent, [location.info()]
+        # A name that exists is taken as it is, even if it looks like a glob.
+        root, pattern = location, list[str]()
+        while _WILDCARD.search(root.path) and not root.exists():
+            root, pattern = root.parent, [root.name, *pattern]
+        if not root.exists():
+            raise DienError(f"{table} does not exist. Check the path.")
+        entries = {
+            tuple(entry.path.removeprefix(root.path).strip("/").split("/")): entry
+            for entry in root.entries(recursive=True)
+        }
+    except UnicodeError as error:
+        name = os.fsdecode(error.object) if hasattr(error, "object") else location
+        raise DienError(f"{table} has a name that is not UTF-8: {name}. Rename it.") from error
 
-    # A name that exists is taken as it is, even if it looks like a glob.
-    root, pattern = location, list[str]()
-    while _WILDCARD.search(root.path) and not root.exists():
-        root, pattern = root.parent, [root.name, *pattern]
-    if not root.exists():
-        raise DienError(f"The {role} table {location} does not exist. Check the path.")
-
-    files = []
-    for entry in root.entries(recursive=True):
-        parts = entry.path.removeprefix(root.path).strip("/").split("/")
-        if not _matches(parts, pattern):
-            continue
-        if entry.base_name == "_delta_log":
-            raise DienError(
-                f"The {role} table {location} is a Delta table, whose folder also holds deleted "
-                "rows. Export it as plain Parquet first."
-            )
-        if entry.is_file and entry.size and not any(map(_is_hidden, parts)):
-            files.append(entry)
-    if not files:
-        raise DienError(f"The {role} table {location} has no data files. Check the path.")
+    shown = {parts: entry for parts, entry in entries.items() if not any(map(is_hidden, parts))}
+    files = [entry for parts, entry in shown.items() if entry.is_file and _matches(parts, pattern)]
+    # A writer's marks count in each folder that the pattern leads through, or that it takes whole.
+    folders = {(), *(parts for parts, entry in shown.items() if not entry.is_file)}
+    folders = {parts for parts in folders if _matches(parts, pattern[: len(parts)])}
+    marks = [
+        entry
+        for parts, entry in entries.items()
+        if parts[:-1] in folders or (parts[-2:-1] == ("metadata",) and parts[:-2] in folders)
+    ]
+    require_whole(table, root, marks, files)
+    if not (files := [file for file in files if file.size]):
+        raise DienError(f"{table} has no data files. Check the path.")
     return root, files
 
 
@@ -62,18 +71,19 @@ def hive_partition(root: Location, path: str) -> dict[str, str | None]:
         raise DienError(f"Cannot read the folders of {path}: {error}. Rename them.") from error
 
 
-def _is_hidden(name: str) -> bool:
-    # As in Spark, a leading underscore hides a name unless it is a partition.
-    return name.startswith(".") or (name.startswith("_") and "=" not in name)
-
-
-def _matches(parts: list[str], pattern: list[str]) -> bool:
+def _matches(parts: tuple[str, ...], pattern: list[str]) -> bool:
     """Whether a glob matches this path or one of the folders that hold it."""
-    if not pattern:
-        return True
-    if pattern[0] == "**":
-        return any(_matches(parts[skip:], pattern[1:]) for skip in range(len(parts)))
-    return bool(parts) and fnmatchcase(parts[0], pattern[0]) and _matches(parts[1:], pattern[1:])
+    return not pattern or bool(_translate("/".join(pattern)).match("/".join(parts) + "/"))
+
+
+@cache
+def _translate(pattern: str) -> re.Pattern[str]:
+    from fsspec.utils import glob_translate  # here, since workers list no files and lack it
+
+    try:
+        return re.compile(glob_translate(f"{pattern}/**"))
+    except ValueError as error:
+        raise DienError(f"Cannot use the glob {pattern}. {error}.") from error
 
 
 def partition_type(key: str, values: set[str]) -> pa.DataType:

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import pyarrow as pa
@@ -13,42 +15,48 @@ from dien_batch.tables.parquet._table import ParquetTable
 
 TableLike = Any
 """Whatever `pyarrow.table` takes: an Arrow table, or a pandas or Polars DataFrame."""
+_NOT_CONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def to_arrow(table: TableLike, role: str) -> pa.Table:
-    try:
-        # pandas would keep a named index of evenly spaced integers only as metadata.
-        if any(getattr(getattr(table, "index", None), "names", ())):
-            table = table.reset_index(drop=set(table.index.names) <= set(table.columns))
-        arrow = pa.table(table)
-    except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
-        raise DienError(
-            f"Cannot read the {role} table, a {type(table).__name__}: {error}. Give an Arrow, "
-            "pandas or Polars table, with values of one type in each column."
-        ) from error
-    if len(set(arrow.column_names)) < arrow.num_columns:
-        raise DienError(f"The {role} table repeats a name in {arrow.column_names}. Rename one.")
+    """All of its columns. `open_table` converts only those that are selected."""
+    with _explained(table, role):
+        arrow = pa.table(_with_index_as_columns(table))
+    _require_distinct(arrow.column_names, role)
     is_in_parts = any(column.num_chunks > 1 for column in arrow.columns)
     return with_types(arrow, with_wide_codes(arrow.schema)) if is_in_parts else arrow
 
 
 @dataclass(frozen=True)
 class MemoryTable:
-    """An Arrow table that is read as a `ParquetTable` is."""
+    """A table in memory that is read as a `ParquetTable` is."""
 
     role: str
-    table: pa.Table
+    source: pa.Table | TableLike
+    """Or a pandas DataFrame, which waits: a column that is never read may hold anything."""
 
-    @property
+    @cached_property
     def schema(self) -> pa.Schema:
-        return self.table.schema
+        if isinstance(self.source, pa.Table):
+            return self.source.schema
+        return pa.schema((str(name), _type_of(column)) for name, column in self.source.items())
+
+    @cached_property
+    def table(self) -> pa.Table:
+        if isinstance(self.source, pa.Table):
+            return self.source
+        with _explained(self.source, self.role):
+            return pa.Table.from_pandas(self.source, preserve_index=False)
 
     @property
     def rows(self) -> int:
-        return len(self.table)
+        return len(self.source)
 
     def select(self, names: Sequence[str]) -> "MemoryTable":
-        return replace(self, table=self.table.select(list(dict.fromkeys(names))))
+        places = [self.schema.names.index(name) for name in dict.fromkeys(names)]
+        if isinstance(self.source, pa.Table):
+            return replace(self, source=self.source.select(places))
+        return replace(self, source=replace(self, source=self.source.iloc[:, places]).table)
 
     def batches(self) -> Iterator[pa.Table]:
         yield self.table
@@ -67,4 +75,41 @@ def open_table(source: TableLike, role: str) -> Table:
     """From a path, or from a table in memory."""
     if isinstance(source, str | os.PathLike):
         return ParquetTable.open(source, role)
-    return MemoryTable(role, to_arrow(source, role))
+    if not (hasattr(source, "iloc") and hasattr(source, "columns")):
+        return MemoryTable(role, to_arrow(source, role))
+    with _explained(source, role):
+        frame = _with_index_as_columns(source)
+    _require_distinct(list(map(str, frame.columns)), role)
+    return MemoryTable(role, frame)
+
+
+def _with_index_as_columns(table: TableLike) -> TableLike:
+    # pandas would keep a named index of evenly spaced integers only as metadata.
+    if any(getattr(getattr(table, "index", None), "names", ())):
+        return table.reset_index(drop=set(table.index.names) <= set(table.columns))
+    return table
+
+
+def _type_of(column: TableLike) -> pa.DataType:
+    """Of a pandas column, without converting it. Null if it has none."""
+    with suppress(*_NOT_CONVERTIBLE):
+        if column.dtype == object:
+            return pa.infer_type(column.to_numpy(), from_pandas=True)
+        return pa.array(column.iloc[:0]).type
+    return pa.null()
+
+
+def _require_distinct(names: list[str], role: str) -> None:
+    if len(set(names)) < len(names):
+        raise DienError(f"The {role} table repeats a name in {names}. Rename one.")
+
+
+@contextmanager
+def _explained(table: TableLike, role: str) -> Iterator[None]:
+    try:
+        yield
+    except _NOT_CONVERTIBLE as error:
+        raise DienError(
+            f"Cannot read the {role} table, a {type(table).__name__}: {error}. Give an Arrow, "
+            "pandas or Polars table, with values of one type in each column."
+        ) from error

@@ -1,22 +1,27 @@
 """Reading a part of one Parquet file, in the schema of its whole table."""
 
+import base64
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from pyarrow import fs
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.tables.columns._schemas import find_column
+from dien_batch.tables.columns._types import map_children
 from dien_batch.tables.parquet._drift import as_common
 
-# A footer does not tell how large a dictionary's values are once they are decoded.
 _BATCH_ROWS = 8192
 _BATCH_BYTES = 32 << 20
+_SMALL_CHUNK = 1024
 
 
 @dataclass(frozen=True)
@@ -36,20 +41,17 @@ class Split:
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """The columns of `schema`, in batches of bounded size however large a row group is."""
-        batch_rows = int(np.clip(_BATCH_BYTES * self.rows // max(self.nbytes, 1), 1, _BATCH_ROWS))
         self._require_unchanged()
         with open_parquet(self.file) as parquet:
             own_schema = parquet.schema_arrow
-            stored = {name: find_column(own_schema, name) for name in schema.names}
+            found = {name: find_column(own_schema, name) for name in schema.names}
+            stored = {name: own for name, own in found.items() if own is not None}
             indexes = range_indexes(parquet)
             row = self.first_row
-            # Some writers leave empty row groups that Arrow cannot decode.
-            groups = [i for i in range(*self.row_groups) if parquet.metadata.row_group(i).num_rows]
-            wanted = [name for name in stored.values() if name]
-            for batch in parquet.iter_batches(batch_rows, groups, wanted, use_threads=False):
+            for batch in self._batches(parquet, list(stored.values())):
                 columns = []
                 for field in schema:
-                    if stored[field.name]:
+                    if field.name in stored:
                         column = batch[stored[field.name]]
                     elif field.name in indexes:
                         index = indexes[field.name][row : row + len(batch)]
@@ -62,6 +64,15 @@ class Split:
                 row += len(batch)
                 yield pa.table(columns, schema=schema)
         self._require_unchanged()
+
+    def _batches(self, parquet: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
+        # Some writers leave empty row groups that Arrow cannot decode.
+        groups = [i for i in range(*self.row_groups) if parquet.metadata.row_group(i).num_rows]
+        sizes = _decoded_row_bytes(self.file, parquet, groups, names)
+        limits = [int(np.clip(_BATCH_BYTES // max(size, 1), 1, _BATCH_ROWS)) for size in sizes]
+        for rows, alike in groupby(zip(limits, groups, strict=True), itemgetter(0)):
+            numbers = [group for _, group in alike]
+            yield from parquet.iter_batches(rows, numbers, names, use_threads=False)
 
     def _cast(self, column: pa.Array, field: pa.Field) -> pa.Array:
         try:
@@ -81,7 +92,7 @@ class Split:
 
 
 @contextmanager
-def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
+def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
     """Open a file for streaming, and put its name on anything that goes wrong with it."""
     try:
         with file.filesystem.open_input_file(file.path) as source:
@@ -97,10 +108,82 @@ def open_parquet(file: Location) -> Iterator[pq.ParquetFile]:
                 pre_buffer=False,
                 coerce_int96_timestamp_unit="us",
                 page_checksum_verification=True,
+                **options,
             )
-    except (pa.ArrowException, OSError) as error:
+    except (pa.ArrowException, OSError, UnicodeError) as error:
         fix = "Check that you may read it. If it is damaged, rewrite it or leave it out."
         raise DienError(f"Cannot read {file}: {error}. {fix}") from error
+
+
+def leaf_names(parquet: pq.ParquetFile) -> list[str]:
+    """For each of Parquet's own columns, the table's column that it is, or is nested in."""
+    return [path[0] for path in parquet.reader.column_paths]
+
+
+def file_schema(parquet: pq.ParquetFile) -> pa.Schema:
+    """As Arrow reads it, but with INT96 times in UTC: Spark and Hive store instants so."""
+    leaves = zip(leaf_names(parquet), parquet.schema, strict=True)
+    instants = {name for name, leaf in leaves if leaf.physical_type == "INT96"}
+    if instants and (written := (parquet.metadata.metadata or {}).get(b"ARROW:schema")):
+        # Arrow also writes times without a zone so, and then says that it did.
+        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
+        instants -= {field.name for field in schema if _in_utc(field.type) != field.type}
+    return pa.schema(
+        field.with_type((_in_utc if field.name in instants else _unpermuted)(field.type))
+        for field in parquet.schema_arrow
+    )
+
+
+def _unpermuted(dtype: pa.DataType) -> pa.DataType:
+    """Arrow cannot make an empty table with a tensor that states the order of its axes."""
+    if not isinstance(dtype, pa.FixedShapeTensorType):
+        return dtype
+    plain = pa.fixed_shape_tensor(dtype.value_type, dtype.shape, dtype.dim_names)
+    return plain if plain == dtype else dtype.storage_type
+
+
+def _in_utc(dtype: pa.DataType) -> pa.DataType:
+    if pa.types.is_timestamp(dtype):
+        return pa.timestamp(dtype.unit, dtype.tz or "UTC")
+    return map_children(dtype, _in_utc)
+
+
+def _decoded_row_bytes(
+    file: Location, parquet: pq.ParquetFile, groups: list[int], names: list[str]
+) -> list[float]:
+    """For each row group, about the most that a row of these columns takes in memory.
+
+    A footer does not tell, since a value is stored once however many rows have it.
+    """
+    leaves = [leaf for leaf, name in enumerate(leaf_names(parquet)) if name in names]
+    sizes = []
+    with ExitStack() as stack:
+        coded = None
+        for number in groups:
+            group, nbytes = parquet.metadata.row_group(number), 0
+            for leaf in leaves:
+                chunk, column = group.column(leaf), parquet.schema.column(leaf)
+                stored, width = chunk.total_uncompressed_size, max(column.length, 8)
+                if chunk.physical_type == "BYTE_ARRAY" and chunk.has_dictionary_page:
+                    width = stored  # no value is longer than its chunk
+                    if stored > _SMALL_CHUNK:  # Arrow gives the whole dictionary with the first row
+                        coded = coded or stack.enter_context(
+                            open_parquet(file, metadata=parquet.metadata, read_dictionary=leaves)
+                        )
+                        first = coded.iter_batches(1, [number], [column.path], use_threads=False)
+                        width = _longest_entry(next(first).column(0))
+                nbytes += max(stored, chunk.num_values * width)
+            sizes.append(nbytes / group.num_rows)
+    return sizes
+
+
+def _longest_entry(column: pa.Array) -> int:
+    """In the dictionary of a column that has one leaf, however deeply that is nested."""
+    if isinstance(column, pa.DictionaryArray):
+        return pc.max(pc.binary_length(column.dictionary)).as_py() or 0
+    if isinstance(column, pa.StructArray):
+        return _longest_entry(column.field(0))
+    return _longest_entry(column.values) if hasattr(column, "values") else column.nbytes
 
 
 def version_of(info: fs.FileInfo) -> tuple[int, int]:

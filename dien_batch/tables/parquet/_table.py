@@ -17,7 +17,14 @@ from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._types import plain_type, with_wide_codes
 from dien_batch.tables.parquet._drift import common_type
 from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type
-from dien_batch.tables.parquet._splits import Split, open_parquet, range_indexes, version_of
+from dien_batch.tables.parquet._splits import (
+    Split,
+    file_schema,
+    leaf_names,
+    open_parquet,
+    range_indexes,
+    version_of,
+)
 
 
 @dataclass(frozen=True)
@@ -86,7 +93,7 @@ class ParquetTable:
     def require_in_every_file(self, names: Sequence[str]) -> None:
         for file in self.files:
             for name in names:
-                if name not in file.partition and not find_column(file.schema, name):
+                if name not in file.partition and find_column(file.schema, name) is None:
                     raise DienError(
                         f"{file.location} has no column {name!r}, unlike the other {self.role} "
                         "files. Rewrite it, or leave it out."
@@ -134,15 +141,13 @@ def _read_footer(root: Location, info: fs.FileInfo) -> _File:
     location = root.at(info.path)
     with open_parquet(location) as parquet:
         indexes = [pa.field(name, pa.int64()) for name in range_indexes(parquet)]
-        schema = pa.schema([*parquet.schema_arrow, *indexes])
+        schema = pa.schema([*file_schema(parquet), *indexes])
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
         sizes = [(group.num_rows, group.total_byte_size) for group in groups]
         entries = {
             name.casefold(): sum(group.column(i).num_values for group in groups)
-            for i, column in enumerate(parquet.schema)
-            if column.max_repetition_level
-            for name in schema.names
-            if column.path.startswith(f"{name}.")
+            for i, name in enumerate(leaf_names(parquet))
+            if parquet.schema.column(i).max_repetition_level
         }
         parquet.metadata.write_metadata_file(footer := pa.BufferOutputStream())
     if len(set(schema.names)) < len(schema):

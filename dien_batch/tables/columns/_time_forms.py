@@ -1,0 +1,118 @@
+"""The forms in which logs write times: timestamps, dates, text, and numbers in several units."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._types import is_text, plain_column
+
+# The sizes that a recent time has in each form. Those since 1970 span the years 1989 to 2099.
+_SIZES = {
+    "dates as digits": (1970e4, 2100e4),
+    "seconds": (6e8, 41e8),
+    "dates and minutes as digits": (1970e8, 2100e8),
+    "milliseconds": (6e11, 41e11),
+    "dates and seconds as digits": (1970e10, 2100e10),
+    "microseconds": (6e14, 41e14),
+    "nanoseconds": (6e17, 41e17),
+}
+_MOSTLY = 0.9  # a counter that passes through two of these sizes has more than a tenth outside them
+_DIGITS = (8, 10, 12, 14)  # YYYYMMDD, and then HH, MM and SS
+
+
+def parse_times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    """As timestamps, or else as int64 or float64; null where a time is missing."""
+    times = _by_type(plain_column(column), name)
+    is_number = not pa.types.is_timestamp(times.type)
+    numbers = (times if is_number else times.cast(pa.int64())).fill_null(0).to_numpy()
+    _require_one_unit(numbers, name)
+    dates = digits_as_dates(numbers) if is_number else None
+    return times if dates is None else pa.chunked_array([dates])
+
+
+def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
+    """If most numbers spell a date, as 20240131 and 2024013112 do, those dates. Others are null."""
+    half = np.count_nonzero(numbers > 0) / 2  # 0 and -1 often stand in for a time that is not known
+    for digits in _DIGITS:
+        year = 10 ** (digits - 4)
+        is_recent = (numbers >= 1970 * year) & (numbers < 2100 * year)
+        if np.count_nonzero(is_recent) > half:
+            break
+    else:
+        return None
+    is_date = (numbers >= 1000 * year) & (numbers < 10_000 * year) & (numbers % 1 == 0)
+    rest = np.where(is_date, numbers, 0).astype(np.int64) * 10 ** (14 - digits)
+    years, (month, day, hour, minute, second) = (
+        rest // 10**10,
+        (rest // 10**place % 100 for place in (8, 6, 4, 2, 0)),
+    )
+    months = ((years - 1970) * 12 + month - 1).astype("datetime64[M]")
+    days = months.astype("datetime64[D]") + (day - 1)
+    is_date &= (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
+    is_date &= (hour < 24) & (minute < 60) & (second < 60)
+    if np.count_nonzero(is_date & is_recent) <= half:
+        return None
+    stamps = days.astype("datetime64[s]") + (3600 * hour + 60 * minute + second)
+    return pa.array(stamps, mask=~is_date)
+
+
+def _require_one_unit(numbers: np.ndarray, name: str) -> None:
+    """Else those in the finer unit would pass for the far future, or the others for 1970."""
+    known = numbers[numbers > 0]
+    if len(known) == 0 or known.max() / 2 < known.min():
+        return
+    found = {form: known[(known >= low) & (known < high)] for form, (low, high) in _SIZES.items()}
+    found = {form: values for form, values in found.items() if len(values)}
+    if len(found) > 1 and sum(map(len, found.values())) >= _MOSTLY * len(known):
+        forms = " and ".join(f"{form} such as {values[0]:.0f}" for form, values in found.items())
+        raise DienError(
+            f"The times in {name} were written in different units: {forms}. "
+            "Convert them all to one."
+        )
+
+
+def _by_type(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    dtype = column.type
+    if is_text(dtype):
+        return _parse_text(column, name)
+    if pa.types.is_timestamp(dtype):
+        return column
+    if pa.types.is_date(dtype):
+        return column.cast(pa.timestamp("ms"))
+    if pa.types.is_floating(dtype) or (pa.types.is_decimal(dtype) and dtype.scale > 0):
+        column = column.cast(pa.float64())
+        return pc.if_else(pc.is_finite(column), column, None)
+    if pa.types.is_integer(dtype) or pa.types.is_decimal(dtype) or pa.types.is_null(dtype):
+        try:
+            return column.cast(pa.int64())
+        except pa.ArrowInvalid as error:
+            raise DienError(f"A value of {name} is too large for a time: {error}.") from error
+    raise DienError(f"The type of {name} is {dtype}. Use timestamps, dates, ISO text or numbers.")
+
+
+def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+    text = pc.utf8_trim_whitespace(column)
+    # BigQuery writes "2024-01-31 12:00:00 UTC", and Shopify "2024-01-31 12:00:00 -0500".
+    for spaced, zone in [(" UTC", "Z"), (" -", "-"), (" +", "+")]:
+        text = pc.replace_substring(text, spaced, zone)
+    text = pc.if_else(pc.equal(text, ""), None, text)
+    first = text.drop_null()[:1]
+    if pc.any(pc.match_substring_regex(first, r"^\d{8}[T _-]\d\d(:?\d\d){0,2}$")).as_py():
+        return _parse_text(pc.replace_substring_regex(text, "[T _:-]", ""), name)
+    stamps = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns")]
+    problem = f"{first.to_pylist()[0][:100]!r} is not a time" if len(first) else ""
+    for dtype in (pa.int64(), pa.float64(), *stamps):
+        # Trying one value first keeps a wrong guess cheap, and the message on the right form.
+        try:
+            first.cast(dtype)
+        except pa.ArrowInvalid:
+            continue
+        try:
+            return _by_type(text.cast(dtype), name)
+        except pa.ArrowInvalid as error:
+            problem = str(error).partition(" as a scalar")[0][:200]
+    raise DienError(
+        f"Cannot read {name}: {problem}. Write every value as ISO 8601, such as "
+        "2024-01-31T12:00:00Z, and either all of them with a zone or none."
+    )
