@@ -140,13 +140,13 @@ class Location:
             with self.filesystem.open_output_stream(temporary.path, compression=None) as stream:
                 yield stream
             temporary.move_to(self)
-        except _WriteError:  # another file's, which was open at the same time
-            raise
-        except OSError as error:
-            raise _WriteError(f"Cannot write {self}: {error}") from error
-        finally:
+        except BaseException as error:
             with suppress(OSError):
                 temporary.delete()
+            # A `_WriteError` is another file's, which was open at the same time.
+            if isinstance(error, OSError) and not isinstance(error, _WriteError):
+                raise _WriteError(f"Cannot write {self}: {error}") from error
+            raise
 
     def write_bytes(self, data: bytes) -> None:
         with self.create() as stream:
@@ -170,6 +170,18 @@ class Location:
 
     def move_to(self, target: "Location") -> None:
         self.filesystem.move(self.path, target.path)
+
+    def copy_to(self, target: "Location") -> None:
+        """Give a file that never changes a second name. On a disk, that takes no space."""
+        if self.origin:
+            self.filesystem.copy_file(self.path, target.path)
+            return
+        target.parent.make_folder()
+        try:
+            os.link(self.path, target.path)
+        except OSError:  # the name is taken, or the file system has no hard links
+            with open(self.path, "rb") as file, target.create() as stream:
+                stream.upload(file)
 
     def delete(self) -> None:
         """Remove a file, if it is there."""

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 
 import apache_beam as beam
 import pyarrow as pa
-from apache_beam.metrics import Metrics
 from apache_beam.utils.shared import Shared
 
 from dien_batch._config import Columns
@@ -106,8 +105,3 @@ def _check_size(element: tuple[int, int]) -> Iterable[tuple[int, Piece]]:
             "from the histories. If not, give more --buckets."
         )
     return ()
-
-
-def report_counters(counts: Counts) -> None:
-    for name, value in counts.totals().items():
-        Metrics.counter("dien_batch", name).inc(value)

@@ -4,25 +4,22 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-import apache_beam as beam
-
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
-from dien_batch.pipeline._bigquery import BigQueryTable
 from dien_batch.pipeline._buckets import SharedModel
-from dien_batch.pipeline._output import Output
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import list_reads
-from dien_batch.pipeline._runner import Runner
 from dien_batch.pipeline._shuffle import serialize
-from dien_batch.pipeline._stages import Job
+from dien_batch.pipeline._stages import AVAILABLE, READS, Job
+from dien_batch.pipeline.runners import Runner
+from dien_batch.pipeline.sinks import Sink, Staging, choose_sink
 from dien_batch.scoring import Bundle, JobTables, Request, Summary
 from dien_batch.tables import SUCCESS, plain_table, read_summary
 
 # Beyond this, the local runner shuffles references to batches on disk, so memory stays flat.
-# Dask always does.
 _SPILL_BYTES = 64 << 20
+_SHUFFLE = "shuffle"
 
 
 def run_job(
@@ -38,67 +35,84 @@ def run_job(
     for place in (model, *tables, request.output):
         if place is not None:
             runner.require_reachable(Location.parse(place))
-    folder, bigquery = Location.parse(request.output), None
-    if bigquery_table is not None:
-        bigquery = BigQueryTable.parse(bigquery_table, folder, request.overwrite, runner.project)
+    folder = Location.parse(request.output)
+    sink = choose_sink(folder, request.overwrite, bigquery_table, runner.project)
 
     bundle = Bundle.load(Location.parse(model))
     inputs = JobTables.open(bundle.encoders, request)
-    _check_output(folder, inputs, request.overwrite, loads=bigquery is not None)
+    _check_output(folder, inputs, request.overwrite, loads=bigquery_table is not None)
     plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
+    plan = sink.fit(plan)
     shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
     runner.fit_workers(bundle.nbytes)
     del bundle  # workers load their own, and it may be large
-    if runner.is_local and runner.hardware.requires_gpu:
+    if runner.is_in_this_process and runner.hardware.requires_gpu:
         shared_model.acquire()
-    if bigquery:
-        plan = bigquery.fit(plan)
-        bigquery.check(resumed=Output.unfinished_token(folder, plan.fingerprint) is not None)
     runner.require_shared(
         [Location.parse(model), *(table.files[0].location for table in inputs.by_user)]
     )
 
-    with runner.pipeline() as pipeline:
-        output = Output.claim(folder, plan.fingerprint, request.overwrite)
-        is_large = plan.nbytes > _SPILL_BYTES or plan.item_groups > 1
-        with output.unless_overtaken(), _spill_folder(output, runner, is_large) as spill:
-            output.reads_file.write_bytes(list_reads(inputs))
-            runner.require_shared([output.reads_file])
-            if inputs.available:
-                output.available_file.write_bytes(serialize(plain_table(inputs.available.read())))
-            Job(
-                plan=plan,
-                model=shared_model,
-                columns=inputs.columns,
-                options=request.options,
-                limits=request.limits,
-                output=output,
-                bigquery=bigquery,
-                spill_folder=spill,
-                started=started,
-                has_available=inputs.available is not None,
-            ).add_to(pipeline, runner.partitions(plan.buckets))
-            parts = plan.buckets + plan.item_groups
-            # Counting receipts works on any runner.
-            with show_progress("Scoring", lambda: output.finished_buckets() / parts):
-                _run(runner, pipeline, output)
+    with (
+        runner.pipeline() as pipeline,
+        _claimed(sink, plan, runner) as staging,
+        _spill_folder(staging, plan, runner) as spill_folder,
+    ):
+        (staging.own / READS).write_bytes(list_reads(inputs))
+        runner.require_shared([staging.own / READS])
+        if inputs.available:
+            (staging.own / AVAILABLE).write_bytes(serialize(plain_table(inputs.available.read())))
+        Job(
+            model=shared_model,
+            columns=inputs.columns,
+            options=request.options,
+            buckets=plan.buckets,
+            item_groups=plan.item_groups,
+            plan=plan,
+            limits=request.limits,
+            sink=sink,
+            staging=staging,
+            spill_folder=spill_folder,
+            started=started,
+            has_available=inputs.available is not None,
+        ).add_to(pipeline, runner.partitions(plan.buckets))
+        parts = plan.buckets + plan.item_groups
+        # Counting receipts works on any runner.
+        with show_progress("Scoring", lambda: staging.finished_buckets() / parts):
+            runner.run(pipeline)
     if not runner.waits:
         return None
-    summary = read_summary(folder) if output.is_published() else None
-    if summary is None or summary.get("attempt") != output.attempt:
-        output.require_claim()
+    summary = sink.summary()
+    if summary.get("attempt") != staging.attempt:
+        staging.require_claim()
         raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
     return summary
 
 
-def _run(runner: Runner, pipeline: beam.Pipeline, output: Output) -> None:
+@contextmanager
+def _claimed(sink: Sink, plan: Plan, runner: Runner) -> Iterator[Staging]:
+    """Hold the output for this job. However the job ends, leave a whole table there."""
+    staging = sink.check(plan.fingerprint)
+    staging.claim()
     try:
-        runner.run(pipeline)
-    except DienError:
+        sink.repair(staging)
+        yield staging
+    except BaseException as error:
+        staging.writers.stop()
+        is_failure = isinstance(error, DienError | OSError)
+        if not (is_failure or runner.is_on_this_machine):
+            raise  # such as Ctrl-C, while the workers go on
+        with suppress(OSError):
+            (staging.own / _SHUFFLE).delete_folder()
+        sink.repair(staging)
         # For a worker that dies just after publishing, Dask repeats steps whose files are gone.
-        if not output.is_published():
-            raise
-        output.clear_work()
+        if is_failure and sink.has_published(staging):
+            staging.clear()
+            return
+        if staging.claimant() is None:
+            staging.clear()  # of what this job staged after a later one had ended
+        if is_failure:
+            staging.require_claim()  # if a later job took over, that is the cause to report
+        raise
 
 
 def _check_output(folder: Location, inputs: JobTables, overwrite: bool, loads: bool) -> None:
@@ -117,16 +131,14 @@ def _check_output(folder: Location, inputs: JobTables, overwrite: bool, loads: b
 
 
 @contextmanager
-def _spill_folder(output: Output, runner: Runner, is_large: bool) -> Iterator[Location | None]:
-    if not (runner.dask or (runner.is_local and is_large)):
+def _spill_folder(staging: Staging, plan: Plan, runner: Runner) -> Iterator[Location | None]:
+    if not runner.spills(is_large=plan.nbytes > _SPILL_BYTES or plan.item_groups > 1):
         yield None
-    elif output.folder.origin and runner.is_on_this_machine:
+    elif staging.folder.origin and runner.is_on_this_machine:
         with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
-            yield Location.parse(folder)
+            try:
+                yield Location.parse(folder)
+            finally:
+                staging.writers.stop()
     else:
-        # Beside the output, where a rerun clears what a killed job left.
-        try:
-            yield output.spill_folder
-        finally:
-            with suppress(OSError):
-                output.spill_folder.delete_folder()
+        yield staging.own / _SHUFFLE  # where a rerun clears what a killed job left

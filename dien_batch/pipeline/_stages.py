@@ -1,56 +1,41 @@
-"""The job's Beam graph and its steps.
+"""The job's own steps, around the shared graph. Its results are receipts for staged parts.
 
-ListReads -> ReadPieces -> GroupByKey (bucket) -> ScoreBucket -> receipts -> Publish
-
-With --top-users, the receipts also go on to SplitBest -> GroupByKey (items) -> MergeBest.
+ListReads -> ReadPieces -> (the shared graph) -> Publish
 """
 
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Any
 
 import apache_beam as beam
+import pyarrow as pa
+import pyarrow.parquet as pq
 from apache_beam.utils.shared import Shared
 
-from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline._audiences import merge_pieces, split_by_item
-from dien_batch.pipeline._bigquery import BigQueryTable
-from dien_batch.pipeline._buckets import (
-    SharedModel,
-    group_pieces,
-    make_pieces,
-    report_counters,
-    score_bucket,
-)
-from dien_batch.pipeline._output import Output, Receipt
+from dien_batch.pipeline._buckets import make_pieces
+from dien_batch.pipeline._graph import Graph, Loaded, Pieces, Scored, Step, report_counters
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Piece, deserialize, spill
-from dien_batch.scoring import (
-    Available,
-    Counts,
-    Engine,
-    Limits,
-    Options,
-    Summary,
-    check_counts,
-    make_summary,
-)
-from dien_batch.tables import plain_table, rechunk
+from dien_batch.pipeline.sinks import Part, Receipt, Sink, Staging
+from dien_batch.scoring import Available, Counts, Limits, Summary, check_counts, make_summary
+from dien_batch.tables import FORMAT_VERSION, plain_table, rechunk, with_types
+
+# Files of each attempt. With a copy of the stock, all workers see the same however long they take.
+READS, AVAILABLE = "reads.json", "available.arrow"
 
 
 @dataclass(frozen=True)
-class Job:
+class Job(Graph):
     """All that the steps of one job need to know. Each worker gets a copy."""
 
     plan: Plan
-    model: SharedModel
-    columns: Columns
-    options: Options
     limits: Limits
-    output: Output
-    bigquery: BigQueryTable | None
+    sink: Sink
+    staging: Staging
     spill_folder: Location | None
     started: float
     has_available: bool
@@ -69,145 +54,128 @@ class Job:
             | "ShareOut" >> beam.GroupByKey()
             | "ReadPieces" >> beam.ParDo(ReadPieces(self))
         )
-        receipts = group_pieces(pieces) | "ScoreBucket" >> beam.ParDo(ScoreBucket(self))
-        if self.options.top_users:
-            merged = (
-                receipts
-                | "SplitBest" >> beam.ParDo(SplitBest(self))
-                | "GroupByItems" >> beam.GroupByKey()
-                | "MergeBest" >> beam.ParDo(MergeBest(self))
-            )
-            receipts = (receipts, merged) | "AllReceipts" >> beam.Flatten()
         # An empty input gives no receipt, and is published all the same.
-        nothing = pipeline | "NoReceipt" >> beam.Create([None])
         _ = (
-            (receipts, nothing)
+            (self.score(pieces), pipeline | "NoReceipt" >> beam.Create([None]))
             | "AtLeastOne" >> beam.Flatten()
             | "OneKey" >> beam.Map(lambda receipt: (0, receipt))
             | "CollectReceipts" >> beam.GroupByKey()
             | "Publish" >> beam.ParDo(Publish(self))
         )
 
+    def load(self, **_: Any) -> Loaded:
+        """One shared object for all of it, since Beam keeps only one alive between steps."""
 
-class _Step(beam.DoFn):
-    """A DoFn that knows its job."""
+        def load() -> Loaded:
+            available = None
+            if self.has_available:
+                table = deserialize((self.staging.own / AVAILABLE).read_bytes())
+                available = Available.read(table, self.columns, self.options.max_per)
+            return Loaded(self.model.acquire(), self.plan.input_schemas, available)
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+        return self.shared.acquire(load)
+
+    def results(self, scored: Scored) -> list[Receipt]:
+        tables = ((part, self.sink.cast(rows, self.schema(part))) for part, rows in scored.parts())
+        parts, engine = self.staging.stage(scored.bucket, tables), scored.engine
+        scored_by = (engine.device, engine.name) if engine else ("", "")
+        receipt = Receipt(scored.bucket, *scored_by, parts, scored.counts)
+        self.staging.confirm(receipt)
+        return [receipt]
+
+    def earlier_results(self, bucket: int) -> list[Receipt]:
+        self.require_turn()
+        receipt = self.staging.earlier_receipt(bucket)
+        if receipt is None:
+            return []
+        report_counters(receipt.counts)
+        return [receipt]
+
+    def best(self, result: Receipt) -> tuple[int, pa.Table] | None:
+        if "best" not in result.parts:
+            return None
+        self.require_turn()
+        data = pa.BufferReader(self.staging.file(result.bucket, "best").read_bytes())
+        table = pq.read_table(data, page_checksum_verification=True)
+        return result.bucket, with_types(table, self.schema("best"))
+
+    def to_shuffle(self, pieces: Pieces) -> Pieces:
+        if self.spill_folder is None:
+            return pieces
+        with self.staging.writers.writing():
+            return spill(pieces, self.spill_folder)
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Once the launcher has stopped its threads, Beam would only log their errors."""
+        try:
+            yield
+        except Exception:
+            if not self.staging.writers.stopped:
+                raise
+
+    def require_turn(self) -> None:
+        """Begin nothing for a job that was stopped or overtaken."""
+        self.staging.writers.require_running()
+        self.staging.require_claim()
+
+    def schema(self, part: Part) -> pa.Schema:
+        return self.plan.output_schemas["scored" if part == "best" else part]
 
 
-class ListReads(_Step):
+class ListReads(Step[Job]):
     """Gives each share of the reading a key of its own, so that workers divide them."""
 
     def process(self, partition: int) -> Iterator[tuple[int, Read]]:
         if partition == 0:
-            self.job.output.require_claim()
-            yield from enumerate(parse_reads(self.job.output.reads_file.read_bytes()))
+            self.graph.staging.require_claim()
+            yield from enumerate(parse_reads((self.graph.staging.own / READS).read_bytes()))
 
 
-class ReadPieces(_Step):
+class ReadPieces(Step[Job]):
     """Reads one share, and cuts it into a piece for each bucket of users."""
 
     def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[int, Piece]]:
-        job, read = self.job, next(iter(element[1]))
+        job, read = self.graph, next(iter(element[1]))
         schema = job.plan.input_schemas[read.role]
         batches = (plain_table(batch) for split in read.splits for batch in split.read(schema))
-        for number, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
-            pieces = make_pieces(
-                chunk, read.role, job.columns, job.plan.buckets, (read.number, number)
-            )
-            yield from spill(pieces, job.spill_folder) if job.spill_folder else pieces
+        with job.step():
+            job.require_turn()
+            for number, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
+                yield from job.to_shuffle(
+                    make_pieces(chunk, read.role, job.columns, job.buckets, (read.number, number))
+                )
 
 
-@dataclass(frozen=True)
-class _Loaded:
-    """What a process loads once. Beam keeps only one shared object alive between steps."""
-
-    engine: Engine
-    available: Available | None
-
-
-class ScoreBucket(_Step):
-    """Scores a bucket and stages its part, unless an earlier attempt has."""
-
-    def setup(self) -> None:
-        self.loaded = self.job.shared.acquire(self._load)
-
-    def _load(self) -> _Loaded:
-        job, available = self.job, None
-        if job.has_available:
-            table = deserialize(job.output.available_file.read_bytes())
-            available = Available.read(table, job.columns, job.options.max_per)
-        return _Loaded(job.model.acquire(), available)
-
-    def process(self, element: tuple[int, Iterable[Piece]]) -> Iterator[Receipt]:
-        (bucket, pieces), job = element, self.job
-        job.output.require_claim()
-        receipt = job.output.earlier_receipt(bucket)
-        if receipt is None:
-            schemas, is_final = job.plan.input_schemas, not job.options.top_users
-            engine, available = self.loaded.engine, self.loaded.available
-            counts, tables = score_bucket(engine, job.options, schemas, pieces, available)
-            outcomes = job.output.stage(bucket, tables, job.plan.output_schemas, is_final)
-            counts = counts if is_final else counts.before_merging()
-            receipt = Receipt(bucket, engine.device, engine.name, outcomes, counts)
-            job.output.confirm(receipt)
-        report_counters(receipt.counts)
-        yield receipt
-
-
-class SplitBest(_Step):
-    """Cuts a bucket's staged best into a piece for each group of items."""
-
-    def process(self, receipt: Receipt) -> Iterator[tuple[int, Piece]]:
-        job = self.job
-        if "best" in receipt.outcomes:
-            table = job.output.read_best(receipt.bucket, job.plan.output_schemas["scored"])
-            pieces = split_by_item(table, receipt.bucket, job.columns, job.plan.item_groups)
-            yield from spill(pieces, job.spill_folder) if job.spill_folder else pieces
-
-
-class MergeBest(_Step):
-    """Stages the audiences of a group of items, as one more bucket after those of the users."""
-
-    def process(self, element: tuple[int, Iterable[Piece]]) -> Iterator[Receipt]:
-        job, bucket = self.job, self.job.plan.buckets + element[0]
-        receipt = job.output.earlier_receipt(bucket)
-        if receipt is None:
-            assert job.options.top_users
-            table, counts = merge_pieces(element[1], job.columns, job.options.top_users)
-            outcomes = job.output.stage(bucket, [("scored", table)], job.plan.output_schemas)
-            receipt = Receipt(bucket, "", "", outcomes, counts)
-            job.output.confirm(receipt)
-        report_counters(receipt.counts)
-        yield receipt
-
-
-class Publish(_Step):
+class Publish(Step[Job]):
     """Inside the pipeline, so that the job finishes properly even if its launcher has gone."""
 
     def process(self, element: tuple[int, Iterable[Receipt | None]]) -> None:
-        output = self.job.output
+        sink, staging = self.graph.sink, self.graph.staging
         receipts = {receipt.bucket: receipt for receipt in element[1] if receipt}
-        try:
-            if not output.is_published():
-                self._publish(list(receipts.values()))
-        except (DienError, OSError):
-            if not output.mend_success():
-                raise
-        output.clear_work()
+        with self.graph.step(), staging.writers.writing():
+            try:
+                if not sink.has_published(staging):
+                    self._publish(list(receipts.values()))
+            except (DienError, OSError):
+                if not sink.has_published(staging):  # a runner may run this step twice at once
+                    raise
+            sink.repair(staging)
+            staging.clear()
 
     def _publish(self, receipts: list[Receipt]) -> None:
-        job, output = self.job, self.job.output
-        counts = self._checked_counts(receipts)
-        output.publish_parts(receipts, job.plan.output_schemas["scored"])
-        if job.bigquery:
-            output.require_claim()
-            job.bigquery.load(output.scored_parts, output.token)
-        output.finish(self._summary(counts, receipts))
+        job = self.graph
+        job.staging.require_claim()
+        summary = self._summary(self._checked_counts(receipts), receipts)
+        parts = [(r.bucket, part) for r in receipts for part in r.parts if part != "best"]
+        if not any(part == "scored" for _, part in parts):
+            # Readers need one file to learn the columns from.
+            job.staging.stage(0, [("scored", job.schema("scored").empty_table())])
+            parts.append((0, "scored"))
+        job.sink.publish(job.staging, parts, summary)
 
     def _checked_counts(self, receipts: list[Receipt]) -> Counts:
-        job = self.job
+        job = self.graph
         counts = sum((receipt.counts for receipt in receipts), Counts())
         for role, read in [("candidates", counts.rows_read), ("histories", counts.history_rows)]:
             expected = job.plan.input_rows.get(role, read)
@@ -216,12 +184,14 @@ class Publish(_Step):
                     f"The {role} table had {expected:,} rows when the job started, but {read:,} "
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
-        check_counts(counts, job.options, job.limits, job.model.manifest.unknown_rates, None)
+        earlier = job.sink.summary()
+        replaced = earlier if earlier.get("format_version") == FORMAT_VERSION else None
+        check_counts(counts, job.options, job.limits, job.model.manifest.unknown_rates, replaced)
         return counts
 
     def _summary(self, counts: Counts, receipts: list[Receipt]) -> Summary:
-        job = self.job
-        receipts = [receipt for receipt in receipts if receipt.bucket < job.plan.buckets]
+        job = self.graph
+        receipts = [receipt for receipt in receipts if receipt.bucket < job.buckets]
         return make_summary(
             counts,
             job.started,
@@ -233,4 +203,6 @@ class Publish(_Step):
             options=job.options.model_dump(exclude={"columns"}),
             buckets=len(receipts),
             reused_buckets=sum(receipt.reused for receipt in receipts),
+            token=job.staging.token,
+            attempt=job.staging.attempt,
         )

@@ -9,19 +9,15 @@ import pyarrow as pa
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.pipeline._audiences import merge_pieces, split_by_item
-from dien_batch.pipeline._buckets import (
-    SharedModel,
-    group_pieces,
-    make_pieces,
-    report_counters,
-    score_bucket,
-)
+from dien_batch.pipeline._buckets import SharedModel, make_pieces
+from dien_batch.pipeline._graph import Graph, Loaded, Scored
 from dien_batch.pipeline._shuffle import Piece
+from dien_batch.pipeline.sinks import Part
 from dien_batch.scoring import Available, BundleManifest, Device, EngineChoice, Hardware, Options
 from dien_batch.tables import with_types, with_wide_codes
 
 _ROLES = {"candidates", "histories", "users", "available"}
+_Result = tuple[int, Part, pa.Table]
 
 
 class ScoreCandidates(beam.PTransform):
@@ -77,67 +73,41 @@ class ScoreCandidates(beam.PTransform):
             )
             for role, collection in tables.items()
         }
-        scoring = beam.ParDo(_Score(self._model, self._options), available, **schemas)
-        buckets = group_pieces(pieces | beam.Flatten())
-        outputs = buckets | "ScoreBucket" >> scoring.with_outputs("scored", "best", "rejected")
-        scored = outputs.scored
-        if k := self._options.top_users:
-            scored = (
-                outputs.best
-                | "SplitBest" >> beam.FlatMap(_split_best, columns, self._buckets)
-                | "GroupByItems" >> beam.GroupByKey()
-                | "MergeBest" >> beam.Map(_merge, columns, k, schemas.get("candidates"))
-            )
-        return {"scored": scored, "rejected": outputs.rejected}
+        graph = _InMemory(self._model, columns, self._options, self._buckets, self._buckets)
+        results = graph.score(pieces | beam.Flatten(), available=available, **schemas)
+        return {
+            part: results | f"Take {part}" >> beam.FlatMap(_take, part, schemas.get("candidates"))
+            for part in ("scored", "rejected")
+        }
 
 
-class _Score(beam.DoFn):
-    """Scores a bucket, and gives its tables to the pipeline."""
+class _InMemory(Graph):
+    """Gives each bucket's tables to the pipeline."""
 
-    def __init__(self, model: SharedModel, options: Options) -> None:
-        self._shared, self._options = model, options
-
-    def setup(self) -> None:
-        self._engine = self._shared.acquire()
-
-    def process(
-        self,
-        element: tuple[int, Iterable[Piece]],
-        available: Available | None,
-        **schemas: pa.Schema | None,
-    ) -> Iterator[Any]:
+    def load(self, available: Available | None = None, **schemas: pa.Schema | None) -> Loaded:
         for role, schema in schemas.items():
             if schema is None:
                 raise DienError(f"The {role} collection is empty. Give at least an empty table.")
-        counts, tables = score_bucket(self._engine, self._options, schemas, element[1], available)
-        for outcome, table in tables:
-            if len(table) and outcome == "scored" and self._options.top_users:
-                yield beam.pvalue.TaggedOutput("best", (table, element[0]))
-            elif len(table):
-                yield beam.pvalue.TaggedOutput(
-                    outcome, with_types(table, schemas.get("candidates", pa.schema([])))
-                )
-        report_counters(counts.before_merging() if self._options.top_users else counts)
+        return Loaded(self.model.acquire(), schemas, available)
+
+    def results(self, scored: Scored) -> Iterator[_Result]:
+        return ((scored.bucket, part, table) for part, table in scored.parts())
+
+    def best(self, result: _Result) -> tuple[int, pa.Table] | None:
+        bucket, part, table = result
+        return (bucket, table) if part == "best" else None
+
+
+def _take(result: Any, wanted: str, given: pa.Schema | None) -> Iterator[pa.Table]:
+    _, part, table = result
+    if part == wanted:
+        yield with_types(table, given or pa.schema([]))
 
 
 def _read_available(tables: list[Any], columns: Columns, options: Options) -> Available:
     if _only_schema((table.schema.remove_metadata() for table in tables), "available") is None:
         raise DienError("The available collection is empty. Check what makes it.")
     return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options.max_per)
-
-
-def _split_best(
-    best: tuple[pa.Table, int], columns: Columns, groups: int
-) -> Iterator[tuple[int, Piece]]:
-    return split_by_item(*best, columns, groups)
-
-
-def _merge(
-    element: tuple[int, Iterable[Piece]], columns: Columns, k: int, given: pa.Schema | None
-) -> pa.Table:
-    table, counts = merge_pieces(element[1], columns, k)
-    report_counters(counts)
-    return with_types(table, given or pa.schema([]))
 
 
 def _split(

@@ -1,9 +1,11 @@
-"""Dataflow's options: filling in what a GPU job needs, and refusing what cannot work."""
+"""Dataflow: filling in what a GPU job needs, and refusing what cannot work."""
 
 import logging
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
+import apache_beam as beam
 from apache_beam.options.pipeline_options import (
     DebugOptions,
     GoogleCloudOptions,
@@ -14,7 +16,8 @@ from apache_beam.options.pipeline_options import (
 
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch._storage import Location
-from dien_batch.scoring import Device
+from dien_batch.pipeline.runners._remote import RemoteRunner
+from dien_batch.scoring import Device, Hardware
 
 # The machine for each number of cards.
 _MACHINES = {
@@ -45,6 +48,44 @@ _GB_PER_VCPU = {"standard": 4, "highmem": 8, "n1-standard": 3.75, "n1-highmem": 
 _SMALLEST_DEFAULT = "n1-standard-1"
 _ROOMY = [f"n2-highmem-{vcpus}" for vcpus in (4, 8, 16, 32, 64)]
 _log = logging.getLogger(__name__)
+
+
+class DataflowRunner(RemoteRunner):
+    """Google's service, whose workers' machines the job may choose."""
+
+    def __init__(self, flags: Sequence[str], hardware: Hardware, gpu: str | None) -> None:
+        super().__init__(flags, hardware)
+        cards = None if gpu is None else Gpu.parse(gpu)
+        self.hardware = replace(hardware, device=_configure(self.options, cards, hardware.device))
+
+    def require_reachable(self, place: Location) -> None:
+        if not place.origin:
+            raise DienError(
+                f"Dataflow's workers cannot see {place}, which is on this machine. Use a gs:// URI."
+            )
+        if place.origin.startswith("s3://"):
+            raise DienError(
+                f"Dataflow's workers have no AWS credentials, so they cannot use {place}. "
+                "Keep it in Cloud Storage, and give its gs:// URI."
+            )
+
+    def fit_workers(self, bundle_bytes: int) -> None:
+        fit_workers(self.options, bundle_bytes)
+
+    def _run(self, pipeline: beam.Pipeline) -> None:
+        from google.api_core.exceptions import GoogleAPIError
+        from google.auth.exceptions import GoogleAuthError
+
+        try:
+            result = pipeline.run()
+            if result.has_job:
+                _log.info(
+                    f"Dataflow job {result.job_id()} goes on even if this command is stopped."
+                )
+            if self.waits:
+                result.wait_until_finish()
+        except (GoogleAPIError, GoogleAuthError) as error:
+            raise DienError(f"Google Cloud refused the job: {error}") from error
 
 
 @dataclass(frozen=True)
@@ -79,7 +120,7 @@ class Gpu:
         return f"{option};{_FLEX_START}" if self.machine in _ONLY_FLEX_START else option
 
 
-def configure_dataflow(options: PipelineOptions, gpu: Gpu | None, device: Device) -> Device:
+def _configure(options: PipelineOptions, gpu: Gpu | None, device: Device) -> Device:
     """Fill in the options that the user left out, and return the device for the workers."""
     cloud, workers = options.view_as(GoogleCloudOptions), options.view_as(WorkerOptions)
     # Beam would guess these, and even make a bucket.
@@ -103,18 +144,6 @@ def configure_dataflow(options: PipelineOptions, gpu: Gpu | None, device: Device
     _configure_gpu_workers(options)
     # A worker that cannot use its GPU must fail, and not run on a CPU at a GPU's price.
     return "cuda"
-
-
-def require_reachable(place: Location) -> None:
-    if not place.origin:
-        raise DienError(
-            f"Dataflow's workers cannot see {place}, which is on this machine. Use a gs:// URI."
-        )
-    if place.origin.startswith("s3://"):
-        raise DienError(
-            f"Dataflow's workers have no AWS credentials, so they cannot use {place}. "
-            "Keep it in Cloud Storage, and give its gs:// URI."
-        )
 
 
 def fit_workers(options: PipelineOptions, bundle_bytes: int) -> None:

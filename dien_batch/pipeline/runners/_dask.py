@@ -1,87 +1,66 @@
-"""The cluster under Beam's Dask runner: starting or checking it, and running a pipeline on it."""
+"""Beam's Dask runner: starting or checking a cluster, and running a pipeline on it."""
 
 import logging
 import os
+import subprocess
 import sys
 import sysconfig
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
-from types import ModuleType
 
 import apache_beam as beam
 import dask
-from apache_beam.options.pipeline_options import PipelineOptions, StandardOptions
-from apache_beam.runners.dask.dask_runner import DaskOptions, DaskRunner
+from apache_beam.options.pipeline_options import StandardOptions
+from apache_beam.runners.dask.dask_runner import DaskOptions
 from distributed import Client, KilledWorker, LocalCluster
 from distributed.comm import CommClosedError
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch._terminal import without_warnings
+from dien_batch.pipeline.runners._base import Runner, silenced
 from dien_batch.scoring import Hardware, cpu_cores
 
 _TIMEOUT_SECONDS = 30
 # Their objects travel as pickles.
 _PACKAGES = "dien-batch", "apache-beam"
-# The launcher stops its workers. Left to themselves, each would print a traceback.
-_IGNORE_CTRL_C = "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)"
 
 
-@dataclass(frozen=True)
-class DaskCluster:
-    """The user's cluster, or else one on this machine that lasts as long as the job."""
+class DaskRunner(Runner):
+    """On the user's cluster, or else on one on this machine that lasts as long as the job."""
 
-    options: DaskOptions
-    threads: int
-    hardware: Hardware
-
-    @classmethod
-    def from_options(cls, options: PipelineOptions, hardware: Hardware) -> "DaskCluster":
+    def __init__(self, flags: Sequence[str], hardware: Hardware) -> None:
+        super().__init__(flags, hardware)
         # Beam knows this runner only by its full name.
-        options.view_as(StandardOptions).runner = f"{DaskRunner.__module__}.{DaskRunner.__name__}"
-        own = options.view_as(DaskOptions)
+        self.options.view_as(StandardOptions).runner = f"{DaskOptions.__module__}.DaskRunner"
+        own = self._dask = self.options.view_as(DaskOptions)
         if own.partition_size is not None or (own.npartitions is not None and own.npartitions < 1):
             raise DienError("Give --dask_npartitions of 1 or more, or let the job choose.")
         if "" in (own.address, own.scheduler_file):
             raise DienError("The Dask scheduler's address or file is empty. Is a variable unset?")
         if own.address and own.scheduler_file:
             raise DienError("Give --dask_client_address or --dask_scheduler_file, not both.")
-        if not (own.address or own.scheduler_file):
-            return cls(own, cpu_cores(), hardware)
-        with _connect(own) as client:
-            threads = client.nthreads()
-            # Tasks that are never pickled share Beam's list of results, so rows would multiply.
-            if any(worker.startswith("inproc:") for worker in threads):
-                raise DienError("Beam cannot use inproc:// workers. Start them as processes.")
-            _require_same_versions(client)
-        return cls(own, sum(threads.values()), hardware)
+        self.is_on_this_machine = not (own.address or own.scheduler_file)
+        self._threads = cpu_cores() if self.is_on_this_machine else _checked_threads(own)
+        # Several buckets for each thread, since Dask deals them out by a hash. A power of two, so
+        # that a rerun with a worker more or less plans the same buckets, and can reuse their parts.
+        self.workers = max(16, 1 << (4 * self._threads - 1).bit_length())
 
-    @property
-    def is_own(self) -> bool:
-        return not (self.options.address or self.options.scheduler_file)
-
-    @property
-    def least_buckets(self) -> int:
-        """Several for each thread, since Dask deals them out by a hash.
-
-        A power of two, so that a rerun with a worker more or less seldom plans other buckets,
-        for which it could reuse no part.
-        """
-        return max(16, 1 << (4 * self.threads - 1).bit_length())
+    def spills(self, is_large: bool) -> bool:
+        return True
 
     def partitions(self, buckets: int) -> int:
         """For the reading; the join doubles them. Each one more adds many tasks to a shuffle."""
-        return self.options.npartitions or min(2 * self.threads, buckets)
+        return self._dask.npartitions or min(2 * self._threads, buckets)
 
     def require_shared(self, places: Sequence[Location]) -> None:
-        """Every worker must see what the launcher sees."""
-        if self.is_own:
+        if self.is_on_this_machine:
             return
-        with _connect(self.options) as client:
+        with _connect(self._dask) as client:
             unseen = client.run(_first_unseen, places)
         for worker, place in unseen.items():
             if place:
@@ -91,14 +70,14 @@ class DaskCluster:
                     "which they have credentials."
                 )
 
-    def run(self, pipeline: beam.Pipeline) -> None:
+    def _run(self, pipeline: beam.Pipeline) -> None:
         options = pipeline.options.view_as(DaskOptions)
         options.npartitions, options.partition_size = None, 1
-        with ExitStack() as stack:
-            if self.is_own:
+        with silenced("distributed.client"), ExitStack() as stack:
+            if self.is_on_this_machine:
                 # One process, so that the GPUs hold the model once.
-                processes = 1 if self.hardware.requires_gpu else self.threads
-                cluster = _local_cluster(processes, self.threads // processes)
+                processes = 1 if self.hardware.requires_gpu else self._threads
+                cluster = _local_cluster(processes, self._threads // processes)
                 options.address = stack.enter_context(cluster)
             # Any other setting would have the workers shuffle through their own disks.
             stack.enter_context(dask.config.set({"dataframe.shuffle.method": "tasks"}))
@@ -149,6 +128,17 @@ def _connect(options: DaskOptions) -> Iterator[Client]:
         yield client
 
 
+def _checked_threads(options: DaskOptions) -> int:
+    """How many threads the user's cluster has, if it can run the job."""
+    with _connect(options) as client:
+        threads = client.nthreads()
+        # Tasks that are never pickled share Beam's list of results, so rows would multiply.
+        if any(worker.startswith("inproc:") for worker in threads):
+            raise DienError("Beam cannot use inproc:// workers. Start them as processes.")
+        _require_same_versions(client)
+    return sum(threads.values())
+
+
 def _require_same_versions(client: Client) -> None:
     """The scheduler too, since it unpickles the job."""
     # Only the standard library's functions, which travel by name: ours may be missing there.
@@ -182,34 +172,34 @@ def _first_unseen(places: Sequence[Location]) -> str | None:
 
 @contextmanager
 def _local_cluster(processes: int, threads: int) -> Iterator[str]:
-    """Yields the scheduler's address."""
-    with (
-        _launcher_kept_apart(),
-        LocalCluster(
-            n_workers=processes,
-            threads_per_worker=threads,
-            host="127.0.0.1",
-            # Even without a dashboard there is a web server, which would take the usual port.
-            dashboard_address="127.0.0.1:0",
-            scheduler_kwargs={"dashboard": False},
-            # Near a limit a worker pauses until Dask frees memory, and none of ours is Dask's.
-            memory_limit=0,
-            silence_logs=logging.CRITICAL,
-            preload=[*dask.config.get("distributed.worker.preload"), _IGNORE_CTRL_C],
-        ) as cluster,
-    ):
-        yield cluster.scheduler_address
+    """Yields the scheduler's address.
 
-
-@contextmanager
-def _launcher_kept_apart() -> Iterator[None]:
-    """A new worker would run the user's script again, and Dask sets its variables in ours."""
-    main, environment = sys.modules["__main__"], dict(os.environ)
-    sys.modules["__main__"] = ModuleType("__main__")
-    try:
-        yield
-    finally:
-        sys.modules["__main__"] = main
-        for name in os.environ.keys() - environment.keys():
-            del os.environ[name]
-        os.environ.update(environment)
+    The workers are `dask worker`: those of a `LocalCluster` would run the user's script again.
+    """
+    # Even without a dashboard there is a web server, which would take the usual port.
+    settings = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(
+        n_workers=0,
+        scheduler_kwargs={"dashboard": False},
+        silence_logs=logging.CRITICAL,
+        **settings,
+    ) as cluster:
+        # Near a memory limit a worker pauses until Dask frees some, and none of ours is Dask's.
+        flags = settings | {"nworkers": processes, "nthreads": threads, "memory_limit": 0}
+        command = [sys.executable, "-P", "-m", "dask", "worker", cluster.scheduler_address]
+        command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
+        with subprocess.Popen(
+            [*command, "--no-dashboard"],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,  # Ctrl-C is for the launcher, which then stops them
+        ) as workers:
+            try:
+                while len(cluster.scheduler.workers) < processes:
+                    if workers.poll() is not None:
+                        raise DienError("Dask's workers did not start. Try `dask worker --help`.")
+                    time.sleep(0.05)
+                yield cluster.scheduler_address
+            finally:
+                workers.terminate()
+                workers.wait()

@@ -1,4 +1,4 @@
-"""Loading the published Parquet into BigQuery, with one load job that a retry does not repeat."""
+"""Loading the Parquet parts into BigQuery, with one load job that a retry does not repeat."""
 
 import logging
 import os
@@ -16,6 +16,8 @@ from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
+from dien_batch.pipeline.sinks._parquet import ParquetFolder
+from dien_batch.pipeline.sinks._staging import Staging
 
 if TYPE_CHECKING:
     from google.cloud import bigquery
@@ -25,35 +27,26 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class BigQueryTable:
-    """A table that the published parts are also loaded into."""
+class BigQueryTable(ParquetFolder):
+    """The Parquet folder, and a table that its parts are loaded into."""
 
-    project: str
     dataset: str
     table: str
-    overwrite: bool
     job_project: str
     """Runs the load job, and needs no rights in the table's project beyond the dataset."""
 
     @classmethod
     def parse(
-        cls, name: str, output: Location, overwrite: bool, project: str | None
+        cls, folder: Location, overwrite: bool, name: str, project: str | None
     ) -> "BigQueryTable":
         match = _NAME.fullmatch(name)
         if match is None:
             raise DienError(f"--bigquery-table {name!r} should look like project:dataset.table.")
-        if not output.origin.startswith("gs://"):
+        if not folder.origin.startswith("gs://"):
             raise DienError("BigQuery loads from Cloud Storage. Give a gs:// folder as --output.")
-        return cls(
-            match["project"],
-            match["dataset"],
-            match["table"],
-            overwrite,
-            project or match["project"],
-        )
-
-    def __str__(self) -> str:
-        return f"{self.project}.{self.dataset}.{self.table}"
+        dataset = f"{match['project']}.{match['dataset']}"
+        table = f"{dataset}.{match['table']}"
+        return cls(folder, overwrite, dataset, table, project or match["project"])
 
     def fit(self, plan: Plan) -> Plan:
         """The same plan, with times in a unit that BigQuery loads as TIMESTAMP."""
@@ -73,36 +66,47 @@ class BigQueryTable:
             fingerprint=checksum(f"{plan.fingerprint} in microseconds".encode()),
         )
 
-    def check(self, resumed: bool) -> None:
-        """Before any work. A job that is resumed may have filled the table itself."""
+    def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
+        try:
+            return super().cast(table, schema)
+        except pa.ArrowInvalid as error:
+            raise DienError(
+                f"A time is finer than the microseconds that BigQuery keeps ({error}). Round it in "
+                "the input, or store it as an integer, or drop --bigquery-table."
+            ) from error
+
+    def check(self, fingerprint: str) -> Staging:
+        staging = super().check(fingerprint)
         with self._client() as client:
-            from google.api_core.exceptions import NotFound
+            client.get_dataset(self.dataset)
+        # A job that is resumed may have filled the table itself.
+        if not (self.overwrite or staging.resumed) and self._rows():
+            raise DienError(f"{self.table} already holds rows. Add --overwrite to replace them.")
+        return staging
 
-            client.get_dataset(f"{self.project}.{self.dataset}")
-            with suppress(NotFound):
-                if not (self.overwrite or resumed) and client.get_table(str(self)).num_rows:
-                    raise DienError(f"{self} already holds rows. Add --overwrite to replace them.")
-
-    def load(self, parts: str, token: str) -> None:
-        """Load the files that the wildcard URI `parts` matches. `token` names this result."""
+    def before_commit(self, staging: Staging) -> None:
+        parts = str(self.folder / f"part-*-dien-{staging.token}.parquet")
+        name = f"dien_batch_{staging.token}_{checksum(f'{self.table} {parts}'.encode())[:16]}"
+        staging.require_claim()
         with self._client() as client:
             from google.api_core.exceptions import Conflict
             from google.cloud import bigquery
 
-            config = bigquery.LoadJobConfig(
-                source_format="PARQUET",
-                write_disposition="WRITE_TRUNCATE" if self.overwrite else "WRITE_EMPTY",
-            )
+            config = bigquery.LoadJobConfig(source_format="PARQUET")
+            # WRITE_TRUNCATE would also remove the table's row access policies and policy tags.
+            config.write_disposition = "WRITE_TRUNCATE_DATA" if self.overwrite else "WRITE_EMPTY"
+            if self.overwrite:
+                config.schema_update_options = ["ALLOW_FIELD_ADDITION", "ALLOW_FIELD_RELAXATION"]
             config.parquet_options = bigquery.ParquetOptions.from_api_repr(
                 {"enableListInference": True}
             )
-            location = client.get_dataset(f"{self.project}.{self.dataset}").location
+            location = client.get_dataset(self.dataset).location
             # BigQuery runs an id only once. The next id is tried only if that job failed.
             for attempt in count():
-                job_id = f"dien_batch_{token}_{checksum(f'{self} {parts}'.encode())[:16]}_{attempt}"
+                job_id = f"{name}_{attempt}"
                 try:
                     job = client.load_table_from_uri(
-                        parts, str(self), job_id=job_id, location=location, job_config=config
+                        parts, self.table, job_id=job_id, location=location, job_config=config
                     )
                 except Conflict:
                     job = client.get_job(job_id, location=location)
@@ -110,6 +114,14 @@ class BigQueryTable:
                         continue
                 job.result()
                 return
+
+    def _rows(self) -> int:
+        with self._client() as client:
+            from google.api_core.exceptions import NotFound
+
+            with suppress(NotFound):
+                return client.get_table(self.table).num_rows
+        return 0
 
     @contextmanager
     def _client(self) -> Iterator["bigquery.Client"]:
@@ -127,8 +139,8 @@ class BigQueryTable:
                 yield client
         except (GoogleAPIError, GoogleAuthError) as error:
             raise DienError(
-                f"Cannot load {self}: {' '.join(str(error).split())}. Fix that and run the same "
-                "command again; parts that are already scored are kept."
+                f"Cannot load {self.table}: {' '.join(str(error).split())}. Fix that and run the "
+                "same command again; parts that are already scored are kept."
             ) from error
 
 

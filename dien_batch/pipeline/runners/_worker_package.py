@@ -6,7 +6,7 @@ from zipfile import ZIP_DEFLATED, ZipFile
 
 import onnxruntime
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _REQUIREMENTS = "llvmlite", "numpy", "pyarrow", "pydantic", "rich", "scipy", "faiss-cpu"
 
 

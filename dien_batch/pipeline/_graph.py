@@ -1,0 +1,162 @@
+"""The part of the Beam graph that the job and `ScoreCandidates` share.
+
+    pieces -> GroupByKey (users) -> ScoreBucket -> results
+
+With --top-users, each bucket's best go on to SplitBest -> GroupByKey (items) -> MergeBest.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import apache_beam as beam
+import pyarrow as pa
+from apache_beam.metrics import Metrics
+
+from dien_batch._config import Columns
+from dien_batch.pipeline._buckets import SharedModel, group_pieces, score_bucket
+from dien_batch.pipeline._shuffle import Piece, serialize, split_by_id
+from dien_batch.pipeline.sinks import Part
+from dien_batch.scoring import Available, Counts, Engine, Options, Outcome, merge_audiences
+from dien_batch.tables import rechunk, require_column
+
+_CHUNK_ROWS, _CHUNK_BYTES = 500_000, 64 << 20
+Pieces = Iterable[tuple[int, Piece]]
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """What a worker needs to score any bucket."""
+
+    engine: Engine
+    schemas: Mapping[str, pa.Schema]
+    available: Available | None
+
+
+@dataclass
+class Scored:
+    """A bucket's rows, which are scored as `parts` is read. Only then are its counts whole."""
+
+    bucket: int
+    counts: Counts
+    tables: Iterable[tuple[Outcome, pa.Table]]
+    engine: Engine | None = None
+    awaits_merge: bool = False
+
+    def parts(self) -> Iterator[tuple[Part, pa.Table]]:
+        for outcome, table in self.tables:
+            if len(table):
+                yield "best" if self.awaits_merge and outcome == "scored" else outcome, table
+        if self.awaits_merge:
+            self.counts = self.counts.before_merging()
+        report_counters(self.counts)
+
+
+@dataclass(frozen=True)
+class Graph(ABC):
+    """A subclass says what a result is: the job's are receipts, and a user's are tables."""
+
+    model: SharedModel
+    columns: Columns
+    options: Options
+    buckets: int
+    item_groups: int
+    """Their numbers follow those of the buckets."""
+
+    def score(self, pieces: beam.PCollection, **side_inputs: Any) -> beam.PCollection:
+        scoring = beam.ParDo(ScoreBucket(self), **side_inputs)
+        results = group_pieces(pieces) | "ScoreBucket" >> scoring
+        if not self.options.top_users:
+            return results
+        merged = (
+            results
+            | "SplitBest" >> beam.ParDo(SplitBest(self))
+            | "GroupByItems" >> beam.GroupByKey()
+            | "MergeBest" >> beam.ParDo(MergeBest(self))
+        )
+        return (results, merged) | "AllResults" >> beam.Flatten()
+
+    @abstractmethod
+    def load(self, **side_inputs: Any) -> Loaded: ...
+
+    @abstractmethod
+    def results(self, scored: Scored) -> Iterable[Any]: ...
+
+    @abstractmethod
+    def best(self, result: Any) -> tuple[int, pa.Table] | None:
+        """The bucket and the rows of a result that holds a bucket's best users."""
+
+    def earlier_results(self, bucket: int) -> list[Any]:
+        return []
+
+    def to_shuffle(self, pieces: Pieces) -> Pieces:
+        return pieces
+
+    def step(self) -> AbstractContextManager[None]:
+        """Encloses the work on each element."""
+        return nullcontext()
+
+
+_Graph = TypeVar("_Graph", bound=Graph)
+
+
+class Step(beam.DoFn, Generic[_Graph]):
+    """A DoFn that knows its graph."""
+
+    def __init__(self, graph: _Graph) -> None:
+        self.graph = graph
+
+
+class ScoreBucket(Step[Graph]):
+    """Scores a bucket of users, unless an earlier attempt has."""
+
+    def process(self, element: tuple[int, Iterable[Piece]], **side_inputs: Any) -> Iterator[Any]:
+        (bucket, pieces), graph = element, self.graph
+        with graph.step():
+            yield from graph.earlier_results(bucket) or self._score(bucket, pieces, side_inputs)
+
+    def _score(self, bucket: int, pieces: Iterable[Piece], inputs: dict[str, Any]) -> Iterable[Any]:
+        # Kept by this step, since Beam drops a shared object that nothing refers to.
+        loaded = self._loaded = self.graph.load(**inputs)
+        engine, options = loaded.engine, self.graph.options
+        counts, tables = score_bucket(engine, options, loaded.schemas, pieces, loaded.available)
+        return self.graph.results(Scored(bucket, counts, tables, engine, bool(options.top_users)))
+
+
+class SplitBest(Step[Graph]):
+    """Cuts a bucket's best rows into a piece for each group of items."""
+
+    def process(self, result: Any) -> Iterator[tuple[int, Piece]]:
+        graph = self.graph
+        with graph.step():
+            if best := graph.best(result):
+                bucket, table = best
+                item = require_column(table.schema, graph.columns.item_id, "item_id", "scored")
+                yield from graph.to_shuffle(
+                    (graph.buckets + group, Piece("scored", (bucket, 0), 0, serialize(rows)))
+                    for group, rows in split_by_id(table, item, graph.item_groups)
+                )
+
+
+class MergeBest(Step[Graph]):
+    """Makes the audiences of a group of items."""
+
+    def process(self, element: tuple[int, Iterable[Piece]]) -> Iterator[Any]:
+        with self.graph.step():
+            yield from self.graph.earlier_results(element[0]) or self._merge(*element)
+
+    def _merge(self, group: int, pieces: Iterable[Piece]) -> Iterable[Any]:
+        graph = self.graph
+        assert graph.options.top_users
+        distinct = {piece.position: piece for piece in pieces}  # one may be delivered twice
+        tables = (distinct[position].table() for position in sorted(distinct))
+        chunks = rechunk(tables, _CHUNK_ROWS, _CHUNK_BYTES)
+        table, counts = merge_audiences(chunks, graph.columns, graph.options.top_users)
+        return graph.results(Scored(group, counts, [("scored", table)]))
+
+
+def report_counters(counts: Counts) -> None:
+    for name, value in counts.totals().items():
+        Metrics.counter("dien_batch", name).inc(value)

@@ -1,0 +1,5 @@
+"""Where the job runs: one `Runner` for each kind of Beam runner."""
+
+from dien_batch.pipeline.runners._base import Runner
+
+__all__ = ["Runner"]

@@ -1,0 +1,102 @@
+"""What the job asks of a runner, and how a user's error in a worker stays one message."""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import apache_beam as beam
+from apache_beam.options.pipeline_options import (
+    GoogleCloudOptions,
+    PipelineOptions,
+    SetupOptions,
+    StandardOptions,
+)
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.scoring import Hardware
+
+# Beam hands back a step's error only as the text of a traceback, with the step's name appended.
+_WORKER_ERROR = re.compile(r"(?:DienError|OSError): (.*?)(?: \[while running .*)?$", re.MULTILINE)
+
+
+class Runner:
+    """Where a job runs, and on what."""
+
+    workers: int
+    """How many buckets it takes to keep all of them busy."""
+    is_on_this_machine = False
+    is_in_this_process = False
+    waits = True
+    """Whether the launcher stays until the job ends."""
+
+    def __init__(self, flags: Sequence[str], hardware: Hardware) -> None:
+        self.options, self.hardware = PipelineOptions(list(flags)), hardware
+        self.project: str | None = self.options.view_as(GoogleCloudOptions).project
+        if self.options.view_as(StandardOptions).streaming:
+            raise DienError("This is a batch job. Drop --streaming.")
+        # Workers need nothing from the launcher's script, and may lack what it imports.
+        setup = self.options.view_as(SetupOptions)
+        setup.save_main_session = bool(setup.save_main_session)
+
+    @staticmethod
+    def from_flags(
+        flags: Sequence[str], own_flags: Sequence[str], hardware: Hardware, gpu: str | None
+    ) -> "Runner":
+        """The one that Beam's flags ask for. `own_flags` are the job's, to suggest for a typo."""
+        from dien_batch.pipeline.runners._flags import choose_runner
+
+        return choose_runner(flags, own_flags, hardware, gpu)
+
+    def require_reachable(self, place: Location) -> None:
+        """Refuse, by its name alone, a place that the workers will not reach."""
+
+    def require_shared(self, places: Sequence[Location]) -> None:
+        """Where workers are already running, ask whether they see these."""
+
+    def fit_workers(self, bundle_bytes: int) -> None:
+        """Where the job chooses its machines, choose such as hold the model."""
+
+    def partitions(self, buckets: int) -> int:
+        """How many elements to start from. Most runners divide the work themselves."""
+        return 1
+
+    def spills(self, is_large: bool) -> bool:
+        """Whether to shuffle references to files, for a runner that shuffles in memory."""
+        return False
+
+    @contextmanager
+    def pipeline(self) -> Iterator[beam.Pipeline]:
+        try:
+            pipeline = beam.Pipeline(options=self.options)
+        except (ImportError, ValueError) as error:
+            hint = " Is the `gcp` extra installed?" if isinstance(error, ImportError) else ""
+            raise DienError(f"Beam refused its options: {error}{hint}") from error
+        yield pipeline
+
+    def run(self, pipeline: beam.Pipeline) -> None:
+        try:
+            self._run(pipeline)
+        except Exception as error:
+            kind = "OSError" if isinstance(error, OSError) else type(error).__name__
+            if message := _WORKER_ERROR.search(f"{kind}: {error}"):
+                raise DienError(message[1]) from error
+            raise
+
+    def _run(self, pipeline: beam.Pipeline) -> None:
+        result = pipeline.run()
+        if self.waits:
+            result.wait_until_finish()
+
+
+@contextmanager
+def silenced(name: str) -> Iterator[None]:
+    """For a library that logs each error that it also raises."""
+    logger = logging.getLogger(name)
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,77 @@
+"""Checking Beam's flags, and choosing the runner that they name."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from importlib.util import find_spec
+
+from apache_beam.options.pipeline_options import PipelineOptions
+
+from dien_batch._errors import DienError, did_you_mean
+from dien_batch.pipeline.runners._base import Runner
+from dien_batch.pipeline.runners._dataflow import DataflowRunner
+from dien_batch.pipeline.runners._local import LocalRunner
+from dien_batch.pipeline.runners._remote import RemoteRunner
+from dien_batch.scoring import Hardware
+
+_LOCAL = "direct", "switchingdirect", "fnapi"
+
+
+def choose_runner(
+    flags: Sequence[str], own_flags: Sequence[str], hardware: Hardware, gpu: str | None
+) -> Runner:
+    name = _runner_name(flags)
+    kind: type[Runner] = LocalRunner if name in _LOCAL else RemoteRunner
+    if name == "dask":
+        if not (find_spec("dask") and find_spec("distributed")):
+            raise DienError('DaskRunner needs Dask. Run: pip install "dien-batch[dask]"')
+        # Beam knows the --dask_ flags only after this import.
+        from dien_batch.pipeline.runners._dask import DaskRunner
+
+        kind = DaskRunner
+    elif any(flag.startswith("--dask_") for flag in flags):
+        raise DienError("The --dask_ options need --runner=DaskRunner.")
+    if aws := [flag.partition("=")[0] for flag in flags if flag.startswith(("--s3_", "--aws_"))]:
+        raise DienError(
+            f"The job does not use {', '.join(aws)}. Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, "
+            "AWS_DEFAULT_REGION or AWS_ENDPOINT_URL instead, on every machine."
+        )
+    _refuse_unknown(flags, own_flags)
+    if name == "dataflow":
+        return DataflowRunner(flags, hardware, gpu)
+    if gpu is not None:
+        raise DienError(
+            "--gpu asks Dataflow for GPU workers, so it needs --runner=DataflowRunner. "
+            "For this machine's GPU, use --device cuda."
+        )
+    return kind(flags, hardware)
+
+
+def _runner_name(flags: Sequence[str]) -> str:
+    """Read before the other flags, since a runner may bring its own."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--runner", nargs="?")
+    runner = parser.parse_known_args(flags)[0].runner or "direct"
+    return runner.rpartition(".")[2].lower().removesuffix("runner")
+
+
+def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str]) -> None:
+    """Beam only warns about a flag it does not know, so a typo would change the result."""
+    # Beam shows its parser only to this hook, which is meant for adding arguments to it.
+    parsers: list[argparse.ArgumentParser] = []
+    PipelineOptions([]).get_all_options(add_extra_args_fn=parsers.append)
+    parser = parsers[0]
+    parser.exit_on_error = False
+    try:
+        _, unknown = parser.parse_known_args(flags)
+    except argparse.ArgumentError as error:
+        raise DienError(f"Beam refused its options: {error}") from error
+    if unknown and not unknown[0].startswith("-"):
+        raise DienError(
+            f"Unexpected argument {unknown[0]!r}. If it came from a glob, quote the glob."
+        )
+    if unknown:
+        name = unknown[0].partition("=")[0]
+        # A flag of Dask's is not named as its option is, so take the names from the usage line.
+        hint = did_you_mean(name, [*own_flags, *re.findall(r"--[\w-]+", parser.format_usage())])
+        raise DienError(f"Neither dien-batch nor Beam has an option {name}.{hint}")
