@@ -8,6 +8,7 @@ import threading
 import time
 import urllib.request
 from contextlib import contextmanager
+from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -98,10 +99,15 @@ def upload(local, uri):
 
 
 def uploaded_job(job, root):
-    tables = {
-        name: upload(job[name], f"{root}/{name}") for name in ("model", "candidates", "histories")
-    }
+    store = root.partition(BUCKET)[0] + BUCKET
+    tables = {name: _shared(job[name], store) for name in ("model", "candidates", "histories")}
     return {**job, **tables, "output": f"{root}/out"}
+
+
+@cache
+def _shared(local, store):
+    """One copy for all tests, since each object slows the emulator down."""
+    return upload(local, f"{store}/inputs{local}")
 
 
 def read_remote(uri):

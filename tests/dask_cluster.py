@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 from distributed import Client, Reschedule, Status, get_worker
 
-from dien_batch.pipeline import _buckets, _stages
+from dien_batch.pipeline import _buckets, _graph, _stages
 from dien_batch.tables import Split
 
 PATIENCE = 120  # only a failing test waits this long
@@ -94,7 +94,7 @@ def watch(log):
 
     before(Split, "read", lambda split, _: note("read", split.file.name))
     before(_buckets, "open_engine", lambda *_: note("model"))
-    before(_stages, "score_bucket", note_bucket)
+    before(_graph, "score_bucket", note_bucket)
 
 
 def before(owner, name, action):
@@ -117,7 +117,7 @@ def leave_a_bucket_to_the_other(log):
             worker.loop.add_callback(setattr, worker, "status", Status.paused)
             raise Reschedule
 
-    before(_stages, "score_bucket", hand_back)
+    before(_graph, "score_bucket", hand_back)
 
 
 def is_first(mark):
@@ -130,7 +130,7 @@ def is_first(mark):
 
 def die_once_after(step, mark):
     """Of all workers, the first to finish this step of the output is killed."""
-    real = getattr(_stages.Output, step)
+    real = getattr(_stages.Staging, step)
 
     def fatal(*arguments):
         result = real(*arguments)
@@ -138,7 +138,7 @@ def die_once_after(step, mark):
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
-    patch.setattr(_stages.Output, step, fatal)
+    patch.setattr(_stages.Staging, step, fatal)
 
 
 def stall_after_one_bucket(mark, release):
@@ -147,7 +147,7 @@ def stall_after_one_bucket(mark, release):
             wait_for(release.exists)
             raise RuntimeError("nobody waits for this bucket any more")
 
-    before(_stages.Output, "confirm", stall)
+    before(_stages.Staging, "confirm", stall)
 
 
 def limit_events(limit):

@@ -12,11 +12,16 @@ SET_FLAGS, UP = 0x8914, 1  # SIOCSIFFLAGS and IFF_UP
 
 
 def isolated(command):
-    """The command in a network namespace of its own; as it is, where that is not permitted."""
+    """The command in a network namespace of its own. Skips the test where none is to be had."""
+    import pytest  # here, since the namespace's process needs none of it
+
+    if not shutil.which("unshare"):
+        pytest.skip("it needs Linux's `unshare` to shut out all but loopback")
     prefix = ["unshare", "-rn", sys.executable, __file__]
-    if shutil.which("unshare") and not subprocess.run([*prefix, "true"]).returncode:
-        return [*prefix, *command]
-    return command
+    trial = subprocess.run([*prefix, "true"], capture_output=True, text=True)
+    if trial.returncode:
+        pytest.skip(f"it cannot shut out all but loopback: {trial.stderr.strip()}")
+    return [*prefix, *command]
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ SCRIPT = """
 import os, sys
 import psutil
 from apache_beam.runners.dask.dask_runner import DaskRunnerResult
-import dien_batch.pipeline._dask
+import dien_batch.pipeline.runners._dask
 
 def processes():
     return [psutil.Process(), *psutil.Process().children(recursive=True)]
@@ -38,10 +38,11 @@ def wait_until_finish(result, real=DaskRunnerResult.wait_until_finish):
 
 workers, environment = [], dict(os.environ)
 DaskRunnerResult.wait_until_finish = wait_until_finish
-dien_batch.pipeline._dask.cpu_cores = lambda: 2
+dien_batch.pipeline.runners._dask.cpu_cores = lambda: 2
 model, candidates, histories, output = sys.argv[1:]
 dien_batch.score(
-    model, output, candidates=candidates, histories=histories, beam_options=["--runner=DaskRunner"]
+    model, output, candidates=candidates, histories=histories, buckets=4,
+    beam_options=["--runner=DaskRunner", "--dask_npartitions=2"],
 )
 print(len(workers), any(map(psutil.pid_exists, workers)), listening(), os.environ == environment)
 """
@@ -78,7 +79,7 @@ def cluster(shared_cluster, log):
 
 @pytest.fixture
 def job(job):
-    return job | {"buckets": 12}
+    return job | {"buckets": 6}
 
 
 @pytest.fixture
@@ -211,7 +212,7 @@ def test_after_the_launcher_is_killed_the_same_command_finishes(job, cluster, da
     assert_as_on_the_local_runner(job)
 
 
-@pytest.mark.parametrize("step", ["stage", "clear_work"])
+@pytest.mark.parametrize("step", ["stage", "clear"])
 def test_a_killed_worker_changes_nothing(step, job, cluster, dask, tmp_path):
     cluster.client.run(workers.die_once_after, step, tmp_path / "mark")
     cli("score", *dask, **job)
@@ -221,6 +222,7 @@ def test_a_killed_worker_changes_nothing(step, job, cluster, dask, tmp_path):
 
 def test_the_default_cluster_is_on_loopback_and_leaves_nothing(job, clean, tmp_path):
     (tmp_path / "nightly.py").write_text(SCRIPT)
+    (tmp_path / "torch.py").write_text("raise SystemExit('a worker imported torch')")
     places = [job[name] for name in ("model", "candidates", "histories", "output")]
     result = subprocess.run(
         [sys.executable, tmp_path / "nightly.py", *places], capture_output=True, text=True

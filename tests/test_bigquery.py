@@ -6,10 +6,10 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pytest
 
-from dien_batch.pipeline import _output
+from dien_batch.pipeline.sinks import BigQueryTable
 
 from cloud import json_api, names, read_remote, upload
-from helpers import cli, refusal, replace, write
+from helpers import ROOT, cli, refusal, replace, write
 
 TABLE = "my-project:recs.scores"
 
@@ -44,12 +44,14 @@ def bigquery(monkeypatch):
         yield state
 
 
-@pytest.mark.parametrize(("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE")])
-def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, many_buckets, overwrite, mode):
-    cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite)
+@pytest.mark.parametrize(("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE_DATA")])
+def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode):
+    cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite, buckets=2)
     [job] = bigquery.jobs.values()
     load = job["configuration"]["load"]
     [pattern] = load.pop("sourceUris")
+    may_change = ["ALLOW_FIELD_ADDITION", "ALLOW_FIELD_RELAXATION"]
+    assert load.pop("schemaUpdateOptions", None) == (overwrite and may_change)
     assert load == {
         "sourceFormat": "PARQUET",
         "writeDisposition": mode,
@@ -64,11 +66,12 @@ def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, many_buckets, o
 
 
 def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
-    def die(*_):
+    def die(*arguments, load=BigQueryTable.before_commit):
+        load(*arguments)
         raise OSError("the worker died")
 
     with monkeypatch.context() as patch:
-        patch.setattr(_output.Output, "finish", die)
+        patch.setattr(BigQueryTable, "before_commit", die)
         refusal("score", **gcs_job, bigquery_table=TABLE)
     cli("score", **gcs_job, bigquery_table=TABLE)
     assert len(bigquery.jobs) == 1
@@ -83,6 +86,13 @@ def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery):
     bigquery.fail = False
     assert "reused parts" in cli("score", **gcs_job, bigquery_table=TABLE).output
     assert ["errorResult" in job["status"] for job in bigquery.jobs.values()] == [True, False]
+
+
+def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery):
+    upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
+    before, bigquery.fail = names(gcs_job["output"]), True
+    assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
+    assert [name for name in names(gcs_job["output"]) if "_unfinished/" not in name] == before
 
 
 def test_faults_are_found_before_any_work(job, gcs_job, bigquery):
@@ -101,7 +111,7 @@ def with_times(gcs_job, shop, tmp_path, nanoseconds):
     nested = pa.array([[{"at": nanoseconds}]] * rows, pa.list_(pa.struct({"at": times.type})))
     table = replace(shop["candidates"], sent=times, visits=nested)
     file = write(tmp_path, timed=table)["timed"]
-    return {**gcs_job, "candidates": upload(file, f"{gcs_job['candidates']}-timed")}
+    return {**gcs_job, "candidates": upload(file, f"{gcs_job['output']}-timed")}
 
 
 @pytest.mark.parametrize("top_users", [None, 2])

@@ -4,17 +4,20 @@ import json
 import pickle
 import socket
 from functools import partial
+from itertools import count
 
 import pyarrow as pa
 import pytest
+from without_beam import skip_beam
 
 import dien_batch
 from dien_batch import _storage
 from dien_batch._storage import Location
-from dien_batch.pipeline import _job, _output
+from dien_batch.pipeline import _job
+from dien_batch.pipeline.sinks import ParquetFolder, Staging
 
 from cloud import BUCKET, json_api, names, read_remote, upload, uploaded_job
-from helpers import assert_same_scores, cli, refusal, replace, write
+from helpers import ROOT, assert_same_scores, cli, refusal, replace, write
 
 
 @pytest.fixture(params=["gs", "s3"])
@@ -24,14 +27,14 @@ def root(request, object_stores, tmp_path):
 
 @pytest.fixture
 def remote(job, root):
-    return uploaded_job(job, root)
+    return uploaded_job(job, root) | {"buckets": 3}
 
 
 def remote_summary(remote):
     return json.loads((Location.parse(remote["output"]) / "_summary.json").read_bytes())
 
 
-def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, many_buckets, tmp_path):
+def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_path):
     bad = replace(shop["candidates"][:1], item_id=pa.nulls(1, pa.int64()))
     dirty = write(tmp_path, dirty=pa.concat_tables([shop["candidates"], bad]))["dirty"]
     cli("score", **{**remote, "candidates": upload(dirty, f"{root}/dirty")})
@@ -50,20 +53,22 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, many_bu
     assert len(read_remote(remote["output"])) == len(clean["user_id"].unique())
 
 
-@pytest.mark.parametrize("step", ["confirm", "_publish_part", "finish"])
-def test_a_rerun_finishes_a_failed_job(remote, clean, many_buckets, monkeypatch, step):
-    real, calls = getattr(_output.Output, step), []
+@pytest.mark.parametrize(
+    ("owner", "step"), [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "before_commit")]
+)
+def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
+    real, calls = getattr(owner, step), count(1)
+    skip_beam(monkeypatch)
 
     def fail_in_the_middle(*arguments):
-        calls.append(1)
-        if len(calls) > 2 or step == "finish":
+        if next(calls) > 2 or step == "before_commit":
             raise OSError("the connection was lost")
         real(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(_output.Output, step, fail_in_the_middle)
+        patch.setattr(owner, step, fail_in_the_middle)
         assert "connection was lost" in refusal("score", **remote)
-    assert "_SUCCESS" not in names(remote["output"])
+    assert all(name.startswith("_unfinished/") for name in names(remote["output"]))
 
     monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
     cli("score", **remote)
@@ -72,7 +77,28 @@ def test_a_rerun_finishes_a_failed_job(remote, clean, many_buckets, monkeypatch,
     assert not any("_unfinished" in name for name in names(remote["output"]))
 
 
-def test_partitions_globs_and_odd_names(remote, root, shop, clean, tmp_path):
+def test_a_job_that_stops_among_the_parts_loses_no_earlier_one(remote, monkeypatch):
+    folder = upload(ROOT / "tests/formats/2/scored", remote["output"])
+    before, rows = names(folder), len(read_remote(folder))
+    skip_beam(monkeypatch)
+
+    def die(*_):
+        patch.setattr(ParquetFolder, "repair", lambda *_: None)
+        raise OSError("the machine is gone")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(ParquetFolder, "before_commit", die)
+        refusal("score", **remote, overwrite=True)
+    assert set(before) - set(names(folder)) == {"_SUCCESS"}
+    with pytest.raises(pa.ArrowInvalid, match="unfinished"):
+        read_remote(folder)
+    assert "no history" in refusal("score", **remote, overwrite=True, top_k=9, max_cold_users=0)
+    assert [name for name in names(folder) if "_unfinished/" not in name] == before
+    assert len(read_remote(folder)) == rows
+
+
+def test_partitions_globs_and_odd_names(remote, root, shop, clean, tmp_path, monkeypatch):
+    skip_beam(monkeypatch)
     events = shop["events"]
     write(tmp_path / "e" / "day=1", **{"a b#1%20": events[:100]})
     write(tmp_path / "e" / "day=2", rest=events[100:])
@@ -86,7 +112,7 @@ def test_faults_are_named_and_other_files_are_spared(remote, root):
     assert f"{root}/nothing does not exist" in refusal(
         "score", **{**remote, "histories": f"{root}/nothing"}
     )
-    assert "overlaps" in refusal("score", **{**remote, "output": root})
+    assert "overlaps" in refusal("score", **{**remote, "output": remote["histories"].rpartition("/")[0]})
     Location.parse(f"{remote['output']}/notes.txt").write_bytes(b"mine")
     assert "notes.txt" in refusal("score", **remote, overwrite=True)
     assert names(remote["output"]) == ["notes.txt"]
@@ -158,7 +184,8 @@ def test_rights_to_the_objects_are_enough(monkeypatch):
 
 
 def test_training_and_export_work_there_too(root, paths, shop, quick_training):
-    dien_batch.train(upload(paths["events"], f"{root}/events"), f"{root}/run", epochs=1)
+    events, small = upload(paths["events"], f"{root}/events"), {"model": {"head_sizes": [4]}}
+    dien_batch.train(events, f"{root}/run", preset="paper", config=small, epochs=1)
     dien_batch.export(f"{root}/run", f"{root}/bundle")
     scores = dien_batch.Scorer(f"{root}/bundle").score(shop["candidates"], shop["events"])
     assert len(scores.scored) == len(shop["candidates"])

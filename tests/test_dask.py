@@ -7,9 +7,9 @@ import sys
 import pytest
 from loopback import isolated
 
-from dien_batch.pipeline import _runner
+from dien_batch.pipeline.runners import _flags
 
-from helpers import ROOT, cli, refusal
+from helpers import ROOT, refusal
 
 
 def test_on_clusters_where_only_loopback_exists(bundle, tmp_path):
@@ -25,7 +25,7 @@ def test_on_clusters_where_only_loopback_exists(bundle, tmp_path):
 
 
 def test_without_dask_the_extra_is_named(job, monkeypatch):
-    monkeypatch.setattr(_runner, "find_spec", lambda _: None)
+    monkeypatch.setattr(_flags, "find_spec", lambda _: None)
     assert "dien-batch[dask]" in refusal("score", "--runner=DaskRunner", **job)
 
 
@@ -47,8 +47,14 @@ def test_a_wrong_flag_is_refused_before_any_work(words, cause, job):
     assert not job["output"].exists()
 
 
-def test_beams_s3_flags_are_said_to_be_unused(job):
-    printed = cli("score", "--s3_secret_access_key=hush", **job).output
-    assert "--s3_secret_access_key will not be used" in printed
-    assert "AWS_SECRET_ACCESS_KEY" in printed
-    assert "hush" not in printed
+def test_beams_s3_flags_are_refused(job):
+    message = refusal("score", "--s3_secret_access_key=hush", **job)
+    assert "does not use --s3_secret_access_key" in message
+    assert "AWS_SECRET_ACCESS_KEY" in message
+    assert "hush" not in message
+
+
+def test_without_isolation_the_clusters_are_skipped(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(pytest.skip.Exception, match="unshare"):
+        isolated(["true"])

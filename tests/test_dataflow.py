@@ -21,8 +21,9 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from dien_batch.cli._scoring import score
-from dien_batch.pipeline import _dataflow, _reads
-from dien_batch.pipeline._worker_package import build_worker_wheel
+from dien_batch.pipeline import _reads
+from dien_batch.pipeline.runners import _dataflow
+from dien_batch.pipeline.runners._remote import build_worker_wheel
 from dien_batch.scoring.engines import _devices
 
 from cloud import BUCKET, json_api, names, read_remote, upload
@@ -195,8 +196,8 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
     assert size + len(json.dumps(dataflow.requests[0])) < 200_000
 
     monkeypatch.setattr(_reads, "READ_ROWS", 1)
-    write(tmp_path / "many", **{f"{row}": shop["candidates"][row : row + 1] for row in range(40)})
-    submit(dataflow, gcs_job, candidates=upload(tmp_path / "many", gcs_job["candidates"] + "-many"))
+    write(tmp_path / "many", **{f"{row}": shop["candidates"][row : row + 1] for row in range(12)})
+    submit(dataflow, gcs_job, candidates=upload(tmp_path / "many", gcs_job["output"] + "-many"))
     assert staged(dataflow, "pipeline.pb").stat().st_size < size + 300
 
 

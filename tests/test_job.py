@@ -6,7 +6,6 @@ import subprocess
 import sys
 
 import duckdb
-import grpc
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -277,6 +276,12 @@ def test_a_fault_is_one_message_before_any_work(fault, cause, job, tmp_path):
     assert not job["output"].exists()
 
 
+@pytest.mark.parametrize("mode", ["multi_threading", "multi_processing"])
+def test_modes_that_open_ports_are_refused(mode, job):
+    assert "without authentication" in refusal("score", "--direct_running_mode", mode, **job)
+    assert not job["output"].exists()
+
+
 def test_a_file_that_is_damaged_inside_fails_the_job_by_name(job, shop, tmp_path):
     files = write(tmp_path / "c", a=shop["candidates"], b=shop["candidates"])
     data = files["b"].read_bytes()
@@ -299,30 +304,6 @@ runpy.run_path(sys.argv[0], run_name="__main__")
     command = [sys.executable, "-c", guarded, LAUNCHER[1], "--runner=DirectRunner", *flags(**job)]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert_same_scores(job["output"], clean)
-
-
-def test_two_worker_processes(job, clean, many_buckets, tmp_path, monkeypatch):
-    (tmp_path / "torch.py").write_text("raise SystemExit('a worker imported torch')")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
-    addresses, make_server = [], grpc.server
-
-    def loopback_server(*args, **kwargs):
-        """In this mode Beam would listen on all interfaces."""
-        server = make_server(*args, **kwargs)
-        listen = server.add_insecure_port
-
-        def listen_on_loopback(address):
-            addresses.append(address)
-            return listen(f"127.0.0.1:{address.rpartition(':')[2]}")
-
-        server.add_insecure_port = listen_on_loopback
-        return server
-
-    monkeypatch.setattr(grpc, "server", loopback_server)
-    cli("score", "--direct_running_mode=multi_processing", "--direct_num_workers=2", **job)
-    assert addresses, "Beam no longer opens its ports through grpc.server"
     assert_same_scores(job["output"], clean)
 
 

@@ -1,12 +1,18 @@
 """Each command, killed at each of its writes in turn, and overtaken at each by a later job."""
 
+import errno
+import os
 import shutil
 from contextlib import suppress
 from itertools import count
+from pathlib import Path
 
+import duckdb
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from without_beam import skip_beam
 
 import dien_batch
 from dien_batch import DienError
@@ -18,7 +24,7 @@ from dien_batch.scoring import Bundle
 
 from helpers import assert_same_scores, refusal, summary, visible
 
-WRITES = "move_to", "delete", "delete_folder"
+WRITES = {Location: ["move_to", "copy_to", "delete", "delete_folder"], Path: ["rename"]}
 with_and_without_overwrite = pytest.mark.parametrize("overwrite", [False, True])
 
 
@@ -38,8 +44,9 @@ def before_write(patch, number, action):
 
         return write
 
-    for name in WRITES:
-        patch.setattr(Location, name, watched(getattr(Location, name)))
+    for owner, names in WRITES.items():
+        for name in names:
+            patch.setattr(owner, name, watched(getattr(owner, name)))
 
 
 def kill(_):
@@ -57,9 +64,8 @@ def each_kill(command, folder, earlier):
             before_write(patch, number, kill)
             try:
                 command()
-            except (KilledError, RuntimeError) as error:  # Beam raises the second for the first
-                if "KilledError" not in repr(error):
-                    raise
+            except KilledError:
+                pass
             else:
                 assert number > 8
                 return
@@ -120,40 +126,65 @@ def test_train(overwrite, plain_model, shop, tmp_path, quick_training, caplog):
         assert not any(name.startswith((".", "checkpoint")) for name in visible(folder))
 
 
-@pytest.fixture
-def small_job(job, monkeypatch):
+@pytest.fixture(params=["swapped", "in place"])
+def small_job(request, job, monkeypatch, tmp_path):
+    def link(*_):
+        raise OSError(errno.EXDEV, "as across a mount point")
+
+    if request.param == "in place":
+        monkeypatch.setattr(os, "link", link)
     monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
-    return {**job, "buckets": 2, "beam_options": ["--direct_num_workers=1"]}
+    skip_beam(monkeypatch)
+    return {**job, "buckets": 2, "output": tmp_path / "disk" / "out"}
+
+
+def rows_seen_by_readers(folder):
+    """None where a reader fails."""
+    for read in (pq.read_table, lambda path: duckdb.read_parquet(str(path)).fetchall()):
+        try:
+            yield len(read(folder))
+        except (OSError, pa.ArrowException, duckdb.Error):
+            yield None
 
 
 @with_and_without_overwrite
-def test_score(overwrite, small_job, clean, tmp_path):
+def test_score(overwrite, small_job, clean, tmp_path, request):
     folder, earlier = small_job["output"], tmp_path / "earlier"
-    dien_batch.score(**small_job | {"output": earlier}, top_k=1)
+    old = dien_batch.score(**small_job | {"output": earlier}, top_k=1)["counts"]["rows_written"]
 
     def command():
         dien_batch.score(**small_job, overwrite=overwrite)
 
     for _ in each_kill(command, folder, overwrite and earlier):
-        if (folder / "_SUCCESS").exists() and visible(folder) != visible(earlier):
+        assert set(rows_seen_by_readers(folder)) <= {old if overwrite else 0, len(clean), None}
+        if (folder / "_SUCCESS").exists() and summary(folder) != summary(earlier):
             assert_same_scores(folder, clean)
-        if overwrite and not (folder / "_SUCCESS").exists():
+        if overwrite and folder.exists() and not (folder / "_SUCCESS").exists():
+            assert "in place" in request.node.name
             assert "has not finished" in refusal("evaluate", folder)
+        if overwrite:
+            copy = shutil.copytree(folder.parent, tmp_path / "copy") / folder.name
+            with pytest.raises(DienError, match="no history"):
+                dien_batch.score(
+                    **small_job | {"output": copy}, top_k=2, overwrite=True, max_cold_users=0
+                )
+            assert (copy / "_SUCCESS").exists()
+            assert set(rows_seen_by_readers(copy)) == {summary(copy)["counts"]["rows_written"]}
+            shutil.rmtree(copy.parent)
         command()
         assert_same_scores(folder, clean)
         assert not (folder / "_unfinished").exists()
+        assert list(folder.parent.iterdir()) == [folder]
 
 
 @pytest.mark.parametrize("later", [{}, {"top_k": 2}], ids=["the same job", "another"])
 def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(later, small_job):
     job, folder = small_job | {"overwrite": True}, small_job["output"]
     dien_batch.score(**job, top_k=1)
-    for number in count(2):  # before its first write, a job has not begun
+    for number in count(3):  # a job begins by trying the folder and claiming it
         result = {}
 
         def overtake(is_now, result=result):
-            if is_now and not (folder / "_unfinished" / "job.json").exists():
-                return
             if is_now and not _is_finished(folder):
                 patch.undo()
                 result.update(summary=dien_batch.score(**job, **later), files=visible(folder))
@@ -172,27 +203,34 @@ def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(later, small_job)
         assert visible(folder) == result["files"]
         assert len(pq.read_table(folder)) == result["summary"]["counts"]["rows_written"]
         assert not (folder / "_unfinished").exists()
+        assert list(folder.parent.iterdir()) == [folder]
 
 
 def _is_finished(folder):
     """Whether the running job has published, and is only clearing up."""
-    claim = (folder / "_unfinished" / "job.json").read_text()
-    return (folder / "_SUCCESS").exists() and summary(folder)["attempt"] in claim
+    claim = folder / "_unfinished" / "job.json"
+    return (folder / "_SUCCESS").exists() and summary(folder)["attempt"] in claim.read_text()
 
 
 def test_a_twin_of_the_publishing_step_changes_nothing(small_job, clean, monkeypatch):
     real, folder = _stages.Publish.process, small_job["output"]
-    for number in range(1, 14):
+    for number in count(1):
+        twins = []
 
-        def with_a_twin(step, receipts, number=number):
+        def with_a_twin(step, receipts, number=number, twins=twins):
             with pytest.MonkeyPatch.context() as patch:
-                before_write(patch, number, lambda _: (patch.undo(), real(step, receipts)))
+                before_write(
+                    patch, number, lambda _: (patch.undo(), twins.append(real(step, receipts)))
+                )
                 real(step, receipts)
 
         monkeypatch.setattr(_stages.Publish, "process", with_a_twin)
         dien_batch.score(**small_job, overwrite=True)
         assert_same_scores(folder, clean)
         assert (folder / "_SUCCESS").exists()
+        if not twins:
+            assert number > 12
+            return
 
 
 def test_a_full_disk_is_named_and_spares_the_earlier_bundle(plain_model, tmp_path, monkeypatch):
@@ -202,6 +240,9 @@ def test_a_full_disk_is_named_and_spares_the_earlier_bundle(plain_model, tmp_pat
     def move_to(*_):
         raise OSError(28, "No space left on device")
 
+    stored = Bundle.load(Location.parse(folder))
+    monkeypatch.setattr(_export, "export_graph", lambda *_: stored.graph)
+    monkeypatch.setattr(_export, "measure_parity", lambda *_: stored.manifest.parity)
     monkeypatch.setattr(Location, "move_to", move_to)
     message = refusal("export", plain_model / "run", output=folder, overwrite=True)
     assert f"Cannot write {folder}" in message

@@ -1,20 +1,24 @@
 """The output is never half done: overwriting, failures, kills and repeats."""
 
 import os
+import shutil
 import signal
-import subprocess
-import sys
+import stat
+import threading
 from itertools import count
 
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+from killer import score_until
 
+import dien_batch
 from dien_batch import Options
-from dien_batch.pipeline import _stages
+from dien_batch.pipeline import _graph, _stages
+from dien_batch.pipeline._writers import Writers
 
 from helpers import (
-    LAUNCHER,
+    ROOT,
     assert_same_scores,
     cli,
     flags,
@@ -27,26 +31,6 @@ from helpers import (
 
 pytestmark = pytest.mark.usefixtures("many_buckets")
 ONE_WORKER = "--direct_num_workers=1"
-
-KILLER = """
-import os, signal, sys
-from dien_batch._storage import Location
-from dien_batch.cli._main import main
-from dien_batch.pipeline import _job, _plan
-
-_plan._BUCKET_ROWS, _job._SPILL_BYTES = (200, 200), 0
-fatal, move = sys.argv.pop(1), Location.move_to
-
-def move_to(self, target):
-    if fatal.startswith("before") and fatal.split()[1] in target.path:
-        os.kill(os.getpid(), signal.SIGKILL)
-    move(self, target)
-    if fatal.startswith("after") and fatal.split()[1] in target.path:
-        os.kill(os.getpid(), signal.SIGKILL)
-
-Location.move_to = move_to
-main()
-"""
 
 
 def assert_finished(folder, expected):
@@ -108,43 +92,87 @@ def test_the_output_may_not_overlap_an_input(job, shop, tmp_path):
     )
 
 
+def test_the_output_may_not_be_a_link_to_an_input(job, shop, tmp_path):
+    files = write(tmp_path / "data", pairs=shop["candidates"])
+    (tmp_path / "latest").symlink_to("data")
+    job |= {"candidates": files["pairs"], "output": tmp_path / "latest", "overwrite": True}
+    assert "overlaps" in refusal("score", **job)
+    job["output"] /= "pairs.parquet"
+    assert "one of the inputs" in refusal("predict", job.pop("model"), **job)
+
+
+def test_a_swap_keeps_the_link_the_mode_and_the_owner(job, clean, tmp_path):
+    real = shutil.copytree(ROOT / "tests/formats/1/scored", tmp_path / "disk" / "real [1]")
+    job["output"].symlink_to(real)
+    owner = (12, 34) if os.geteuid() == 0 else (os.geteuid(), os.getegid())
+    os.chown(real, *owner)
+    real.chmod(0o2750)
+    before = real.stat()
+    assert "--overwrite" in refusal("score", **job)
+    cli("score", **job, overwrite=True)
+    assert job["output"].is_symlink()
+    assert_finished(real, clean)
+    after = real.stat()
+    assert after.st_ino != before.st_ino
+    assert (stat.S_IMODE(after.st_mode), after.st_uid, after.st_gid) == (0o2750, *owner)
+    assert list(real.parent.iterdir()) == [real]
+
+
+def test_the_working_directory_stays_what_it_is(job, clean, monkeypatch):
+    job["output"].mkdir()
+    monkeypatch.chdir(job["output"])
+    cli("score", **job | {"output": "."})
+    assert "_SUCCESS" in os.listdir()
+    assert_finished(job["output"], clean)
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_any_work(job):
+    job["output"].touch()
+    assert "is a file" in refusal("score", **job)
+    assert "Cannot write to" in refusal("score", **job | {"output": job["output"] / "below"})
+
+
+def test_the_checks_get_the_summary_that_would_be_replaced(job, monkeypatch):
+    given = []
+    monkeypatch.setattr(_stages, "check_counts", lambda *arguments: given.append(arguments[4]))
+    first = dien_batch.score(**job)
+    dien_batch.score(**job, overwrite=True)
+    assert given == [None, first]
+
+
 @pytest.mark.parametrize(
-    ("moment", "earlier", "reused"),
+    ("moment", "overwrite", "reused"),
     [
-        ("after shuffle/", "kept", "none"),
-        ("before 00003-", "kept", "some"),
+        ("after shuffle/", True, "none"),
+        ("before 00003-", True, "some"),
         ("before 00004-", None, "some"),
-        ("after part-00002", "gone", "all"),
-        ("after out/_summary.json", None, "all"),
-        ("before out/_SUCCESS", "gone", "all"),
-        ("after out/_SUCCESS", None, "all"),
+        ("after part-00002", True, "all"),
+        ("after new/_summary.json", None, "all"),
+        ("before new/_SUCCESS", True, "all"),
+        ("after new/_SUCCESS", None, "all"),
     ],
 )
-def test_after_a_kill_the_same_command_finishes(moment, earlier, reused, job, clean):
-    out = job["output"]
-    if earlier:
-        cli("score", **job, top_k=1)
-        old, job["overwrite"] = visible(out), True
-    killed = subprocess.run(
-        [sys.executable, "-c", KILLER, moment, "score", ONE_WORKER, *flags(**job)]
-    )
-    assert killed.returncode == -signal.SIGKILL
-    if earlier == "kept":
-        assert visible(out) == old
-    elif moment != "after out/_SUCCESS":
-        assert not (out / "_SUCCESS").exists()
+def test_after_a_kill_the_same_command_finishes(moment, overwrite, reused, job, clean, tmp_path):
+    out, job["overwrite"] = job["output"], overwrite
+    if overwrite:
+        shutil.copytree(ROOT / "tests/formats/2/scored", out)
+    old, words = visible(out), [ONE_WORKER, *flags(**job)]
+    assert score_until(moment, signal.SIGKILL, words, tmp_path / "errors") == -signal.SIGKILL
+    assert visible(out) == old
+    if not overwrite:
         assert "has not finished" in refusal("evaluate", out)
 
     cli("score", ONE_WORKER, **job)
     assert_finished(out, clean)
     done = summary(out)
     assert {0: "none", done["buckets"]: "all"}.get(done["reused_buckets"], "some") == reused
+    assert not list(tmp_path.glob(".*"))
 
 
 @pytest.mark.parametrize("moment", ["after .best", "before .scored", "after part-"])
-def test_audiences_are_as_safe_against_a_kill(moment, job, scorer, shop):
-    command = [sys.executable, "-c", KILLER, moment, "score", ONE_WORKER]
-    assert subprocess.run([*command, *flags(**job, top_users=3)]).returncode == -signal.SIGKILL
+def test_audiences_are_as_safe_against_a_kill(moment, job, scorer, shop, tmp_path):
+    words = [ONE_WORKER, *flags(**job, top_users=3)]
+    assert score_until(moment, signal.SIGKILL, words, tmp_path / "errors") == -signal.SIGKILL
     assert not (job["output"] / "_SUCCESS").exists()
     cli("score", ONE_WORKER, **job, top_users=3)
     expected = scorer.score(shop["candidates"], shop["events"], options=Options(top_users=3))
@@ -160,7 +188,7 @@ def test_parts_are_reused_after_a_failed_dofn_only_if_nothing_changed(
     plainly = {"compression": "none", "use_dictionary": False}
     pq.write_table(shop["candidates"], file, **plainly)
     before = file.stat()
-    fail_on_call(monkeypatch, _stages, "score_bucket", 3, RuntimeError("once"))
+    fail_on_call(monkeypatch, _graph, "score_bucket", 3, RuntimeError("once"))
     with pytest.raises(RuntimeError, match="once"):
         cli("score", ONE_WORKER, **job)
     assert visible(job["output"]) == {}
@@ -180,19 +208,19 @@ def test_parts_are_reused_after_a_failed_dofn_only_if_nothing_changed(
 @pytest.mark.parametrize("receipts_seen", [True, False])
 def test_repeated_bundles_change_nothing(receipts_seen, job, clean, monkeypatch):
     if not receipts_seen:  # as when two attempts at a bucket run at once
-        monkeypatch.setattr(_stages.Output, "earlier_receipt", lambda *_: None)
+        monkeypatch.setattr(_stages.Staging, "earlier_receipt", lambda *_: None)
     cli("score", "--direct_runner_bundle_repeat=2", **job)
     assert_finished(job["output"], clean)
     assert summary(job["output"])["counts"]["rows_written"] == pq.read_table(job["output"]).num_rows
 
 
 @pytest.mark.parametrize("step", ["ListReads", "Publish"])
-def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step):
+def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step, tmp_path):
     real, later = getattr(_stages, step).process, {}
 
     def wait_in_a_queue(*arguments):
         monkeypatch.undo()
-        subprocess.run([*LAUNCHER, *flags(**job, top_k=1)], check=True, capture_output=True)
+        assert score_until("at no-write", None, flags(**job, top_k=1), tmp_path / "errors") == 0
         later.update(visible(job["output"]))
         return real(*arguments)
 
@@ -202,10 +230,24 @@ def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step
     assert visible(job["output"]) == later
 
 
-def test_ctrl_c_stops_cleanly_and_the_same_command_finishes(job, clean):
-    script = KILLER.replace("SIGKILL", "SIGINT")
-    command = [sys.executable, "-c", script, "before 00002-", "score", *flags(**job)]
-    stopped = subprocess.run(command, capture_output=True, text=True)
-    assert (stopped.returncode, stopped.stderr.split()[0]) == (130, "Stopped.")
-    cli("score", **job)
+@pytest.mark.parametrize("moment", ["before shuffle/", "before 00002-", "before part-00001"])
+def test_ctrl_c_stops_cleanly_and_the_same_command_finishes(moment, job, clean, tmp_path):
+    words, errors = ["--direct_num_workers=2", *flags(**job)], tmp_path / "errors"
+    assert score_until(moment, signal.SIGINT, words, errors) == 130
+    assert errors.read_text().split()[0] == "Stopped."
+    assert len(errors.read_text().strip().splitlines()) == 1
+    assert not list(job["output"].rglob("shuffle"))
+    cli("score", **job, overwrite=(job["output"] / "_SUCCESS").exists() or None)
     assert_finished(job["output"], clean)
+
+
+def test_stopping_waits_for_a_write_and_allows_no_more():
+    writers = Writers()
+    stopper = threading.Thread(target=writers.stop)
+    with writers.writing():
+        stopper.start()
+        stopper.join(0.05)
+        assert stopper.is_alive()
+    stopper.join()
+    with pytest.raises(InterruptedError), writers.writing():
+        pass

@@ -22,7 +22,7 @@ from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Piece, deserialize, spill
 from dien_batch.pipeline.sinks import Part, Receipt, Sink, Staging
 from dien_batch.scoring import Available, Counts, Limits, Summary, check_counts, make_summary
-from dien_batch.tables import FORMAT_VERSION, plain_table, rechunk, with_types
+from dien_batch.tables import plain_table, rechunk, with_types
 
 # Files of each attempt. With a copy of the stock, all workers see the same however long they take.
 READS, AVAILABLE = "reads.json", "available.arrow"
@@ -154,6 +154,8 @@ class Publish(Step[Job]):
         sink, staging = self.graph.sink, self.graph.staging
         receipts = {receipt.bucket: receipt for receipt in element[1] if receipt}
         with self.graph.step(), staging.writers.writing():
+            if not sink.folder.exists():  # this step was stopped just as it swapped the folder
+                sink.repair(staging)
             try:
                 if not sink.has_published(staging):
                     self._publish(list(receipts.values()))
@@ -184,9 +186,8 @@ class Publish(Step[Job]):
                     f"The {role} table had {expected:,} rows when the job started, but {read:,} "
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
-        earlier = job.sink.summary()
-        replaced = earlier if earlier.get("format_version") == FORMAT_VERSION else None
-        check_counts(counts, job.options, job.limits, job.model.manifest.unknown_rates, replaced)
+        in_training = job.model.manifest.unknown_rates
+        check_counts(counts, job.options, job.limits, in_training, job.sink.replaced())
         return counts
 
     def _summary(self, counts: Counts, receipts: list[Receipt]) -> Summary:

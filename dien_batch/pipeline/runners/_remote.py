@@ -3,9 +3,11 @@
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.metadata import version
 from pathlib import Path
 
 import apache_beam as beam
+import onnxruntime
 from apache_beam.options.pipeline_options import (
     GoogleCloudOptions,
     SetupOptions,
@@ -14,8 +16,10 @@ from apache_beam.options.pipeline_options import (
 )
 
 from dien_batch.pipeline.runners._base import Runner
-from dien_batch.pipeline.runners._worker_package import build_worker_wheel
 from dien_batch.scoring import Hardware
+
+_PACKAGE = Path(__file__).parents[2]
+_REQUIREMENTS = "llvmlite", "numpy", "pyarrow", "pydantic", "rich", "scipy", "faiss-cpu"
 
 
 class RemoteRunner(Runner):
@@ -37,3 +41,23 @@ class RemoteRunner(Runner):
             setup.extra_packages = [str(wheel), *(setup.extra_packages or [])]
             with super().pipeline() as pipeline:
                 yield pipeline
+
+
+def build_worker_wheel(folder: Path, with_requirements: bool) -> Path:
+    """The launcher's code. A user's image has the requirements, and its workers may be offline."""
+    from wheel.wheelfile import WheelFile
+
+    metadata = f"Metadata-Version: 2.1\nName: dien-batch\nVersion: {version('dien-batch')}\n"
+    if with_requirements:
+        # Beam's own image has Beam, and the rest must read what this process pickles.
+        pins = {name: version(name) for name in _REQUIREMENTS}
+        pins["onnxruntime"] = onnxruntime.__version__
+        metadata += "".join(f"Requires-Dist: {name}=={pin}\n" for name, pin in pins.items())
+    file = folder / f"dien_batch-{version('dien-batch')}-py3-none-any.whl"
+    with WheelFile(file, "w") as wheel:
+        for source in sorted(_PACKAGE.rglob("*.py")):
+            wheel.writestr(source.relative_to(_PACKAGE.parent).as_posix(), source.read_bytes())
+        wheel.writestr(f"{wheel.dist_info_path}/METADATA", metadata)
+        tags = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        wheel.writestr(f"{wheel.dist_info_path}/WHEEL", tags)
+    return file

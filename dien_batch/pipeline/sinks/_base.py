@@ -10,7 +10,7 @@ from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._staging import Part, Staging
 from dien_batch.scoring import Summary
-from dien_batch.tables import with_types
+from dien_batch.tables import FORMAT_VERSION, with_types
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,11 @@ class Sink(ABC):
     @abstractmethod
     def repair(self, staging: Staging) -> None:
         """Finish or undo a `publish` that was stopped, whichever job it belonged to."""
+
+    def replaced(self) -> Summary | None:
+        """What the checks compare a new result with."""
+        summary = self.summary()
+        return summary if summary.get("format_version") == FORMAT_VERSION else None
 
     def has_published(self, staging: Staging) -> bool:
         return self.summary().get("attempt") == staging.attempt
