@@ -44,7 +44,9 @@ def bigquery(monkeypatch):
         yield state
 
 
-@pytest.mark.parametrize(("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE_DATA")])
+@pytest.mark.parametrize(
+    ("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE_DATA")]
+)
 def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode):
     cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite, buckets=2)
     [job] = bigquery.jobs.values()

@@ -54,7 +54,8 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("owner", "step"), [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "before_commit")]
+    ("owner", "step"),
+    [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "before_commit")],
 )
 def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
     real, calls = getattr(owner, step), count(1)
@@ -112,7 +113,9 @@ def test_faults_are_named_and_other_files_are_spared(remote, root):
     assert f"{root}/nothing does not exist" in refusal(
         "score", **{**remote, "histories": f"{root}/nothing"}
     )
-    assert "overlaps" in refusal("score", **{**remote, "output": remote["histories"].rpartition("/")[0]})
+    assert "overlaps" in refusal(
+        "score", **{**remote, "output": remote["histories"].rpartition("/")[0]}
+    )
     Location.parse(f"{remote['output']}/notes.txt").write_bytes(b"mine")
     assert "notes.txt" in refusal("score", **remote, overwrite=True)
     assert names(remote["output"]) == ["notes.txt"]
