@@ -21,6 +21,7 @@ __all__ = [
     "backtest",
     "evaluate",
     "export",
+    "refresh",
     "score",
     "train",
 ]
@@ -29,7 +30,7 @@ if TYPE_CHECKING:
     from dien_batch.evaluation import backtest, evaluate
     from dien_batch.onnx_export import export
     from dien_batch.pipeline import ScoreCandidates, score
-    from dien_batch.scoring import Options, Scorer, Scores
+    from dien_batch.scoring import Options, Scorer, Scores, refresh
     from dien_batch.training import train
 else:
     # Loaded on first use, so that scoring needs no torch and training no Beam.
@@ -41,6 +42,7 @@ else:
         "backtest": "evaluation",
         "evaluate": "evaluation",
         "export": "onnx_export",
+        "refresh": "scoring",
         "score": "pipeline",
         "train": "training",
     }

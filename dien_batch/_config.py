@@ -1,5 +1,6 @@
 """Settings: column names, the network's shape and how it is trained."""
 
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,10 +13,15 @@ from pydantic import (
     NonNegativeFloat,
     PositiveInt,
     ValidationError,
+    field_validator,
     model_validator,
 )
 
 from dien_batch._errors import DienError, did_you_mean
+
+TEMPERATURE = 0.14
+"""Of a next-item model: its affinity is a cosine divided by this. Retrieval needs it too."""
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
 
 
 class Settings(BaseModel):
@@ -60,11 +66,12 @@ class Columns(Settings):
 
 
 class Features(Settings):
-    """Which columns the model learns from. None means all of a table's other columns."""
+    """Which columns the model learns from. For `item` and `user`, None means all of a table's."""
 
     item: tuple[str, ...] | None = None
     user: tuple[str, ...] | None = None
     context: tuple[str, ...] | None = None
+    """Columns of the samples. None are used unless they are listed, since some are outcomes."""
     event: tuple[str, ...] = ()
     """Columns of the events and histories. None are used unless they are listed."""
     text: tuple[str, ...] = ()
@@ -80,6 +87,7 @@ class Features(Settings):
     number_buckets: int = Field(default=32, ge=2)
 
 
+TaskName = Literal["click", "next_item"]
 Evolution = Literal["augru", "augru_reference", "agru", "aigru", "two_grus", "din", "pooled"]
 
 
@@ -88,13 +96,15 @@ class ModelConfig(Settings):
 
     embedding_size: PositiveInt = 18
     """For each field."""
-    state_size: PositiveInt | None = None
-    """For each item field. If set, it overrides `state_width`."""
     state_width: PositiveInt | None = None
     """In all, however many fields there are. None makes the state as wide as a behavior."""
     max_history: int = Field(default=50, ge=1, le=1000)
     time: bool = False
     """See the gaps between events, and their age at the moment of scoring."""
+    signals: bool = False
+    """Give a click model's head the counted signals, and learn from the log's actions too."""
+    similarity: bool = False
+    """Give a click model's attention and head the cosine of the target and each behavior."""
     evolution: Evolution = "augru"
     attention: Literal["bilinear", "mlp"] = "bilinear"
     attention_sizes: tuple[PositiveInt, ...] = Field(default=(80, 40), min_length=1)
@@ -117,11 +127,12 @@ class ModelConfig(Settings):
     """How often training hides a field or a whole item, so that the unknown entries are learned."""
 
     @property
-    def next_item(self) -> bool:
-        return self.auxiliary == "next_item"
+    def has_signals(self) -> bool:
+        return self.signals or self.auxiliary == "next_item"
 
-    def state_for(self, item_fields: int) -> int | None:
-        return self.state_size * item_fields if self.state_size else self.state_width
+    @property
+    def task(self) -> TaskName:
+        return "next_item" if self.auxiliary == "next_item" else "click"
 
     @model_validator(mode="after")
     def _check_state_bias(self) -> Self:
@@ -144,12 +155,36 @@ class TrainingConfig(Settings):
     auxiliary_weight: float = Field(default=1.0, ge=0)
     """The paper's alpha."""
     averaging: float = Field(default=0.0, ge=0, lt=1)
-    """The share of the earlier epochs in the running average of the weights that is kept."""
+    """How much of the weights' running average each update of it keeps. 0 turns it off."""
     target_weights: dict[str, dict[str, NonNegativeFloat]] = {}
     """For a column of the events, how much a target with each value counts. The others count 1."""
     validation_size: PositiveInt | None = None
     """How many samples to hold out. None picks a number from the log's size."""
+    labels: tuple[str, ...] = ()
+    """Columns of the samples. The first gives `score`. None means the one label column."""
+    scored_every: str | None = None
+    """Such as 1d or 30m; 0 for exact. None is 1d with signals and a clock, or else 0."""
+    ignore_time: bool = False
+    """Every sample sees its user's whole history, which must then be earlier than all samples."""
+    negative_rate: float = Field(default=1.0, gt=0, le=1)
+    """The share of the first label's negatives that the samples have kept."""
     seed: int = Field(default=0, ge=0, lt=2**63)
+
+    @field_validator("scored_every", mode="before")
+    @classmethod
+    def _check_period(cls, value: object) -> str | None:
+        if value is not None and not re.fullmatch(r"0|[0-9]{1,6}[smhdw]", str(value)):
+            raise ValueError(f"{value!r} is no period. Write it as 30m, 6h, 1d or 1w, or 0")
+        return None if value is None else str(value)
+
+    @property
+    def period(self) -> int | None:
+        """`scored_every` in seconds."""
+        if self.scored_every is None:
+            return None
+        if self.scored_every == "0":
+            return 0
+        return int(self.scored_every[:-1]) * _SECONDS[self.scored_every[-1]]
 
 
 class Config(Settings):
@@ -163,11 +198,19 @@ class Config(Settings):
 
 CLICK_DEFAULT = Config(
     model=ModelConfig(
-        embedding_size=32, state_width=36, time=True, auxiliary="softmax", dropout=0.3
+        embedding_size=32,
+        state_width=36,
+        time=True,
+        signals=True,
+        similarity=True,
+        auxiliary="softmax",
+        head_sizes=(128, 64),
+        activation="prelu",
+        dropout=0.3,
     ),
-    training=TrainingConfig(learning_rate=0.005, auxiliary_weight=0.5),
+    training=TrainingConfig(learning_rate=0.003, auxiliary_weight=0.1, averaging=0.9),
 )
-"""What the default preset is for labelled samples, and in RecBole."""
+"""What the default preset is for labelled samples."""
 
 PRESETS = {
     "default": Config(
@@ -203,12 +246,6 @@ PRESETS = {
         training=TrainingConfig(batch_size=128, learning_rate=0.001),
     ),
 }
-
-
-def preset_named(name: str, has_labels: bool) -> Config:
-    if name not in PRESETS:
-        raise DienError(f"There is no preset {name!r}. Choose from {', '.join(PRESETS)}.")
-    return CLICK_DEFAULT if name == "default" and has_labels else PRESETS[name]
 
 
 def read_toml(file: Path) -> dict[str, Any]:

@@ -11,13 +11,16 @@ import json
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import ClassVar, Self
+from functools import partial
+from typing import Any, ClassVar, Self
 
+import pyarrow as pa
 from pydantic import ValidationError
 
 from dien_batch._config import Settings, first_problem
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch._upgrades import Upgrade
 
 _STAGING = ".unfinished"
 _FIRST = "first-version"  # marks that the folder held nothing before, so nothing needs --overwrite
@@ -33,6 +36,7 @@ class Manifest(Settings):
     FILE: ClassVar[str]
     VERSION: ClassVar[int]
     MADE_BY: ClassVar[str]
+    UPGRADES: ClassVar[Mapping[int, Upgrade]]
 
     format_version: int
     checksums: dict[str, str]
@@ -56,6 +60,8 @@ class Manifest(Settings):
                 )
             if fields.pop("manifest_checksum") != _checksum_of_fields(fields):
                 raise cls._damaged(folder, f"{cls.FILE} was changed after it was written")
+            for version in range(fields["format_version"], cls.VERSION):
+                fields = cls.UPGRADES[version](fields, partial(cls._read_file, folder, fields))
             return cls.model_validate(fields)
         except ValidationError as error:
             raise cls._damaged(folder, f"in {cls.FILE}, {first_problem(error)}") from error
@@ -63,15 +69,19 @@ class Manifest(Settings):
             raise cls._damaged(folder, f"{cls.FILE} is not a valid manifest") from error
 
     def read_files(self, folder: Location) -> dict[str, bytes]:
-        files = {}
-        for name, expected in self.checksums.items():
-            file = self._find(folder, name)
-            if not file.is_file():
-                raise self._damaged(folder, f"{name} is missing")
-            files[name] = file.read_bytes()
-            if checksum(files[name]) != expected:
-                raise self._damaged(folder, f"{name} does not match its checksum")
-        return files
+        return {name: self._read_file(folder, vars(self), name) for name in self.checksums}
+
+    @classmethod
+    def _read_file(cls, folder: Location, fields: Mapping[str, Any], name: str) -> bytes:
+        """An Arrow file on a disk is mapped, so that a worker's processes share it."""
+        file = cls._find(folder, name)
+        if not file.is_file():
+            raise cls._damaged(folder, f"{name} is missing")
+        is_mapped = name.endswith(".arrow") and not file.origin
+        data = pa.memory_map(file.path).read_buffer() if is_mapped else file.read_bytes()
+        if checksum(data) != fields["checksums"][name]:
+            raise cls._damaged(folder, f"{name} does not match its checksum")
+        return data
 
     @classmethod
     def check_destination(cls, folder: Location, overwrite: bool) -> None:

@@ -14,6 +14,7 @@ from dien_batch._config import CLICK_DEFAULT, PRESETS
 from dien_batch.cli._main import main
 from dien_batch.runs._run import Epoch, Run, build_model
 from dien_batch.tables.columns._times import Clock
+from dien_batch.training import choose_task
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
 
@@ -63,6 +64,7 @@ def shop_tables(seed=0):
                 "timestamp": START + DAY * rng.integers(13, size=len(shown)),
                 "label": rng.integers(2, size=len(shown)),
                 **context_columns(len(shown), rng),
+                "liked": rng.random(len(shown)) < 0.2,
             }
         ),
     }
@@ -127,21 +129,32 @@ def replace(table, **columns):
 
 def read_dataset(paths, config):
     tables = (paths.get(name) for name in ("events", "items", "users", "samples"))
-    return Dataset.read(Sources.open(config, *tables), config, Clock(), None)
+    return Dataset.read(
+        Sources.open(config, *tables),
+        config,
+        Clock(),
+        choose_task(config, "samples" in paths).split,
+    )
 
 
-def lively_run(paths, preset="paper", features=None, **model):
+def lively_run(paths, preset="paper", features=None, training=None, **model):
     """An untrained run whose scores spread widely, and none of whose weights is at 0 or 1."""
     features = {"context": ["device", "hour"] if "samples" in paths else [], **(features or {})}
     changes = {"model": {"max_history": MAX_HISTORY, **model}, "features": features}
+    changes["training"] = training or {}
     config = (CLICK_DEFAULT if preset == "clicks" else PRESETS[preset]).updated(changes, "the test")
     data = read_dataset(paths, config)
     torch.manual_seed(0)
-    statistics = data.statistics(with_held_out=True)
-    network = build_model(config.model, data.catalog, data.encoders, statistics).eval()
+    statistics = (
+        data.counted_actions if config.model.signals else data.statistics(with_held_out=True)
+    )
+    network = build_model(config.model, data.catalog, data.encoders).eval()
     for name, tensor in network.state_dict().items():
         if "running_var" in name:
             tensor.uniform_(0.5, 2)
+        elif name.startswith("standardize."):
+            ranges = {"low": (-2, 0), "high": (2, 4), "center": (0, 2), "scale": (0.3, 1)}
+            tensor.uniform_(*ranges[name.removeprefix("standardize.")])
         elif "tables" in name:
             tensor.normal_()
         elif tensor.is_floating_point():

@@ -22,12 +22,16 @@ class NumpyDIEN:
     def __init__(self, run):
         self.config = run.config.model
         self.codes, self.vectors = run.catalog.codes, run.catalog.vectors
-        self.statistics = run.statistics
+        self.next_item, self.labels = (
+            run.encoders.task == "next_item",
+            len(run.encoders.labels) or 1,
+        )
+        self.similarity = self.next_item or self.config.similarity
         self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
 
     def grid(self, history, lengths, candidates, profile=None, context=None, signals=None, **steps):
         """`steps` may have events, gaps and ages."""
-        scores, lift = np.zeros((2, *candidates.shape))
+        scores, lift = np.zeros((*candidates.shape, self.labels)), np.zeros(candidates.shape)
         attention = np.zeros((*candidates.shape, history.shape[1]))
         interests = []
         for user, length in enumerate(lengths):
@@ -36,20 +40,29 @@ class NumpyDIEN:
             added = [self.event(own_steps, t) for t in range(length)]
             h = self.extract([x + extra for x, extra in zip(e, added, strict=True)])
             own = [] if profile is None else self.fields("profile", profile[user])
-            if self.config.next_item:
+            if self.next_item:
                 interests.append(self.interest(e, h, own, added, ages))
             for column, item in enumerate(candidates[user]):
                 others = [] if context is None else self.fields("context", context[user, column])
+                if self.config.signals:
+                    others.append(self.standardized(signals[user, column]))
                 logit, attention[user, column, :length] = self.logit(
                     e, h, self.item(item), own + others, ages
                 )
-                if self.config.next_item:
+                if self.next_item:
                     lift[user, column], logit = self.blend(
-                        interests[-1], item, logit, signals[user, column], length
+                        interests[-1], item, logit[0], signals[user, column], length
                     )
                 scores[user, column] = sigmoid(logit)
-        more = {"lift": lift, "interest": np.array(interests)} if self.config.next_item else {}
-        return {"scores": scores, "attention": attention, **more}
+        more = {"lift": lift, "interest": np.array(interests)} if self.next_item else {}
+        more |= {"probabilities": scores} if self.labels > 1 else {}
+        return {"scores": scores[..., 0], "attention": attention, **more}
+
+    def standardized(self, signals):
+        low, high, center, scale = (
+            self.w[f"standardize.{name}"] for name in ("low", "high", "center", "scale")
+        )
+        return (signals.clip(low, high) - center) * scale
 
     def event(self, steps, t):
         """What step t's features and gap add to its item's vector."""
@@ -63,7 +76,7 @@ class NumpyDIEN:
 
     def logit(self, e, h, target, others, ages):
         similarity = np.array([x @ target / 4 for x in e])
-        bias = similarity if self.config.next_item else 0
+        bias = similarity if self.similarity else 0
         if ages is not None:
             bias = bias + self.w["ages.of_step"][ages, 1]
             others = [self.wait(ages), *others]
@@ -73,7 +86,7 @@ class NumpyDIEN:
         if self.config.head_extras == "history_sum":
             total = sum(e, np.zeros_like(target))
             features += [total, total * target]
-        if self.config.next_item:
+        if self.similarity:
             evolved = self.linear("matches.project", state) @ target / 4
             features.append([similarity[-1:].sum(), similarity @ a, evolved])
         return self.head(np.concatenate(features + others)), a
@@ -94,8 +107,7 @@ class NumpyDIEN:
 
     def blend(self, interest, item, correction, signals, length):
         """The lift as a probability, and the score's logit."""
-        counts = np.array([self.statistics.counts, self.statistics.recent_counts], float) + 1
-        popularity = np.log(counts[:, item] / counts.sum(axis=1))
+        popularity, signals = np.split(signals, [2])
         lift = affinity = interest @ self.item(item) / 4 / 0.14
         if length:
             x = np.concatenate([[affinity, correction], popularity, signals])
@@ -124,7 +136,7 @@ class NumpyDIEN:
                 )
             else:
                 vectors.append(self.w[f"{table}.unknown"])
-        if self.config.next_item:
+        if self.similarity:
             return 4 * sum(vectors) / np.linalg.norm(sum(vectors))
         return np.concatenate(vectors)
 
@@ -208,4 +220,4 @@ class NumpyDIEN:
                 mean, variance = (self.w[f"{name}.normalize.running_{s}"] for s in ("mean", "var"))
                 p = sigmoid((x - mean) / np.sqrt(variance + 1e-8))
                 x = p * x + (1 - p) * self.w[f"{name}.alpha"] * x
-        return self.linear("head.output", x)[0]
+        return self.linear("head.output", x)[: self.labels]

@@ -12,10 +12,10 @@ import pytest
 import dien_batch
 from dien_batch import DienError, Options
 from dien_batch._storage import Location
-from dien_batch.retrieval import with_signals
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores
 from dien_batch.scoring.steps._given import read_candidates
+from dien_batch.signals import with_signals
 from dien_batch.tables import encode_inputs
 
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write

@@ -72,7 +72,9 @@ def explained(run, signal, candidates, history):
     for weight in model.parameters():
         torch.nn.init.zeros_(weight)
     model.blend.center.zero_(), model.blend.scale.fill_(1)
-    torch.nn.init.constant_(model.blend.linear.weight[0, 4 + run.encoders.signals.index(signal)], 3)
+    torch.nn.init.constant_(
+        model.blend.linear.weight[0, 2 + run.encoders.signal_columns.index(signal)], 3
+    )
     engine, histories = (
         TorchEngine(replace(run, model=model)),
         pa.table({"user_id": [1], "history": [history]}),

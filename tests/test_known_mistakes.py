@@ -26,7 +26,7 @@ from helpers import MAX_HISTORY, lively_run, read_dataset
 @pytest.fixture(params=["paper", "reference", "clicks"])
 def setup(request, paths):
     tables = {"events": paths["events"]}
-    run = lively_run(tables, request.param, dropout=0, unknown_rate=0)
+    run = lively_run(tables, request.param, dropout=0, unknown_rate=0, signals=False)
     data = read_dataset(tables, run.config)
     return run, Sampler(data, 64, "cpu")
 

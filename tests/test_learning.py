@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("quick_training")
 def fit_and_judge(folder, tables, held_out, model=""):
     """Metrics on rows that took no part in training, nor in choosing the epoch."""
     paths = write(folder, **tables)
-    (folder / "config.toml").write_text(f"[model]\nembedding_size = 8\nstate_size = 8\n{model}")
+    (folder / "config.toml").write_text(f"[model]\nembedding_size = 8\nstate_width = 8\n{model}")
     dien_batch.train(**paths, output=folder / "run", config=folder / "config.toml", epochs=5)
     cli(
         "predict",

@@ -1,5 +1,6 @@
 """One suite that every variant passes: NumPy, PyTorch and ONNX Runtime agree."""
 
+from itertools import islice
 from typing import get_args
 
 import numpy as np
@@ -10,15 +11,13 @@ from llvmlite import binding as llvm
 from dien_batch._config import Evolution
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
-from dien_batch.onnx_export._parity import record_probes
+from dien_batch.onnx_export._parity import lifelike_inputs, record_probes
 from dien_batch.scoring import Bundle
 from dien_batch.scoring.engines._devices import Hardware, gpu_count, open_on_cpu
 from dien_batch.scoring.engines._fused import FusedEngine
 from dien_batch.scoring.engines._onnx import GpuEngine
-from dien_batch.tables import random_inputs
-from dien_batch.training._objectives import Clicks, NextItem
+from dien_batch.training import choose_task
 from dien_batch.training._trainer import Trainer
-from dien_batch.training.data._batches import Sampler
 
 from cuda_kernels import without_cuda_kernel
 from helpers import RICH_FEATURES, ROOT, lively_run, read_dataset, rich_tables, write
@@ -37,13 +36,13 @@ VARIANTS = {
     },
     "default for labels": {"preset": "clicks", "features": RICH_FEATURES, "embedding_size": 8},
     "reference": {"preset": "reference"},
-    "every feature": {"features": {"user_id": True}, "state_size": 3, **SMALL},
+    "every feature": {"features": {"user_id": True}, "state_width": 12, **SMALL},
     "reference gating": {"evolution": "augru_reference", "activation": "prelu", **SMALL},
     "agru": {"evolution": "agru", "reset_gate": "before", "auxiliary": "off", **SMALL},
     "aigru": {"evolution": "aigru", "attention": "mlp", **SMALL},
     "state bias": {"state_bias": True, "attention": "mlp", "attention_sizes": (7,), **SMALL},
-    "two grus": {"evolution": "two_grus", "state_size": 3, "head_norm": True, **SMALL},
-    "head norm": {"head_norm": True, "state_size": 13, "embedding_size": 3, "head_sizes": (25,)},
+    "two grus": {"evolution": "two_grus", "state_width": 12, "head_norm": True, **SMALL},
+    "head norm": {"head_norm": True, "state_width": 26, "embedding_size": 3, "head_sizes": (25,)},
     "din": {"evolution": "din", "attention": "mlp", **SMALL},
     "pooled": {"evolution": "pooled", "features": RICH_FEATURES, "time": True, **SMALL},
 }
@@ -66,6 +65,9 @@ def variant_run(name, paths):
     )
     if settings.get("features") is RICH_FEATURES:
         tables = write(paths["events"].parent / "rich", **rich_tables())
+        if settings.get("preset") == "clicks":
+            tables["samples"] = paths["samples"]
+            settings = {**settings, "training": {"labels": ["label", "liked"]}}
     elif settings.get("preset") == "default":
         tables = {name: path for name, path in tables.items() if name != "samples"}
     run = lively_run(tables, **{"features": {"item": ["category"]}, **settings, "max_history": 50})
@@ -81,7 +83,7 @@ def variant(request, paths):
 
 def inputs_for(run, lengths, candidates, seed=0):
     rng = np.random.default_rng(seed)
-    inputs = random_inputs(run.encoders.inputs, len(lengths), max(*lengths, 1), candidates, rng)
+    inputs = lifelike_inputs(run.encoders, (len(lengths), max(*lengths, 1), candidates), rng)
     return {**inputs, "lengths": np.array(lengths)}
 
 
@@ -106,8 +108,10 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
     run, graph, *_ = variant
     fused = cut_graph(run.model, graph)
     assert (fused is not None) == ("gru" in run.config.model.evolution.removesuffix("two_grus"))
-    if fused is None or (vectors and not llvm.get_host_cpu_features().get("avx2")):
-        return
+    if fused is None:
+        pytest.skip("the kernels cover only models with an evolving layer")
+    if vectors and not llvm.get_host_cpu_features().get("avx2"):
+        pytest.skip("needs a CPU with AVX2")
     monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
     bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, 0)
     engine, equations = FusedEngine(bundle), NumpyDIEN(run)
@@ -120,7 +124,7 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
 def test_the_compared_scores_spread_and_follow_the_history(variant):
     run, *_ = variant
     inputs = inputs_for(run, *SHAPES["mixed"])
-    output = "lift" if run.encoders.next_item else "scores"
+    output = "lift" if "lift" in run.encoders.outputs else "scores"
     scores = run.compute(output, inputs)
     assert (inputs["candidates"] == 0).any()
     assert (inputs["history"] == 0).any()
@@ -187,18 +191,23 @@ def test_it_trains_and_every_weight_takes_part(variant):
     run, _, _, tables = variant
     config = run.config
     steady = config.model.model_dump() | {"dropout": 0}
-    model = lively_run(tables, features=config.features.model_dump(), **steady).model
-    data, rng = read_dataset(tables, config), np.random.default_rng(0)
-    sampler = Sampler(data, 64, "cpu")
-    if config.model.next_item:
-        objective = NextItem(sampler, config.training, held_out=None)
-    else:
-        objective = Clicks(sampler, config.training)
-    batch, trainer = next(objective.batches(rng)), Trainer.start(model.train(), 0.01)
-    losses = [trainer.step(objective.loss(model, batch)) for _ in range(6)]
-    assert losses[-1] < losses[0]
-    idle = [name for name, weight in model.named_parameters() if weight.grad is None]
-    assert [name for name in idle if not name.startswith("blend.")] == []  # it is fitted apart
+    given = {"features": config.features.model_dump(), "training": config.training.model_dump()}
+    model = lively_run(tables, **given, **steady).model
+    task = choose_task(config, "samples" in tables)(read_dataset(tables, config), config, "cpu")
+    trainer, moved = Trainer.start(model.train(), 0.01), set()
+    batches = list(islice(task.batches(np.random.default_rng(0)), 3))
+    losses = []
+    for batch in 2 * batches:
+        losses.append(trainer.step(task.loss(model, batch)))
+        for name, weight in model.named_parameters():
+            if weight.grad is not None and weight.grad.to_dense().abs().max() > 1e-7:
+                moved.add(name)
+    assert sum(losses[3:]) < sum(losses[:3])
+    idle = {name for name, _ in model.named_parameters()} - moved
+    # The blend is fitted apart. A softmax does not see a shift of all its logits.
+    shifts = {"head.output.bias"} if "lift" in run.encoders.outputs else set()
+    shifts |= {f"attention.rest.{2 * len(config.model.attention_sizes) - 1}.bias"}
+    assert {name for name in idle if not name.startswith("blend.")} <= shifts
 
 
 @pytest.mark.skipif(not gpu_count(), reason="needs an NVIDIA GPU")

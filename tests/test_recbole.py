@@ -17,7 +17,7 @@ from recbole.trainer import Trainer
 from recbole.utils import init_seed
 
 import dien_batch
-from dien_batch.model._dien import DIEN as Network
+from dien_batch.model import ClickDIEN as Network
 from dien_batch.plugins.recbole import DIEN
 
 from helpers import cli, refusal, scores_by_row, write

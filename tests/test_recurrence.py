@@ -5,7 +5,7 @@ import torch
 from torch.func import functional_call
 
 from dien_batch._config import ModelConfig
-from dien_batch.model import Evolution, Extractor, _recurrent
+from dien_batch.model import Evolution, Extractor, _interest_layers
 
 GATES = [{"reset_gate": "after"}, {"reset_gate": "before"}, {"state_bias": True}]
 
@@ -56,14 +56,14 @@ def test_a_state_does_not_depend_on_the_other_users_lengths():
 def test_the_aigru_gives_the_same_in_parts(monkeypatch):
     layer = Evolution(3, ModelConfig(evolution="aigru"))
     inputs = torch.randn(2, 4, 3), torch.rand(2, 7, 4), torch.ones(2, 4, dtype=torch.bool)
-    whole, widths, recur = layer(*inputs), [], _recurrent.recur
+    whole, widths, recur = layer(*inputs), [], _interest_layers.recur
 
     def counting(cell, x, *others, **named):
         widths.append(x.shape[2])
         return recur(cell, x, *others, **named)
 
-    monkeypatch.setattr(_recurrent, "recur", counting)
-    monkeypatch.setattr(_recurrent, "_MAX_SCALED_INPUTS", 24)
+    monkeypatch.setattr(_interest_layers, "recur", counting)
+    monkeypatch.setattr(_interest_layers, "_MAX_SCALED_INPUTS", 24)
     torch.testing.assert_close(layer(*inputs), whole)
     assert widths == [3, 3, 1]
 

@@ -4,13 +4,15 @@ import click
 
 from dien_batch.cli._backtest import backtest
 from dien_batch.cli._demo import demo
-from dien_batch.cli._modelling import evaluate, export, train
+from dien_batch.cli._modelling import evaluate, export, refresh, train
 from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
 from dien_batch.cli._scoring import predict, score
 
 
-@click.group(commands=[train, export, score, predict, backtest, evaluate, prepare, recbole, demo])
+@click.group(
+    commands=[train, export, refresh, score, predict, backtest, evaluate, prepare, recbole, demo]
+)
 @click.version_option(package_name="dien-batch")
 def main() -> None:
     """Train DIEN, export it to ONNX, and score Parquet tables with Apache Beam.

@@ -1,4 +1,4 @@
-"""`train`, `export` and `evaluate`."""
+"""`train`, `export`, `refresh` and `evaluate`."""
 
 import json
 from typing import Any
@@ -9,45 +9,17 @@ import dien_batch
 from dien_batch.cli._shared import (
     Command,
     column_option,
-    device_option,
     overwrite_option,
-    time_unit_option,
-    time_zone_option,
+    with_flags,
 )
+from dien_batch.options import ReadOptions, RefreshOptions, TrainOptions
 
 
 @click.command(cls=Command)
-@click.option("--events", required=True, metavar="P", help="user_id, item_id and timestamp.")
-@click.option("--items", metavar="P", help="item_id and item features.")
-@click.option("--users", metavar="P", help="user_id and profile features.")
-@click.option(
-    "--samples",
-    metavar="P",
-    help="An impression log: user_id, item_id, timestamp, label and context.",
-)
-@click.option(
-    "--preset",
-    type=click.Choice(["default", "paper", "reference"]),
-    help="The settings to start from.",
-)
-@click.option(
-    "--config", metavar="FILE.toml", help="Columns, features and settings, laid over the preset."
-)
-@click.option("--epochs", type=click.IntRange(min=1), help="At most; training may stop sooner.")
-@click.option("--seed", type=click.IntRange(min=0), help="The same seed gives the same run.")
-@click.option("--until", metavar="TIME", help="Learn only from what is strictly before this time.")
-@click.option("--init", metavar="RUN", help="Start from this run's weights and settings.")
-@click.option(
-    "--resume", is_flag=True, help="Go on with an interrupted run, even under --overwrite."
-)
-@device_option
 @click.option("--output", required=True, metavar="RUN", help="The folder to write.")
-@column_option
-@time_unit_option
-@time_zone_option
-@overwrite_option
+@with_flags(TrainOptions, ReadOptions)
 def train(output: str, **arguments: Any) -> None:
-    """Train a model on an event log."""
+    """Train a model on an event log, or on labelled impressions."""
     dien_batch.train(output=output, **arguments)
     click.echo(f"Wrote the run to {output}; open report.html in it to see how it went.")
 
@@ -67,6 +39,16 @@ def train(output: str, **arguments: Any) -> None:
 def export(run: str, output: str, **arguments: Any) -> None:
     """Export a run to ONNX, and check it against PyTorch."""
     dien_batch.export(run, output, **arguments)
+    click.echo(f"Wrote the bundle to {output}.")
+
+
+@click.command(cls=Command)
+@click.argument("bundle")
+@click.option("--output", required=True, metavar="NEW", help="The folder to write.")
+@with_flags(RefreshOptions, ReadOptions)
+def refresh(bundle: str, output: str, **arguments: Any) -> None:
+    """Bring a bundle's counts up to date, with no training."""
+    dien_batch.refresh(bundle, output, **arguments)
     click.echo(f"Wrote the bundle to {output}.")
 
 

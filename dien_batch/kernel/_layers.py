@@ -72,10 +72,10 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
 
 
 def head_kernel(weights: Weights, target: Target) -> Kernel:
-    """The MLP from features to a logit. Its "users" are all rows of a grid."""
+    """The MLP from features to logits. Its "users" are all rows of a grid."""
     layers = _numbered(weights, "head")
-    features = weights["head.0.W"].shape[1]
-    k = Program(target, {"features": ("users", features)}, {"logits": ("users", 1)})
+    features, logits = weights["head.0.W"].shape[1], len(weights[f"{layers[-1]}.W"])
+    k = Program(target, {"features": ("users", features)}, {"logits": ("users", logits)})
     for _ in k.blocks():
         x = k.read("features")
         for layer in layers[:-1]:

@@ -2,19 +2,20 @@
 
 from dien_batch.model._auxiliary import SoftmaxLoss
 from dien_batch.model._blend import NETWORK_EVIDENCE, Blend
-from dien_batch.model._dien import DIEN, Encoding, Past
+from dien_batch.model._click import ClickDIEN
 from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Recency
 from dien_batch.model._head import Dice, Head
 from dien_batch.model._interest_layers import Evolution, Extractor
-from dien_batch.model._next_item import TEMPERATURE, affinity
+from dien_batch.model._next_item import NextItemDIEN, affinity
+from dien_batch.model._trunk import DIEN, Encoding, Past, Sizes
 
 __all__ = [
     "DIEN",
     "ITEM_LENGTH",
     "NETWORK_EVIDENCE",
-    "TEMPERATURE",
     "Blend",
+    "ClickDIEN",
     "Dice",
     "Encoding",
     "Evolution",
@@ -22,8 +23,10 @@ __all__ = [
     "FieldEmbedding",
     "Head",
     "ItemEmbedding",
+    "NextItemDIEN",
     "Past",
     "Recency",
+    "Sizes",
     "SoftmaxLoss",
     "affinity",
 ]

@@ -6,6 +6,8 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
+from dien_batch.model._embedding import ITEM_LENGTH
+
 
 class Attention(nn.Module):
     """a(t) = softmax of a relevance over the real steps."""
@@ -72,3 +74,36 @@ class UniformAttention(Attention):
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
         return targets.new_zeros(targets.shape[0], targets.shape[1], states.shape[1])
+
+
+class Matches(nn.Module):
+    """How alike a target is to the history, for the head: an MLP is poor at inner products."""
+
+    SIZE = 3
+
+    def __init__(self, state: int, width: int) -> None:
+        super().__init__()
+        self.project = nn.Linear(state, width)
+
+    def forward(
+        self, similarity: Tensor, attention: Tensor, lengths: Tensor, state: Tensor, targets: Tensor
+    ) -> Tensor:
+        """
+        Args:
+            similarity, attention: [users, candidates, steps]
+            lengths: [users]
+            state: [users, candidates, state], the evolved interest.
+            targets: [users, candidates, width]
+
+        Returns:
+            [users, candidates, 3]: the match with the last behavior, with the attended behaviors,
+            and with the evolved interest.
+        """
+        steps = torch.arange(similarity.shape[2], device=similarity.device)
+        is_last = (steps + 1 == lengths[:, None]).to(similarity.dtype)
+        matches = [
+            similarity @ is_last[..., None],
+            (similarity * attention).sum(dim=-1, keepdim=True),
+            (self.project(state) * targets).sum(dim=-1, keepdim=True) / ITEM_LENGTH,
+        ]
+        return torch.cat(matches, dim=-1)

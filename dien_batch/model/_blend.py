@@ -1,11 +1,13 @@
-"""The last step of a next-item model: the network's logits, popularity and signals as one score."""
+"""The last step of a next-item model: the network's logits and the signals as one score."""
 
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-NETWORK_EVIDENCE = ("affinity", "correction", "popularity", "recent_popularity")
+from dien_batch.model._head import exact_sigmoid
+
+NETWORK_EVIDENCE = ("affinity", "correction")
 """The first columns of the evidence. The input `signals` follows them."""
 _HIDDEN = 16
 _PAUSE = 3.0  # the log of a wait of 20 typical gaps
@@ -27,7 +29,7 @@ class Blend(nn.Module):
         super().__init__()
         self.is_linear = is_linear
         names = [*NETWORK_EVIDENCE, *signals]
-        size = len(names)
+        size, self.popularity = len(names), names.index("popularity")
         self.register_buffer("center", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
         self.linear = nn.Linear(size, 1)
@@ -47,14 +49,14 @@ class Blend(nn.Module):
             has_history: [users, 1], 0 or 1. Neither the head nor the blend has met an empty one.
             is_unknown: [users, candidates], 0 or 1.
         """
-        affinity, correction, popularity = (evidence[..., i] for i in range(3))
+        affinity, correction, popularity = (evidence[..., i] for i in (0, 1, self.popularity))
         lift = affinity + has_history * (correction + self.adjustment(evidence))
         lift = (lift - _UNKNOWN_PENALTY * is_unknown).float()
-        return _sigmoid(lift + popularity.float()), _sigmoid(lift)
+        return exact_sigmoid(lift + popularity.float()), exact_sigmoid(lift)
 
     def logits(self, evidence: Tensor) -> Tensor:
         """[..., evidence] to [...], for known items and users with a history."""
-        return evidence[..., :3].sum(dim=-1) + self.adjustment(evidence)
+        return self._unadjusted(evidence) + self.adjustment(evidence)
 
     def adjustment(self, evidence: Tensor) -> Tensor:
         inputs = (evidence - self.center) * self.scale
@@ -64,8 +66,11 @@ class Blend(nn.Module):
         logits = logits[..., 0]
         if self.comeback is None:
             return logits
-        instead = self.comeback(inputs) - evidence[..., :3].sum(dim=-1)
+        instead = self.comeback(inputs) - self._unadjusted(evidence)
         return logits + self.comeback.share(evidence) * (instead - logits)
+
+    def _unadjusted(self, evidence: Tensor) -> Tensor:
+        return evidence[..., 0] + evidence[..., 1] + evidence[..., self.popularity]
 
 
 class Comeback(nn.Module):
@@ -91,9 +96,3 @@ class Comeback(nn.Module):
         """From 0 to 1: how much of each logit is this one."""
         has_paused = torch.sigmoid(2 * (evidence[..., self.wait] - _PAUSE))
         return self.is_fitted * evidence[..., self.seen] * has_paused
-
-
-def _sigmoid(logits: Tensor) -> Tensor:
-    # ONNX Runtime's own Sigmoid is exact only to about 1e-7. In a large catalog most chances are
-    # not far above that, and their order would be noise.
-    return 1 / (1 + torch.exp(-logits))

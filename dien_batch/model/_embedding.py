@@ -9,7 +9,7 @@ from torch.nn import functional
 from dien_batch._config import ModelConfig
 
 ITEM_LENGTH = 4.0
-"""Of every item's vector in a next-item model."""
+"""Of every item's vector, in a model that adds an item's fields."""
 
 
 class FieldEmbedding(nn.Module):
@@ -82,8 +82,8 @@ class Projected(nn.Module):
 class ItemEmbedding(nn.Module):
     """An item's vector joins those of its id and features. Behaviors and targets share it.
 
-    A next-item model adds them instead, and scales the sum to one length. Inner products are then
-    cosines, and more features do not make the network wider.
+    With `adds_fields` they are added instead, and the sum is scaled to one length. Inner products
+    are then cosines, and more features do not make the network wider.
 
     Args:
         codes: for each field, [items, slots]: every item's indices in that field's table.
@@ -99,6 +99,7 @@ class ItemEmbedding(nn.Module):
         sizes: Sequence[int],
         config: ModelConfig,
         pretrained: Mapping[int, Tensor] | None = None,
+        adds_fields: bool = False,
     ) -> None:
         super().__init__()
         codes = list(codes)
@@ -107,18 +108,30 @@ class ItemEmbedding(nn.Module):
         # Not a weight: the same weights serve a newer catalog.
         self.register_buffer("codes", torch.cat(codes, dim=1), persistent=False)
         self.fields = FieldEmbedding(sizes, config, [field.shape[1] for field in codes], pretrained)
-        self.adds_fields = config.next_item
+        self.adds_fields = adds_fields
+        self.new_rate = 0.0
+        """How often training hides an item's id and keeps its features, as for a new item."""
 
     def forward(self, items: Tensor) -> Tensor:
         """[...] item indices to [..., width]."""
         if not self.adds_fields:
-            return self.fields(self.codes[items])
-        return self.fields.dropout(self.added(items))
+            return self.fields(self._codes(items))
+        if not self.training:
+            return self.added(items)
+        # Each distinct item once, since the tables' sparse gradients are most of the cost.
+        distinct, places = items.unique(return_inverse=True)
+        return self.fields.dropout(functional.embedding(places, self.added(distinct)))
 
     def added(self, items: Tensor) -> Tensor:
-        """A next-item model's vectors before dropout."""
-        total = torch.stack(self.fields.vectors(self.codes[items])).sum(dim=0)
+        """With `adds_fields`, the vectors before dropout."""
+        total = torch.stack(self.fields.vectors(self._codes(items))).sum(dim=0)
         return ITEM_LENGTH * functional.normalize(total, dim=-1)
+
+    def _codes(self, items: Tensor) -> Tensor:
+        codes = self.codes[items]
+        if self.training and self.new_rate:
+            codes[..., 0] *= torch.rand(items.shape, device=items.device) >= self.new_rate
+        return codes
 
 
 def _mean(table: nn.Module, codes: Tensor) -> Tensor:

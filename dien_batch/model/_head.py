@@ -1,4 +1,4 @@
-"""The MLP that turns features into a logit."""
+"""The MLP that turns features into logits."""
 
 from itertools import pairwise
 
@@ -28,7 +28,7 @@ class Dice(nn.Module):
 class Head(nn.Module):
     """The paper's last layers: an MLP over the final interest, the target and other features."""
 
-    def __init__(self, inputs: int, config: ModelConfig) -> None:
+    def __init__(self, inputs: int, config: ModelConfig, outputs: int = 1) -> None:
         super().__init__()
         sizes = [inputs, *config.head_sizes]
         activation = Dice if config.activation == "dice" else nn.PReLU
@@ -36,9 +36,14 @@ class Head(nn.Module):
         self.layers = nn.Sequential()
         for before, after in pairwise(sizes):
             self.layers.extend([nn.Linear(before, after), activation(after)])
-        self.output = nn.Linear(sizes[-1], 1)
+        self.output = nn.Linear(sizes[-1], outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        """[users, candidates, inputs] to [users, candidates] logits."""
+        """[users, candidates, inputs] to [users, candidates, outputs] logits."""
         rows = self.normalize(features.flatten(0, 1))
-        return self.output(self.layers(rows)).reshape(features.shape[:2])
+        return self.output(self.layers(rows)).reshape(*features.shape[:2], self.output.out_features)
+
+
+def exact_sigmoid(logits: Tensor) -> Tensor:
+    """ONNX Runtime's own Sigmoid is exact only to about 1e-7, which would blur rare outcomes."""
+    return 1 / (1 + torch.exp(-logits))

@@ -1,4 +1,4 @@
-"""The parts with which DIEN predicts the next item of a whole catalog.
+"""The next-item task: the chance that an item of a whole catalog is the user's next.
 
 The interest states give one vector for the user. Its cosine with an item's vector is their
 *affinity*, which a nearest-neighbor search can maximize. The AUGRU and the head then add a
@@ -9,10 +9,64 @@ popularity.
 import torch
 from torch import Tensor, nn
 
+from dien_batch._config import TEMPERATURE, ModelConfig
+from dien_batch.model._blend import Blend
 from dien_batch.model._embedding import ITEM_LENGTH
 from dien_batch.model._events import Ages, Recency
+from dien_batch.model._head import Head
+from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
-TEMPERATURE = 0.14
+
+class NextItemDIEN(DIEN):
+    """The blend joins the affinity, the head's correction and the signals into one score."""
+
+    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes, similarity=True)
+        self.head = Head(self.feature_width, config)
+        self.interest = Interest(
+            self.state_width,
+            self.width,
+            config.embedding_size * len(sizes.profile),
+            has_events=self.events is not None,
+            has_time=self.ages is not None,
+        )
+        self.blend = Blend(sizes.signals)
+
+    def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
+        """
+        Args:
+            signals: [users, candidates, signals]
+            inputs: those of `encode`.
+
+        Returns:
+            Chances [users, candidates], attention [users, candidates, steps], lift [users,
+            candidates] and the interest vector [users, width].
+        """
+        encoding = self.encode(**inputs)
+        evidence, interest = self.evidence(encoding, signals)
+        has_history, is_unknown = inputs["lengths"][:, None] > 0, inputs["candidates"] == 0
+        scores, lift = self.blend(
+            evidence, has_history.to(evidence.dtype), is_unknown.to(evidence.dtype)
+        )
+        return scores, encoding.attention.float(), lift, interest.float()
+
+    def evidence(self, encoding: Encoding, signals: Tensor) -> tuple[Tensor, Tensor]:
+        """The blend's input [users, candidates, evidence], and the interest vector."""
+        interest, affinities = self._affinities(encoding)
+        parts = [affinities[..., None], self.head(encoding.features), signals.to(affinities.dtype)]
+        return torch.cat(parts, dim=-1), interest
+
+    def logits(self, encoding: Encoding) -> Tensor:
+        return super().logits(encoding) + self._affinities(encoding)[1]
+
+    def search_vectors(self, items: Tensor) -> Tensor:
+        return self.items(items) / ITEM_LENGTH
+
+    def _affinities(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
+        """The interest vector [users, width], and its affinities [users, candidates]."""
+        lengths, behaviors, events, interests, profile, recency = encoding.past
+        interest = self.interest(behaviors, interests, lengths[:, None], profile, events, recency)
+        return interest[:, 0], affinity(interest, encoding.targets)[:, 0]
 
 
 class Interest(nn.Module):
@@ -76,36 +130,3 @@ def _factor(logits: Tensor) -> Tensor:
 def affinity(interest: Tensor, items: Tensor) -> Tensor:
     """[..., moments, width] and [..., items, width] to [..., moments, items] logits."""
     return (interest / (ITEM_LENGTH * TEMPERATURE)) @ items.transpose(-1, -2)
-
-
-class Matches(nn.Module):
-    """How alike a target is to the history, for the head: an MLP is poor at inner products."""
-
-    SIZE = 3
-
-    def __init__(self, state: int, width: int) -> None:
-        super().__init__()
-        self.project = nn.Linear(state, width)
-
-    def forward(
-        self, similarity: Tensor, attention: Tensor, lengths: Tensor, state: Tensor, targets: Tensor
-    ) -> Tensor:
-        """
-        Args:
-            similarity, attention: [users, candidates, steps]
-            lengths: [users]
-            state: [users, candidates, state], the evolved interest.
-            targets: [users, candidates, width]
-
-        Returns:
-            [users, candidates, 3]: the match with the last behavior, with the attended behaviors,
-            and with the evolved interest.
-        """
-        steps = torch.arange(similarity.shape[2], device=similarity.device)
-        is_last = (steps + 1 == lengths[:, None]).to(similarity.dtype)
-        matches = [
-            similarity @ is_last[..., None],
-            (similarity * attention).sum(dim=-1, keepdim=True),
-            (self.project(state) * targets).sum(dim=-1, keepdim=True) / ITEM_LENGTH,
-        ]
-        return torch.cat(matches, dim=-1)

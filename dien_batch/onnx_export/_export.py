@@ -64,6 +64,7 @@ def export(
         parity,
         trained.retriever(),
         trained.latest_event,
+        trained.trained_on,
     )
     return parity.max_difference
 

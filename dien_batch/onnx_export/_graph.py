@@ -29,11 +29,11 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
     # It warns about torch's internals, such as that torchvision is not installed.
     with without_warnings():
         program = torch.onnx.export(
-            exportable_copy(model, _DTYPES[precision]),
-            kwargs=example,
+            _ByName(exportable_copy(model, _DTYPES[precision])).eval(),
+            kwargs={"inputs": example},
             input_names=list(example),
             output_names=list(encoders.outputs),
-            dynamic_shapes=dynamic,
+            dynamic_shapes={"inputs": dynamic},
             custom_translation_table={
                 torch.ops.dien_batch.extract.default: _scripts.extract,
                 torch.ops.dien_batch.evolve.default: _scripts.evolve,
@@ -47,6 +47,17 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
     _make_conditions_constant(program.model.graph)
     _name_cuts(program.model)
     return program.model_proto.SerializeToString()
+
+
+class _ByName(torch.nn.Module):
+    """Takes the model's keywords as one argument, which is how the exporter can name their axes."""
+
+    def __init__(self, model: DIEN) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, inputs: dict[str, torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        return self.model(**inputs)
 
 
 def _name_cuts(model: onnx_ir.Model) -> None:

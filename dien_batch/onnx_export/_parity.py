@@ -14,7 +14,8 @@ from dien_batch.scoring import (
     largest_difference,
     open_on_cpu,
 )
-from dien_batch.tables import random_inputs
+from dien_batch.signals import random_signals
+from dien_batch.tables import Arrays, Encoders, random_inputs
 
 
 def measure_parity(run: Run, graph: bytes, precision: Precision) -> Parity:
@@ -28,7 +29,7 @@ def measure_parity(run: Run, graph: bytes, precision: Precision) -> Parity:
     rng = np.random.default_rng(0)
     largest, outputs = 0.0, list(run.encoders.outputs)
     for shape in shapes:
-        inputs = random_inputs(run.encoders.inputs, *shape, rng)
+        inputs = lifelike_inputs(run.encoders, shape, rng)
         for name, actual in zip(outputs, session.run(outputs, inputs), strict=True):
             expected = run.compute(name, inputs)
             largest = max(largest, largest_difference(actual, expected))
@@ -38,9 +39,19 @@ def measure_parity(run: Run, graph: bytes, precision: Precision) -> Parity:
 
 
 def record_probes(run: Run) -> Probes:
-    inputs = random_inputs(
-        run.encoders.inputs, 6, run.encoders.max_history, 8, np.random.default_rng(1)
+    inputs = lifelike_inputs(
+        run.encoders, (6, run.encoders.max_history, 8), np.random.default_rng(1)
     )
     # A next-item model's scores are mostly tiny. Its lift shows an error that they would hide.
     outputs = [name for name in run.encoders.outputs if name != "attention"]
     return Probes(inputs, {name: run.compute(name, inputs) for name in outputs})
+
+
+def lifelike_inputs(
+    encoders: Encoders, shape: tuple[int, int, int], rng: np.random.Generator
+) -> Arrays:
+    """Random inputs for so many users, steps and candidates."""
+    inputs = random_inputs(encoders.inputs, *shape, rng)
+    if encoders.signals:
+        inputs["signals"] = random_signals(encoders, inputs["candidates"].shape, rng)
+    return inputs

@@ -15,6 +15,7 @@ from dien_batch.options._scoring import (
     ReadOptions,
     Request,
 )
+from dien_batch.options._training import RefreshOptions, TrainOptions
 
 __all__ = [
     "Devices",
@@ -26,7 +27,9 @@ __all__ = [
     "ListTables",
     "Options",
     "ReadOptions",
+    "RefreshOptions",
     "Request",
+    "TrainOptions",
     "flag",
     "flags_of",
     "read_flags",

@@ -7,12 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from dien_batch.retrieval._caps import Cap, ItemCaps
+from dien_batch.retrieval._counters import Counters
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Query
 from dien_batch.retrieval._sources import Covisited, Latest, Nearest, Popular, Source, gather
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._vectors import ItemVectors
-from dien_batch.tables import Floats
+from dien_batch.tables import Floats, Vocabulary
 
 # How many items each source gives, for lists of up to `_LIST_LENGTH`. Longer lists get multiples.
 _NEAREST, _COVISITED, _OWN, _POPULAR = 120, 60, 100, 25
@@ -54,6 +55,10 @@ class Retriever:
         counts += [(Latest(), _OWN), (popular, _POPULAR)]
         multiple = share * math.ceil(k / _LIST_LENGTH)
         return gather([(source, round(count * multiple)) for source, count in counts], query)
+
+    def refreshed(self, counters: Counters, catalog: Vocabulary) -> "Retriever":
+        statistics = self.statistics.refreshed(counters, catalog)
+        return Retriever(statistics, self.vectors and self.vectors.with_counts(statistics.counts))
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "Retriever | None":

@@ -1,20 +1,21 @@
 """What is counted, and not learned, about items: how popular each is, and which go together."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from scipy import sparse
 
+from dien_batch.retrieval._counters import Counters, Counting
 from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs
-from dien_batch.tables import UNKNOWN, Floats, Histories, Indices
+from dien_batch.tables import UNKNOWN, Clock, Floats, Histories, Indices, Mask, Timing, Vocabulary
 
 _NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
-_HALF_LIFE = 0.1  # as a share of the log's events, so that it needs no unit of time
+_RECENT_SHARE = 0.1  # recent counts halve in the time that this share of the latest events took
+_COUNTERS_FILE = "counters.arrow"
 _COUNTS_FILE = "popularity.parquet"
 _PAIR_FILES = {"covisitation": "covisitation.parquet", "transitions": "transitions.parquet"}
 
@@ -31,29 +32,55 @@ class ItemStatistics:
     """[items, items]: how strongly the column's item occurs near the row's."""
     transitions: sparse.csr_array
     """[items, items]: how strongly the column's item comes right after the row's."""
+    counters: Counters | None = None
+    """What the two counts are read from. A model that was trained before they existed has none."""
 
     @classmethod
     def count(cls, histories: Histories, size: int, chosen: Indices) -> "ItemStatistics":
         """Over the events at the sorted positions `chosen`, for a catalog of `size` indices."""
+        statistics = cls.of_counters(_count_popularity(histories, chosen), histories.items, size)
         items, users = histories.events[chosen], histories.owners[chosen]
         items = np.where(items < size, items, UNKNOWN)
-        known = items != UNKNOWN
-        counts = np.bincount(items[known], minlength=size).astype(np.float32)
-
-        weights = np.ones(len(items))
-        if histories.times and len(items):
-            rank = pc.rank(histories.times.values.take(chosen), tiebreaker="max").to_numpy()
-            weights = 0.5 ** ((1 - rank / len(items)) / _HALF_LIFE)
-        recent = np.bincount(items[known], weights[known], minlength=size)
-        recent = recent * counts.sum() / (recent.sum() or 1)
-        return cls(
-            counts,
-            recent.astype(np.float32),
-            count_pairs(users, items, counts, COVISITATION),
-            count_pairs(users, items, counts, TRANSITIONS),
+        return replace(
+            statistics,
+            covisitation=count_pairs(users, items, statistics.counts, COVISITATION),
+            transitions=count_pairs(users, items, statistics.counts, TRANSITIONS),
         )
 
-    @property
+    @classmethod
+    def of_counters(
+        cls, counters: Counters | None, items: Vocabulary, size: int
+    ) -> "ItemStatistics":
+        """For the first `size` indices of `items`, with no pairs of them."""
+        counts, recent = np.zeros((2, size), np.float32)
+        if counters:
+            known = min(size, items.size)
+            decayed = counters.read(items.decode(np.arange(1, known))).counts[..., 0]
+            counts[1:known], recent[1:known] = decayed[:, -1], decayed[:, -2]
+            recent *= counts.sum() / (recent.sum() or 1)
+        no_pairs = sparse.csr_array((size, size), dtype=np.float32)
+        return cls(counts, recent, no_pairs, no_pairs, counters)
+
+    def refreshed(self, counters: Counters, catalog: Vocabulary) -> "ItemStatistics":
+        """With the counts of later counters. The pairs stay as they were."""
+        counted = ItemStatistics.of_counters(counters, catalog, catalog.size)
+        counted = replace(counted, covisitation=self.covisitation, transitions=self.transitions)
+        return counted.with_typical_counts()
+
+    def with_typical_counts(self, is_new: Mask | None = None) -> "ItemStatistics":
+        """That nobody has taken a new item yet says nothing against it, so it counts as a typical
+        one. Unless `is_new` says otherwise, the new items are those without an event.
+        """
+        if is_new is None:
+            is_new = (self.counts == 0) & (np.arange(len(self.counts)) != UNKNOWN)
+        typical = np.median(self.counts[self.counts > 0]) if self.counts.any() else 0
+        credit = np.float32(
+            min(typical, _NEW_ITEMS_SHARE * self.counts.sum() / max(is_new.sum(), 1))
+        )
+        counts, recent = (np.where(is_new, credit, x) for x in (self.counts, self.recent_counts))
+        return replace(self, counts=counts, recent_counts=recent)
+
+    @cached_property
     def log_shares(self) -> Floats:
         """[items, 2]: the log of each item's share of all events, and of recent ones."""
         smoothed = np.column_stack([self.counts, self.recent_counts]).astype(np.float64) + 1
@@ -65,28 +92,26 @@ class ItemStatistics:
         return np.argsort(-(self.counts + self.recent_counts), kind="stable")
 
     def reindexed(self, places: Indices, size: int) -> "ItemStatistics":
-        """For a larger catalog, in which index i has moved to `places[i]`.
-
-        That nobody took a new item says nothing against it, so it counts as a typical one.
-        """
+        """For a larger catalog, in which index i has moved to `places[i]`."""
 
         def moved(matrix: sparse.csr_array) -> sparse.csr_array:
             pairs = matrix.tocoo()
             return _matrix(places[pairs.row], places[pairs.col], pairs.data, size)
 
-        typical = np.median(self.counts[self.counts > 0]) if self.counts.any() else 0
-        at_most = _NEW_ITEMS_SHARE * self.counts.sum() / max(size - len(places), 1)
-        counts = np.full((2, size), min(typical, at_most), np.float32)
-        counts[:, places] = self.counts, self.recent_counts
+        counts, is_new = np.zeros((2, size), np.float32), np.ones(size, bool)
+        counts[:, places], is_new[places] = (self.counts, self.recent_counts), False
         matrices = moved(self.covisitation), moved(self.transitions)
-        return ItemStatistics(counts[0], counts[1], *matrices)
+        return ItemStatistics(counts[0], counts[1], *matrices, self.counters).with_typical_counts(
+            is_new
+        )
 
     def to_files(self) -> dict[str, bytes]:
         tables = {_COUNTS_FILE: {"count": self.counts, "recent_count": self.recent_counts}}
         for name, file in _PAIR_FILES.items():
             pairs = getattr(self, name).tocoo()
             tables[file] = {"source": pairs.row, "target": pairs.col, "weight": pairs.data}
-        return {file: _to_parquet(columns) for file, columns in tables.items()}
+        files = {file: _to_parquet(columns) for file, columns in tables.items()}
+        return files | ({_COUNTERS_FILE: self.counters.to_arrow()} if self.counters else {})
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "ItemStatistics | None":
@@ -98,7 +123,24 @@ class ItemStatistics:
         for name, file in _PAIR_FILES.items():
             sources, targets, weights = _from_parquet(files[file])
             matrices[name] = _matrix(sources, targets, weights, len(counts))
-        return cls(counts, recent_counts, **matrices)
+        counters = Counters.from_arrow(files[_COUNTERS_FILE]) if _COUNTERS_FILE in files else None
+        return cls(counts, recent_counts, **matrices, counters=counters)
+
+
+def _count_popularity(histories: Histories, chosen: Indices) -> Counters | None:
+    """Counters of one half-life, on the scale of time that a model of this log has."""
+    if len(chosen) == 0:
+        return None
+    timing, times = Timing.fit(histories, Clock()), np.zeros(len(histories.events))
+    if histories.times:
+        times = timing.read(histories.times) if timing else histories.times.floats()
+    has_clock = bool(timing and timing.seconds_per_unit)
+    counting = Counting.fit(times[chosen], histories.owners[chosen], has_clock)
+    log = counting.log(histories, times, chosen=chosen)
+    watermark = log.end()
+    ages = watermark - log.times[log.times < watermark]
+    half_life = float(np.quantile(ages, _RECENT_SHARE)) if len(ages) else 1.0
+    return Counters.count(counting.model_copy(update={"half_lives": (half_life,)}), log, watermark)
 
 
 def _matrix(sources: Indices, targets: Indices, weights: Floats, size: int) -> sparse.csr_array:

@@ -6,13 +6,14 @@ that library. Faiss is imported on first use: scoring given candidates never nee
 
 import io
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dien_batch._config import TEMPERATURE
 from dien_batch.tables import Floats, Indices
 
 # Up to here a search compares every item. Beyond, only those of the nearest clusters.
@@ -38,7 +39,9 @@ class ItemVectors:
     """[items]: each item's cluster."""
 
     @classmethod
-    def of(cls, vectors: Floats) -> "ItemVectors":
+    def of(cls, directions: Floats, counts: Floats) -> "ItemVectors":
+        """Vectors whose product with [interest, 1] orders items by affinity + popularity."""
+        vectors = np.column_stack([directions, _popularity(counts)])
         items, width = vectors.shape
         centroids, clusters = np.empty((0, width), np.float32), np.zeros(items, np.int32)
         if items > _EXACT_ITEMS:
@@ -50,6 +53,10 @@ class ItemVectors:
             centroids = np.asarray(kmeans.centroids)
             clusters = kmeans.assign(vectors)[1].astype(np.int32)
         return cls(vectors.astype(np.float16), centroids, clusters)
+
+    def with_counts(self, counts: Floats) -> "ItemVectors":
+        vectors = np.column_stack([self.vectors[:, :-1], _popularity(counts).astype(np.float16)])
+        return replace(self, vectors=vectors)
 
     @property
     def width(self) -> int:
@@ -98,3 +105,7 @@ class ItemVectors:
         if _FILES["vectors"] not in files:
             return None
         return cls(**{name: np.load(io.BytesIO(files[file])) for name, file in _FILES.items()})
+
+
+def _popularity(counts: Floats) -> Floats:
+    return TEMPERATURE * np.log1p(counts)

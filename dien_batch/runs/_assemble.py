@@ -45,7 +45,7 @@ def assemble_run(
     weights = dict(weights)
     for group, embedded in [("items.fields", items), ("profile", profile)]:
         weights |= {f"{group}.tables.{i}.weight": each.table for i, each in enumerate(embedded)}
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(devices=[]):
         model = build_model(config.model, catalog, encoders)
     model.load_state_dict(weights)
     return Run(config, catalog, encoders, model.eval(), epochs=[], kept_epoch=0)

@@ -1,28 +1,29 @@
 """A run: a trained network with all that is needed to use it, stored without pickle."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 import safetensors.numpy
 import safetensors.torch
 import torch
-from pydantic import Field
 
 from dien_batch._config import Config, ModelConfig, Settings
 from dien_batch._errors import DienError
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
-from dien_batch.model import DIEN, ITEM_LENGTH, TEMPERATURE
+from dien_batch._upgrades import RUN_UPGRADES
+from dien_batch.model import DIEN, ClickDIEN, NextItemDIEN, Sizes
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
 from dien_batch.tables import (
     Arrays,
     Catalog,
+    Description,
     Encoders,
     FieldSpec,
     Floats,
     KeyedTable,
-    Timing,
     fields_from_files,
     fields_to_files,
 )
@@ -45,24 +46,21 @@ class Epoch(Settings):
     """At 50, over the whole catalog. Only a next-item model has it."""
 
 
-class RunManifest(Manifest):
+class RunManifest(Manifest, Description):
     """A run's `run.json`."""
 
     KIND = "run"
     FILE = "run.json"
-    VERSION = 2
+    VERSION = 3
     MADE_BY = "dien-batch train"
+    UPGRADES = RUN_UPGRADES
 
     config: Config
     item_fields: list[FieldSpec]
-    profile_fields: list[FieldSpec]
-    context_fields: list[FieldSpec]
     epochs: list[Epoch]
     kept_epoch: int
-    latest_event: str | None = None
-    event_fields: tuple[FieldSpec, ...] = ()
-    timing: Timing | None = None
-    unknown_rates: dict[str, float] = Field(default_factory=dict)
+    latest_event: str | None
+    trained_on: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -76,9 +74,11 @@ class Run:
     epochs: list[Epoch]
     kept_epoch: int
     statistics: ItemStatistics | None = None
-    """Of the log that it was trained on. A run of version 1, or from RecBole, has none."""
+    """Of the log that it was trained on. A run may have none, such as one from RecBole."""
     latest_event: str | None = None
     """The time of the latest event or sample that training saw, if it is known."""
+    trained_on: Sequence[int] = ()
+    """Hashes of a few of its events, by which a backtest can tell that it has seen the answers."""
 
     def save(self, folder: Location, report: str | None = None) -> None:
         weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
@@ -98,14 +98,11 @@ class Run:
             {} if report is None else {"report.html": report.encode()},
             config=self.config,
             item_fields=[field.spec for field in self.catalog.fields],
-            profile_fields=[field.spec for field in self.encoders.profile],
-            context_fields=[field.spec for field in self.encoders.context],
             epochs=self.epochs,
             kept_epoch=self.kept_epoch,
             latest_event=self.latest_event,
-            event_fields=[field.spec for field in self.encoders.event],
-            timing=self.encoders.timing,
-            unknown_rates=self.encoders.unknown_rates,
+            trained_on=self.trained_on,
+            **self.encoders.describe(),
         )
 
     @classmethod
@@ -119,17 +116,7 @@ class Run:
             )
         manifest = RunManifest.read(folder)
         files, config = manifest.read_files(folder), manifest.config
-        encoders = Encoders.from_files(
-            files,
-            config.columns,
-            config.model.max_history,
-            manifest.profile_fields,
-            manifest.context_fields,
-            config.model.next_item,
-            manifest.event_fields,
-            manifest.timing,
-            manifest.unknown_rates,
-        )
+        encoders = Encoders.from_files(files, manifest, config.columns, config.model.max_history)
         fields = fields_from_files("item", manifest.item_fields, files)
         codes = safetensors.numpy.load(files[_CATALOG])
         catalog = Catalog(
@@ -139,7 +126,7 @@ class Run:
             {i: codes[f"vectors-{i}"] for i in range(len(fields)) if f"vectors-{i}" in codes},
         )
         statistics = ItemStatistics.from_files(files)
-        model = build_model(config.model, catalog, encoders, statistics)
+        model = build_model(config.model, catalog, encoders)
         model.load_state_dict(safetensors.torch.load(files[_WEIGHTS]))
         return cls(
             config,
@@ -150,21 +137,26 @@ class Run:
             manifest.kept_epoch,
             statistics,
             manifest.latest_event,
+            manifest.trained_on,
         )
 
     def with_items(self, table: KeyedTable) -> "Run":
-        """The same weights over a newer item table."""
+        """The same weights over a newer item table. Items that it lacks have left the catalog."""
         catalog = Catalog.build(self.catalog.fields, table, self.catalog)
         places = self.catalog.items.translation_to(catalog.items)
         statistics = self.statistics and self.statistics.reindexed(places, catalog.items.size)
-        encoders = replace(self.encoders, items=catalog.items)
-        return replace(self, catalog=catalog, encoders=encoders).with_statistics(statistics)
-
-    def with_statistics(self, statistics: ItemStatistics | None) -> "Run":
-        """The same weights, with other counts."""
-        model = build_model(self.config.model, self.catalog, self.encoders, statistics)
+        encoders = replace(
+            self.encoders,
+            items=catalog.items,
+            item_features=catalog.matched_features() if self.encoders.item_features else (),
+            retired=np.setdiff1d(np.arange(1, catalog.items.size), catalog.items.encode(table.ids)),
+        )
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(self.config.model, catalog, encoders)
         model.load_state_dict(self.model.state_dict())
-        return replace(self, model=model.eval(), statistics=statistics)
+        return replace(
+            self, catalog=catalog, encoders=encoders, model=model.eval(), statistics=statistics
+        )
 
     def retriever(self) -> Retriever | None:
         if self.statistics is None:
@@ -177,35 +169,30 @@ class Run:
         return dict(zip(self.encoders.outputs, outputs, strict=True))[output].numpy()
 
 
-def build_model(
-    config: ModelConfig,
-    catalog: Catalog,
-    encoders: Encoders,
-    statistics: ItemStatistics | None = None,
-) -> DIEN:
-    """Untrained. A next-item model needs `statistics`."""
-    return DIEN(
-        config,
+def build_model(config: ModelConfig, catalog: Catalog, encoders: Encoders) -> DIEN:
+    """Untrained."""
+    sizes = Sizes(
         item_codes=[torch.from_numpy(codes) for codes in catalog.codes],
-        item_sizes=[field.size for field in catalog.fields],
-        profile_sizes=[field.size for field in encoders.profile],
-        context_sizes=[field.size for field in encoders.context],
-        log_shares=None if statistics is None else torch.from_numpy(statistics.log_shares),
-        signals=encoders.signals,
+        items=[field.size for field in catalog.fields],
+        profile=[field.size for field in encoders.profile],
+        context=[field.size for field in encoders.context],
+        events=[field.size for field in encoders.event],
         item_vectors={i: torch.from_numpy(vectors) for i, vectors in catalog.vectors.items()},
-        event_sizes=[field.size for field in encoders.event],
-        time_sizes=(timing.gap_size, timing.age_size) if (timing := encoders.timing) else None,
+        gaps=encoders.timing.gap_size if encoders.timing else 0,
+        ages=encoders.timing.age_size if encoders.timing else 0,
+        signals=encoders.signal_columns,
+        labels=len(encoders.labels) or 1,
+        actions=len(encoders.actions),
     )
+    return {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.task](config, sizes)
 
 
 @torch.no_grad()
 def item_vectors(model: DIEN, statistics: ItemStatistics) -> ItemVectors | None:
-    """Vectors whose inner product with [interest, 1] orders items by affinity + popularity."""
-    if model.interest is None:
-        return None
-    vectors = np.empty((len(statistics.counts), model.config.embedding_size + 1), np.float32)
-    for items in torch.arange(len(vectors)).split(65_536):
-        embedded = model.items(items.to(model.log_shares.device))
-        vectors[items.numpy(), :-1] = embedded.cpu().numpy() / ITEM_LENGTH
-    vectors[:, -1] = TEMPERATURE * np.log1p(statistics.counts)
-    return ItemVectors.of(vectors)
+    """None for a model that has no interest vector to search them with."""
+    device, parts = model.head.output.weight.device, []
+    for items in torch.arange(len(statistics.counts), device=device).split(65_536):
+        if (vectors := model.search_vectors(items)) is None:
+            return None
+        parts.append(vectors.cpu().numpy())
+    return ItemVectors.of(np.concatenate(parts), statistics.counts)

@@ -3,6 +3,7 @@
 from dien_batch.options import Limits, Options, Request
 from dien_batch.scoring._job_tables import JobTables, open_users
 from dien_batch.scoring._predict import predict_files
+from dien_batch.scoring._refresh import counted_log, refresh
 from dien_batch.scoring._scorer import Scorer, Scores
 from dien_batch.scoring.accounting._checks import check_counts
 from dien_batch.scoring.accounting._counts import Counts
@@ -59,6 +60,7 @@ __all__ = [
     "TablePlace",
     "check_catalog",
     "check_counts",
+    "counted_log",
     "cpu_cores",
     "largest_difference",
     "make_summary",
@@ -67,6 +69,7 @@ __all__ = [
     "open_on_cpu",
     "open_users",
     "predict_files",
+    "refresh",
     "retrieves",
     "score_cohort",
     "write_bundle",

@@ -34,6 +34,8 @@ from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask
 from dien_batch.tables.encoding._catalog import Catalog
 from dien_batch.tables.encoding._encoders import (
     HISTORY,
+    Action,
+    Description,
     Encoders,
     KeyedTable,
     encode_profiles,
@@ -93,9 +95,11 @@ __all__ = [
     "UNKNOWN",
     "USERS",
     "WORK",
+    "Action",
     "Arrays",
     "Catalog",
     "Clock",
+    "Description",
     "Encoders",
     "EventColumns",
     "Field",

@@ -1,5 +1,6 @@
-"""From an event log to a stored run, and the metrics that judge one."""
+"""From tables to a stored run."""
 
+from dien_batch.training._settings import choose_task
 from dien_batch.training._train import train
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._loss import batch_loss
@@ -8,4 +9,14 @@ from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
 from dien_batch.training.next_item._held_out import HeldOut
 
-__all__ = ["Dataset", "Group", "HeldOut", "Sampler", "Sources", "Trainer", "batch_loss", "train"]
+__all__ = [
+    "Dataset",
+    "Group",
+    "HeldOut",
+    "Sampler",
+    "Sources",
+    "Trainer",
+    "batch_loss",
+    "choose_task",
+    "train",
+]

@@ -16,7 +16,7 @@ from dien_batch._config import TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
-from dien_batch.training._objectives import Objective
+from dien_batch.training._task import Task
 from dien_batch.training.next_item._held_out import EPOCH_K
 
 _log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class Trainer:
     best_epoch: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     average: "RunningAverage | None" = None
-    """Of the weights after each epoch, if the config asks for one."""
+    """Of the weights, if the config asks for one."""
     share_of_epoch: float = 0
     """How far the running epoch is, for showing progress."""
 
@@ -43,12 +43,10 @@ class Trainer:
         of_dense = torch.optim.Adam(dense, learning_rate, fused=True)
         return cls(model, [torch.optim.SparseAdam(sparse, learning_rate), of_dense])
 
-    def fit(
-        self, objective: Objective, config: TrainingConfig, after_epoch: Callable[[], None]
-    ) -> None:
+    def fit(self, task: Task, config: TrainingConfig, after_epoch: Callable[[], None]) -> None:
         """Train until validation stops improving, and leave the model with its best weights."""
         while len(self.epochs) < min(config.epochs, self.best_epoch + config.patience):
-            self._epoch(objective, config)
+            self._epoch(task, config)
             after_epoch()
         self.model.load_state_dict(self.best_weights)
         _log.info("Kept epoch %d.", self.best_epoch)
@@ -82,32 +80,41 @@ class Trainer:
             self.average = RunningAverage(self.model, decay)
             self.average.load_state_dict(weights)
 
-    def _epoch(self, objective: Objective, config: TrainingConfig) -> None:
-        number, started, sampler = len(self.epochs) + 1, time.perf_counter(), objective.sampler
+    def set_learning_rate(self, rate: float) -> None:
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+
+    def _epoch(self, task: Task, config: TrainingConfig) -> None:
+        number, started = len(self.epochs) + 1, time.perf_counter()
         # Each epoch has its own seeds, so a resumed run equals one that was never stopped.
         rng = np.random.default_rng([config.seed, number])
         torch.manual_seed(rng.integers(2**63))
         self.model.train()
-        losses, count = [], sampler.count(sampler.data.training)
-        for batch in objective.batches(rng):
-            losses.append(self.step(objective.loss(self.model, batch)))
+        losses, count, interval = [], task.batch_count, task.averaging_interval
+        for batch in task.batches(rng):
+            losses.append(self.step(task.loss(self.model, batch)))
             self.share_of_epoch = min(len(losses) / count, 1)
+            if config.averaging and interval and len(losses) % interval == 0:
+                self._add_to_average(config)
 
-        # Averaging and calibration are for the weights that are kept. They must not steer training.
+        # The average is for the weights that are kept. It must not steer training.
         trained = self._weights()
         if config.averaging:
-            self.average = self.average or RunningAverage(self.model, config.averaging)
-            self.average.update_parameters(self.model)
-            self.model.load_state_dict(self.average.module.state_dict())
-        validation = objective.validate(self.model, rng)
+            self.model.load_state_dict(self._add_to_average(config).state_dict())
+        validation = task.validate(self.model, rng)
         _finite(validation["validation_loss"])
         epoch = Epoch(number=number, loss=float(np.mean(losses)), **validation)
         self.share_of_epoch = 0
         self.epochs.append(epoch)
-        if max(self.epochs, key=objective.merit) is epoch:
+        if max(self.epochs, key=task.merit) is epoch:
             self.best_epoch, self.best_weights = number, self._weights()
         self.model.load_state_dict(trained)
         _log.info(f"{_describe(epoch)} ({time.perf_counter() - started:.0f} s)")
+
+    def _add_to_average(self, config: TrainingConfig) -> torch.nn.Module:
+        self.average = self.average or RunningAverage(self.model, config.averaging)
+        self.average.update_parameters(self.model)
+        return self.average.module
 
     def _weights(self) -> dict[str, Tensor]:
         return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
@@ -117,9 +124,9 @@ class RunningAverage(AveragedModel):
     """An exponential average of weights and stored statistics, of which `decay` is kept."""
 
     def __init__(self, model: torch.nn.Module, decay: float) -> None:
-        def update(average: Tensor, latest: Tensor, epochs: Tensor | int) -> Tensor:
-            # The first epochs are far from the later ones, and are forgotten faster.
-            kept = min(decay, int(epochs) / (int(epochs) + 3))
+        def update(average: Tensor, latest: Tensor, updates: Tensor | int) -> Tensor:
+            # The first weights are far from the later ones, and are forgotten faster.
+            kept = min(decay, int(updates) / (int(updates) + 3))
             return latest.lerp(average, kept) if latest.is_floating_point() else latest
 
         super().__init__(model, avg_fn=update, use_buffers=True)

@@ -27,7 +27,7 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
             table[torch.from_numpy(old.translation_to(grown))] = weights[name]
             weights[name] = table
     own = model.state_dict()
-    if earlier.config.model.next_item != model.config.next_item:
+    if earlier.encoders.task != data.encoders.task:
         # The two networks have only these embeddings in common.
         shared = "items.", "profile.", "context."
         weights = own | {name: x for name, x in weights.items() if name.startswith(shared)}

@@ -12,11 +12,10 @@ from recbole.model.abstract_recommender import SequentialRecommender
 from recbole.utils import FeatureType, InputType
 from torch import Tensor, nn
 
-from dien_batch._config import CLICK_DEFAULT, Features, ModelConfig
+from dien_batch._config import Features, ModelConfig
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.model import DIEN as Network
-from dien_batch.model import FieldEmbedding, ItemEmbedding
+from dien_batch.model import ClickDIEN, FieldEmbedding, ItemEmbedding, Sizes
 from dien_batch.plugins.recbole._features import (
     Embedded,
     Feature,
@@ -48,13 +47,9 @@ class DIEN(SequentialRecommender):
         user_codes, user_sizes = _encode(self._users)
         self.register_buffer("_profiles", torch.cat(user_codes, dim=1), persistent=False)
         self._declared = declare_inputs(self.n_items, user_sizes, context=[])
-        self._network = Network(
-            _model_config(config),
-            item_codes,
-            item_sizes,
-            user_sizes,
-            profile_slots=[codes.shape[1] for codes in user_codes],
-        )
+        slots = [codes.shape[1] for codes in user_codes]
+        sizes = Sizes(item_codes, item_sizes, user_sizes, profile_slots=slots)
+        self._network = ClickDIEN(_model_config(config), sizes)
         for module in self._network.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = False  # RecBole has one optimizer, for dense gradients
@@ -80,7 +75,7 @@ class DIEN(SequentialRecommender):
             if isinstance(module, nn.BatchNorm1d):  # a last batch of one row has no statistics
                 module.train(self.training and len(interaction) > 1)
         return batch_loss(
-            self._network, [Group(inputs, labels, negatives)], self._settings["alpha"]
+            self._network, [Group(inputs, labels[..., None], negatives)], self._settings["alpha"]
         )
 
     def predict(self, interaction: Interaction) -> Tensor:
@@ -158,20 +153,19 @@ def _model_config(config: Any) -> ModelConfig:
         raise DienError(f"pooling_mode {config['pooling_mode']!r} is not supported. Use 'mean'.")
     theirs = {
         "embedding_size": config["embedding_size"],
-        "state_width": None,
-        "time": False,
         "max_history": config["MAX_ITEM_LIST_LENGTH"],
         "evolution": evolution_named(config["gru_type"]),
         "head_sizes": config["mlp_hidden_size"],
         "head_norm": True,
         "dropout": config["dropout_prob"],
     }
-    model = CLICK_DEFAULT.model.updated(theirs, "RecBole's config")
+    model = ModelConfig(auxiliary="softmax").updated(theirs, "RecBole's config")
     model = model.updated(config["dien_batch"] or {}, "dien_batch of RecBole's config")
-    if model.next_item:
+    if model.task != "click":
         raise DienError('RecBole cannot train auxiliary = "next_item". Use `dien-batch train`.')
-    if model.time:
-        raise DienError("RecBole cannot train time = true. Use `dien-batch train`.")
+    for name in ("time", "signals", "similarity"):
+        if getattr(model, name):
+            raise DienError(f"RecBole cannot train {name} = true. Use `dien-batch train`.")
     return model
 
 

@@ -1,17 +1,17 @@
 """A bundle: the ONNX graph and the vocabularies that go with it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-from pydantic import Field
 
 from dien_batch._config import Columns, Settings
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
+from dien_batch._upgrades import BUNDLE_UPGRADES
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.bundle._kernel_parts import Fused
 from dien_batch.scoring.bundle._probes import Probes
-from dien_batch.tables import Encoders, FieldSpec, Shape, Timing
+from dien_batch.tables import Description, Encoders, Shape
 
 Precision = Literal["fp32", "fp16"]
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
@@ -30,27 +30,24 @@ class Parity(Settings):
     """Users, steps and candidates of each comparison."""
 
 
-class BundleManifest(Manifest):
+class BundleManifest(Manifest, Description):
     """A bundle's `manifest.json`. export/README.md describes it."""
 
     KIND = "bundle"
     FILE = "manifest.json"
-    VERSION = 2
+    VERSION = 3
     MADE_BY = "dien-batch export"
+    UPGRADES = BUNDLE_UPGRADES
 
     columns: Columns
     max_history: int
-    profile_fields: list[FieldSpec]
-    context_fields: list[FieldSpec]
     inputs: dict[str, Shape]
     outputs: dict[str, Shape]
     precision: Precision
     parity: Parity
-    latest_event: str | None = None
-    """The time of the latest event that training saw, if it is known."""
-    event_fields: tuple[FieldSpec, ...] = ()
-    timing: Timing | None = None
-    unknown_rates: dict[str, float] = Field(default_factory=dict)
+    latest_event: str | None
+    trained_on: tuple[int, ...]
+    """With `latest_event`, as in the run. A refresh changes neither."""
 
     @property
     def model_checksum(self) -> str:
@@ -66,7 +63,7 @@ class Bundle:
     encoders: Encoders
     probes: Probes
     retriever: Retriever | None
-    """None if the run had no statistics: one of version 1, or from RecBole."""
+    """None if the run had no statistics: one from RecBole, for example."""
     fused: Fused | None
     """None if the kernels do not cover the model."""
     nbytes: int
@@ -77,17 +74,7 @@ class Bundle:
         """With a `manifest` read earlier, a bundle that was replaced since then is refused."""
         manifest = manifest or BundleManifest.read(folder)
         files = manifest.read_files(folder)
-        encoders = Encoders.from_files(
-            files,
-            manifest.columns,
-            manifest.max_history,
-            manifest.profile_fields,
-            manifest.context_fields,
-            next_item="signals" in manifest.inputs,
-            event=manifest.event_fields,
-            timing=manifest.timing,
-            unknown_rates=manifest.unknown_rates,
-        )
+        encoders = Encoders.from_files(files, manifest, manifest.columns, manifest.max_history)
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
         return cls(
             manifest,
@@ -110,6 +97,7 @@ def write_bundle(
     parity: Parity,
     retriever: Retriever | None,
     latest_event: str | None,
+    trained_on: Sequence[int],
 ) -> None:
     files = {_GRAPH: graph, _PROBES: probes.to_json(), **encoders.to_files()}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
@@ -119,14 +107,11 @@ def write_bundle(
         {},
         columns=encoders.columns,
         max_history=encoders.max_history,
-        profile_fields=[field.spec for field in encoders.profile],
-        context_fields=[field.spec for field in encoders.context],
         inputs={each.name: each.axes for each in encoders.inputs},
         outputs=encoders.outputs,
         precision=precision,
         parity=parity,
         latest_event=latest_event,
-        event_fields=[field.spec for field in encoders.event],
-        timing=encoders.timing,
-        unknown_rates=encoders.unknown_rates,
+        trained_on=trained_on,
+        **encoders.describe(),
     )

@@ -1,16 +1,21 @@
 """An engine runs the model over rows, in calls of whatever size and shape suit it."""
 
+import copy
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from dien_batch._errors import DienError
-from dien_batch.retrieval import Retriever, with_signals
+from dien_batch.retrieval import Counters, Retriever
+from dien_batch.signals import tells_unknown_items_apart, with_signals
 from dien_batch.tables import (
+    CANDIDATES,
+    STEPS,
     UNKNOWN,
+    USERS,
     Arrays,
     Encoders,
     Floats,
@@ -44,9 +49,38 @@ class Engine(ABC):
     def compute(self, output: str, inputs: Arrays) -> Floats:
         """One of the model's outputs, for one grid of users x candidates."""
 
+    @property
+    def counters(self) -> Counters | None:
+        return self.retriever and self.retriever.statistics.counters
+
+    def with_counters(self, counters: Counters) -> "Engine":
+        """The same model, as `refresh` would leave it."""
+        assert self.retriever
+        engine = copy.copy(self)
+        engine.retriever = self.retriever.refreshed(counters, self.encoders.items)
+        return engine
+
+    def distinct(self, rows: Rows) -> tuple[Rows, Indices]:
+        """The rows that differ to this model, and each row's place among them."""
+        apart = tells_unknown_items_apart(self.encoders)
+        return rows.distinct(sys.maxsize if apart else self.encoders.items.size)
+
+    def with_signals(self, rows: Rows, histories: Histories) -> Rows:
+        if not self.encoders.signals or rows.signals is not None:
+            return rows
+        assert self.retriever
+        return with_signals(rows, histories, self.retriever.statistics, self.encoders)
+
+    def rates(self, rows: Rows, histories: Histories) -> Floats:
+        """[rows]: the probabilities of the baseline, for a model whose encoders have one."""
+        distinct, places = self.distinct(rows)
+        *slopes, bias = self.encoders.baseline
+        logits = self.with_signals(distinct, histories).signals @ np.array(slopes) + bias
+        return (1 / (1 + np.exp(-logits))).astype(np.float32)[places]
+
     def values(self, output: str, rows: Rows, histories: Histories) -> Floats:
         """[rows, ...]: an output that has a value, or a vector of fixed size, for each row."""
-        distinct, places = rows.distinct(self.encoders.items.size)
+        distinct, places = self.distinct(rows)
         values = np.empty(0, np.float32)
         for grid, result in self.run(output, distinct, histories):
             if len(values) == 0:
@@ -82,9 +116,7 @@ class Engine(ABC):
         return min(self.max_cells, self.max_cell_steps // steps)
 
     def _calls(self, rows: Rows, histories: Histories) -> Iterator[tuple[Indices, Arrays]]:
-        if self.encoders.next_item and rows.signals is None:
-            assert self.retriever is not None
-            rows = with_signals(rows, histories, self.retriever.statistics, self.encoders)
+        rows = self.with_signals(rows, histories)
         inputs, groups = self.encoders.inputs, rows.history_numbers()
         cells = self.cells_of_a_call(int(rows.lengths.max(initial=1)))
         for grid in pack_grids(groups, rows.lengths, cells, self.width_ratio, self.lanes):
@@ -97,11 +129,10 @@ class DryRunEngine(Engine):
     name = "none"
     max_cells = 65_536
 
-    def __init__(self, encoders: Encoders, retriever: Retriever | None) -> None:
-        super().__init__(encoders, retriever and replace(retriever, vectors=None))
+    def user_vectors(self, rows: Rows, histories: Histories, with_popularity: bool) -> None:
+        return None
 
     def compute(self, output: str, inputs: Arrays) -> Floats:
         (users, steps), (_, candidates) = inputs["history"].shape, inputs["candidates"].shape
-        return np.zeros(
-            (users, candidates, steps)[: len(self.encoders.outputs[output])], np.float32
-        )
+        sizes: dict[Any, Any] = {USERS: users, STEPS: steps, CANDIDATES: candidates}
+        return np.zeros([sizes.get(x, x) for x in self.encoders.outputs[output]], np.float32)

@@ -125,6 +125,7 @@ class Cohort:
             profile=encode_profiles(self.encoders.profile, self.profiles, self.users)[users],
             context=context,
             moments=self._moments(len(users), times),
+            item_ids=self.items,
         )
 
     def _moments(self, rows: int, times: Times | None) -> np.ndarray | None:

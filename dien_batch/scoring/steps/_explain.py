@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dien_batch.retrieval import covisitation_by_event, with_signals
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.signals import covisitation_by_event, declared_columns
 from dien_batch.tables import (
     UNKNOWN,
     Floats,
@@ -24,8 +24,6 @@ from dien_batch.tables import (
 
 _REASONS = ("attention", "covisitation", "seen", "popularity")
 _ATTENTION, _COVISITATION, _SEEN, _POPULARITY = range(4)
-_PAIR_SIGNALS = ("covisitation", "transition")
-_USER_SIGNALS = ("history_length", "has_moment", "wait")
 
 
 class _Credits(NamedTuple):
@@ -44,7 +42,7 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     count = cohort.options.explain
     if not count:
         return batch
-    rows, places = batch.rows.distinct(engine.encoders.items.size)
+    rows, places = engine.distinct(batch.rows)
     reasons = _main_reasons(engine, cohort, rows)
     parts = [_strongest(cohort, part, count) for part in _credits(engine, cohort, rows, reasons)]
     credits = _Credits(*map(np.concatenate, zip(*parts, strict=True)))
@@ -74,11 +72,14 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
 
     The model is asked with no signal of the pair, then with co-visitation, then with all.
     """
-    if not engine.encoders.next_item:
+    if "covisitation" not in engine.encoders.signals:
         return np.full(len(rows), _ATTENTION)
     assert engine.retriever
-    statistics, names = engine.retriever.statistics, engine.encoders.signals
-    rows = with_signals(rows, cohort.histories, statistics, engine.encoders)
+    statistics, names = engine.retriever.statistics, engine.encoders.signal_columns
+    declared = declared_columns(engine.encoders)
+    of_pair = np.array([signal.about == "pair" for signal in declared])
+    of_others = of_pair & [signal.source == "statistics" for signal in declared]
+    rows = engine.with_signals(rows, cohort.histories)
     assert rows.signals is not None
 
     def logits(signals: Floats) -> np.ndarray:
@@ -86,15 +87,15 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
         scores = scores.astype(np.float64).clip(1e-30, 1 - 1e-9)
         return np.log(scores / (1 - scores))
 
-    network = logits(rows.signals * np.isin(names, _USER_SIGNALS))
-    covisited = logits(rows.signals * np.isin(names, _USER_SIGNALS + _PAIR_SIGNALS))
+    network = logits(rows.signals * ~of_pair)
+    covisited = logits(rows.signals * (~of_pair | of_others))
     items = np.where(rows.items < len(statistics.counts), rows.items, UNKNOWN)
     share = statistics.log_shares[items, 0]
     popularity = (share + np.log(len(statistics.counts))) * (not cohort.options.without_popularity)
     gains = np.column_stack(
         [network - share, covisited - network, logits(rows.signals) - covisited, popularity]
     )
-    gains[~rows.signals[:, np.isin(names, _PAIR_SIGNALS)].any(axis=1), _COVISITATION] = -np.inf
+    gains[~rows.signals[:, of_others].any(axis=1), _COVISITATION] = -np.inf
     gains[rows.signals[:, names.index("seen")] == 0, _SEEN] = -np.inf
     return gains.argmax(axis=1)
 

@@ -81,7 +81,7 @@ def exclude_seen(cohort: Cohort, batch: Batch) -> Batch:
 
 def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     """Add each row's "score". Only a next-item model has a popularity to leave out."""
-    lift = cohort.options.without_popularity and engine.encoders.next_item
+    lift = cohort.options.without_popularity and "lift" in engine.encoders.outputs
     scores = engine.values("lift" if lift else "scores", batch.rows, cohort.histories)
     return batch.with_result("score", pa.array(scores))
 

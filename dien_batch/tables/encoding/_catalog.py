@@ -10,6 +10,8 @@ from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
 from dien_batch.tables.encoding._encoders import KeyedTable, encode_keyed
 from dien_batch.tables.encoding._fields import Field
 
+_MATCHED_FIELDS, _MATCHED_SLOTS = 4, 4
+
 
 @dataclass(frozen=True)
 class Catalog:
@@ -59,6 +61,16 @@ class Catalog:
             for i, old in earlier.vectors.items():
                 vectors[i] = np.where(kept[:, None] != UNKNOWN, old[kept], vectors[i])
         return cls(items, fields, codes, vectors)
+
+    def matched_features(self) -> list[Indices]:
+        """The codes of the features that signals match against a history, as in `Encoders`."""
+        fields = self.fields
+        usable = [
+            i for i, each in enumerate(fields) if each.spec.kind in ("category", "list", "number")
+        ]
+        # The most specific say most about a taste, and each costs a search for every row.
+        kept = sorted(usable, key=lambda i: -fields[i].size)[:_MATCHED_FIELDS]
+        return [self.codes[i][:, :_MATCHED_SLOTS] for i in sorted(kept)]
 
 
 def _pad(codes: Indices, slots: int) -> Indices:

@@ -1,13 +1,14 @@
 """All that turns a user's tables into a model's inputs. Runs and bundles both store it."""
 
 import dataclasses
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from dien_batch._config import Columns
+from dien_batch._config import Columns, Settings, TaskName
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._ids import canonical_ids
 from dien_batch.tables.columns._schemas import feature_column, require_column
@@ -18,13 +19,38 @@ from dien_batch.tables.encoding._inputs import (
     Shape,
     declare_inputs,
     declare_outputs,
-    declare_signals,
 )
 from dien_batch.tables.events._durations import Timing, gaps_between
 from dien_batch.tables.events._histories import Histories
 
 HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
+_GROUPS = "profile", "context", "event"
+_RETIRED = "retired-items.npy"
+
+
+class Action(Settings):
+    """A value of an event field that is counted apart, such as a click."""
+
+    field: int
+    index: int
+    usual_rate: float
+
+
+class Description(Settings):
+    """What the manifests of a run and of a bundle both say. The keys are fields of `Encoders`."""
+
+    task: TaskName
+    profile_fields: list[FieldSpec]
+    context_fields: list[FieldSpec]
+    event_fields: list[FieldSpec]
+    timing: Timing | None
+    signals: dict[str, int]
+    actions: tuple[Action, ...]
+    labels: tuple[str, ...]
+    scored_every: float
+    baseline: tuple[float, ...]
+    unknown_rates: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -37,22 +63,33 @@ class Encoders:
     items: Vocabulary
     profile: list[Field]
     context: list[Field]
-    next_item: bool = False
-    """Whether the model predicts the next item, and so takes signals and gives an interest."""
+    task: TaskName = "click"
     event: Sequence[Field] = ()
     timing: Timing | None = None
     """None if the model does not see time."""
     unknown_rates: Mapping[str, float] = dataclasses.field(default_factory=dict)
-    """As training saw them, under the names of `count_unknown`. A model of version 1 has none."""
+    """As training saw them, under the names of `count_unknown`."""
+    signals: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    """Their names in order, each with its number of columns."""
+    actions: Sequence[Action] = ()
+    item_features: Sequence[Indices] = ()
+    """For each item field that signals match against the history, [items.size, slots]."""
+    labels: Sequence[str] = ()
+    """The columns that a model learned from impressions."""
+    scored_every: float = 0
+    """In seconds, the period of the jobs that it was trained for. 0 is for exact histories."""
+    baseline: Sequence[float] = ()
+    """A logistic regression of the first label on the signals alone: its weights, then its bias."""
+    retired: Indices = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+    """Items that have left the catalog. Histories still hold them, and lists must not."""
 
     @property
     def event_columns(self) -> list[str]:
         return [field.spec.name for field in self.event]
 
     @property
-    def signals(self) -> list[str]:
-        sizes = [field.size for field in self.event]
-        return declare_signals(sizes, self.timing is not None) if self.next_item else []
+    def signal_columns(self) -> list[str]:
+        return [name for name, width in self.signals.items() for _ in range(width)]
 
     @property
     def inputs(self) -> list[Input]:
@@ -62,18 +99,21 @@ class Encoders:
             [field.size for field in self.context],
             [field.size for field in self.event],
             self.timing,
-            len(self.signals),
+            len(self.signal_columns),
         )
 
     @property
     def outputs(self) -> dict[str, Shape]:
-        return declare_outputs(self.next_item)
+        return declare_outputs(self.task, len(self.labels))
 
     def encode_events(self, histories: Histories) -> dict[str, np.ndarray]:
         """`Rows.events`, from histories that are indexed by the catalog."""
         events: dict[str, np.ndarray] = {"item": histories.events}
         if self.event:
             events["features"] = encode_rows(self.event, pa.table(histories.extras), "histories")
+        if self.actions:
+            fields, indices = zip(*((each.field, each.index) for each in self.actions), strict=True)
+            events["actions"] = events["features"][:, fields] == indices
         if self.timing:
             unknown = np.full(len(histories.events), np.nan)
             events["time"] = self.timing.read(histories.times) if histories.times else unknown
@@ -88,38 +128,39 @@ class Encoders:
             for field, column in zip(getattr(self, group), values.T, strict=True)
         }
 
-    def to_files(self) -> dict[str, bytes]:
-        return {
-            "items.parquet": self.items.to_parquet(),
-            **fields_to_files("profile", self.profile),
-            **fields_to_files("context", self.context),
-            **fields_to_files("event", self.event),
+    def describe(self) -> dict[str, object]:
+        """The keys of a `Description`."""
+        specs = {
+            f"{group}_fields": [each.spec for each in getattr(self, group)] for group in _GROUPS
         }
+        return specs | {key: getattr(self, key) for key in Description.model_fields.keys() - specs}
+
+    def to_files(self) -> dict[str, bytes]:
+        files = {"items.parquet": self.items.to_parquet()}
+        for group in _GROUPS:
+            files |= fields_to_files(group, getattr(self, group))
+        arrays = {f"item-features-{i}.npy": codes for i, codes in enumerate(self.item_features)}
+        for name, array in (
+            arrays | ({_RETIRED: self.retired} if len(self.retired) else {})
+        ).items():
+            np.save(stream := io.BytesIO(), array.astype(np.int32))
+            files[name] = stream.getvalue()
+        return files
 
     @classmethod
     def from_files(
-        cls,
-        files: Mapping[str, bytes],
-        columns: Columns,
-        max_history: int,
-        profile: Sequence[FieldSpec],
-        context: Sequence[FieldSpec],
-        next_item: bool,
-        event: Sequence[FieldSpec],
-        timing: Timing | None,
-        unknown_rates: Mapping[str, float],
+        cls, files: Mapping[str, bytes], stored: Description, columns: Columns, max_history: int
     ) -> "Encoders":
-        return cls(
-            columns,
-            max_history,
-            Vocabulary.from_parquet(files["items.parquet"]),
-            fields_from_files("profile", profile, files),
-            fields_from_files("context", context, files),
-            next_item,
-            fields_from_files("event", event, files),
-            timing,
-            unknown_rates,
-        )
+        values = {key: getattr(stored, key) for key in Description.model_fields}
+        for group in _GROUPS:
+            values[group] = fields_from_files(group, values.pop(f"{group}_fields"), files)
+        features = sum(name.startswith("item-features-") for name in files)
+        values["item_features"] = [
+            np.load(io.BytesIO(files[f"item-features-{i}.npy"])) for i in range(features)
+        ]
+        if _RETIRED in files:
+            values["retired"] = np.load(io.BytesIO(files[_RETIRED]))
+        return cls(columns, max_history, Vocabulary.from_parquet(files["items.parquet"]), **values)
 
 
 def fields_to_files(group: str, fields: Sequence[Field]) -> dict[str, bytes]:

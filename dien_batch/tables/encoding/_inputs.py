@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dien_batch._config import TaskName
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices
 from dien_batch.tables.encoding._rows import Rows
 from dien_batch.tables.events._durations import Timing
@@ -16,18 +17,6 @@ Shape = tuple[str | int, ...]
 """A named axis is dynamic."""
 Arrays = dict[str, np.ndarray]
 """The arguments of one call to the model, by name."""
-
-_ITEM_SIGNALS = (
-    "covisitation",
-    "transition",
-    "seen",
-    "times_seen",
-    "age",
-    "is_latest",
-    "history_length",
-)
-_TIME_SIGNALS = ("time_since_seen", "recency", "has_moment", "wait")
-_MAX_COUNTED_VALUES = 16
 
 
 @dataclass(frozen=True)
@@ -45,9 +34,13 @@ class Input:
     of_windows: Callable[[np.ndarray, Rows], np.ndarray] | None = None
     """For an input with steps: what it is, from the rows' windows into `column` and the rows."""
 
+    @property
+    def is_of_candidates(self) -> bool:
+        return CANDIDATES in self.axes
+
     def select(self, values: Any, grid: Any) -> Any:
         """From an array or a tensor with one entry for each row, the entries of a grid's rows."""
-        return values[grid] if CANDIDATES in self.axes else values[grid[:, 0]]
+        return values[grid] if self.is_of_candidates else values[grid[:, 0]]
 
     def encode(self, rows: Rows, grid: Indices) -> np.ndarray:
         """This input for a grid of row numbers, [users, candidates]."""
@@ -63,20 +56,6 @@ class Input:
     def shape(self, users: int, steps: int, candidates: int) -> tuple[int, ...]:
         sizes = {USERS: users, STEPS: steps, CANDIDATES: candidates}
         return tuple(sizes[axis] if isinstance(axis, str) else axis for axis in self.axes)
-
-
-def declare_signals(event: Sequence[int], has_time: bool) -> list[str]:
-    """The last axis of the input `signals`, which `retrieval` works out.
-
-    Args:
-        event: the size of each event field. One with few values has a signal for each.
-    """
-    counted = [
-        f"seen_as_{field}_{value}"
-        for field, size in enumerate(event)
-        for value in range(1, size if size - 1 <= _MAX_COUNTED_VALUES else 0)
-    ]
-    return [*_ITEM_SIGNALS, *(_TIME_SIGNALS if has_time else ()), *counted]
 
 
 def declare_inputs(
@@ -115,15 +94,13 @@ def declare_inputs(
     return [each for each in inputs if 0 not in each.axes]  # no fields, no input
 
 
-def declare_outputs(next_item: bool = False) -> dict[str, Shape]:
-    """In the order in which `DIEN.forward` returns them. All are float32."""
-    outputs: dict[str, Shape] = {
-        "scores": (USERS, CANDIDATES),
-        "attention": (USERS, CANDIDATES, STEPS),
+def declare_outputs(task: TaskName, labels: int) -> dict[str, Shape]:
+    """In the order in which the model's `forward` returns them. All are float32."""
+    own: dict[TaskName, dict[str, Shape]] = {
+        "click": {"probabilities": (USERS, CANDIDATES, labels)} if labels > 1 else {},
+        "next_item": {"lift": (USERS, CANDIDATES), "interest": (USERS, "width")},
     }
-    if next_item:
-        outputs |= {"lift": (USERS, CANDIDATES), "interest": (USERS, "width")}
-    return outputs
+    return {"scores": (USERS, CANDIDATES), "attention": (USERS, CANDIDATES, STEPS), **own[task]}
 
 
 def encode_inputs(inputs: Iterable[Input], rows: Rows, grid: Indices) -> Arrays:
@@ -144,14 +121,17 @@ def split_inputs(inputs: Iterable[Input], arrays: Arrays, axis: str) -> tuple[Ar
 def random_inputs(
     inputs: Iterable[Input], users: int, steps: int, candidates: int, rng: np.random.Generator
 ) -> Arrays:
-    """The first users have a full, an empty and a one-step history; some items are unknown."""
+    """The first users have a full, an empty and a one-step history; some items are unknown.
+
+    Signals are 0: their declarations know what they are like.
+    """
     arrays: Arrays = {}
     for each in inputs:
         shape = each.shape(users, steps, candidates)
         if each.dtype == "int64":
             arrays[each.name] = rng.integers(each.size or steps + 1, size=shape)
-        else:  # as with real signals, most are 0
-            arrays[each.name] = (rng.random(shape) * (rng.random(shape) < 0.3)).astype(each.dtype)
+        else:
+            arrays[each.name] = np.zeros(shape, each.dtype)
     arrays["lengths"][:3] = [steps, 0, 1][:users]
     arrays["history"][::2, 1::5] = arrays["candidates"][::2, 1::5] = UNKNOWN
     return arrays

@@ -2,15 +2,16 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Vocabulary
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Pairs of a user and an item, as indices. All but `events` have one entry for each row."""
+    """Pairs of a user and an item, as indices. Each array has one entry for each row."""
 
     events: Mapping[str, np.ndarray]
     """All users' events in the order of `Histories`, as `Encoders.encode_events` gives them."""
@@ -27,12 +28,14 @@ class Rows:
     """For a model that sees time: each row's moment of scoring, or NO_MOMENT."""
     signals: Floats | None = None
     """[rows, signals], once they have been worked out for a model that takes them."""
+    item_ids: Vocabulary | None = None
+    """What `items` index: the model's catalog, and after it any ids that the model lacks."""
 
     def __len__(self) -> int:
         return len(self.users)
 
     def __getitem__(self, chosen: np.ndarray) -> "Rows":
-        return Rows(self.events, **{name: x[chosen] for name, x in self._columns().items()})
+        return replace(self, **{name: x[chosen] for name, x in self._columns().items()})
 
     def history_numbers(self) -> Indices:
         """[rows]: grows by one at each row whose user, history or moment is not the last row's."""
@@ -48,7 +51,8 @@ class Rows:
     def distinct(self, catalog_size: int) -> tuple["Rows", Indices]:
         """The rows that differ to the model, by user and history, and each row's place among them.
 
-        Scoring equal rows once makes them tie exactly, and keeps row order from changing any bit.
+        Items from `catalog_size` on are all alike to the model. Scoring equal rows once makes
+        them tie exactly, and keeps row order from changing any bit.
         """
         known_items = np.where(self.items < catalog_size, self.items, UNKNOWN)
         keys = _as_one_key([*reversed(self._history_keys()), known_items, *self.context.T[::-1]])
@@ -64,14 +68,14 @@ class Rows:
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in parts[0]._columns()
         }
-        return Rows(parts[0].events, **columns)
+        return replace(parts[-1], **columns)  # a later part has the ids of the earlier ones too
 
     def _history_keys(self) -> list[Indices]:
         if self.moments is None or (self.moments == self.moments[:1]).all():
             return [self.ends, self.users]
         return [np.unique(self.moments, return_inverse=True)[1], self.ends, self.users]
 
-    def _columns(self) -> dict[str, np.ndarray]:
+    def _columns(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
 

@@ -99,6 +99,12 @@ class Timing(Settings):
                 )
         return numbers * (self.seconds_per_unit or 1)
 
+    def show(self, time: float) -> str:
+        """For messages: a time on the scale of training."""
+        if self.seconds_per_unit is None:
+            return f"{time:g}"
+        return str(np.datetime64(round(time * 1000), "ms")).removesuffix(".000")
+
     def buckets(self, durations: np.ndarray) -> Indices:
         """From 1, and UNKNOWN for NaN."""
         return np.where(np.isnan(durations), UNKNOWN, np.searchsorted(self.edges, durations) + 1)

@@ -4,21 +4,30 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dien_batch.model import DIEN, Encoding, SoftmaxLoss
+from dien_batch.model import DIEN, ClickDIEN, Encoding, SoftmaxLoss
 from dien_batch.training.data._batches import Group
 
 
 def batch_loss(model: DIEN, groups: list[Group], auxiliary_weight: float) -> Tensor:
-    encodings = [model.encode(**group.inputs) for group in groups]
-    logits = model.head(torch.cat([encoding.features for encoding in encodings]))
+    assert isinstance(model, ClickDIEN)
+    encodings, features = [], []
+    for group in groups:
+        inputs = dict(group.inputs)
+        signals = inputs.pop("signals", None)
+        encodings.append(model.encode(**inputs))
+        features.append(model.features(encodings[-1], signals))
+    # One call for all groups, since Dice's statistics must be those of a whole batch.
+    logits = model.head(torch.cat(features))
     labels = torch.cat([group.labels for group in groups])
-    loss = functional.binary_cross_entropy_with_logits(logits, labels)
+    weights = [torch.ones_like(x.labels) if x.weights is None else x.weights for x in groups]
+    losses = functional.binary_cross_entropy_with_logits(logits, labels, reduction="none")
+    loss = (losses * torch.cat(weights)).sum(dim=-1).mean()
     if model.auxiliary is None or auxiliary_weight == 0:
         return loss
     return loss + auxiliary_weight * _auxiliary_loss(model, groups, encodings)
 
 
-def _auxiliary_loss(model: DIEN, groups: list[Group], encodings: list[Encoding]) -> Tensor:
+def _auxiliary_loss(model: ClickDIEN, groups: list[Group], encodings: list[Encoding]) -> Tensor:
     loss = model.auxiliary
     assert loss is not None
     parts = []
@@ -26,7 +35,11 @@ def _auxiliary_loss(model: DIEN, groups: list[Group], encodings: list[Encoding])
         mask, behaviors, interests = encoding.mask, encoding.past.behaviors, encoding.past.interests
         if isinstance(loss, SoftmaxLoss):
             parts.append(
-                (loss.query(interests, behaviors, mask), encoding.targets[:, 0], group.labels[:, 0])
+                (
+                    loss.query(interests, behaviors, mask),
+                    encoding.targets[:, 0],
+                    group.labels[:, 0, 0],
+                )
             )
         else:
             has_next = mask[:, 1:]

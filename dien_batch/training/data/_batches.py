@@ -25,9 +25,11 @@ class Group:
     inputs: dict[str, Tensor]
     """The network's arguments. A positive comes first among its candidates."""
     labels: Tensor
-    """[samples, candidates]"""
+    """[samples, candidates, the head's outputs]"""
     negatives: Tensor
     """[samples, steps]: the auxiliary loss's negative for each behavior."""
+    weights: Tensor | None = None
+    """As `labels`, if they do not all count alike."""
 
 
 class Popularity:
@@ -57,7 +59,6 @@ class Sampler:
         # A small log gets smaller batches, or early stopping would come before any learning.
         self.batch_size = min(batch_size, max(len(data.training) // _MIN_BATCHES, 16))
         self.popularity = Popularity(data.counts)
-        self.has_labels = data.samples.labels is not None
         longest = data.encoders.max_history
         # On a CPU, groups of like length spare most padding. A GPU prefers fewer calls.
         limits = np.round(longest / _GROUP_RATIO ** np.arange(8, 0, -1))
@@ -70,7 +71,7 @@ class Sampler:
     def batches(
         self, samples: Indices, negatives: int, rng: np.random.Generator
     ) -> Iterator[list[Group]]:
-        """The samples in random order. `negatives` applies to samples without labels.
+        """An event log's samples in random order, each with so many negatives.
 
         Each batch mixes all lengths, since Dice's batch statistics must match those it stores.
         """
@@ -84,16 +85,11 @@ class Sampler:
         return [np.flatnonzero(group_of == group) for group in np.unique(group_of)]
 
     def group(self, samples: Indices, negatives: int, rng: np.random.Generator) -> Group:
-        """Each sample's target and, unless it has a label, `negatives` other items."""
-        rows, known_labels = self.data.rows, self.data.samples.labels
-        items = rows.items[samples, None]
-        if known_labels is None:
-            drawn = self.popularity.other_than(np.repeat(items, negatives, axis=1), rng)
-            items = np.hstack([items, drawn])
-            labels = np.tile(np.arange(1 + negatives) == 0, (len(samples), 1))
-        else:
-            labels = known_labels[samples, None]
-
+        """Each sample's target, and `negatives` other items."""
+        items = self.data.rows.items[samples, None]
+        drawn = self.popularity.other_than(np.repeat(items, negatives, axis=1), rng)
+        items = np.hstack([items, drawn])
+        labels = np.tile(np.arange(1 + negatives)[:, None] == 0, (len(samples), 1, 1))
         inputs = self.inputs(samples, items, rng)
         return Group(
             {name: self.tensor(array) for name, array in inputs.items()},

@@ -2,16 +2,20 @@
 
 import hashlib
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
 
-from dien_batch._config import Config
+from dien_batch._config import Config, ModelConfig, TrainingConfig
 from dien_batch._errors import DienError
-from dien_batch.retrieval import ItemStatistics
+from dien_batch.evaluation import event_fingerprints
+from dien_batch.retrieval import Counters, Counting, ItemStatistics
 from dien_batch.runs import Run
+from dien_batch.signals import Facts, choose_signals
 from dien_batch.tables import (
     HISTORY,
     NO_MOMENT,
@@ -33,17 +37,34 @@ from dien_batch.tables import (
     group_starts,
     padded_histories,
     padding_problem,
+    require_column,
+    surely_before,
 )
+from dien_batch.training.data._cutoffs import choose_actions, period_starts, scoring_period
 from dien_batch.training.data._features import (
     FieldLearner,
     grow_fields,
     target_weights,
     with_items_of_events,
 )
-from dien_batch.training.data._samples import Samples, impression_columns, number_visits
+from dien_batch.training.data._samples import Samples, label_columns
 from dien_batch.training.data._sources import Sources
 
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Log:
+    """The events and the samples, before anything is learned from them."""
+
+    histories: Histories
+    samples: Samples
+    timing: Timing | None
+    unseen: Mask | None
+    """[samples]: those later than all that a warm start has learned, if that can be told."""
+
+
+Split = Callable[[Log, TrainingConfig], tuple[Indices, Indices]]
 
 
 @dataclass(frozen=True)
@@ -58,7 +79,13 @@ class Dataset:
     training: Indices
     validation: Indices
     rows: Rows
-    """One for each sample, whose item is the target."""
+    """One for each sample, whose item is the target, with the history that its job would see."""
+    exact_rows: Rows
+    """The same, with each history up to the sample's own time."""
+    profiles: Indices
+    """[users, fields]: the histories' users, then those that only the samples have."""
+    earlier_events: Indices
+    """The positions of the events before every held-out impression."""
     counts: Indices
     """[items]: how often training sees each item, which is its popularity."""
     latest_event: str | None
@@ -71,95 +98,110 @@ class Dataset:
         sources: Sources,
         config: Config,
         clock: Clock,
-        earlier: Run | None,
+        split: Split,
+        earlier: Run | None = None,
         until: Times | None = None,
     ) -> "Dataset":
         """With an `earlier` run, its vocabularies are kept and grown."""
         histories, samples = _read_samples(sources, config, clock, until)
-        rng = np.random.default_rng(config.training.seed)
-        unseen = _unseen_by(earlier, samples, clock) if config.model.next_item else None
-        timing = Timing.fit(histories, clock) if config.model.time else None
+        timing = Timing.fit(histories, clock)
         if earlier and config.model.time and earlier.config.model.time:
             timing = earlier.encoders.timing
-        visits = number_visits(histories, timing) if config.model.next_item else None
-        training, validation = samples.split_by_time(
-            config.training.validation_size, rng, unseen, visits
+        period = scoring_period(config, samples.times, timing)
+        log = Log(
+            histories,
+            samples,
+            timing if config.model.time else None,
+            _unseen_by(earlier, samples, clock),
         )
-        learner = FieldLearner(config.features)
+        training, validation = split(log, config.training)
+        earlier_events = _events_before(histories, samples, validation)
 
-        used_items, item_counts = _count_items(
-            histories, samples, training, config.model.max_history
-        )
-        items = _read_keyed(sources.items, "item_id", config)
-        items = with_items_of_events(items, histories, sources.item_features_in_events)
-        fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
-        fields += learner.keyed_fields(items, used_items, item_counts)
-
-        user_counts = np.bincount(samples.users[training], minlength=samples.user_ids.size)
+        used_items, item_counts = _count_items(log, training, earlier_events, config.model)
         users = _read_keyed(sources.users, "user_id", config)
-        profile = learner.keyed_fields(users, samples.user_ids, user_counts)
-        if config.features.user_id:
-            profile.insert(
-                0, learner.id_field(config.columns.user_id, samples.user_ids, user_counts)
+        catalog, encoders = _learn_fields(
+            log, training, used_items, item_counts, users, sources, config, earlier
+        )
+        histories = histories.indexed_by(catalog.items)
+        user_ids, user_places = histories.users.extended(samples.user_ids.ids)
+        item_ids, item_places = histories.items.extended(samples.item_ids.ids)
+        profiles = encode_profiles(encoders.profile, users, user_ids)
+        events = encoders.encode_events(histories)
+        if config.model.signals:
+            times = events.get("time", np.zeros(len(histories.events)))
+            is_latest = times >= np.quantile(times, 0.9)
+            codes = events.get("features", np.empty((len(times), 0), np.int64))
+            encoders = replace(
+                encoders,
+                actions=choose_actions(list(encoders.event), codes, is_latest, earlier),
+                item_features=catalog.matched_features(),
+            )
+            events = encoders.encode_events(histories)
+
+        def rows_at(ends: Indices, cutoffs: Times | None) -> Rows:
+            users, moments = user_places[samples.users - 1], None
+            if log.timing:
+                moments = log.timing.read(cutoffs) if cutoffs else np.full(len(users), NO_MOMENT)
+            items = item_places[samples.items - 1]
+            return Rows(
+                events=events,
+                users=users,
+                ends=ends,
+                lengths=np.minimum(samples.earlier - (samples.ends - ends), encoders.max_history),
+                items=items if config.model.has_signals else items * (items < catalog.items.size),
+                profile=profiles[users],
+                context=context,
+                moments=moments,
+                item_ids=item_ids,
             )
 
-        contexts = samples.context or pa.table({})
-        context = learner.fields(contexts, np.bincount(training, minlength=len(samples.users)))
-        of_events = pa.table({name: histories.extras[name] for name in sources.event_features})
-        event = learner.fields(of_events, np.ones(len(histories.events), np.int64))
-        learner.check([*fields, *profile, *context, *event], [*profile, *context, *event])
-
-        if earlier:
-            fields = grow_fields("item", earlier.catalog.fields, fields)
-            profile = grow_fields("user", earlier.encoders.profile, profile)
-            context = grow_fields("context", earlier.encoders.context, context)
-            event = grow_fields("event", earlier.encoders.event, event)
-        # A next-item model can recommend an item from its counts alone, so it also knows those
-        # that occur only in held-out events.
-        frequent = np.bincount(histories.events)[1:] >= config.features.min_count
-        others = [histories.items.ids.filter(frequent)] if config.model.next_item else []
-        catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, others)
-        histories = histories.indexed_by(catalog.items)
-        encoders = Encoders(
-            config.columns,
-            config.model.max_history,
-            catalog.items,
-            profile,
-            context,
-            config.model.next_item,
-            event,
-            timing,
+        context = np.empty((len(samples.users), 0), np.int64)
+        if encoders.context:
+            context = encode_rows(encoders.context, samples.context, "samples")
+        rows = exact_rows = rows_at(samples.ends, samples.times)
+        if period and samples.times:
+            starts = period_starts(samples.times, period, timing)
+            rows = rows_at(histories.ends_before(histories.known_users(rows.users), starts), starts)
+            _require_histories(rows)
+        encoders = replace(
+            encoders, scored_every=period, unknown_rates=_unknown_rates(encoders, rows)
         )
-        moments = None
-        if timing:
-            unknown = np.full(len(samples.users), NO_MOMENT)
-            moments = timing.read(samples.times) if samples.times else unknown
-        rows = Rows(
-            events=encoders.encode_events(histories),
-            users=samples.users,
-            ends=samples.ends,
-            lengths=np.minimum(samples.earlier, config.model.max_history),
-            items=samples.item_ids.translation_to(catalog.items)[samples.items],
-            profile=encode_profiles(profile, users, samples.user_ids)[samples.users],
-            context=encode_rows(context, contexts, "samples")
-            if context
-            else np.empty((len(samples.users), 0), np.int64),
-            moments=moments,
-        )
-        return cls(
+        data = cls(
             catalog,
-            replace(encoders, unknown_rates=_unknown_rates(encoders, rows)),
+            encoders,
             histories,
             samples,
             training,
             validation,
             rows,
+            exact_rows,
+            profiles,
+            earlier_events,
             np.bincount(
                 used_items.translation_to(catalog.items), item_counts, catalog.items.size
             ).astype(np.int64),
             _latest_event([histories.times, samples.times], earlier, clock),
             _weights(histories, config, training, validation),
         )
+        if not config.model.has_signals:
+            return data
+        one_row = Facts(rows[training[:1]], histories, data.counted_actions, encoders)
+        return replace(data, encoders=replace(encoders, signals=choose_signals(one_row)))
+
+    @property
+    def fingerprints(self) -> list[int]:
+        return event_fingerprints(self.histories)
+
+    @cached_property
+    def counted_actions(self) -> ItemStatistics:
+        """Counters of every action and half-life at the end of the log, and no pairs of items."""
+        counters, events, timing = None, self.rows.events, self.encoders.timing
+        if timing:
+            has_clock = timing.seconds_per_unit is not None
+            counting = Counting.fit(events["time"], self.histories.owners, has_clock)
+            log = counting.log(self.histories, events["time"], events.get("actions"))
+            counters = Counters.count(counting, log, log.end())
+        return ItemStatistics.of_counters(counters, self.catalog.items, self.catalog.items.size)
 
     def by_weight(self, samples: Indices, rng: np.random.Generator) -> Indices:
         """As many samples, drawn in proportion to their weights if they have any."""
@@ -188,6 +230,78 @@ class Dataset:
         return digest.hexdigest()
 
 
+def _learn_fields(
+    log: Log,
+    training: Indices,
+    used_items: Vocabulary,
+    item_counts: Indices,
+    users: KeyedTable | None,
+    sources: Sources,
+    config: Config,
+    earlier: Run | None,
+) -> tuple[Catalog, Encoders]:
+    histories, samples, learner = log.histories, log.samples, FieldLearner(config.features, earlier)
+    items = _read_keyed(sources.items, "item_id", config)
+    items = with_items_of_events(items, histories, sources.item_features_in_events)
+    fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
+    fields += learner.keyed_fields(items, used_items, item_counts)
+
+    user_counts = np.bincount(samples.users[training], minlength=samples.user_ids.size)
+    profile = learner.keyed_fields(users, samples.user_ids, user_counts)
+    if config.features.user_id:
+        profile.insert(0, learner.id_field(config.columns.user_id, samples.user_ids, user_counts))
+
+    contexts = samples.context or pa.table({})
+    context = learner.fields(contexts, np.bincount(training, minlength=len(samples.users)))
+    of_events = pa.table({name: histories.extras[name] for name in sources.event_features})
+    event = learner.fields(of_events, np.ones(len(histories.events), np.int64))
+    learner.check([*fields, *profile, *context, *event], [*profile, *context, *event])
+
+    if earlier:
+        fields = grow_fields("item", earlier.catalog.fields, fields)
+        profile = grow_fields("user", earlier.encoders.profile, profile)
+        context = grow_fields("context", earlier.encoders.context, context)
+        event = grow_fields("event", earlier.encoders.event, event)
+    # A model with signals can score an item from its counts alone, so it also knows those that
+    # occur only in what is held out.
+    others = [
+        ids.ids.filter(np.bincount(used, minlength=ids.size)[1:] >= config.features.min_count)
+        for ids, used in [(histories.items, histories.events), (samples.item_ids, samples.items)]
+        if config.model.has_signals
+    ]
+    catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, others)
+    labels = label_columns(sources.samples.schema, config) if sources.samples else []
+    return catalog, Encoders(
+        config.columns,
+        config.model.max_history,
+        catalog.items,
+        profile,
+        context,
+        config.model.task,
+        event,
+        log.timing,
+        labels=labels,
+    )
+
+
+def _events_before(histories: Histories, samples: Samples, validation: Indices) -> Indices:
+    if samples.labels is None:
+        return np.empty(0, np.int64)
+    if samples.times is None:
+        return np.arange(len(histories.events))
+    first = samples.times.take(validation[[samples.times.floats()[validation].argmin()]])
+    ends = histories.ends_before(np.arange(histories.users.size), first)
+    return np.flatnonzero(np.arange(len(histories.events)) < ends[histories.owners])
+
+
+def _require_histories(rows: Rows) -> None:
+    if not rows.lengths.any():
+        raise DienError(
+            "No sample's user has an event before the start of its period, so a job would know "
+            "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
+        )
+
+
 def _unknown_rates(encoders: Encoders, rows: Rows) -> dict[str, float]:
     """Counted as scoring counts them: by user, by row and by event."""
     events, firsts = rows.events["item"], group_starts(rows.users)
@@ -205,8 +319,9 @@ def _read_keyed(source: Table | None, key: str, config: Config) -> KeyedTable | 
 def _read_samples(
     sources: Sources, config: Config, clock: Clock, until: Times | None
 ) -> tuple[Histories, Samples]:
-    histories = Histories.read(sources.events.read(), sources.layout, clock, until)
-    if until and len(histories.events) == 0:
+    cut = None if config.training.ignore_time else until
+    histories = Histories.read(sources.events.read(), sources.layout, clock, cut)
+    if cut and len(histories.events) == 0:
         raise DienError("No row of the events table is before --until. Give a later time.")
     if sources.layout.in_lists:
         padded = padded_histories(histories, config.model.max_history, histories.items.size)
@@ -216,9 +331,15 @@ def _read_samples(
         _log.warning(f"Skipped {histories.skipped:,} events without a usable user, item or time.")
     if sources.samples is None:
         return histories, Samples.from_events(histories)
-    time = impression_columns(sources.samples.schema, config.columns)[2]
-    table = _before(until, sources.samples, time, clock)
-    samples = Samples.from_impressions(table, histories, config.columns, clock)
+    table = _before(until, sources.samples, config, clock)
+    if config.training.ignore_time:
+        histories = replace(histories, times=None)
+    elif histories.times is None:
+        raise DienError(
+            "The histories are lists without times, so nothing tells what a sample may see. "
+            "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
+        )
+    samples = Samples.from_impressions(table, histories, config, clock)
     if not samples.earlier.any():
         raise DienError(
             "No sample has an earlier event of its user. Check that both tables spell user ids "
@@ -227,13 +348,14 @@ def _read_samples(
     return histories, samples
 
 
-def _before(until: Times | None, source: Table, time: str, clock: Clock) -> pa.Table:
+def _before(until: Times | None, source: Table, config: Config, clock: Clock) -> pa.Table:
     """The table without its rows at or after `until`. Those without a time stay, to be counted."""
     table = source.read()
     if until is None:
         return table
+    time = require_column(table.schema, config.columns.timestamp, "timestamp", source.role)
     times = clock.read(table[time], f"column {time!r} of the {source.role} table")
-    earlier = times.before(until)
+    earlier = surely_before(times, until)
     if not earlier.any():
         raise DienError(f"No row of the {source.role} table is before --until. Give a later time.")
     return table.filter(earlier | times.values.is_null().to_numpy())
@@ -271,9 +393,10 @@ def _latest_event(tables: list[Times | None], earlier: Run | None, clock: Clock)
 
 
 def _count_items(
-    histories: Histories, samples: Samples, training: Indices, max_history: int
+    log: Log, training: Indices, earlier_events: Indices, config: ModelConfig
 ) -> tuple[Vocabulary, Indices]:
     """How often each item is a training target or, beside impressions, an event that one sees."""
+    histories, samples, max_history = log.histories, log.samples, config.max_history
     items = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
     used = samples.item_ids.translation_to(items)[samples.items[training]]
     if samples.labels is not None:
@@ -281,8 +404,7 @@ def _count_items(
         starts = ends - np.minimum(samples.earlier[training], max_history)
         # A window opens at its start and closes at its end. An event is used if any is open.
         opened, closed = np.bincount(starts, minlength=size), np.bincount(ends, minlength=size)
-        open_windows = (opened - closed).cumsum()
-        used = np.append(
-            used, histories.items.translation_to(items)[histories.events[open_windows[:-1] > 0]]
-        )
+        is_used = (opened - closed).cumsum()[:-1] > 0
+        is_used[earlier_events] |= config.signals  # such a model learns from their actions
+        used = np.append(used, histories.items.translation_to(items)[histories.events[is_used]])
     return items, np.bincount(used, minlength=items.size)

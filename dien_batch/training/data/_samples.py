@@ -5,29 +5,25 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from dien_batch._config import Columns
+from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.tables import (
     Clock,
+    Floats,
     Histories,
     Indices,
     Mask,
     Times,
-    Timing,
     Vocabulary,
     canonical_ids,
-    gaps_between,
-    positions_in_groups,
+    hash_ids,
     read_labels,
     require_column,
 )
 
 _ENOUGH_UNSEEN = 400
-_PAUSE_SECONDS = 1800
-_MAX_VISIT = 20  # events; a longer one counts as several
+_HELD_OUT_SHARE, _HELD_OUT_SAMPLES = 0.15, (2000, 100_000)
 _log = logging.getLogger(__name__)
 
 
@@ -42,12 +38,10 @@ class Samples:
     ends: Indices
     earlier: Indices
     """How many of the user's events come before the sample. They end at `ends`."""
-    moments: Indices
-    """Grows by one with each new user or time."""
     times: Times | None
-    """None if the events were lists."""
-    labels: NDArray[np.bool_] | None = None
-    """None for an event log, in which every sample is a positive."""
+    """None if the events were lists, or times are ignored."""
+    labels: Floats | None = None
+    """[samples, labels]: 0, 1 or, but for the first, NaN. None for an event log."""
     context: pa.Table | None = None
 
     @classmethod
@@ -62,24 +56,26 @@ class Samples:
             histories.events,
             ends,
             earlier,
-            ends,
             histories.times,
         )
 
     @classmethod
     def from_impressions(
-        cls, table: pa.Table, histories: Histories, columns: Columns, clock: Clock
+        cls, table: pa.Table, histories: Histories, config: Config, clock: Clock
     ) -> "Samples":
-        """Each row is a target, and sees the user's events strictly before its time."""
-        names = impression_columns(table.schema, columns)
-        user, item, time, label = names
-        times = clock.read(table[time], f"column {time!r} of the samples table")
+        """Each row is a target, and sees the user's events that are surely before its time."""
+        names = impression_columns(table.schema, config)
+        (user, item), label_names = names[:2], label_columns(table.schema, config)
+        times = None
+        if not config.training.ignore_time:
+            times = clock.read(table[names[2]], f"column {names[2]!r} of the samples table")
+        labels = [read_labels(table[name], name) for name in label_names]
         keys = pa.table(
             {
                 "user": canonical_ids(table[user], user),
-                "time": times.values,
+                "time": times.values if times else np.zeros(len(table)),
                 "item": canonical_ids(table[item], item),
-                "label": read_labels(table[label], label),
+                "label": labels[0],
                 "row": np.arange(len(table)),
             }
         ).drop_null()
@@ -88,43 +84,67 @@ class Samples:
                 f"Skipped {len(table) - len(keys):,} samples "
                 "without a usable user, item, time or label."
             )
-        if len(keys["label"].unique()) < 2:
-            raise DienError(
-                f"The samples need both labels, 0 and 1, in column {label!r}. "
-                "To learn from clicks alone, leave --samples out."
-            )
         keys = keys.combine_chunks().sort_by([(name, "ascending") for name in keys.column_names])
+        labels = [column.take(keys["row"]) for column in labels]
+        for name, column in zip(label_names, labels, strict=True):
+            if len(column.drop_null().unique()) < 2:
+                raise DienError(
+                    f"The samples need both labels, 0 and 1, in column {name!r}. "
+                    "To learn from clicks alone, leave --samples out."
+                )
 
-        user_ids, item_ids = (
-            Vocabulary.of(keys["user"]),
-            Vocabulary.of(keys["item"]),
+        (user_ids, users), (item_ids, items) = (
+            Vocabulary.encoding(keys[x]) for x in ("user", "item")
         )
-        users = user_ids.encode(keys["user"])
         owners = user_ids.translation_to(histories.users)[users]
-        times = Times(times.name, keys["time"])
-        ends = histories.ends_before(owners, times)
-        new_time = pc.not_equal(keys["time"][1:], keys["time"][:-1]).to_numpy()
+        times = times and Times(times.name, keys["time"])
+        ends = histories.ends_before(owners, times) if times else histories.starts[owners + 1]
         return cls(
             user_ids,
             item_ids,
             users,
-            item_ids.encode(keys["item"]),
+            items,
             ends,
             ends - histories.starts[owners],
-            np.append(0, (new_time | (np.diff(users) != 0)).cumsum()),
             times,
-            keys["label"].to_numpy(),
+            np.column_stack([column.cast(pa.float32()).to_numpy() for column in labels]),
             table.drop_columns(names).take(keys["row"]),
         )
 
-    def split_by_time(
+    def split_by_time(self, size: int | None, unseen: Mask | None) -> tuple[Indices, Indices]:
+        """The numbers of the earlier samples and of the latest, about `size`, whatever the seed.
+
+        Where too many share the latest time for that, some users are held out instead. `unseen` is
+        as in `split_by_user`.
+        """
+        count, (least, most) = len(self.users), _HELD_OUT_SAMPLES
+        size = size or int(np.clip(_HELD_OUT_SHARE * count, min(least, count // 5 + 1), most))
+        size = min(size, count)
+        if unseen is not None and unseen.sum() >= _ENOUGH_UNSEEN:
+            size = min(size, unseen.sum() // 2)
+        lottery = hash_ids(self.user_ids.ids)[self.users - 1]
+        times = self.times.floats() if self.times else np.zeros(count)
+        is_held_out = times >= np.sort(times)[-size]
+        if is_held_out.sum() > max(2 * size, count / 2):
+            is_held_out &= lottery <= np.sort(lottery[is_held_out])[size - 1]
+        training = self._all_but(np.flatnonzero(is_held_out))
+        assert self.labels is not None
+        if np.ptp(self.labels[training, 0]) == 0:
+            raise DienError(
+                f"Every sample with the label {int(not self.labels[training[0], 0])} is among the "
+                "latest, which are held out, so none is left to learn from. Bring more data, or "
+                "lower validation_size."
+            )
+        return training, np.flatnonzero(is_held_out)
+
+    def split_by_user(
         self,
         size: int | None,
         rng: np.random.Generator,
         unseen: Mask | None = None,
         visits: Indices | None = None,
     ) -> tuple[Indices, Indices]:
-        """The numbers of the training samples and of about `size` validation samples.
+        """For an event log: the numbers of the training samples, and of about `size` others.
 
         Validation takes the latest samples of users in random order, then their second latest,
         and so on. One cut-off date for everybody would keep the newest items out of training.
@@ -135,12 +155,12 @@ class Samples:
         """
         count, least = len(self.users), 2000 if visits is None else 5000
         size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), 20_000))
-        moments = self.moments if visits is None else visits
+        units = np.arange(count) if visits is None else visits
         latest = np.searchsorted(self.users, self.users, side="right") - 1
-        # The whole part counts back from a user's latest moment; the fraction orders the users.
-        turn = moments[latest] - moments + rng.random(self.user_ids.size)[self.users]
+        # The whole part counts back from a user's latest unit; the fraction orders the users.
+        turn = units[latest] - units + rng.random(self.user_ids.size)[self.users]
         # An event with no history says nothing about sequences, so it is never held out.
-        eligible = np.flatnonzero(self.earlier > 0) if self.labels is None else np.arange(count)
+        eligible = np.flatnonzero(self.earlier > 0)
         if len(eligible) == 0:
             raise DienError(
                 "No user has two usable events, so there is no sequence to learn from. "
@@ -151,34 +171,25 @@ class Samples:
             size = min(size, len(eligible) // 2)
         last_turn = np.sort(turn[eligible])[:size][-1]
         validation = eligible[turn[eligible] <= last_turn]
+        return self._all_but(validation), validation
+
+    def _all_but(self, validation: Indices) -> Indices:
+        count = len(self.users)
         if count - len(validation) < 2:
             raise DienError(
                 f"Only {count - len(validation)} of {count:,} samples are left to train on after "
                 "holding out the latest. Bring more data, or lower validation_size."
             )
-        training = np.delete(np.arange(count), validation)
-        if self.labels is not None and len(np.unique(self.labels[training])) < 2:
-            raise DienError(
-                f"Every sample with the label {int(not self.labels[training[0]])} is among the "
-                "latest, which are held out, so none is left to learn from. Bring more data, or "
-                "lower validation_size."
-            )
-        return training, validation
+        return np.delete(np.arange(count), validation)
 
 
-def number_visits(histories: Histories, timing: Timing | None) -> Indices | None:
-    """[events]: grows by one with each user, and after each pause. None without a clock.
-
-    A nightly list is for a user's next visit, so validation must hold out whole ones.
-    """
-    if timing is None or timing.seconds_per_unit is None or histories.times is None:
-        return None
-    gaps = gaps_between(timing.read(histories.times), histories)
-    is_first = np.isnan(gaps) | (gaps > _PAUSE_SECONDS)
-    events_left = positions_in_groups(is_first.cumsum()[::-1])[::-1] + 1
-    return (is_first | (events_left % _MAX_VISIT == 0)).cumsum()
+def impression_columns(schema: pa.Schema, config: Config) -> list[str]:
+    """The user, the item, the time unless it is ignored, and the labels."""
+    keys = ("user_id", "item_id", "timestamp")[: 2 if config.training.ignore_time else 3]
+    names = [require_column(schema, getattr(config.columns, key), key, "samples") for key in keys]
+    return names + label_columns(schema, config)
 
 
-def impression_columns(schema: pa.Schema, columns: Columns) -> list[str]:
-    keys = "user_id", "item_id", "timestamp", "label"
-    return [require_column(schema, getattr(columns, key), key, "samples") for key in keys]
+def label_columns(schema: pa.Schema, config: Config) -> list[str]:
+    names = config.training.labels or [config.columns.label]
+    return [require_column(schema, name, "label", "samples") for name in names]

@@ -23,7 +23,7 @@ from dien_batch.tables import (
     require_column,
 )
 from dien_batch.training.data._kinds import is_listed
-from dien_batch.training.data._samples import impression_columns
+from dien_batch.training.data._samples import impression_columns, label_columns
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
 _USUAL_LABELS = "click", "clicked", "is_click"
@@ -56,12 +56,14 @@ class Sources:
     def open(
         cls,
         config: Config,
-        events: TableLike,
+        events: TableLike | None,
         items: TableLike | None,
         users: TableLike | None,
         samples: TableLike | None,
     ) -> "Sources":
-        features, log = config.features, open_table(events, "events")
+        """Without events, the samples are the log too."""
+        features = config.features
+        log = open_table(samples, "samples") if events is None else open_table(events, "events")
         given = {"items": items, "users": users, "samples": samples}
         tables = {role: open_table(x, role) for role, x in given.items() if x is not None}
 
@@ -69,6 +71,8 @@ class Sources:
             in_items = "items" in tables and find_column(tables["items"].schema, name)
             return not in_items and find_column(log.schema, name) is not None
 
+        if events is None:
+            label_columns(log.schema, config)  # for its message, which says how to name one
         named = [*(features.item or ()), *features.text]
         borrowed = _sorted_columns(log, filter(is_only_in_events, named))
         of_items = [name for name in named if not is_only_in_events(name)]
@@ -78,7 +82,8 @@ class Sources:
         _require_exact_ids(log, [layout.user, layout.item])
         if samples is None:
             _refuse_impressions(log, config)
-        _say_unused(log, layout.names)
+        if events is not None:
+            _say_unused(log, layout.names)
         return cls(
             log.select(layout.names),
             _narrow(tables, "items", of_items, features.item is None, config),
@@ -100,14 +105,15 @@ def _narrow(
         return None
     table = tables[role]
     if role == "samples":
-        keys = impression_columns(table.schema, config.columns)
+        keys = impression_columns(table.schema, config)
     else:
         key = {"items": "item_id", "users": "user_id"}[role]
         keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
     _require_exact_ids(table, keys[:2])
     others = _other_columns(table, [*keys, config.columns.tiebreak]) if or_all else []
     used = [*keys, *_sorted_columns(table, [*named, *others])]
-    if twice := [name for name in keys[3:] if is_listed(name, tuple(named))]:
+    labels = label_columns(table.schema, config) if role == "samples" else []
+    if twice := [name for name in labels if is_listed(name, tuple(named))]:
         raise DienError(f"{twice[0]!r} is a label, so it gives the answer away as a feature.")
     _say_unused(table, used)
     return table.select(used)

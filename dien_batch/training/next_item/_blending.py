@@ -1,13 +1,14 @@
 """Fitting the blend to held-out events."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dien_batch.model import Blend
+from dien_batch.model import NETWORK_EVIDENCE, Blend
+from dien_batch.signals import declared_columns
+from dien_batch.tables import Encoders
 
 _STEPS, _BATCH, _LEARNING_RATE = 400, 64, 0.05
 _PRIOR = 1000  # in held-out events
@@ -39,7 +40,7 @@ class Pool:
 
 
 @torch.enable_grad()
-def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden: bool) -> Blend:
+def fit_blend(pool: Pool, comebacks: Pool | None, encoders: Encoders, hidden: bool) -> Blend:
     """A linear blend, or one with the `hidden` layer too.
 
     Args:
@@ -47,7 +48,8 @@ def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden
     """
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        blend = Blend(signals, is_linear=not hidden)
+        blend = Blend(encoders.signal_columns, is_linear=not hidden)
+        has_seen_answer = seen_answers(encoders)
         pool = pool[pool.weights[:, 0] > 0]
         if len(pool.weights) == 0:
             return blend
@@ -76,9 +78,9 @@ def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden
             if comebacks and blend.comeback:
                 batch = comebacks[torch.randint(len(comebacks.weights), (_BATCH,))]
                 logits = blend.comeback((batch.evidence - blend.center) * blend.scale)
-                # The network and the counts have met these events, and are left out of them.
-                # So only held-out events can earn those a weight, and it takes many.
-                unproven = blend.comeback.linear.weight[0, : blend.comeback.seen]
+                # These are training events, so the evidence that has seen their answers is zeroed.
+                # Only the few held-out events can set its weights, so those are shrunk towards 0.
+                unproven = blend.comeback.linear.weight[0, has_seen_answer]
                 penalty = _PRIOR / len(pool.weights) * unproven.square().sum()
                 loss = loss + _softmax_loss(logits, batch.weights) + penalty
             blend.zero_grad()
@@ -86,6 +88,12 @@ def fit_blend(pool: Pool, comebacks: Pool | None, signals: Sequence[str], hidden
             optimizer.step()
             schedule.step()
     return blend
+
+
+def seen_answers(encoders: Encoders) -> list[bool]:
+    """[evidence]: which columns were made with a training event's own answer."""
+    signals = [signal.source != "history" for signal in declared_columns(encoders)]
+    return [True] * len(NETWORK_EVIDENCE) + signals
 
 
 @torch.no_grad()

@@ -7,23 +7,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dien_batch.model import DIEN, NETWORK_EVIDENCE, Blend
+from dien_batch.evaluation import METHODS, list_metrics
+from dien_batch.model import DIEN, NETWORK_EVIDENCE, Blend, NextItemDIEN
 from dien_batch.retrieval import (
-    ItemStatistics,
     Latest,
     Pairs,
     Popular,
     Query,
     Retriever,
     baseline_lists,
-    with_signals,
 )
 from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
+from dien_batch.signals import with_signals
 from dien_batch.tables import UNKNOWN, Arrays, Floats, Indices, positions_in_groups
 from dien_batch.training.data._dataset import Dataset
-from dien_batch.training.next_item._blending import Pool, fit_blend
+from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.next_item._blending import Pool, fit_blend, seen_answers
 from dien_batch.training.next_item._occasions import comebacks, occasions
+from dien_batch.training.report._findings import Findings
 
 K = 10
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
@@ -45,15 +47,15 @@ class TopK:
     @classmethod
     def of(cls, ranks: np.ndarray, k: int = K) -> "TopK":
         """From the place of each sample's target in its list, from 1."""
-        hits = ranks <= k
-        return cls(float(hits.mean()), float((hits / np.log2(ranks + 1)).mean()))
+        metrics = list_metrics(ranks, k)
+        return cls(float(metrics["hit_rate"].mean()), float(metrics["ndcg"].mean()))
 
 
 class HeldOut:
     """An event log's validation samples. `statistics` are counted without them."""
 
-    def __init__(self, data: Dataset, statistics: ItemStatistics) -> None:
-        self._data, self.statistics = data, statistics
+    def __init__(self, data: Dataset) -> None:
+        self._data, self.statistics = data, data.statistics(with_held_out=False)
         self._rows = rows = occasions(data, _MAX_SAMPLES)
         catalog = np.arange(data.catalog.items.size) != UNKNOWN
         self._query = Query(data.histories, rows.users, rows.ends, catalog)
@@ -65,14 +67,14 @@ class HeldOut:
         return len(self._rows)
 
     @torch.no_grad()
-    def quick_ndcg(self, model: DIEN) -> float:
+    def quick_ndcg(self, model: NextItemDIEN) -> float:
         """Under a linear blend, which has too few weights to flatter the samples it is fit on."""
         pool = self._pool(model, _QUICK_SHARE)
         ranks = pool.ranks(self._fit(pool, hidden=False).logits(pool.evidence))
         return TopK.of(ranks.numpy(), EPOCH_K).ndcg
 
     @torch.no_grad()
-    def choose_blend(self, model: DIEN) -> tuple[Blend, TopK]:
+    def choose_blend(self, model: NextItemDIEN) -> tuple[Blend, TopK]:
         """The linear blend or the MLP, by NDCG on users that each was not fitted on."""
         pool, folds = self._pool(model), torch.from_numpy(self._rows.users % 2 == 0)
         results = {}
@@ -98,13 +100,40 @@ class HeldOut:
         scores = engine.values("scores", self._rows.paired(*pairs), self._data.histories)
         return self._judge(pairs.where(np.lexsort((-scores, pairs.rows))))
 
+    def findings(
+        self, model: TopK, predictions: Predictions, note: str, is_calibrated: bool
+    ) -> Findings:
+        methods = {METHODS[name]: x for name, x in {"model": model, **self.baselines()}.items()}
+        better = [name for name, method in methods.items() if method.ndcg > model.ndcg]
+        verdict = f"No baseline has a better NDCG at {K} than the model."
+        if better:
+            verdict = (
+                f"The model loses to {', '.join(better)} by NDCG at {K}. "
+                "Run `dien-batch backtest` before you publish its lists."
+            )
+        seen = "Lists may hold items that the user has seen."
+        if self.exclude_seen:
+            seen = "Users hardly ever come back to an item here, so no list holds a seen one."
+        return Findings(
+            f"Over the whole catalog, for {len(self):,} held-out events",
+            {
+                name: {f"hit rate at {K}": f"{method.hit_rate:.4f}", "NDCG": f"{method.ndcg:.4f}"}
+                for name, method in methods.items()
+            },
+            verdict,
+            bool(better),
+            [f"Each event is one of its user's latest, predicted from those before. {seen}", note],
+            predictions,
+            is_calibrated,
+        )
+
     def baselines(self) -> dict[str, TopK]:
         query = replace(self._query, eligible=None, exclude_seen=self.exclude_seen)
         lists = baseline_lists(self.statistics, query, K, lately=False)
         return {name: self._judge(pairs) for name, pairs in lists.items()}
 
     def _fit(self, pool: Pool, hidden: bool) -> Blend:
-        return fit_blend(pool, self._comebacks, self._data.encoders.signals, hidden)
+        return fit_blend(pool, self._comebacks, self._data.encoders, hidden)
 
     @cached_property
     def _comebacks(self) -> Pool | None:
@@ -119,8 +148,7 @@ class HeldOut:
         signals = with_signals(rows.paired(*pairs), data.histories, self.statistics, data.encoders)
         assert signals.signals is not None
         evidence = np.pad(signals.signals, [(0, 0), (len(NETWORK_EVIDENCE), 0)])
-        # The network and the counts, which come before "seen", have met these very events.
-        evidence[:, : len(NETWORK_EVIDENCE) + data.encoders.signals.index("seen")] = 0
+        evidence[:, seen_answers(data.encoders)] = 0
         arrays = evidence, np.ones(len(evidence), np.float32), np.ones(len(evidence), bool)
         return Pool(*(_padded(x, pairs.rows, positions_in_groups(pairs.rows)) for x in arrays))
 
@@ -174,9 +202,10 @@ class _ModelEngine(Engine):
         device = self._model.head.output.weight.device
         tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
         if output == "evidence":
+            assert isinstance(self._model, NextItemDIEN)
             signals = tensors.pop("signals")
             encoding = self._model.encode(**tensors)
-            return self._model.evidence(encoding, tensors["candidates"], signals)[0].cpu().numpy()
+            return self._model.evidence(encoding, signals)[0].cpu().numpy()
         return self._model(**tensors)[list(self.encoders.outputs).index(output)].cpu().numpy()
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dien_batch._config import TrainingConfig
-from dien_batch.model import DIEN, ITEM_LENGTH, ItemEmbedding, Past, Recency, affinity
+from dien_batch.model import ITEM_LENGTH, ItemEmbedding, NextItemDIEN, Past, Recency, affinity
 from dien_batch.training.next_item._sequences import SequenceBatch
 
 # The AUGRU costs a pass over the history for each candidate, so it gets only some of the targets.
@@ -20,8 +20,7 @@ _HEAD_TARGETS = 80
 _EXCLUDED = -1e4
 
 
-def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) -> Tensor:
-    assert model.interest is not None
+def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingConfig) -> Tensor:
     assert isinstance(model.items, ItemEmbedding)
     vectors, dropout = model.items.added(batch.items), model.items.fields.dropout
 
@@ -69,7 +68,7 @@ def next_item_loss(model: DIEN, batch: SequenceBatch, config: TrainingConfig) ->
         features = model.relate(_joined(pasts), torch.cat(candidates)).features
         # Negatives were drawn by the affinity's softmax, so their log-Q correction cancels the
         # affinity, and only the head's correction is left.
-        loss = loss - model.head(features).log_softmax(dim=1)[:, 0].mean()
+        loss = loss - model.head(features)[..., 0].log_softmax(dim=1)[:, 0].mean()
     return loss
 
 

@@ -1,15 +1,28 @@
-"""Held-out events, as they would have been asked for in each way that scoring can ask."""
+"""Turning held-out events into rows like those that scoring meets.
+
+A job may have no cut-off, the event's own time as its cut-off, or an `--as-of` some while before
+the user's next visit. Validation mixes the three, so that the blend suits them all.
+"""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from dien_batch.tables import NO_MOMENT, Indices, Rows
+from dien_batch.tables import (
+    NO_MOMENT,
+    Histories,
+    Indices,
+    Rows,
+    Timing,
+    gaps_between,
+    positions_in_groups,
+)
 from dien_batch.training.data._dataset import Dataset
 
-# With no moment; at the event's own time; and ahead of it, as a nightly job with --as-of is.
-_SHARES = (0.45, 0.1, 0.45)
+_SHARES = (0.45, 0.1, 0.45)  # of those three
+_VISIT_GAP_SECONDS = 1800
+_MAX_VISIT = 20  # events; a longer one counts as several
 _LOOK_BACK = 50
 _DAY = 86_400
 _TRIES = 50  # for each comeback that is wanted
@@ -29,7 +42,7 @@ def occasions(data: Dataset, limit: int) -> Rows:
     samples = np.concatenate(drawn)[order]
     way = np.repeat(np.arange(len(drawn)), list(map(len, drawn)))[order]
     rows, times = data.rows[samples], data.rows.events["time"]
-    ends = np.where(way == 2, _after_longest_pause(data, samples), rows.ends)
+    ends = np.where(way == 2, _after_longest_gap(data, samples), rows.ends)
     ahead = rng.uniform(times[ends - 1], times[ends])
     earlier = data.samples.earlier[samples] - (rows.ends - ends)
     rows = rows.with_windows(ends, np.minimum(earlier, data.encoders.max_history))
@@ -54,7 +67,20 @@ def comebacks(data: Dataset, limit: int) -> Rows:
     return rows[np.sort(rng.permutation(chosen)[:limit])]
 
 
-def _after_longest_pause(data: Dataset, samples: Indices) -> Indices:
+def number_visits(histories: Histories, timing: Timing | None) -> Indices | None:
+    """[events]: grows by one with each user, and with each new visit. None without a clock.
+
+    A nightly list is for a user's next visit, so validation must hold out whole ones.
+    """
+    if timing is None or timing.seconds_per_unit is None or histories.times is None:
+        return None
+    gaps = gaps_between(timing.read(histories.times), histories)
+    is_first = np.isnan(gaps) | (gaps > _VISIT_GAP_SECONDS)
+    events_left = positions_in_groups(is_first.cumsum()[::-1])[::-1] + 1
+    return (is_first | (events_left % _MAX_VISIT == 0)).cumsum()
+
+
+def _after_longest_gap(data: Dataset, samples: Indices) -> Indices:
     """Of each sample and its user's held-out events before it, the one after the longest gap."""
     times, is_held_out = data.rows.events["time"], np.zeros(len(data.rows), bool)
     is_held_out[data.validation] = True

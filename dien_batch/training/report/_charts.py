@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from sklearn.metrics import roc_curve
 
 from dien_batch.evaluation import as_svg, auc, calibration_curve, new_axes
-from dien_batch.training.clicks._validation import Predictions
+from dien_batch.training.data._predictions import Predictions
 
 _GUIDE: dict[str, Any] = {"color": "#999999", "linestyle": ":", "linewidth": 1}
 

@@ -1,0 +1,72 @@
+"""The click task, which is the paper's: an MLP over the trunk gives the probability of a label."""
+
+import torch
+from torch import Tensor, nn
+
+from dien_batch._config import ModelConfig
+from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss, SoftmaxLoss
+from dien_batch.model._head import Head, exact_sigmoid
+from dien_batch.model._trunk import DIEN, Encoding, Sizes
+
+_AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax": SoftmaxLoss}
+
+
+class ClickDIEN(DIEN):
+    """The head has a logit for each label, and then one for each action of the log's events."""
+
+    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes, config.similarity)
+        self.labels = sizes.labels
+        self.auxiliary = None
+        if len(self.extractor) and config.auxiliary in _AUXILIARY_LOSSES:
+            self.auxiliary = _AUXILIARY_LOSSES[config.auxiliary](self.state_width, self.width)
+        self.standardize = Standardize(len(sizes.signals)) if sizes.signals else None
+        inputs = self.feature_width + len(sizes.signals)
+        self.head = Head(inputs, config, outputs=sizes.labels + sizes.actions)
+
+    def forward(self, signals: Tensor | None = None, **inputs: Tensor) -> tuple[Tensor, ...]:
+        """
+        Args:
+            signals: [users, candidates, signals], if the model has any.
+            inputs: those of `encode`.
+
+        Returns:
+            The first label's probabilities [users, candidates], and attention [users, candidates,
+            steps]. A model of several labels adds them all, [users, candidates, labels].
+        """
+        encoding = self.encode(**inputs)
+        logits = self.head(self.features(encoding, signals))[..., : self.labels]
+        probabilities = exact_sigmoid(logits.float())
+        outputs = probabilities[..., 0], encoding.attention.float()
+        return (*outputs, probabilities) if self.labels > 1 else outputs
+
+    def features(self, encoding: Encoding, signals: Tensor | None) -> Tensor:
+        """[users, candidates, features]: the head's input."""
+        if self.standardize is None:
+            return encoding.features
+        return torch.cat([encoding.features, self.standardize(signals)], dim=-1)
+
+
+class Standardize(nn.Module):
+    """Centers and scales the signals. Counts grow as a log does, and an MLP is wild beyond what it
+    has met, so each is first held to the range that it had in training.
+    """
+
+    low: Tensor
+    high: Tensor
+    center: Tensor
+    scale: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        for name, value in [("low", -10.0), ("high", 10.0), ("center", 0.0), ("scale", 1.0)]:
+            self.register_buffer(name, torch.full((size,), value))
+
+    def fit(self, signals: Tensor) -> None:
+        """[rows, signals]. Signals are logarithms, so one that hardly varies is not magnified."""
+        self.low, self.high = signals.amin(dim=0), signals.amax(dim=0)
+        self.center, self.scale = signals.mean(dim=0), 1 / (signals.std(dim=0) + 0.3)
+
+    def forward(self, signals: Tensor) -> Tensor:
+        within = signals.to(self.low.dtype).maximum(self.low).minimum(self.high)
+        return (within - self.center) * self.scale

@@ -1,0 +1,45 @@
+"""What users can ask of `train` and `refresh`."""
+
+from typing import Any, Literal
+
+from dien_batch._config import Settings
+from dien_batch.options._flags import flag
+
+
+class TrainOptions(Settings):
+    """The tables to learn from, and the settings that have a flag of their own."""
+
+    events: Any = flag(
+        None, "user_id, item_id and timestamp. Without it, the samples are the log.", "P"
+    )
+    items: Any = flag(None, "item_id and item features.", "P")
+    users: Any = flag(None, "user_id and profile features.", "P")
+    samples: Any = flag(None, "Impressions: user_id, item_id, timestamp and label.", "P")
+    preset: Literal["default", "paper", "reference"] | None = flag(
+        None, "The settings to start from."
+    )
+    config: Any = flag(None, "Columns, features and settings, laid over the preset.", "FILE.toml")
+    epochs: int | None = flag(None, "At most; training may stop sooner.", low=1)
+    seed: int | None = flag(None, "The same seed gives the same run.", low=0)
+    until: Any = flag(None, "Learn only from what is strictly before this time.", "TIME")
+    scored_every: Any = flag(
+        None, "How often the samples' job would run: 1d unless given, or 0 for exact.", "PERIOD"
+    )
+    negative_rate: float | None = flag(
+        None, "The share of the negatives that the samples have kept.", "SHARE", low=0, high=1
+    )
+    ignore_time: bool = flag(
+        False, "The histories are earlier than all samples, whatever the times."
+    )
+    init: Any = flag(None, "Start from this run's weights and settings.", "RUN")
+    resume: bool = flag(False, "Go on with an interrupted run, even under --overwrite.")
+    overwrite: bool = flag(False, "Replace an earlier run in --output.")
+    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
+
+
+class RefreshOptions(Settings):
+    """The log to count."""
+
+    events: Any = flag(..., "The log, or just its events since the bundle's last day began.", "P")
+    as_of: Any = flag(None, "Count the events before this time; all, unless it is given.", "TIME")
+    overwrite: bool = flag(False, "Replace an earlier bundle in --output, which may be BUNDLE.")

@@ -1,0 +1,253 @@
+"""Decayed counters: each item's events, by action and half-life, as they stand at one time.
+
+That time is the *watermark*. An event that is one half-life older than it counts a half. So
+counters move on by one multiplication, those of different shards add up, and their size follows the
+catalog and not the log. Training replays them with `_decayed_sums`, which a refresh uses too.
+"""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Settings
+from dien_batch.tables import (
+    Floats,
+    Histories,
+    Indices,
+    Vocabulary,
+    group_starts,
+    positions_in_groups,
+    readable,
+)
+
+_MINUTE, _HOUR, _DAY = 60, 3600, 86_400
+_HALF_LIVES = (15 * _MINUTE, _HOUR, 6 * _HOUR, _DAY, 7 * _DAY)
+_LEAST_CAP = 50
+
+
+class CountedLog(NamedTuple):
+    """The events that count."""
+
+    item_ids: Vocabulary
+    items: Indices
+    times: np.ndarray
+    """By when each had surely happened. It counts at a watermark that is no earlier."""
+    values: np.ndarray
+    """[events, 1 + actions]: true, and then whether it has each action."""
+
+    def end(self) -> float:
+        """The latest time, but for a few strays far beyond the others, such as the year 2037."""
+        middle, late = np.quantile(self.times, [0.5, 0.99], method="higher")
+        limit = late + 10 * (late - middle) if late > middle else np.inf
+        return float(self.times[self.times <= limit].max())
+
+
+class Reading(NamedTuple):
+    """The counters of some items. `totals` and `watermarks` may have one entry for them all."""
+
+    counts: Floats
+    """[items, half-lives, 1 + actions]. The last half-life is for ever."""
+    totals: Floats
+    """The same, summed over the whole catalog."""
+    first: np.ndarray
+    latest: np.ndarray
+    """With `first`, the times of each item's events; infinite if it has none."""
+    watermarks: np.ndarray
+
+
+class Counting(Settings):
+    """How a log is counted. Times are in seconds, or in plain numbers if the log has no clock."""
+
+    half_lives: tuple[float, ...]
+    tick: float
+    """An event that was logged at t happened before t + tick. 0 for exact times."""
+    period: float
+    cap: int
+    """Only a user's first so many events of each period count, so that no bot sets the trend."""
+
+    @classmethod
+    def fit(cls, times: np.ndarray, users: Indices, has_clock: bool) -> "Counting":
+        """From events in order of user and time."""
+        # Without a clock, the log is taken to be a month long.
+        span = float(np.ptp(np.quantile(times, [0.01, 0.99]))) or 1
+        second = 1 if has_clock else span / (30 * _DAY)
+        ranks = _ranks_in_period(times, users, _DAY * second)
+        busiest = np.maximum.reduceat(ranks, group_starts(users)) + 1
+        return cls(
+            half_lives=tuple(second * half_life for half_life in _HALF_LIVES),
+            tick=_tick(times) if has_clock else 0,
+            period=_DAY * second,
+            cap=max(_LEAST_CAP, 2 * int(np.quantile(busiest, 0.99, method="lower"))),
+        )
+
+    def log(
+        self,
+        histories: Histories,
+        times: np.ndarray,
+        actions: np.ndarray | None = None,
+        chosen: Indices | slice = slice(None),
+    ) -> CountedLog:
+        """Of the `chosen` events, from the times [events] and actions [events, actions] of all."""
+        kept = np.arange(len(times))[chosen]
+        kept = kept[_ranks_in_period(times[kept], histories.owners[kept], self.period) < self.cap]
+        values = np.ones((len(kept), 1), bool)
+        if actions is not None:
+            values = np.hstack([values, actions[kept]])
+        known_at = times[kept] + self.tick if self.tick else np.nextafter(times[kept], np.inf)
+        return CountedLog(histories.items, histories.events[kept], known_at, values)
+
+    def replay(self, log: CountedLog, items: Indices, watermarks: np.ndarray) -> Reading:
+        """Each item's counters, as a refresh at its own watermark would have left them."""
+        counts, first, latest = self._decayed_sums(log, items, watermarks)
+        as_one_item = log._replace(items=np.zeros_like(log.items))
+        totals, _, _ = self._decayed_sums(as_one_item, np.zeros_like(items), watermarks)
+        return Reading(counts, totals, first, latest, watermarks)
+
+    def decay(self, ages: np.ndarray | float) -> Floats:
+        """[..., half-lives, 1]: what is left of a count after so long."""
+        rates = np.append(1 / np.array(self.half_lives), 0)
+        return np.exp2(-np.multiply.outer(ages, rates)).astype(np.float32)[..., None]
+
+    def _decayed_sums(
+        self, log: CountedLog, items: Indices, watermarks: np.ndarray
+    ) -> tuple[Floats, np.ndarray, np.ndarray]:
+        """The `counts`, `first` and `latest` of a `Reading`.
+
+        A *stop* is a distinct pair of an item and a watermark. Each event is added to the next stop
+        of its item, and each stop then to those after it.
+        """
+        grid, slots = np.unique(watermarks, return_inverse=True)
+        stops, places = np.unique(items * (len(grid) + 1) + slots, return_inverse=True)
+        stop_items, stop_times = stops // (len(grid) + 1), grid[stops % (len(grid) + 1)]
+        following = np.searchsorted(
+            stops, log.items * (len(grid) + 1) + grid.searchsorted(log.times)
+        )
+        events = np.flatnonzero(np.append(stop_items, -1)[following] == log.items)
+        following, times = following[events], log.times[events]
+
+        left = self.decay(stop_times[following] - times)[..., 0]
+        counts = np.empty((len(stops), left.shape[1], log.values.shape[1]), np.float32)
+        for action, has_it in enumerate(log.values[events].T):
+            for half_life, weights in enumerate(left[has_it].T):
+                counts[:, half_life, action] = np.bincount(following[has_it], weights, len(stops))
+        first, latest = np.full(len(stops), np.inf), np.full(len(stops), -np.inf)
+        np.minimum.at(first, following, times)
+        np.maximum.at(latest, following, times)
+
+        # A running sum by doubling: each pass adds what a stop has to the one `reach` later.
+        reach = 1
+        while len(earlier := np.flatnonzero(stop_items[:-reach] == stop_items[reach:])):
+            later = earlier + reach
+            counts[later] += counts[earlier] * self.decay(stop_times[later] - stop_times[earlier])
+            first[later] = np.minimum(first[later], first[earlier])
+            latest[later] = np.maximum(latest[later], latest[earlier])
+            reach *= 2
+        return counts[places], first[places], latest[places]
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The counters of every item that has an event, whether or not the network knows it."""
+
+    counting: Counting
+    watermark: float
+    items: Vocabulary
+    counts: Floats
+    first: np.ndarray
+    latest: np.ndarray
+    """With `counts` and `first`, as in a `Reading`, for each of `items.ids`."""
+
+    @classmethod
+    def count(
+        cls, counting: Counting, log: CountedLog, watermark: float, since: float = -np.inf
+    ) -> "Counters":
+        """Of the events after an earlier watermark, `since`, and up to this one."""
+        is_counted = (log.times > since) & (log.times <= watermark)
+        log = CountedLog(log.item_ids, *(each[is_counted] for each in log[1:]))
+        items = np.unique(log.items)
+        sums = counting._decayed_sums(log, items, np.full(len(items), watermark))
+        return cls(counting, watermark, Vocabulary(log.item_ids.decode(items)), *sums)
+
+    def refreshed(self, log: CountedLog, watermark: float) -> "Counters":
+        """At a later watermark. The log may repeat events that are counted already."""
+        return self + Counters.count(self.counting, log, watermark, since=self.watermark)
+
+    def __add__(self, other: "Counters") -> "Counters":
+        """Of two sets of events, at the later of their watermarks."""
+        watermark = max(self.watermark, other.watermark)
+        added = other.items.ids.filter(self.items.encode(other.items.ids) == 0)
+        items = Vocabulary(pa.concat_arrays([self.items.ids, added])) if len(added) else self.items
+        counts = np.zeros((len(items.ids), *self.counts.shape[1:]), np.float32)
+        first, latest = np.full(len(counts), np.inf), np.full(len(counts), -np.inf)
+        own, others = slice(len(self.counts)), items.encode(other.items.ids) - 1
+        for part, places in [(self, own), (other, others)]:
+            counts[places] += part.counts * self.counting.decay(watermark - part.watermark)
+            first[places] = np.minimum(first[places], part.first)
+            latest[places] = np.maximum(latest[places], part.latest)
+        return Counters(self.counting, watermark, items, counts, first, latest)
+
+    def read(self, ids: pa.Array) -> Reading:
+        places = self.items.encode(ids) - 1
+        known = np.flatnonzero(places >= 0)
+        counts = np.zeros((len(ids), *self.counts.shape[1:]), np.float32)
+        first, latest = np.full(len(ids), np.inf), np.full(len(ids), -np.inf)
+        for values, own in [(counts, self.counts), (first, self.first), (latest, self.latest)]:
+            values[known] = own[places[known]]
+        return Reading(counts, self._totals, first, latest, np.array([self.watermark]))
+
+    @cached_property
+    def _totals(self) -> Floats:
+        return self.counts.sum(axis=0, dtype=np.float64, keepdims=True).astype(np.float32)
+
+    def to_arrow(self) -> pa.Buffer:
+        """An uncompressed Arrow file, which can be used where it is mapped."""
+        counts = reduce(
+            pa.FixedSizeListArray.from_arrays,
+            self.counts.shape[:0:-1],
+            pa.array(self.counts.ravel()),
+        )
+        batch = pa.record_batch(
+            [readable(self.items.ids), self.first, self.latest, counts],
+            names=["id", "first", "latest", "counts"],
+            metadata={
+                "counting": self.counting.model_dump_json(),
+                "watermark": json.dumps(self.watermark),
+            },
+        )
+        with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema) as writer:
+            writer.write_batch(batch)
+        return sink.getvalue()
+
+    @classmethod
+    def from_arrow(cls, data: pa.Buffer) -> "Counters":
+        batch = pa.ipc.open_file(data).get_batch(0)
+        counts, metadata = batch["counts"], batch.schema.metadata
+        shape = len(counts), counts.type.list_size, counts.type.value_type.list_size
+        return cls(
+            Counting.model_validate_json(metadata[b"counting"]),
+            json.loads(metadata[b"watermark"]),
+            Vocabulary(batch["id"].cast(pa.large_binary())),
+            counts.flatten().flatten().to_numpy().reshape(shape),
+            batch["first"].to_numpy(),
+            batch["latest"].to_numpy(),
+        )
+
+
+def _ranks_in_period(times: np.ndarray, users: Indices, period: float) -> Indices:
+    """How many of the same user's events came before each one in its period."""
+    is_first = (np.diff(times // period, prepend=np.nan) != 0) | (np.diff(users, prepend=-1) != 0)
+    return positions_in_groups(is_first.cumsum())
+
+
+def _tick(times: np.ndarray) -> float:
+    """The coarsest unit that nearly all times are whole in. Summer time gives days two starts."""
+    some = times[:: len(times) // 10_000 + 1]
+    for tick in (_DAY, _HOUR, _MINUTE, 1):
+        _, counts = np.unique(some % tick, return_counts=True)
+        if np.sort(counts)[-2 if tick == _DAY else -1 :].sum() >= 0.99 * len(some):
+            return tick
+    return 0

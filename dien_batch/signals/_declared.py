@@ -1,0 +1,121 @@
+"""Each signal, declared once. A model stores the names of those that it was trained with."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import numpy as np
+
+from dien_batch._config import TaskName
+from dien_batch.retrieval import ItemStatistics
+from dien_batch.signals import _items, _rates, _related, _seen
+from dien_batch.signals._facts import Facts
+from dien_batch.tables import NO_MOMENT, Encoders, Floats, Histories, Mask, Rows
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One or more columns of the input `signals`. Once released, its formula never changes."""
+
+    count: Callable[[Facts], np.ndarray]
+    """[rows] or [rows, columns]"""
+    task: TaskName
+    """Whose new models get it."""
+    source: Literal["history", "statistics", "counters"]
+    """A user's history ends at the row's cut-off. Statistics are of the whole training log, and so
+    have seen a training sample's answer. Counters have, if the cut-off is before their watermark.
+    """
+    about: Literal["user", "item", "pair"]
+    needs_time: bool = False
+    usual: tuple[float, float] = (0, 5)
+    """Its range, for the inputs that export compares runtimes on."""
+
+
+_FLAG, _LIFT, _LOG_SHARE = (0, 1), (-2, 2), (-10, -3)
+SIGNALS = {
+    "popularity": Signal(_related.popularity, "next_item", "statistics", "item", usual=_LOG_SHARE),
+    "recent_popularity": Signal(
+        _related.recent_popularity, "next_item", "statistics", "item", usual=_LOG_SHARE
+    ),
+    "covisitation": Signal(_related.covisitation, "next_item", "statistics", "pair"),
+    "transition": Signal(_related.transition, "next_item", "statistics", "pair"),
+    "seen": Signal(_seen.seen, "next_item", "history", "pair", usual=_FLAG),
+    "times_seen": Signal(_seen.times_seen, "next_item", "history", "pair"),
+    "age": Signal(_seen.age, "next_item", "history", "pair"),
+    "is_latest": Signal(_seen.is_latest, "next_item", "history", "pair", usual=_FLAG),
+    "history_length": Signal(_seen.history_length, "next_item", "history", "user"),
+    "time_since_seen": Signal(_seen.time_since_seen, "next_item", "history", "pair", True),
+    "recency": Signal(_seen.recency, "next_item", "history", "pair", True, (-5, 2)),
+    "has_moment": Signal(_seen.has_moment, "next_item", "history", "user", True, _FLAG),
+    "wait": Signal(_seen.wait, "next_item", "history", "user", True, (0, 8)),
+    "seen_as": Signal(_seen.seen_as, "next_item", "history", "pair"),
+    "freshness": Signal(_items.freshness, "click", "counters", "user", True),
+    "item_events": Signal(_items.item_events, "click", "counters", "item", True),
+    "item_shares": Signal(_items.item_shares, "click", "counters", "item", True),
+    "item_rates": Signal(_items.item_rates, "click", "counters", "item", True, _LIFT),
+    "item_ages": Signal(_items.item_ages, "click", "counters", "item", True),
+    "user_events": Signal(_rates.user_events, "click", "history", "user"),
+    "user_activity": Signal(_rates.user_activity, "click", "history", "user", True),
+    "user_rates": Signal(_rates.user_rates, "click", "history", "user", usual=_LIFT),
+    "matches": Signal(_rates.matches, "click", "history", "pair", usual=(-2, 3)),
+}
+
+
+def choose_signals(facts: Facts) -> dict[str, int]:
+    """Those that a new model gets, each with its number of columns. One row will tell."""
+    encoders = facts.encoders
+    widths = {
+        name: _columns(signal, facts).shape[1]
+        for name, signal in SIGNALS.items()
+        if signal.task == encoders.task and (encoders.timing or not signal.needs_time)
+    }
+    return {name: width for name, width in widths.items() if width}
+
+
+def declared_columns(encoders: Encoders) -> list[Signal]:
+    """The declaration of each column of a model's signals."""
+    return [SIGNALS[name] for name in encoders.signal_columns]
+
+
+def with_signals(
+    rows: Rows, histories: Histories, statistics: ItemStatistics, encoders: Encoders
+) -> Rows:
+    """The rows with their `signals`. Those of one user and history should be neighbors."""
+    values = count_signals(Facts(rows, histories, statistics, encoders), encoders.signals)
+    if (too_early := is_before_watermark(rows, statistics, encoders)).any():
+        from_counters = [signal.source == "counters" for signal in declared_columns(encoders)]
+        values[np.ix_(too_early, from_counters)] = 0
+    return replace(rows, signals=values)
+
+
+def count_signals(facts: Facts, names: Iterable[str]) -> Floats:
+    """[rows, columns]"""
+    columns = [_columns(SIGNALS[name], facts) for name in names]
+    return np.concatenate([np.empty((len(facts.rows), 0)), *columns], axis=1, dtype=np.float32)
+
+
+def tells_unknown_items_apart(encoders: Encoders) -> bool:
+    """Whether two items that the network never saw can differ in their signals."""
+    return any(SIGNALS[name].task == "click" for name in encoders.signals)
+
+
+def is_before_watermark(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -> Mask:
+    """[rows]: those that must go without the counters, which may hold their answer."""
+    if not any(SIGNALS[name].source == "counters" for name in encoders.signals):
+        return np.zeros(len(rows), bool)
+    assert statistics.counters
+    assert rows.moments is not None
+    return (rows.moments != NO_MOMENT) & (rows.moments < statistics.counters.watermark)
+
+
+def random_signals(encoders: Encoders, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
+    """[*shape, columns]: of the sizes that real ones have. Most that can be 0 are."""
+    low, high = np.array([signal.usual for signal in declared_columns(encoders)]).T
+    values = rng.uniform(low, high, (*shape, len(low)))
+    is_zero = (rng.random(values.shape) < 0.5) & (low <= 0) & (high >= 0)
+    return np.where(is_zero, 0, values).astype(np.float32)
+
+
+def _columns(signal: Signal, facts: Facts) -> np.ndarray:
+    values = signal.count(facts)
+    return values[:, None] if values.ndim == 1 else values

@@ -1,0 +1,55 @@
+"""What signals are counted from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, wraps
+from typing import Any, TypeVar
+
+import numpy as np
+
+from dien_batch.retrieval import ItemStatistics, Reading
+from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows
+
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Some rows, and all that is known about them. Those of one history should be neighbors."""
+
+    rows: Rows
+    histories: Histories
+    statistics: ItemStatistics
+    encoders: Encoders
+    watermarks: np.ndarray | None = None
+    """In training, the time at which each row meets the counters, which are then replayed."""
+    memory: dict[object, Any] = field(default_factory=dict)
+
+    @cached_property
+    def known_items(self) -> Indices:
+        """[rows]: each row's item, or UNKNOWN if the network does not know it."""
+        return np.where(self.rows.items < self.encoders.items.size, self.rows.items, UNKNOWN)
+
+    @cached_property
+    def reading(self) -> tuple[Reading, Indices]:
+        """The counters of the rows' items, and each row's place among them."""
+        rows, counters = self.rows, self.statistics.counters
+        assert counters
+        if self.watermarks is None:
+            assert rows.item_ids
+            items, places = np.unique(rows.items, return_inverse=True)
+            return counters.read(rows.item_ids.decode(items)), places
+        log = counters.counting.log(self.histories, rows.events["time"], rows.events.get("actions"))
+        return counters.counting.replay(log, rows.items, self.watermarks), np.arange(len(rows))
+
+
+def shared(work_out: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:
+    """For what several signals need: it is worked out once for each set of facts."""
+
+    @wraps(work_out)
+    def remembered(facts: Facts) -> _Result:
+        if work_out not in facts.memory:
+            facts.memory[work_out] = work_out(facts)
+        return facts.memory[work_out]
+
+    return remembered

@@ -1,0 +1,62 @@
+"""What everybody has done with an item lately, from its decayed counters."""
+
+import numpy as np
+
+from dien_batch.signals._facts import Facts
+from dien_batch.tables import NO_MOMENT, Floats
+
+_PRIOR_EVENTS = 10
+_SHARE_SCALE = 10_000
+
+
+def freshness(facts: Facts) -> np.ndarray:
+    """1, to tell rows that have counters from those that go without; and how stale they are."""
+    rows, (reading, _) = facts.rows, facts.reading
+    assert rows.moments is not None
+    moments = rows.moments.copy()
+    # A row without a cut-off is at least as late as its user's latest event.
+    guessed = np.flatnonzero((moments == NO_MOMENT) & (rows.lengths > 0))
+    moments[guessed] = np.nan_to_num(rows.events["time"][rows.ends[guessed] - 1], nan=NO_MOMENT)
+    return np.column_stack([np.ones(len(rows)), _log_age(facts, moments - reading.watermarks)])
+
+
+def item_events(facts: Facts) -> Floats:
+    reading, places = facts.reading
+    return np.log1p(reading.counts[..., 0])[places]
+
+
+def item_shares(facts: Facts) -> Floats:
+    """Of all events. Unlike the counts, these do not follow the traffic of the hour."""
+    reading, places = facts.reading
+    shares = reading.counts[..., 0] / (reading.totals[..., 0] + _PRIOR_EVENTS)
+    return np.log1p(_SHARE_SCALE * shares)[places]
+
+
+def item_rates(facts: Facts) -> Floats:
+    """For each half-life and action, the item's rate against that of all items."""
+    reading, places = facts.reading
+    usual = (reading.totals[..., 1:] + 1) / (reading.totals[..., :1] + 2)
+    rates = lifts(reading.counts[..., 1:], reading.counts[..., :1], usual, _PRIOR_EVENTS)
+    return rates.reshape(len(rates), rates.shape[1] * rates.shape[2])[places]
+
+
+def item_ages(facts: Facts) -> np.ndarray:
+    """Whether the item has any event, and the ages of its first and its latest."""
+    reading, places = facts.reading
+    has_events = np.isfinite(reading.first)
+    ages = [
+        _log_age(facts, reading.watermarks - times) for times in (reading.first, reading.latest)
+    ]
+    return (np.column_stack([has_events, *ages]) * has_events[:, None]).astype(np.float32)[places]
+
+
+def lifts(hits: np.ndarray, events: np.ndarray, usual: np.ndarray, prior_events: float) -> Floats:
+    """The log of a rate over the usual one. It is 0 without events, and grows with the evidence."""
+    return np.log((hits / usual + prior_events) / (events + prior_events), dtype=np.float32)
+
+
+def _log_age(facts: Facts, ages: np.ndarray) -> np.ndarray:
+    """In shortest half-lives, and up to the longest: beyond it, an age would only date the row."""
+    assert facts.statistics.counters
+    half_lives = facts.statistics.counters.counting.half_lives
+    return np.log1p(ages.clip(0, half_lives[-1]) / half_lives[0])

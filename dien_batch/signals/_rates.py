@@ -1,0 +1,156 @@
+"""What a user tends to do: with anything, with this item, and with its author or its tags."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from dien_batch.signals._facts import Facts, shared
+from dien_batch.signals._items import lifts
+from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Indices, expand_groups
+
+_WINDOWS = (5, 20, 100, 2**40)  # of a user's latest events
+_USER_PRIOR_EVENTS, _MATCH_PRIOR_EVENTS = 4, 4
+_ACTIVITY_HALF_LIVES = slice(-2, None)
+
+
+class _Pasts(NamedTuple):
+    """The rows' distinct histories, and the events of their users, renumbered from 0."""
+
+    leaders: Indices
+    """[histories]: the first row of each."""
+    of_rows: Indices
+    """[rows]: each row's history."""
+    starts: Indices
+    ends: Indices
+    lengths: Indices
+    """[histories]: where its user's events start, where it ends, and how many the user has."""
+    events: Indices
+    """[events]: each one's position in the whole log."""
+    event_starts: Indices
+    event_lengths: Indices
+    """[events]: as `starts` and `lengths`."""
+    actions: np.ndarray
+    """[events, actions]"""
+
+
+def user_events(facts: Facts) -> Floats:
+    pasts = _pasts(facts)
+    return np.log1p(pasts.ends - pasts.starts, dtype=np.float32)[pasts.of_rows]
+
+
+def user_activity(facts: Facts) -> Floats:
+    """The user's events in the day and the week before the moment, or else up to their latest."""
+    pasts, counters, histories = _pasts(facts), facts.statistics.counters, facts.histories
+    assert counters
+    spans = counters.counting.half_lives[_ACTIVITY_HALF_LIVES]
+    counts = np.zeros((len(pasts.leaders), len(spans)), np.float32)
+    warm = np.flatnonzero(pasts.ends > pasts.starts)
+    rows = facts.rows[pasts.leaders[warm]]
+    assert rows.moments is not None
+    times = rows.events["time"]
+    moments = np.where(rows.moments == NO_MOMENT, times[rows.ends - 1], rows.moments)
+    for column, span in enumerate(spans):
+        firsts = histories.first_from(rows.users, times, moments - span)
+        counts[warm, column] = (rows.ends - firsts).clip(min=0) * np.isfinite(
+            moments - times[rows.ends - 1]
+        )
+    return np.log1p(counts)[pasts.of_rows]
+
+
+def user_rates(facts: Facts) -> Floats:
+    """For each window and action, the user's rate against the one that training saw."""
+    return np.hstack(_user_lifts(facts))[_pasts(facts).of_rows]
+
+
+def matches(facts: Facts) -> Floats:
+    """For the item, then for each of its features, from the user's events that share it: how many
+    there are, how lately the last was, and each action's rate against the user's own.
+    """
+    pasts, encoders = _pasts(facts), facts.encoders
+    usual = (_usual_rates(facts) * np.exp(_user_lifts(facts)[-1]))[pasts.of_rows]
+    items = facts.histories.events[pasts.events]
+    known = np.where(items < encoders.items.size, items, UNKNOWN)
+    keys = [(items[:, None], facts.rows.items[:, None])]
+    keys += [(codes[known], codes[facts.known_items]) for codes in encoders.item_features]
+
+    values = np.zeros((len(facts.rows), len(keys), 2 + usual.shape[1]), np.float32)
+    for number, (of_events, of_rows) in enumerate(keys):
+        rows, counts, ages = _matching_events(pasts, of_events, of_rows)
+        rates = lifts(counts[:, 1:], counts[:, :1], usual[rows], _MATCH_PRIOR_EVENTS)
+        values[rows, number] = np.column_stack([np.log1p(counts[:, 0]), (1 + ages) ** -0.5, rates])
+    return values.reshape(len(values), values.shape[1] * values.shape[2])
+
+
+def _matching_events(
+    pasts: _Pasts, of_events: Indices, of_rows: Indices
+) -> tuple[Indices, Floats, Indices]:
+    """The rows whose history has any of their values, the counts [those rows, 1 + actions] of such
+    events, and the age of the latest. Both tables of values are [events or rows, slots].
+    """
+    size = int(max(of_events.max(initial=0), of_rows.max(initial=0))) + 1
+    # One number that sorts by user, then by value, then by time.
+    events, slots = np.nonzero(of_events)
+    starts, lengths = pasts.event_starts[events], pasts.event_lengths[events]
+    keys = starts * size + of_events[events, slots] * lengths + (events - starts)
+    order = np.argsort(keys)
+    keys, events = keys[order], events[order]
+    totals = _running_totals(np.column_stack([np.ones(len(events), bool), pasts.actions[events]]))
+
+    rows, slots = np.nonzero(of_rows)
+    past = pasts.of_rows[rows]
+    lowest = pasts.starts[past] * size + of_rows[rows, slots] * pasts.lengths[past]
+    above = lowest + (pasts.ends - pasts.starts)[past]
+    firsts = keys.searchsorted(lowest)
+    found = np.flatnonzero(np.append(keys, np.iinfo(np.int64).max)[firsts] < above)
+    rows, firsts, stops = rows[found], firsts[found], keys.searchsorted(above[found])
+    counts, ages = totals[stops] - totals[firsts], above[found] - 1 - keys[stops - 1]
+    if of_rows.shape[1] > 1 and len(rows):
+        rows, bounds = np.unique(rows, return_index=True)
+        counts, ages = np.add.reduceat(counts, bounds), np.minimum.reduceat(ages, bounds)
+    return rows, counts.astype(np.float32), ages
+
+
+@shared
+def _user_lifts(facts: Facts) -> list[Floats]:
+    """For each window, [histories, actions]."""
+    pasts, usual = _pasts(facts), _usual_rates(facts)
+    totals, result = _running_totals(pasts.actions), []
+    for window in _WINDOWS:
+        firsts = np.maximum(pasts.starts, pasts.ends - window)
+        hits, events = totals[pasts.ends] - totals[firsts], (pasts.ends - firsts)[:, None]
+        result.append(lifts(hits, events, usual, _USER_PRIOR_EVENTS))
+    return result
+
+
+def _usual_rates(facts: Facts) -> Floats:
+    return np.array([action.usual_rate for action in facts.encoders.actions], np.float32)
+
+
+def _running_totals(values: np.ndarray) -> np.ndarray:
+    """[rows + 1, columns]: the sum of the rows before each."""
+    return np.pad(values, [(1, 0), (0, 0)]).cumsum(axis=0, dtype=np.int32)
+
+
+@shared
+def _pasts(facts: Facts) -> _Pasts:
+    """Only these users' events, so that a batch of a few users costs little in a large log."""
+    rows, histories = facts.rows, facts.histories
+    of_rows = rows.history_numbers() - 1
+    leaders = np.flatnonzero(np.diff(of_rows, prepend=-1))
+    users, user_of = np.unique(histories.known_users(rows.users[leaders]), return_inverse=True)
+    lengths = histories.starts[users + 1] - histories.starts[users]
+    starts = lengths.cumsum() - lengths
+    owners, steps = expand_groups(lengths)
+    events = histories.starts[users][owners] + steps
+    actions = rows.events["actions"][events] if facts.encoders.actions else None
+    return _Pasts(
+        leaders,
+        of_rows,
+        starts[user_of],
+        rows.ends[leaders] - (histories.starts[users] - starts)[user_of],
+        lengths[user_of],
+        events,
+        starts[owners],
+        lengths[owners],
+        np.empty((len(events), 0), bool) if actions is None else actions,
+    )

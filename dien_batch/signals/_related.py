@@ -1,0 +1,68 @@
+"""How popular an item is, and how well it goes with a user's latest ones."""
+
+import numpy as np
+from scipy import sparse
+
+from dien_batch.retrieval import (
+    COVISITATION,
+    TRANSITIONS,
+    ItemStatistics,
+    Query,
+    Weighting,
+    related_items,
+)
+from dien_batch.signals._facts import Facts
+from dien_batch.tables import UNKNOWN, Floats, Histories, Indices, Rows
+
+_HISTORIES_AT_ONCE = 4096
+_PAIR_SCALE = 100  # typical values are below 1, where log(1 + x) would be linear
+
+
+def popularity(facts: Facts) -> Floats:
+    return facts.statistics.log_shares[facts.known_items, 0]
+
+
+def recent_popularity(facts: Facts) -> Floats:
+    return facts.statistics.log_shares[facts.known_items, 1]
+
+
+def covisitation(facts: Facts) -> Floats:
+    return np.log1p(_PAIR_SCALE * _look_up(facts, facts.statistics.covisitation, COVISITATION))
+
+
+def transition(facts: Facts) -> Floats:
+    return np.log1p(_PAIR_SCALE * _look_up(facts, facts.statistics.transitions, TRANSITIONS))
+
+
+def covisitation_by_event(
+    rows: Rows, histories: Histories, statistics: ItemStatistics
+) -> tuple[Indices, Indices, Floats]:
+    """The terms of each row's co-visitation and transition: their row, their event's position,
+    and their value. The rows' items must be known.
+    """
+    query, terms = Query(histories, rows.users, rows.ends), []
+    matrices = (statistics.covisitation, COVISITATION), (statistics.transitions, TRANSITIONS)
+    for pairs, weighting in matrices:
+        row, ages, sources = query.latest_events(weighting.history_events)
+        sources = np.where(sources < pairs.shape[0], sources, UNKNOWN)
+        weights = pairs[sources, rows.items[row]] if len(row) else np.empty(0)
+        values = (weighting.history_decay**ages * weights).astype(np.float32)
+        terms.append([x[values > 0] for x in (row, rows.ends[row] - 1 - ages, values)])
+    row, positions, values = map(np.concatenate, zip(*terms, strict=True))
+    return row, positions, values
+
+
+def _look_up(facts: Facts, pairs: sparse.csr_array, weighting: Weighting) -> Floats:
+    """[rows]: each row's entry of `related_items`, which is worked out once for each history."""
+    rows, items, histories = facts.rows, facts.known_items, facts.histories
+    values = np.zeros(len(rows), np.float32)
+    wanted = np.flatnonzero(items != UNKNOWN)
+    is_first = np.diff(rows.history_numbers()[wanted], prepend=-1) != 0
+    firsts, history_of = np.flatnonzero(is_first), is_first.cumsum() - 1
+    for start in range(0, len(firsts), _HISTORIES_AT_ONCE):
+        leaders = wanted[firsts[start : start + _HISTORIES_AT_ONCE]]
+        query = Query(histories, rows.users[leaders], rows.ends[leaders])
+        part = slice(*np.searchsorted(history_of, [start, start + _HISTORIES_AT_ONCE]))
+        related = related_items(query, pairs, weighting)
+        values[wanted[part]] = related[history_of[part] - start, items[wanted[part]]]
+    return values

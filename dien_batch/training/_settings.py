@@ -1,0 +1,82 @@
+"""From a preset, a config file and flags to the settings of a run, and to its task."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dien_batch._config import CLICK_DEFAULT, PRESETS, Config, read_toml
+from dien_batch._errors import DienError
+from dien_batch.options import TrainOptions
+from dien_batch.runs import Run
+from dien_batch.training._task import Task
+from dien_batch.training.clicks._events import EventClicks
+from dien_batch.training.clicks._impressions import Impressions
+from dien_batch.training.next_item._task import NextItem
+
+_FLAGS = {"epochs", "seed", "scored_every", "negative_rate", "ignore_time"}
+
+
+def choose_settings(
+    options: TrainOptions, columns: Mapping[str, str], earlier: Run | None
+) -> Config:
+    if options.events is None and options.samples is None:
+        raise DienError("Give --events to learn lists, or --samples to learn click probabilities.")
+    config = _starting_point(options, earlier)
+    if isinstance(options.config, str | os.PathLike):
+        config = config.updated(read_toml(Path(options.config)), str(options.config))
+    elif options.config is not None:
+        config = config.updated(options.config, "the config")
+    flags = options.model_dump(include=_FLAGS, exclude_defaults=True)
+    config = config.updated({"columns": columns, "training": flags}, "the options")
+    if labels := config.training.labels:
+        config = config.updated({"columns": {"label": labels[0]}}, "the config")
+    if options.events is None:
+        if config.training.ignore_time:
+            raise DienError(
+                "With --ignore-time each sample would see its own label. Give --events."
+            )
+        # The samples are the log, and their labels its actions.
+        labels, features = labels or (config.columns.label,), config.features
+        changes = {
+            key: tuple(dict.fromkeys([*labels, *getattr(features, key)]))
+            for key in ("event", "categorical")
+        }
+        config = config.updated({"features": changes}, "the config")
+    return config
+
+
+def choose_task(config: Config, has_labels: bool) -> type[Task]:
+    training, is_next_item = config.training, config.model.task == "next_item"
+    if has_labels:
+        if is_next_item:
+            raise DienError(
+                'auxiliary = "next_item" learns from events alone. Drop it, or --samples.'
+            )
+        if training.target_weights:
+            raise DienError(
+                "target_weights would spoil click probabilities. Drop it, or --samples."
+            )
+        return Impressions
+    of_samples = {
+        "--scored-every": training.period,
+        "--negative-rate": training.negative_rate < 1,
+        "--ignore-time": training.ignore_time,
+        "labels": training.labels,
+        "signals = true": config.model.signals and not is_next_item,
+    }
+    for name in filter(of_samples.get, of_samples):
+        raise DienError(f"{name} is for impressions. Give them as --samples, or drop it.")
+    return NextItem if is_next_item else EventClicks
+
+
+def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:
+    has_labels, preset = options.samples is not None, options.preset or "default"
+    default = CLICK_DEFAULT if has_labels and preset == "default" else PRESETS[preset]
+    if earlier is None or options.preset:
+        return default
+    needs_labels, takes_labels = earlier.config.model.signals, earlier.encoders.task == "click"
+    if takes_labels if has_labels else not needs_labels:
+        return earlier.config
+    # The other task's default, with what the two can share.
+    shared = {"columns": True, "features": True, "model": {"embedding_size", "max_history"}}
+    return default.updated(earlier.config.model_dump(include=shared), "the run given as --init")

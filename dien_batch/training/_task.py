@@ -1,0 +1,77 @@
+"""A task is all that the training loop does not know: the split, batches, loss and judgement."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from torch import Tensor
+
+from dien_batch._config import Config, TrainingConfig
+from dien_batch.model import DIEN
+from dien_batch.runs import Epoch, Run
+from dien_batch.tables import Indices
+from dien_batch.training.data._batches import Sampler
+from dien_batch.training.data._dataset import Dataset, Log
+from dien_batch.training.report._findings import Findings
+
+if TYPE_CHECKING:
+    from dien_batch.training._trainer import Trainer
+
+
+class Task(ABC):
+    """What a model is trained to do, on one data set."""
+
+    def __init__(self, data: Dataset, config: Config, device: str) -> None:
+        self.data, self.config = data, config
+        self.sampler = Sampler(data, config.training.batch_size, device)
+
+    @staticmethod
+    @abstractmethod
+    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
+        """The numbers of the training samples, and of those held out."""
+
+    def prepare(self, model: DIEN) -> None:  # noqa: B027
+        """Set what the data decides in a model that is about to be trained."""
+
+    @property
+    def batch_count(self) -> int:
+        """About how many an epoch has."""
+        return self.sampler.count(self.data.training)
+
+    @property
+    def averaging_interval(self) -> int | None:
+        """After how many batches the weights join their average, beside each epoch's end."""
+        return None
+
+    @abstractmethod
+    def batches(self, rng: np.random.Generator) -> Iterator[Any]: ...
+
+    @abstractmethod
+    def loss(self, model: DIEN, batch: Any) -> Tensor: ...
+
+    @abstractmethod
+    def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
+        """The `validation_` fields of an `Epoch`."""
+
+    @abstractmethod
+    def merit(self, epoch: Epoch) -> float:
+        """The epoch with the most is kept."""
+
+    @abstractmethod
+    def finish(self, trainer: "Trainer") -> tuple[Run, Findings]:
+        """Judge the kept epoch beside the baselines, and take the last steps to a run."""
+
+    def run(self, trainer: "Trainer", **fields: Any) -> Run:
+        """The trainer's model as a run, with any of the run's `fields` set."""
+        data = self.data
+        return Run(
+            **{"encoders": data.encoders, **fields},
+            config=self.config,
+            catalog=data.catalog,
+            model=trainer.model.cpu().eval(),
+            epochs=trainer.epochs,
+            kept_epoch=trainer.best_epoch,
+            latest_event=data.latest_event,
+            trained_on=data.fingerprints,
+        )

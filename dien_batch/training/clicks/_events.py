@@ -1,0 +1,54 @@
+"""The click task on an event log, as in the paper: tell each event from drawn negatives."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from dien_batch._config import TrainingConfig
+from dien_batch.model import DIEN
+from dien_batch.runs import Epoch, Run
+from dien_batch.tables import Indices
+from dien_batch.training._task import Task
+from dien_batch.training._trainer import Trainer
+from dien_batch.training.clicks._loss import batch_loss
+from dien_batch.training.data._batches import Group
+from dien_batch.training.data._dataset import Log
+from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.next_item._held_out import HeldOut
+from dien_batch.training.report._findings import Findings
+
+
+class EventClicks(Task):
+    """Negatives are drawn by popularity, so a logit is an item's lift over its popularity."""
+
+    @staticmethod
+    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
+        return log.samples.split_by_user(config.validation_size, np.random.default_rng(config.seed))
+
+    def batches(self, rng: np.random.Generator) -> Iterator[list[Group]]:
+        samples = self.data.by_weight(self.data.training, rng)
+        return self.sampler.batches(samples, self.config.training.negatives, rng)
+
+    def loss(self, model: DIEN, batch: list[Group]) -> Tensor:
+        return batch_loss(model, batch, self.config.training.auxiliary_weight)
+
+    def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
+        predictions = Predictions.of_events(model, self.sampler, self.config.training)
+        return {"validation_loss": predictions.loss(), "validation_auc": predictions.auc()}
+
+    def merit(self, epoch: Epoch) -> float:
+        """Drawn negatives ask only for a good order."""
+        return epoch.validation_auc or 0.0
+
+    def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
+        held_out, config = HeldOut(self.data), self.config.training
+        findings = held_out.findings(
+            held_out.judge_network(trainer.model.eval()),
+            Predictions.of_events(trainer.model, self.sampler, config),
+            "Negatives were drawn by popularity, so scores are not click probabilities. "
+            f"Calibration is shown for {config.negatives} negatives to each positive.",
+            is_calibrated=True,
+        )
+        return self.run(trainer, statistics=self.data.statistics(with_held_out=True)), findings

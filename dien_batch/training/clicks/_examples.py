@@ -1,0 +1,198 @@
+"""Samples as a scoring job would meet them, and the log's other events as further examples.
+
+A job's counters may be fresh, stale or unusable, and its rows may have the period's cut-off, their
+own, or none. Training meets each of these, so that scores stay calibrated in all.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from dien_batch.retrieval import ItemStatistics
+from dien_batch.signals import Facts, count_signals, declared_columns
+from dien_batch.tables import (
+    NO_MOMENT,
+    UNKNOWN,
+    Floats,
+    Indices,
+    Rows,
+    encode_inputs,
+    expand_groups,
+    group_starts,
+    positions_in_groups,
+)
+from dien_batch.training.data._batches import Group, Sampler, hide_some_times
+
+EXACT_SHARE, NO_MOMENT_SHARE = 0.15, 0.1
+STALE_SHARE, HIDDEN_SHARE = 0.15, 0.15
+_STALEST = 30  # in the counters' periods, which are days
+EVENTS_PER_SAMPLE = 4
+_RUN = 8  # so many of a user's events in a row are predicted from one history
+_MOST_ROWS_OF_A_HISTORY = 16  # in one batch, so that one long page is not most of it
+_ROWS_AT_ONCE = 500_000
+OTHER_LABELS_WEIGHT, ACTIONS_WEIGHT = 0.5, 1.0
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Rows with what they are to predict. Those of one history are neighbors."""
+
+    rows: Rows
+    targets: Floats
+    weights: Floats
+    """With `targets`, [rows, labels + actions]. A row has no weight on what it does not tell."""
+    watermarks: np.ndarray
+    """[rows]: when the row's counters were refreshed; NaN if it goes without."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, chosen: np.ndarray) -> "Examples":
+        return Examples(*(each[chosen] for each in vars(self).values()))
+
+    def __add__(self, other: "Examples") -> "Examples":
+        arrays = zip(list(vars(self).values())[1:], list(vars(other).values())[1:], strict=True)
+        return Examples(Rows.concat([self.rows, other.rows]), *map(np.concatenate, arrays))
+
+
+class ExampleMaker:
+    """Draws an epoch's examples, counts their signals, and cuts them into batches."""
+
+    def __init__(self, sampler: Sampler, statistics: ItemStatistics, negative_rate: float) -> None:
+        self._sampler, self._data, self._statistics = sampler, sampler.data, statistics
+        labels, actions = self._data.samples.labels, len(self._data.encoders.actions)
+        assert labels is not None
+        self.population = np.where(labels[:, 0] == 1, 1, 1 / negative_rate).astype(np.float32)
+        """[samples]: how many impressions each stands for."""
+        # The first label is learned as it was sampled, and the others as the population has them.
+        weights = ~np.isnan(labels) * (self.population / self.population.mean())[:, None]
+        weights = np.column_stack([np.ones(len(labels)), OTHER_LABELS_WEIGHT * weights[:, 1:]])
+        self._targets, self._weights = (
+            np.pad(each, [(0, 0), (0, actions)]).astype(np.float32)
+            for each in (np.nan_to_num(labels), weights)
+        )
+
+    def on_schedule(self, samples: Indices) -> Examples:
+        """As a job at the start of their period sees them, just after a refresh."""
+        rows = self._data.rows[samples]
+        watermarks = np.full(len(rows), np.nan) if rows.moments is None else rows.moments
+        return Examples(rows, self._targets[samples], self._weights[samples], watermarks)
+
+    def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
+        examples, data = self.on_schedule(np.sort(samples)), self._data
+        rows, watermarks = examples.rows, examples.watermarks
+        if rows.moments is None:
+            return examples
+        # One draw for each history, so that its rows go on sharing it.
+        histories = rows.history_numbers() - 1
+        cut_off, counters, lag = rng.random((3, histories[-1] + 1))[:, histories]
+        is_exact, exact = cut_off < EXACT_SHARE, data.exact_rows[np.sort(samples)]
+        assert exact.moments is not None
+        moments = np.where(is_exact, exact.moments, rows.moments)
+        rows = replace(
+            rows,
+            ends=np.where(is_exact, exact.ends, rows.ends),
+            lengths=np.where(is_exact, exact.lengths, rows.lengths),
+            moments=np.where(cut_off > 1 - NO_MOMENT_SHARE, NO_MOMENT, moments),
+        )
+        if self._statistics.counters:
+            counting = self._statistics.counters.counting
+            step = data.encoders.scored_every or counting.half_lives[0]
+            lags = step * np.floor(max(_STALEST * counting.period / step, 2) ** lag)
+            watermarks = np.where(counters < STALE_SHARE, watermarks - lags, watermarks)
+            is_hidden = (counters > 1 - HIDDEN_SHARE) | (watermarks <= self._first_time)
+            watermarks = np.where(is_hidden, np.nan, watermarks)
+        return replace(examples, rows=rows, watermarks=watermarks)
+
+    def events_each_epoch(self) -> int:
+        return min(len(self._other_events), EVENTS_PER_SAMPLE * len(self._data.training))
+
+    def of_events(self, count: int, rng: np.random.Generator) -> Examples:
+        """About so many events that are no samples, each to predict its own actions."""
+        data, events = self._data, self._other_events
+        histories, encoders, users = data.histories, data.encoders, data.histories.owners[events]
+        places = positions_in_groups(users) + rng.integers(_RUN, size=histories.users.size)[users]
+        is_first = (places % _RUN == 0) | (np.diff(users, prepend=-1) != 0)
+        runs = is_first.cumsum() - 1
+        is_drawn = (rng.random(is_first.sum()) < count / max(len(events), 1))[runs]
+        ends, events, users = events[is_first][runs][is_drawn], events[is_drawn], users[is_drawn]
+
+        moments, watermarks = None, np.full(len(events), np.nan)
+        if encoders.timing:
+            moments = watermarks = data.rows.events["time"][ends]
+            ends = histories.first_from(users, data.rows.events["time"], moments)
+            if encoders.scored_every:
+                watermarks = moments // encoders.scored_every * encoders.scored_every
+        rows = replace(
+            data.rows,
+            users=users,
+            ends=ends,
+            lengths=np.minimum(ends - histories.starts[users], encoders.max_history),
+            items=histories.events[events],
+            profile=data.profiles[users],
+            context=np.full((len(events), len(encoders.context)), UNKNOWN),
+            moments=moments,
+        )
+        targets, weights = np.zeros((2, len(events), self._targets.shape[1]), np.float32)
+        if encoders.actions:
+            targets[:, len(encoders.labels) :] = rows.events["actions"][events]
+            weights[:, len(encoders.labels) :] = ACTIONS_WEIGHT / len(encoders.actions) ** 0.5
+        return Examples(rows, targets, weights, watermarks)
+
+    def with_signals(self, examples: Examples) -> Examples:
+        encoders, is_hidden = self._data.encoders, np.isnan(examples.watermarks)
+        if not encoders.signals or examples.rows.signals is not None:
+            return examples
+        watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
+        facts = Facts(examples.rows, self._data.histories, self._statistics, encoders, watermarks)
+        signals = count_signals(facts, encoders.signals)
+        signals[np.ix_(is_hidden, [x.source == "counters" for x in declared_columns(encoders)])] = 0
+        return replace(examples, rows=replace(examples.rows, signals=signals))
+
+    def batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
+        """In random order. Signals are counted for a part at a time, so memory stays bounded."""
+        places = positions_in_groups(examples.rows.history_numbers())
+        starts = np.flatnonzero(places % _MOST_ROWS_OF_A_HISTORY == 0)
+        order = rng.permutation(len(starts))
+        runs, steps = expand_groups(np.diff(starts, append=len(examples))[order])
+        shuffled = starts[order][runs] + steps
+        for part in np.array_split(shuffled, len(shuffled) // _ROWS_AT_ONCE + 1):
+            counted = self.with_signals(examples[part])
+            for batch in np.array_split(np.arange(len(part)), self._sampler.count(part)):
+                yield self.group(counted[batch], rng)
+
+    def group(self, examples: Examples, rng: np.random.Generator | None = None) -> Group:
+        """A line for each row, and each history once. With `rng`, it is for training."""
+        rows, tensor = examples.rows, self._sampler.tensor
+        owners = rows.history_numbers() - 1
+        grids = {True: np.arange(len(rows))[:, None], False: group_starts(owners)[:, None]}
+        inputs = {"owners": owners}
+        for each in self._data.encoders.inputs:
+            inputs |= encode_inputs([each], rows, grids[each.is_of_candidates])
+        negatives = inputs["history"][owners]
+        if rng:
+            inputs = hide_some_times(inputs, rng)
+            negatives = self._sampler.popularity.other_than(negatives, rng)
+        return Group(
+            {name: tensor(array) for name, array in inputs.items()},
+            tensor(examples.targets[:, None]),
+            tensor(negatives),
+            tensor(examples.weights[:, None]),
+        )
+
+    @cached_property
+    def _other_events(self) -> Indices:
+        """Those before the held-out samples, of pairs of a user and an item that no sample has."""
+        data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
+        if not data.encoders.actions:
+            return np.empty(0, np.int64)
+        events = data.earlier_events
+        pairs = data.histories.owners[events] * size + data.histories.events[events]
+        return events[~np.isin(pairs, data.rows.users * size + data.rows.items)]
+
+    @cached_property
+    def _first_time(self) -> float:
+        times = self._data.rows.events.get("time")
+        return 0.0 if times is None else float(times.min())

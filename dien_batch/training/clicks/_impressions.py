@@ -1,0 +1,202 @@
+"""The click task on labelled impressions: a calibrated probability for each label."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit, logit
+from torch import Tensor
+
+from dien_batch._config import Config, TrainingConfig
+from dien_batch.evaluation import CLICK_METRICS, METHODS, click_verdicts, compare_clicks
+from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding
+from dien_batch.runs import Epoch, Run
+from dien_batch.tables import UNKNOWN, Floats, Indices
+from dien_batch.training._task import Task
+from dien_batch.training._trainer import Trainer
+from dien_batch.training.clicks._calibration import calibrating_shift, fit_rates, latest_samples
+from dien_batch.training.clicks._examples import ExampleMaker, Examples
+from dien_batch.training.clicks._loss import batch_loss
+from dien_batch.training.data._batches import Group
+from dien_batch.training.data._dataset import Dataset, Log
+from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.report._findings import Findings
+
+_FITTED_SAMPLES = 200_000  # are enough for the signals' scales, and for the baseline
+_PREDICTED_AT_ONCE = 2048
+_AVERAGINGS = 20  # in an epoch
+_MOST_NEW_ITEMS = 0.8
+_LAST_PASS_RATE = 0.3  # of the learning rate
+
+
+class Impressions(Task):
+    """The head's first logit is learned on the samples as they are, and then shifted by the log of
+    the negative rate.
+    """
+
+    def __init__(self, data: Dataset, config: Config, device: str) -> None:
+        super().__init__(data, config, device)
+        self._statistics = data.counted_actions
+        self._maker = ExampleMaker(self.sampler, self._statistics, config.training.negative_rate)
+        assert data.samples.labels is not None
+        self._labels = data.samples.labels
+
+    @staticmethod
+    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
+        return log.samples.split_by_time(config.validation_size, log.unseen)
+
+    def prepare(self, model: DIEN) -> None:
+        data, model = self.data, _own(model)
+        # Items come and go. The network must meet as many without an id as the next period has.
+        assert isinstance(model.items, ItemEmbedding)
+        items = data.rows.items[data.validation]
+        ids = np.append(data.catalog.codes[0][:, 0], UNKNOWN).take(items, mode="clip")
+        model.items.new_rate = min(float(np.mean(ids == UNKNOWN)), _MOST_NEW_ITEMS)
+        if model.standardize and not model.standardize.center.any():  # a warm start keeps its own
+            rng = np.random.default_rng(0)
+            examples = self._maker.for_training(self._some_samples, rng)
+            examples += self._maker.of_events(self._maker.events_each_epoch() // 20, rng)
+            signals = self._maker.with_signals(examples).rows.signals
+            model.standardize.fit(torch.from_numpy(signals))
+        rates = np.nanmean(self._labels, axis=0).clip(1e-6, 1 - 1e-6)
+        with torch.no_grad():
+            shift = logit(rates) - self._logits(model, self._validation).mean(axis=0)
+            model.head.output.bias[: len(rates)] += torch.from_numpy(shift).float()
+
+    @property
+    def batch_count(self) -> int:
+        rows = len(self.data.training) + self._maker.events_each_epoch()
+        return rows // self.sampler.batch_size + 1
+
+    @property
+    def averaging_interval(self) -> int:
+        """A click model is at its best within few epochs, so it is averaged during them."""
+        return self.batch_count // _AVERAGINGS + 1
+
+    def batches(self, rng: np.random.Generator) -> Iterator[Group]:
+        examples = self._maker.for_training(self.data.training, rng)
+        examples += self._maker.of_events(self._maker.events_each_epoch(), rng)
+        return self._maker.batches(examples, rng)
+
+    def loss(self, model: DIEN, batch: Group) -> Tensor:
+        return batch_loss(model, [batch], self.config.training.auxiliary_weight)
+
+    def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
+        predictions = self._predictions(model)
+        return {"validation_loss": predictions.loss(), "validation_auc": predictions.auc()}
+
+    def merit(self, epoch: Epoch) -> float:
+        return -epoch.validation_loss
+
+    def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
+        findings = self._findings(self._predictions(trainer.model))
+        self._learn_from_held_out(trainer)
+        baseline = self._calibrate(_own(trainer.model))
+        encoders = replace(self.data.encoders, baseline=baseline)
+        return self.run(trainer, statistics=self._statistics, encoders=encoders), findings
+
+    def _learn_from_held_out(self, trainer: Trainer) -> None:
+        """They are the latest samples, and so the most like tomorrow's. One gentle pass."""
+        data, rng = self.data, np.random.default_rng([self.config.training.seed, 0])
+        torch.manual_seed(rng.integers(2**63))
+        examples = self._maker.for_training(data.validation, rng)
+        share = len(data.validation) / len(data.training)
+        examples += self._maker.of_events(int(share * self._maker.events_each_epoch()), rng)
+        batches = list(self._maker.batches(examples, rng))
+        trainer.model.train()
+        for number, batch in enumerate(batches):
+            rate = _LAST_PASS_RATE * (1 - number / len(batches))
+            trainer.set_learning_rate(rate * self.config.training.learning_rate)
+            trainer.step(self.loss(trainer.model, batch))
+
+    @torch.no_grad()
+    def _calibrate(self, model: ClickDIEN) -> tuple[float, ...]:
+        """Make each label's mean score its rate on the latest samples. Returns the baseline."""
+        samples, weights = latest_samples(self.data, self._maker.population)
+        examples = self._maker.with_signals(self._maker.on_schedule(samples))
+        logits, labels = self._logits(model, examples), self._labels[samples]
+        for label in range(model.labels):
+            shift = calibrating_shift(logits[:, label], labels[:, label], weights)
+            model.head.output.bias[label] += shift
+        if examples.rows.signals is None:
+            return ()
+        slopes = self._rates(np.union1d(self._some_samples, self.data.validation))
+        bias = calibrating_shift(examples.rows.signals @ slopes, labels[:, 0], weights)
+        return *slopes.tolist(), bias
+
+    def _findings(self, predictions: Predictions) -> Findings:
+        data, labels = self.data, self._labels[self.data.validation, 0]
+        scores = {"model": predictions.logits.sigmoid().numpy()[:, 0]}
+        if (signals := self._validation.rows.signals) is not None:
+            scores["rates"] = expit(self._shifted(signals @ self._rates(self._some_samples)))
+        result = compare_clicks(labels == 1, scores, data.samples.users[data.validation])
+        shown = [name for name in CLICK_METRICS if name != "calibration"]
+        figures = {
+            METHODS[name]: {CLICK_METRICS[key]: _with_interval(method, key) for key in shown}
+            for name, method in result["methods"].items()
+        }
+        gains = result["differences"].get("rates", {}).values()
+        notes = ["Scores are click probabilities. Log loss is after calibrating on these samples."]
+        if self.config.training.negative_rate < 1:
+            notes.append("These figures are of the samples as they are, with few negatives.")
+        return Findings(
+            f"On the latest {len(labels):,} samples, which were held out",
+            figures,
+            " ".join(click_verdicts(result)) or "This preset has no signals, and so no baseline.",
+            any(gain and gain["model"] == "worse" for gain in gains),
+            notes,
+            predictions,
+        )
+
+    def _rates(self, samples: Indices) -> Floats:
+        """The slopes of the baseline, fitted on these samples."""
+        signals = self._maker.with_signals(self._maker.on_schedule(samples)).rows.signals
+        assert signals is not None
+        return fit_rates(signals, self._labels[samples, 0])
+
+    def _predictions(self, model: DIEN) -> Predictions:
+        logits = self._shifted(self._logits(_own(model), self._validation)[:, 0])
+        arrays = logits, self._validation.targets[:, 0], self._validation.rows.lengths
+        columns = [torch.from_numpy(array)[:, None] for array in arrays]
+        return Predictions(columns[0], columns[1], columns[2], torch.ones_like(columns[0]))
+
+    def _shifted(self, logits: Floats) -> Floats:
+        """The held-out samples' logits, calibrated, since the model that is kept will be."""
+        labels = self._validation.targets[:, 0]
+        if not np.isfinite(logits).all() or np.ptp(labels) == 0:
+            return logits
+        return logits + np.float32(calibrating_shift(logits, labels, np.ones_like(labels)))
+
+    @torch.no_grad()
+    def _logits(self, model: ClickDIEN, examples: Examples) -> Floats:
+        """[rows, labels]"""
+        model.eval()
+        parts = []
+        for rows in torch.arange(len(examples)).split(_PREDICTED_AT_ONCE):
+            inputs = self._maker.group(examples[rows.numpy()]).inputs
+            signals = inputs.pop("signals", None)
+            parts.append(model.head(model.features(model.encode(**inputs), signals)))
+        return torch.cat(parts)[:, 0, : model.labels].cpu().numpy()
+
+    @cached_property
+    def _validation(self) -> Examples:
+        return self._maker.with_signals(self._maker.on_schedule(self.data.validation))
+
+    @cached_property
+    def _some_samples(self) -> Indices:
+        return np.sort(np.random.default_rng(0).permutation(self.data.training)[:_FITTED_SAMPLES])
+
+
+def _with_interval(method: dict[str, Any], metric: str) -> str:
+    if method[metric] is None:
+        return "undefined"
+    low, high = method["intervals"][metric]
+    return f"{method[metric]:.4f} ±{(high - low) / 2:.4f}"
+
+
+def _own(model: DIEN) -> ClickDIEN:
+    assert isinstance(model, ClickDIEN)
+    return model

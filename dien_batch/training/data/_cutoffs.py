@@ -1,0 +1,65 @@
+"""What a batch job would have known of each sample, and which actions of the log are counted."""
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Config
+from dien_batch._errors import DienError
+from dien_batch.runs import Run
+from dien_batch.tables import Action, Field, Indices, Times, Timing
+
+_DAY = 86_400
+_MOST_VALUES, _MOST_ACTIONS = 16, 8
+_RAREST_USUAL_RATE = 0.02
+
+
+def scoring_period(config: Config, times: Times | None, timing: Timing | None) -> float:
+    """`scored_every` in seconds, for samples with these times."""
+    has_clock = times and (not times.are_numbers or (timing and timing.seconds_per_unit))
+    if config.training.period is None:
+        return _DAY if has_clock and timing and config.model.signals else 0
+    if config.training.period and not has_clock:
+        raise DienError(
+            "--scored-every needs times that are readings of a clock. State their unit with "
+            "--time-unit, or give --scored-every 0."
+        )
+    return config.training.period
+
+
+def period_starts(times: Times, period: float, timing: Timing | None) -> Times:
+    """Periods count from 1970, so a day starts at midnight: in UTC, if the times have a zone."""
+    if times.are_numbers:
+        assert timing
+        assert timing.seconds_per_unit
+        values, length = times.values.to_numpy(), round(period / timing.seconds_per_unit)
+        return Times(times.name, pa.chunked_array([values // length * length]))
+    seconds = (times.floats() // period * period).astype(np.int64)
+    return Times(times.name, pa.chunked_array([seconds], pa.timestamp("s", times.values.type.tz)))
+
+
+def choose_actions(
+    fields: list[Field], codes: Indices, is_latest: np.ndarray, earlier: Run | None
+) -> tuple[Action, ...]:
+    """The commonest values of the event features that have few. Of just two, one tells all.
+
+    Args:
+        codes: [events, fields]
+        is_latest: [events], those to take the usual rates from.
+    """
+    if earlier and earlier.encoders.actions:  # its weights are for its own
+        moved = [
+            old.translation_to(new) for old, new in zip(earlier.encoders.event, fields, strict=True)
+        ]
+        return tuple(
+            each.model_copy(update={"index": int(moved[each.field][each.index])})
+            for each in earlier.encoders.actions
+        )
+    actions = []
+    for number, field in sorted(enumerate(fields), key=lambda each: each[1].size):
+        if field.spec.kind == "category" and 2 <= field.size - 1 <= _MOST_VALUES:
+            rates = np.bincount(codes[is_latest, number], minlength=field.size) / is_latest.sum()
+            counts = np.bincount(codes[:, number], minlength=field.size)[1:]
+            for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
+                rate = max(rates[index], _RAREST_USUAL_RATE)
+                actions.append(Action(field=number, index=index, usual_rate=rate))
+    return tuple(actions[:_MOST_ACTIONS])
