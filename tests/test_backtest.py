@@ -1,5 +1,6 @@
 """The backtest: its figures against plain Python, the gate, leaks, bad input and the report."""
 
+import dataclasses
 import json
 import math
 import re
@@ -12,11 +13,14 @@ import pytest
 from click.testing import CliRunner
 
 import dien_batch
+from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.cli import main
-from dien_batch.evaluation import _backtest
+from dien_batch.evaluation import event_fingerprints, verdicts
 from dien_batch.evaluation._intervals import Estimate, share_interval
-from dien_batch.evaluation.lists import _past_and_future
+from dien_batch.evaluation.lists import _backtest, _past_and_future
+from dien_batch.scoring import Bundle
+from dien_batch.tables import Clock, EventColumns, Histories
 
 from helpers import DAY, START, cli, flags, lively_run, refusal, replace, write
 
@@ -38,8 +42,39 @@ def untrained(aisles, tmp_path_factory):
     return folder / "bundle"
 
 
+def command(**values):
+    return CliRunner().invoke(main, ["backtest", *flags(**values)], catch_exceptions=False)
+
+
 def figures(**values):
-    return json.loads(cli("backtest", "--json", **values).stdout)
+    """The shop's model was trained on the whole log, so most of these verdicts are not trusted."""
+    shown = command(json=True, **values)
+    assert shown.exit_code in (0, 4), shown.output
+    result = json.loads(shown.stdout)
+    assert result["trusted"] == result["passed"] == (shown.exit_code == 0)
+    return result
+
+
+@pytest.fixture
+def trained_on(monkeypatch):
+    """Makes every bundle record that it was trained on these events."""
+    load = Bundle.load
+
+    def record(events, has_fingerprints=True):
+        table = pa.table(events)
+        log = Histories.read(table, EventColumns.find(table.schema, Columns(), "events"), Clock())
+        fields = {
+            "latest_event": log.times and log.times.latest(),
+            "trained_on": event_fingerprints(log) if has_fingerprints else [],
+        }
+
+        def load_changed(folder):
+            bundle = load(folder)
+            return dataclasses.replace(bundle, manifest=bundle.manifest.model_copy(update=fields))
+
+        monkeypatch.setattr(Bundle, "load", load_changed)
+
+    return record
 
 
 def by_user(table):
@@ -80,6 +115,7 @@ def test_the_figures_are_those_of_the_jobs_own_lists(
     cli("score", **options, output=tmp_path / "out")
     lists = by_user(pq.read_table(tmp_path / "out").sort_by("rank"))
     past, truth = map(by_user, split(shop["events"]))
+    lists = {user: items for user, items in lists.items() if user in past}
     result = figures(**options)
 
     assert set(result["methods"]) == {"model", "popular", "recent", "covisitation"}
@@ -88,7 +124,7 @@ def test_the_figures_are_those_of_the_jobs_own_lists(
     for name, expected in plain_metrics(lists, truth, 4).items():
         assert model[name] == pytest.approx(expected)
         assert model["intervals"][name][0] < expected < model["intervals"][name][1]
-    assert model["coverage"] == len({item for user in truth for item in lists[user]}) / 30
+    assert model["coverage"] == len({item for user in truth for item in lists.get(user, [])}) / 30
 
     short = {user: items for user, items in truth.items() if 3 <= len(past.get(user, [])) <= 5}
     new = {user: set(items) - set(past.get(user, [])) for user, items in truth.items()}
@@ -138,25 +174,133 @@ def test_the_gate_compares_on_shared_items_and_fails_only_a_worse_model(aisles, 
     alone = figures(model=aisles["bundle"], **tables)
     assert better["methods"]["model"]["hit_rate"] < 0.7 * alone["methods"]["model"]["hit_rate"]
 
-    arguments = flags(model=untrained, against=aisles["bundle"], **tables)
-    worse = CliRunner().invoke(main, ["backtest", *arguments])
+    worse = command(model=untrained, against=aisles["bundle"], **tables)
     assert worse.exit_code == 3
     assert "The model LOSES TO --against" in worse.output
     same = figures(model=untrained, against=untrained, **tables)
     assert (same["passed"], same["ndcg_differences"]["against"]["mean"]) == (True, 0)
 
 
-def test_a_model_that_has_seen_the_answers_is_named_loudly(backtest, shop, tmp_path):
-    shown = cli("backtest", **backtest, report=tmp_path / "r.html")
-    assert "THE ANSWERS HAVE BEEN SEEN" in shown.stdout
-    assert "--until" in shown.stderr
+def test_a_model_that_has_seen_the_answers_fails_the_gate(backtest, shop, tmp_path):
+    shown = command(**backtest, against=backtest["model"], report=tmp_path / "r.html")
+    assert shown.exit_code == 4
+    assert re.search("answers have been seen.*--until", shown.stderr.splitlines()[-1])
     assert "The answers have been seen" in (tmp_path / "r.html").read_text()
+    whole = {"truth": backtest["histories"], "as_of": None}
+    assert "Take the truth out of the histories" in figures(**backtest | whole)["warnings"][-1]
+
+
+def test_without_fingerprints_the_times_show_a_leak(bundle, shop, trained_on):
+    past, future = split(shop["events"])
+    trained_on(shop["events"], has_fingerprints=False)
+    result = dien_batch.backtest(bundle, histories=past, truth=future)
+    assert "later than any in the histories" in result["warnings"][0]
+    assert (result["passed"], result["seen_answers"]) == (False, True)
+
+    trained_on(past, has_fingerprints=False)
+    earlier = past.filter(pc.field("timestamp") < START + 6 * DAY)
+    assert dien_batch.backtest(bundle, histories=earlier, truth=future)["passed"]
+
+
+def habits(choices):
+    """60 users with 8 events each, a day apart, and each from so many items of their own."""
+    rng, (user, step) = np.random.default_rng(0), np.divmod(np.arange(480), 8)
+    items = (user + rng.integers(choices, size=480)) % 30
+    times = START + DAY * (step + np.where(user, user % 5, 9))  # the first user's come last of all
+    return pa.table({"user_id": user, "item_id": items, "timestamp": times}), step
+
+
+@pytest.mark.parametrize("choices", [1, 3, 30])
+@pytest.mark.parametrize("held_out", [1, 3])
+def test_held_out_events_are_found_in_training_and_repeats_are_not(
+    choices, held_out, bundle, trained_on
+):
+    events, step = habits(choices)
+    is_truth = (step >= 8 - held_out) & (events["user_id"].to_numpy() > 0)
+    past, truth = events.filter(~is_truth), events.filter(is_truth).drop_columns("timestamp")
+
+    def reasons(histories):
+        return dien_batch.backtest(bundle, histories=histories, truth=truth, k=1)["warnings"]
+
+    trained_on(events)
+    assert "trained on the truth" in reasons(past)[0]
+    trained_on(past)
+    assert reasons(past) == []
+    assert reasons(events.filter(~is_truth & (step > 0))) == []  # histories that start later
+    assert reasons(past.filter(pc.field("user_id") > 0)) == []  # and end before training did
+
+
+@pytest.mark.parametrize(("choices", "columns"), [(1, 3), (30, 3), (30, 2)])
+def test_a_truth_that_is_still_in_the_histories_is_found(choices, columns, bundle, trained_on):
+    events, step = habits(choices)
+    trained_on(events.filter(step < 7))
+    truth = events.filter(step == 7).select(range(columns))
+    (reason,) = dien_batch.backtest(bundle, histories=events, truth=truth, k=1)["warnings"]
+    assert "The histories hold the events of the truth" in reason
+
+
+def test_unknown_items_are_misses_unless_none_is_known(backtest, shop, trained_on, tmp_path):
+    trained_on(shop["events"])
+
+    def judged(items, **more):
+        tables = write(tmp_path, truth={"user_id": [1, 2, 3], "item_id": items}, **more)
+        return figures(**backtest | tables | {"as_of": None, "k": 30})
+
+    some = judged(["sku3", "sku4", "5"])
+    assert (some["passed"], some["methods"]["model"]["hit_rate"]) == (True, pytest.approx(1 / 3))
+    none = judged(["sku3", "sku4", "sku5"])
+    assert (none["passed"], none["seen_answers"]) == (False, False)
+    assert re.search("knows no item of the truth.*'sku3'.*'0'", none["warnings"][0])
+    assert "--available" in judged([3, 4, 5], available={"item_id": [1, 2]})["warnings"][0]
+
+
+def test_the_truth_ends_at_until_or_with_the_log(backtest, shop, tmp_path):
+    assert "The truth is 3.0 days long" in command(**backtest).stdout
+    early = shop["events"].filter(pc.field("timestamp") < START + 10 * DAY)
+    ended = figures(**backtest, until="2024-01-11")
+    assert ended == figures(**backtest | write(tmp_path, histories=early)) | {"until": "2024-01-11"}
+    assert ended["truth_period"]["days"] == 1
 
     past, future = split(shop["events"])
     tables = write(tmp_path, histories=past, truth=future) | {"as_of": None}
-    assert "later than any in the histories" in figures(**backtest | tables)["warnings"][0]
-    whole = {"truth": backtest["histories"], "as_of": None}
-    assert "Take the truth out" in figures(**backtest | whole)["warnings"][0]
+    given = figures(**backtest | tables, until="2024-01-11")
+    assert given["truth_period"] == ended["truth_period"]
+    assert given["methods"]["model"]["ndcg"] == pytest.approx(ended["methods"]["model"]["ndcg"])
+
+
+def test_users_who_come_after_the_cut_had_no_list(bundle):
+    times = START + DAY * np.array([0, 9, 9, 9, 9])
+    events = {"user_id": [1, 1, 2, 3, 4], "item_id": [5] * 5, "timestamp": times}
+    methods = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, k=30)["methods"]
+    assert {(each["hit_rate"], each["users_without_list"]) for each in methods.values()} == {
+        (0.25, 3)
+    }
+
+
+@pytest.mark.parametrize(("labels", "users"), [([0, 0, 1, 1, 0], 1), (["EMI"] * 5, 2)])
+def test_impressions_that_were_not_clicked_are_no_truth(labels, users, bundle):
+    times = START + DAY * np.array([0, 0, 0, 9, 9])
+    events = {"user_id": [1, 2, 2, 1, 2], "item_id": [7, 7, 5, 5, 7], "timestamp": times}
+    result = dien_batch.backtest(bundle, histories=events | {"label": labels}, as_of=AS_OF, k=1)
+    assert (result["users"], result["methods"]["popular"]["hit_rate"]) == (users, 1 / users)
+
+
+def test_a_lead_that_comes_from_repeats_alone_is_not_called_a_win():
+    def verdict(on_new_items):
+        gain = {"mean": 0.1, "interval": [0.05, 0.15], "model": "better"}
+        new = {"to_the_user": {"ndcg_differences": {"popular": gain | on_new_items}}}
+        return verdicts({"ndcg_differences": {"popular": gain}, "new_items": new})[0]
+
+    assert "beats most popular" in verdict({})
+    behind = verdict({"mean": -0.1, "model": "worse"})
+    assert "beats" not in behind
+    assert "new to the user, it LOSES TO most popular" in behind
+
+
+def test_a_report_that_cannot_be_written_is_refused_before_the_work(backtest, tmp_path):
+    (tmp_path / "file").touch()
+    changes = {"histories": tmp_path / "absent", "report": tmp_path / "file" / "r.html"}
+    assert "Cannot write" in refusal("backtest", **backtest | changes)
 
 
 @pytest.mark.parametrize(("as_of", "seen"), [(7, True), (8, False)])
@@ -173,7 +317,7 @@ def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path
     assert result == figures(
         **backtest | write(tmp_path, histories=shop["events"][::-1]), max_users=9
     )
-    assert "a sample of 9 users" in cli("backtest", **backtest, max_users=9).output
+    assert "a sample of 9 users" in command(**backtest, max_users=9).output
 
 
 def test_intervals_cover_the_true_mean_95_times_in_100():
@@ -198,6 +342,9 @@ def test_intervals_cover_the_true_mean_95_times_in_100():
         ({"as_of": None, "truth": {"user_id": [1], "item_id": [None]}}, "no usable row"),
         ({"as_of": None, "truth": {"user_id": [1], "product": [1]}}, "--column item_id"),
         ({"histories": {"user_id": [1], "history": [[1, 2]]}}, "lists have no times"),
+        ({"until": AS_OF}, "not after --as-of"),
+        ({"as_of": "2024-01-08T23:00", "until": "2024-01-08T23:30"}, "and before --until"),
+        ({"as_of": None, "until": AS_OF, "truth": {"user_id": [1], "item_id": [1]}}, "timestamp"),
         ({"report": "events.parquet"}, "ends in .html"),
     ],
 )
@@ -213,13 +360,14 @@ def test_a_model_that_cannot_list_these_items_is_explained(backtest, full_model,
 
 
 def test_the_report_stands_alone_and_escapes_text(backtest, shop, tmp_path):
-    users = pc.binary_join_element_wise("<script>", shop["events"]["user_id"].cast(pa.string()), "")
+    users = pc.binary_join_element_wise("person", shop["events"]["user_id"].cast(pa.string()), "")
     items = {"item_id": range(30), "title": ["<script>title"] * 30}
     tables = write(tmp_path, histories=replace(shop["events"], user_id=users), items=items)
-    cli("backtest", **backtest | tables, against=backtest["model"], report=tmp_path / "r.html")
+    command(**backtest | tables, against=backtest["model"], report=tmp_path / "r.html")
     report = (tmp_path / "r.html").read_text(encoding="utf-8")
     assert "<script" not in report
-    assert report.count("User &lt;script&gt;") == 5
+    assert report.count("A user with") == 5
+    assert "person" not in report
     assert "&lt;script&gt;title" in report
     assert report.count("<svg") == 4
     assert not re.search(r'(src|href)="[^#]', report)

@@ -8,7 +8,14 @@ logs that reach back to different times.
 import numpy as np
 import pyarrow as pa
 
-from dien_batch.tables import Histories, Indices, hash_ids, scramble
+from dien_batch.tables import (
+    Histories,
+    Indices,
+    Vocabulary,
+    hash_ids,
+    positions_in_groups,
+    scramble,
+)
 
 _USERS = 400
 _BITS = 40  # too few to work an event back from, and enough that hardly any two are equal by chance
@@ -29,14 +36,21 @@ def event_fingerprints(histories: Histories) -> list[int]:
 def next_fingerprints(
     histories: Histories, users: Indices, items: pa.Array, ends: Indices
 ) -> np.ndarray:
-    """[rows]: of each user taking an item after their events up to `ends`. Each has an event."""
+    """[rows]: of each user taking an item after their events up to `ends`. Each has an event.
+
+    Equal rows stand for taking the item again and again.
+    """
+    pairs = Vocabulary.encoding(items)[1] * histories.users.size + users
+    order = np.argsort(pairs)
+    times_taken = histories.sightings(users, histories.items.encode(items), ends)[0]
+    times_taken[order] += positions_in_groups(pairs[order])
     firsts = histories.starts[users]
     times = histories.times.take(firsts).floats() if histories.times else np.zeros(len(users))
     parts = [
         hash_ids(histories.items.decode(histories.events[firsts])),
         np.floor(times).astype(np.float64).view(np.uint64),
         hash_ids(items),
-        histories.sightings(users, histories.items.encode(items), ends)[0].astype(np.uint64),
+        times_taken.astype(np.uint64),
     ]
     hashes = hash_ids(histories.users.decode(users))
     for part in parts:

@@ -3,6 +3,7 @@
 `--help` imports this package, so nothing here may import Arrow, NumPy or Beam on loading.
 """
 
+from dien_batch.options._backtest import BACKTEST_FLAGS, BacktestOptions
 from dien_batch.options._flags import Flag, flag, flags_of, read_flags, with_keywords
 from dien_batch.options._scoring import (
     Devices,
@@ -18,6 +19,8 @@ from dien_batch.options._scoring import (
 from dien_batch.options._training import RefreshOptions, TrainOptions
 
 __all__ = [
+    "BACKTEST_FLAGS",
+    "BacktestOptions",
     "Devices",
     "Flag",
     "InputLimits",

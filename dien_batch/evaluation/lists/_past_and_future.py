@@ -1,19 +1,21 @@
 """A backtest's data: what lists may be made from, and what the users did next."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from dien_batch._config import Columns
 from dien_batch._errors import DienError
+from dien_batch.evaluation._fingerprints import lottery
+from dien_batch.evaluation._setup import Setup
 from dien_batch.retrieval import ItemStatistics, Pairs, Query
 from dien_batch.tables import (
-    Clock,
     EventColumns,
     Histories,
     Indices,
@@ -22,16 +24,17 @@ from dien_batch.tables import (
     Times,
     Vocabulary,
     canonical_ids,
+    example_ids,
     find_column,
-    hash_ids,
     plain_table,
     read_labels,
     require_column,
-    scramble,
 )
 
 _MAX_EVENTS = 20_000_000  # of a larger log, a sample of the users is read
 _log = logging.getLogger(__name__)
+IsWanted = Callable[[pa.Array], Mask]
+"""Says of canonical user ids which are wanted."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,9 @@ class PastAndFuture:
     share_read: float
     histories: Histories
     past: Indices
-    """The positions of the events that lists may be made from."""
+    """The positions of the events that baselines count: before the cut, and not labelled 0."""
+    is_cut: bool
+    """Whether the truth is the later part of the histories."""
     users: Vocabulary
     items: Vocabulary
     """Those of `histories`, then those that only the truth has."""
@@ -52,67 +57,77 @@ class PastAndFuture:
     """[rows]: indices into `users`."""
     ends: Indices
     """[rows]: where each one's past ends."""
-    truth: Pairs
+    truth_events: Pairs
+    """In no order, and with repeats."""
+    truth_times: Times | None
+    """Of `truth_events`, if each has one."""
     users_with_truth: int
 
     @classmethod
     def read(
-        cls,
-        source: Table,
-        future: Times | Table,
-        columns: Columns,
-        clock: Clock,
-        max_users: int,
-        event_columns: Sequence[str],
+        cls, source: Table, truth: Table | None, setup: Setup, max_users: int
     ) -> "PastAndFuture":
-        """`future` is the time from which the histories are the truth, or a table of it."""
-        layout = EventColumns.find(source.schema, columns, source.role, event_columns)
-        source = source.select(layout.names)
+        """Without a table of `truth`, that is the histories from --as-of up to --until."""
+        features = [name for each in setup.bundles.values() for name in each.encoders.event_columns]
+        layout = EventColumns.find(source.schema, setup.columns, source.role, features)
+        label = _label_column(source, layout, setup)
+        source = source.select([*layout.names, *label])
         head = source.head()
         share = min(_MAX_EVENTS * len(head) / max(layout.count(head) * source.rows, 1), 1) or 1
 
         def is_read(ids: pa.Array) -> Mask:
-            return _lottery(ids) <= share
+            return lottery(ids) <= share
 
         table = read_some_users(source, layout.user, is_read)
-        log = Histories.read(table, replace(layout, extras=()), clock)
+        until = setup.until if truth is None else None
+        log = Histories.read(table, replace(layout, extras=label), setup.clock, until)
         if log.skipped:
             _log.warning(f"Skipped {log.skipped:,} events without a usable user, item or time.")
         users, items, ends = log.users, log.items, log.starts[1:]
-        if isinstance(future, Times):
-            ends = log.ends_before(np.arange(users.size), future)
-        is_past = np.arange(len(log.events)) < ends[log.owners]
-        if isinstance(future, Times):
-            _require_both_sides(is_past)
-            truth_users, truth_items = log.owners[~is_past], log.events[~is_past]
+        if setup.as_of:
+            ends = log.ends_before(np.arange(users.size), setup.as_of)
+        is_past, is_taken = np.arange(len(log.events)) < ends[log.owners], _taken(log)
+        if truth is None:
+            assert log.times
+            later = np.flatnonzero(is_taken & ~is_past)
+            _require_both_sides(is_past, later, until)
+            truth_users, truth_items = log.owners[later], log.events[later]
+            times: Times | None = log.times.take(later)
         else:
-            pairs = _read_truth(future, columns, is_read)
-            users, truth_users = users.extended(pairs["user"].combine_chunks())
-            items, truth_items = items.extended(pairs["item"].combine_chunks())
+            user_ids, item_ids, times = _read_truth(truth, setup, is_read)
+            users, truth_users = users.extended(user_ids)
+            items, truth_items = items.extended(item_ids)
             if not (truth_users < log.users.size).any():
                 raise DienError(
-                    "No user of the truth table is in the histories. "
+                    f"No user of the truth table, such as {example_ids(user_ids)}, is in the "
+                    f"histories, which have {example_ids(log.users.ids)}. "
                     "Check that both spell user ids alike."
                 )
 
         with_truth = np.unique(truth_users)
-        order = np.argsort(_lottery(users.decode(with_truth)), kind="stable")
+        order = np.argsort(lottery(users.decode(with_truth)), kind="stable")
         judged = np.sort(with_truth[order[:max_users]])
-        kept = np.isin(truth_users, judged)
-        truth = Pairs.merge([Pairs(np.searchsorted(judged, truth_users[kept]), truth_items[kept])])
+        kept = np.flatnonzero(np.isin(truth_users, judged))
         return cls(
             table=table,
             user_column=layout.user,
             share_read=share,
             histories=log,
-            past=np.flatnonzero(is_past),
+            past=np.flatnonzero(is_past & is_taken),
+            is_cut=truth is None,
             users=users,
             items=items,
             judged=judged,
             ends=ends[log.known_users(judged)],
-            truth=truth.distinct(),
+            truth_events=Pairs(np.searchsorted(judged, truth_users[kept]), truth_items[kept]),
+            truth_times=times and times.take(kept),
             users_with_truth=len(with_truth),
         )
+
+    @cached_property
+    def truth(self) -> Pairs:
+        """Each row's distinct items."""
+        return Pairs.merge([self.truth_events]).distinct()
 
     @cached_property
     def statistics(self) -> ItemStatistics:
@@ -126,6 +141,13 @@ class PastAndFuture:
     def lengths(self) -> Indices:
         """[rows]: the events in each one's past."""
         return self.ends - self.histories.starts[self.histories.known_users(self.judged)]
+
+    @cached_property
+    def has_list(self) -> Mask:
+        """[rows]: whether the job would have known of the user, and so made a list."""
+        if self.is_cut:
+            return self.lengths > 0
+        return np.isin(np.arange(len(self.judged)), self.table_rows)
 
     @cached_property
     def table_rows(self) -> Indices:
@@ -142,44 +164,73 @@ class PastAndFuture:
         return replace(self, items=self.items.extended(ids)[0])
 
 
-def read_some_users(source: Table, user: str, wanted: Callable[[pa.Array], Mask]) -> pa.Table:
-    """The rows whose canonical user id is `wanted`, without ever holding the others."""
+def read_some_users(source: Table, user: str, is_wanted: IsWanted) -> pa.Table:
+    """The rows of the wanted users, without ever holding the others."""
     tables = map(plain_table, chain([source.schema.empty_table()], source.batches()))
     return pa.concat_tables(
-        table.filter(wanted(canonical_ids(table[user], user))) for table in tables
+        table.filter(is_wanted(canonical_ids(table[user], user))) for table in tables
     )
 
 
-def _lottery(ids: pa.Array) -> np.ndarray:
-    """A number from 0 to 1 for each id, so that every backtest samples the same users."""
-    return scramble(hash_ids(ids)) / 2.0**64
+def _label_column(source: Table, layout: EventColumns, setup: Setup) -> tuple[str, ...]:
+    """The histories' column with a label for each event, if they have one."""
+    name = find_column(source.schema, setup.columns.label)
+    is_per_event = name and pa.types.is_nested(source.schema.field(name).type) == layout.in_lists
+    return (name,) if name and is_per_event else ()
 
 
-def _require_both_sides(is_past: Mask) -> None:
-    if is_past.all():
+def _taken(log: Histories) -> Mask:
+    """[events]: all of them, unless they are impressions: then those with label 1."""
+    for name, column in log.extras.items():
+        with suppress(DienError):  # a column of that name may hold something else, such as a brand
+            labels = read_labels(column, name)
+            if labels.null_count < len(labels):
+                _log.info("Only the events whose %s is 1 count as taken.", name)
+                return labels.fill_null(False).to_numpy()
+    return np.ones(len(log.events), bool)
+
+
+def _require_both_sides(is_past: Mask, later: Indices, until: Times | None) -> None:
+    if len(later) == 0:
         raise DienError(
-            "The histories have no event at or after --as-of, so there is nothing to compare the "
-            "lists with. Give the whole log, or an earlier time."
+            f"The histories have no event at or after --as-of{' and before --until' * bool(until)}"
+            ", so there is nothing to compare the lists with. Give the whole log, or an earlier "
+            "--as-of."
         )
     if not is_past.any():
         raise DienError("The histories have no event before --as-of. Give a later time.")
 
 
-def _read_truth(source: Table, columns: Columns, wanted: Callable[[pa.Array], Mask]) -> pa.Table:
-    """Canonical `user` and `item`. With a label column, only the positives are the truth."""
+def _read_truth(
+    source: Table, setup: Setup, is_wanted: IsWanted
+) -> tuple[pa.Array, pa.Array, Times | None]:
+    """Canonical users and items, and any times. With a label column, only of the positives."""
+    columns, until = setup.columns, setup.until
     user, item = (
         require_column(source.schema, getattr(columns, key), key, source.role)
         for key in ("user_id", "item_id")
     )
-    label = find_column(source.schema, columns.label)
-    table = read_some_users(source.select([user, item, *filter(None, [label])]), user, wanted)
+    label, time = (find_column(source.schema, name) for name in (columns.label, columns.timestamp))
+    if until:
+        time = require_column(source.schema, columns.timestamp, "timestamp", source.role)
+    names = [user, item, *filter(None, [label, time])]
+    table = read_some_users(source.select(names), user, is_wanted)
     if label:
         _log.info("The truth is the rows whose %s is 1.", label)
         table = table.filter(read_labels(table[label], label))
-    ids = {"user": canonical_ids(table[user], user), "item": canonical_ids(table[item], item)}
-    pairs = pa.table(ids).drop_null()
-    if len(pairs) == 0:
-        raise DienError("The truth table has no usable row. Check what wrote it.")
-    if len(pairs) < len(table):
-        _log.warning(f"Skipped {len(table) - len(pairs):,} truth rows without a user or an item.")
-    return pairs
+
+    times = None
+    with suppress(*[] if until else [DienError]):  # only --until cannot do without them
+        times = setup.clock.read(table[time], f"column {time!r} of the truth") if time else None
+    users, items = canonical_ids(table[user], user), canonical_ids(table[item], item)
+    usable = pc.and_(users.is_valid(), items.is_valid()).to_numpy(zero_copy_only=False)
+    kept = np.flatnonzero(usable & times.before(until) if times and until else usable)
+    if len(kept) == 0:
+        raise DienError(
+            f"The truth table has no usable row{' before --until' * bool(until)}. "
+            "Check what wrote it."
+        )
+    if skipped := np.count_nonzero(~usable):
+        _log.warning(f"Skipped {skipped:,} truth rows without a user or an item.")
+    times = times and times.take(kept)
+    return users.take(kept), items.take(kept), None if times and times.values.null_count else times

@@ -11,6 +11,7 @@ from matplotlib.ticker import MaxNLocator
 
 from dien_batch._config import Columns
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
+from dien_batch.evaluation._period import describe_period
 from dien_batch.evaluation._wording import METHODS
 from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture
@@ -18,10 +19,8 @@ from dien_batch.retrieval import Pairs
 from dien_batch.tables import (
     Indices,
     Table,
-    TableLike,
     canonical_ids,
     is_text,
-    open_table,
     plain_type,
     positions_in_groups,
     require_column,
@@ -45,10 +44,9 @@ class ItemNames:
     """The id, then the text columns."""
 
     @classmethod
-    def open(cls, where: TableLike | None, columns: Columns) -> "ItemNames":
-        if where is None:
+    def open(cls, source: Table | None, columns: Columns) -> "ItemNames":
+        if source is None:
             return cls(None)
-        source = open_table(where, "items")
         key = require_column(source.schema, columns.item_id, "item_id", source.role)
         texts = [field.name for field in source.schema if is_text(plain_type(field.type))]
         return cls(source.select([key, *texts]))
@@ -70,6 +68,7 @@ def render_backtest(
         "dien_batch.evaluation.lists",
         result=result,
         verdicts=verdicts(result),
+        period=describe_period(result["truth_period"]),
         names=METHODS,
         metrics=METRICS,
         new_items=NEW_ITEMS,
@@ -136,10 +135,14 @@ def _popularity(data: PastAndFuture, lists: Mapping[str, Pairs]) -> str:
 def _examples(
     data: PastAndFuture, lists: Mapping[str, Pairs], names: ItemNames
 ) -> list[dict[str, Any]]:
-    """Users from short histories to long ones. Whether the model did well plays no part."""
+    """Users from short histories to long ones. Whether the model did well plays no part.
+
+    A report is passed around, so it does not say who they are.
+    """
     by_length = np.argsort(data.lengths, kind="stable")
+    by_length = by_length[data.has_list[by_length]]
     places = (np.arange(_SHOWN_USERS) + 0.5) / _SHOWN_USERS * len(by_length)
-    rows = by_length[np.unique(places.astype(int))]
+    rows = by_length[np.unique(places.astype(int))[: len(by_length)]]
     event_rows, _, events = data.query.latest_events(_SHOWN_ITEMS)
     columns = {"history, latest first": Pairs(event_rows, events), "what they did next": data.truth}
     shown_methods = [name for name in ("model", "against", "covisitation") if name in lists]
@@ -149,7 +152,7 @@ def _examples(
         return pairs.items[pairs.rows == row]
 
     shown = [own(pairs, row)[:_SHOWN_ITEMS] for pairs in columns.values() for row in rows]
-    words = names.look_up(data.items.decode(np.concatenate(shown)))
+    words = names.look_up(data.items.decode(np.concatenate([np.empty(0, np.int64), *shown])))
 
     def entries(pairs: Pairs, row: int) -> list[dict[str, Any]]:
         items = own(pairs, row)[:_SHOWN_ITEMS]
@@ -161,7 +164,6 @@ def _examples(
 
     return [
         {
-            "user": data.users.decode(data.judged[[row]])[0].as_py().decode(errors="replace"),
             "events": int(data.lengths[row]),
             "columns": {title: entries(pairs, row) for title, pairs in columns.items()},
         }

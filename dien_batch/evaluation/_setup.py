@@ -1,0 +1,80 @@
+"""What a backtest of lists and one of clicks both start from, and both end with."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.options import Options
+from dien_batch.scoring import Bundle, Engine, Hardware, open_engine
+from dien_batch.tables import Clock, Table, Times
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The models, and how their tables are read."""
+
+    bundles: Mapping[str, Bundle]
+    """Under "model", and maybe under "against"."""
+    options: Options
+    hardware: Hardware
+    users: Table | None
+    until_text: str | None
+
+    def __post_init__(self) -> None:
+        if self.as_of and self.until and not self.as_of.before(self.until)[0]:
+            raise DienError("--until is not after --as-of, so nothing is left. Give a later time.")
+
+    @property
+    def model(self) -> Bundle:
+        return self.bundles["model"]
+
+    @property
+    def columns(self) -> Columns:
+        return self.model.encoders.columns.updated(self.options.columns, "--column")
+
+    @property
+    def clock(self) -> Clock:
+        return Clock(self.options.time_unit, self.options.time_zone)
+
+    @property
+    def as_of(self) -> Times | None:
+        text = self.options.as_of
+        return None if text is None else self.clock.parse(text, "--as-of")
+
+    @property
+    def until(self) -> Times | None:
+        return None if self.until_text is None else self.clock.parse(self.until_text, "--until")
+
+    def engine(self, name: str) -> Engine:
+        return open_engine(self.bundles[name], self.hardware)
+
+    def latest_trained(self, name: str) -> Times | None:
+        """The time of the latest event that a model's training saw, if it recorded one."""
+        text = self.bundles[name].manifest.latest_event
+        return None if text is None else self.clock.parse(text, f"the latest event of --{name}")
+
+    def warn_unchecked(self, name: str) -> None:
+        _log.warning(
+            f"Cannot tell whether --{name} was trained on the answers: it does not record "
+            "enough of what it was trained on. Train it again with this release."
+        )
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What a backtest found."""
+
+    figures: dict[str, Any]
+    is_worse: bool
+    """Whether the model is clearly worse than "against"."""
+    leaks: list[str]
+    """How a model has seen the answers, each with its fix."""
+    doubts: list[str]
+    """Other reasons not to trust the figures."""
+    render: Callable[[Mapping[str, Any]], str]
+    """The report, from the whole result."""

@@ -1,0 +1,116 @@
+"""Why a backtest of lists may not be trusted. Each reason is a cause and its fix, as sentences."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from dien_batch._errors import DienError
+from dien_batch.evaluation._fingerprints import event_fingerprints, next_fingerprints
+from dien_batch.evaluation._setup import Setup
+from dien_batch.evaluation.lists._past_and_future import PastAndFuture
+from dien_batch.retrieval import Pairs
+from dien_batch.tables import UNKNOWN, Indices, Mask, Times, example_ids, scramble
+
+_ENOUGH = 5  # fewer matches may be chance
+_FEW, _MOST, _NEARLY_ALL = 0.05, 0.8, 0.95
+
+
+def find_leaks(setup: Setup, data: PastAndFuture) -> list[str]:
+    """The ways in which a model has seen the answers."""
+    found = [_trained_on_answers(name, setup, data) for name in setup.bundles]
+    if setup.as_of is None and (_truth_is_in_histories(data) or _histories_end_in_truth(data)):
+        found.append(
+            "The histories hold the events of the truth. "
+            "Take the truth out of the histories, and out of training."
+        )
+    return list(filter(None, found))
+
+
+def find_doubts(
+    setup: Setup, data: PastAndFuture, lists: Mapping[str, Pairs], catalog: Mask
+) -> list[str]:
+    """Why the figures would be zeros, however good the model. `catalog` is what lists may hold."""
+    (rows, items), known = data.truth, setup.model.encoders.items
+    ids = data.items.decode(items)
+    if (known.encode(ids) == UNKNOWN).all():
+        return [
+            f"--model knows no item of the truth, which has {example_ids(ids)} where the model has "
+            f"{example_ids(known.ids)}. Spell item ids as in training."
+        ]
+    if not catalog[items].any():
+        return ["No list may hold any item of the truth. Check --available and --against."]
+    if not data.has_list[rows].any():
+        return ["No user of the truth has an earlier event, so none had a list. Check their ids."]
+    if "against" in lists and not any(pairs.is_in(data.truth).any() for pairs in lists.values()):
+        return ["No method listed any item of the truth, so nothing was compared. Give more truth."]
+    return []
+
+
+def _trained_on_answers(name: str, setup: Setup, data: PastAndFuture) -> str | None:
+    manifest, times, as_of = setup.bundles[name].manifest, data.histories.times, setup.as_of
+    latest, trained_on = setup.latest_trained(name), getattr(manifest, "trained_on", [])
+    how_long = f"--{name} was trained on events up to {manifest.latest_event}"
+    if as_of and latest and not latest.before(as_of)[0]:
+        return f"{how_long}, which is not before --as-of. Train with --until set to that time."
+
+    rows, items = data.truth_events.where(data.lengths[data.truth_events.rows] > 0)
+    users, ends = data.judged[rows], data.ends[rows]
+    answers = next_fingerprints(data.histories, users, data.items.decode(items), ends)
+    if (seen := int(np.isin(trained_on, answers).sum())) >= _ENOUGH:
+        return (
+            f"--{name} was trained on the truth: of a sample of {len(trained_on)} of its events, "
+            f"{seen} are there. Take the truth out of the events, and train again."
+        )
+
+    if latest is None or times is None:
+        if not trained_on:
+            setup.warn_unchecked(name)
+        return None
+    if as_of or not times.before(latest).all() or _truth_is_after(latest, data):
+        return None
+    if np.isin(trained_on, event_fingerprints(data.histories)).sum() >= _ENOUGH:
+        return None  # for these users training ended where the histories do; others' went on
+    return (
+        f"{how_long}, later than any in the histories. Train on the histories alone, or give the "
+        "truth its timestamps if it is later still."
+    )
+
+
+def _truth_is_after(time: Times, data: PastAndFuture) -> bool:
+    with suppress(DienError):  # times that cannot be compared show nothing
+        return data.truth_times is not None and bool(data.truth_times.after(time).all())
+    return False
+
+
+def _truth_is_in_histories(data: PastAndFuture) -> bool:
+    """Whether its user, item and time are there, far more often than the log repeats a row."""
+    log, (rows, items) = data.histories, data.truth_events
+    if log.times is None or data.truth_times is None:
+        return False
+    own = np.flatnonzero(np.isin(log.owners, data.judged))
+    with suppress(DienError):
+        times, truth_times = log.times.take(own).comparable_with(data.truth_times)
+        events = np.unique(_event_keys(log.owners[own], log.events[own], times))
+        found = np.isin(_event_keys(data.judged[rows], items, truth_times), events)
+        usual = 1 - len(events) / max(len(own), 1)
+        return bool(found.sum() >= _ENOUGH and found.mean() > min(_FEW + 2 * usual, _NEARLY_ALL))
+    return False
+
+
+def _event_keys(users: Indices, items: Indices, times: np.ndarray) -> np.ndarray:
+    pairs = scramble(scramble(users.astype(np.uint64)) ^ items.astype(np.uint64))
+    return pairs ^ times.astype(np.float64).view(np.uint64)
+
+
+def _histories_end_in_truth(data: PastAndFuture) -> bool:
+    """Without times: whether nearly all latest items are in the truth, and habit is no excuse."""
+    log, rows = data.histories, np.flatnonzero(data.lengths > 1)
+    if len(rows) < _ENOUGH:
+        return False
+    latest = data.ends[rows] - 1
+    if log.times and _truth_is_after(log.times.take(log.times.floats().argmax()[None]), data):
+        return False
+    in_truth = Pairs(rows, log.events[latest]).is_in(data.truth)
+    is_repeat = log.has_seen(data.judged[rows], log.events[latest], latest)
+    return bool(in_truth.mean() > _NEARLY_ALL and is_repeat.mean() < _MOST)

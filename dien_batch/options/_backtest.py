@@ -1,0 +1,22 @@
+"""What users can ask of a backtest, beside what it shares with scoring."""
+
+from typing import Any
+
+from dien_batch.options._flags import flag
+from dien_batch.options._scoring import Devices, ListOptions, ListTables, ReadOptions
+
+
+class BacktestOptions(ListTables):
+    """What is judged, and by what. Whatever reads a time, a table or a path checks its type."""
+
+    as_of: Any = flag(None, "List from earlier events; later ones are the truth.", "TIME")
+    until: Any = flag(None, "End the truth there, and not with the log.", "TIME")
+    truth: Any = flag(None, "Or else, user_id and item_id of what users did next.", "P")
+    against: Any = flag(None, "Another model. Fail if --model is clearly worse.", "BUNDLE")
+    k: int = flag(10, "The length of each list.", "K", low=1, spellings=("-k", "--k", "--top-k"))
+    max_users: int = flag(50_000, "Judge a fixed sample of so many users at most.", "N", low=1)
+    report: Any = flag(None, "Write a page with charts.", "FILE.html")
+    items: Any = flag(None, "An item table, whose text names items in the report.", "P")
+
+
+BACKTEST_FLAGS = BacktestOptions, ListOptions, ReadOptions, Devices
