@@ -1,73 +1,171 @@
 """One night: retrain, export, pass the gate, and publish the lists of DAY.
 
-    python examples/nightly.py FOLDER 2024-06-03
+    python examples/nightly.py FOLDER 2024-06-03 --config shop.toml --max-per category=3
 
-FOLDER holds `events`, `items.parquet` and `stock.parquet`. The script adds `runs/DAY`,
-`bundles/DAY` and `lists/day=DAY`, and keeps in `live.txt` the day of the model that is in use.
+FOLDER holds `events`, `items.parquet`, `stock.parquet` and maybe `users.parquet`. The script adds
+`runs/DAY`, `bundles/DAY` and `lists/day=DAY`, and keeps the day of the live model in `live.txt`.
 """
 
+import argparse
 import logging
 import sys
-from datetime import UTC, date, datetime, time, timedelta
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import date, datetime, time, timedelta
+from enum import IntEnum
 from pathlib import Path
+from typing import Any
+from zoneinfo import ZoneInfo
 
 import dien_batch
 
+log = logging.getLogger("dien_batch.nightly")
 
-def night(folder: Path, day: date) -> bool:
-    """Whether tonight's model went live. If not, the lists come from the one that is live."""
-    events, items, stock = folder / "events", folder / "items.parquet", folder / "stock.parquet"
-    pointer = folder / "live.txt"
-    live = pointer.read_text() if pointer.exists() else None
-    midnight = datetime.combine(day, time(), UTC)
-    held_back = midnight - timedelta(days=1)  # the gate needs a day that neither model has seen
-    run, bundle = folder / "runs" / str(day), folder / "bundles" / str(day)
 
-    if live != str(day):  # or else an earlier attempt tonight got that far
+class Outcome(IntEnum):
+    """The exit status; 2 is for wrong flags. From 3 on, the earlier model has made the lists."""
+
+    RENEWED = 0
+    NOT_PUBLISHED = 1
+    WORSE = 3
+    NOT_JUDGED = 4
+    NOT_TRAINED = 5
+
+
+@dataclass(frozen=True)
+class Night:
+    """The script's arguments, and its steps."""
+
+    folder: Path
+    day: date
+    config: Path | None = None
+    top_k: int = 10
+    max_per: Mapping[str, int] = field(default_factory=dict)
+    time_zone: str = "UTC"
+    time_unit: str | None = None
+
+    def run(self) -> Outcome:
+        # If tonight's model is live, an earlier attempt was stopped after the gate.
+        outcome = Outcome.RENEWED if self.live() == str(self.day) else self.renew()
+        live = self.live()
+        if live is None:
+            return Outcome.NOT_PUBLISHED
+        try:
+            self.publish(live)
+        except dien_batch.DienError as error:
+            log.error("No lists were published. %s", error)
+            return Outcome.NOT_PUBLISHED
+        return outcome
+
+    def live(self) -> str | None:
+        pointer = self.folder / "live.txt"
+        return pointer.read_text().strip() if pointer.exists() else None
+
+    def renew(self) -> Outcome:
+        """Train tonight's model. It goes live if it passes the gate, or is the first."""
+        live = self.live()
+        try:
+            self.train(live)
+        except dien_batch.DienError as error:
+            log.error("There is no new model. %s", error)
+            return Outcome.NOT_TRAINED
+        outcome = self.gate(live)
+        if live and outcome != Outcome.RENEWED:
+            return outcome
+        pointer = self.folder / "live.new"
+        pointer.write_text(str(self.day))
+        pointer.replace(self.folder / "live.txt")
+        return Outcome.RENEWED
+
+    def train(self, live: str | None) -> None:
+        run, items = self.folder / "runs" / str(self.day), self.folder / "items.parquet"
         dien_batch.train(
-            events,
+            self.folder / "events",
             run,
             items=items,
-            until=held_back,
-            init=live and folder / "runs" / live,
-            time_zone="UTC",
+            config=self.config,
+            until=self.midnight(days_ago=1),  # the gate needs a day that neither model has seen
+            init=live and self.folder / "runs" / live,
             overwrite=True,
+            **self.reading(),
         )
-        dien_batch.export(run, bundle, items=items, overwrite=True)
-        gate = dien_batch.backtest(
-            bundle,
-            against=live and folder / "bundles" / live,
-            histories=events,
-            as_of=held_back,
-            available=stock,
-            max_per={"category": 3},
-            time_zone="UTC",
-            report=run / "backtest.html",
-        )
-        if live is None or (gate["passed"] and not gate["seen_answers"]):
-            live = str(day)
-            pointer.with_suffix(".new").write_text(live)
-            pointer.with_suffix(".new").replace(pointer)
+        dien_batch.export(run, self.folder / "bundles" / str(self.day), items=items, overwrite=True)
 
-    assert live
-    summary = dien_batch.score(
-        folder / "bundles" / live,
-        folder / "lists" / f"day={day}",
-        histories=events,
-        as_of=midnight,
-        available=stock,
-        top_k=10,
-        max_per={"category": 3},
-        time_zone="UTC",
-        overwrite=True,
-    )
-    assert summary
-    print(f"{summary['counts']['users']:,} lists for {day}, by the model of {live}.")
-    return live == str(day)
+    def gate(self, live: str | None) -> Outcome:
+        try:
+            result = dien_batch.backtest(
+                self.folder / "bundles" / str(self.day),
+                against=live and self.folder / "bundles" / live,
+                as_of=self.midnight(days_ago=1),
+                until=self.midnight(),
+                k=self.top_k,
+                report=self.folder / "runs" / str(self.day) / "backtest.html",
+                **self.listing(),
+            )
+        except dien_batch.DienError as error:  # as after a day without events
+            log.warning("Tonight's model could not be judged. %s", error)
+            return Outcome.NOT_JUDGED
+        if not result["trusted"]:
+            return Outcome.NOT_JUDGED
+        if not result["passed"]:
+            log.warning("Tonight's model is worse than the live one. See backtest.html in its run.")
+            return Outcome.WORSE
+        return Outcome.RENEWED
+
+    def publish(self, live: str) -> None:
+        summary = dien_batch.score(
+            self.folder / "bundles" / live,
+            self.folder / "lists" / f"day={self.day}",
+            as_of=self.midnight(),
+            top_k=self.top_k,
+            overwrite=True,
+            **self.listing(),
+        )
+        assert summary
+        print(f"{summary['counts']['users']:,} lists for {self.day}, by the model of {live}.")
+
+    def midnight(self, days_ago: int = 0) -> datetime:
+        return datetime.combine(self.day - timedelta(days_ago), time(), ZoneInfo(self.time_zone))
+
+    def reading(self) -> dict[str, Any]:
+        """What every step must be told of the tables."""
+        users = self.folder / "users.parquet"
+        clock = {"time_zone": self.time_zone, "time_unit": self.time_unit}
+        return {"users": users if users.exists() else None, **clock}
+
+    def listing(self) -> dict[str, Any]:
+        """What the gate and the job share, so that it judges the lists that would be published."""
+        tables = {"histories": self.folder / "events", "available": self.folder / "stock.parquet"}
+        return {**tables, "max_per": self.max_per, **self.reading()}
+
+
+def cap(text: str) -> tuple[str, int]:
+    column, _, limit = text.rpartition("=")
+    return column, int(limit)
+
+
+def zone(name: str) -> str:
+    try:
+        return ZoneInfo(name).key
+    except KeyError as error:
+        raise ValueError(name) from error
+
+
+def main(words: list[str]) -> Outcome:
+    parser = argparse.ArgumentParser(description="Retrain, pass the gate, and publish the lists.")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("day", type=date.fromisoformat)
+    parser.add_argument("--config", type=Path, help="Training's TOML file.")
+    parser.add_argument("--top-k", type=int, default=10)
+    parser.add_argument("--max-per", type=cap, action="append", default=[], metavar="COLUMN=N")
+    parser.add_argument("--time-zone", type=zone, default="UTC", help="Where a day starts.")
+    parser.add_argument("--time-unit", choices=["s", "ms", "us", "ns"], help="Of plain numbers.")
+    flags = parser.parse_args(words)
+    flags.max_per = dict(flags.max_per)
+    return Night(**vars(flags)).run()
 
 
 if __name__ == "__main__":
     logging.basicConfig(format="%(message)s")
     logging.getLogger("dien_batch").setLevel(logging.INFO)
-    if not night(Path(sys.argv[1]), date.fromisoformat(sys.argv[2])):
-        sys.exit("Tonight's model failed the gate. See backtest.html in its run.")
+    sys.exit(main(sys.argv[1:]))

@@ -1,34 +1,39 @@
-"""The script of docs/nightly.md, over three generated days."""
+"""The script of docs/nightly.md, over some generated days."""
 
 import json
 import runpy
+import shutil
 from collections import Counter
-from datetime import date
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import pytest
 
 import dien_batch
 from dien_batch.datasets import drifting_interests
 
 from helpers import DAY, ROOT, START, replace, summary, write
 
+main = runpy.run_path(str(ROOT / "examples" / "nightly.py"))["main"]
+CONFIG = "[model]\nembedding_size = 8\nmax_history = 8\n[training]\nepochs = 1\n"
+
 
 def test_three_nights(tmp_path, quick_training, monkeypatch):
-    night = runpy.run_path(str(ROOT / "examples" / "nightly.py"))["night"]
     tables, rng = drifting_interests(150, items_per_category=8), np.random.default_rng(0)
-    events, items = tables["events"], tables["items"]
+    events, items = tables["events"], tables["items"].rename_columns(["item_id", "aisle"])
     # Each user's events, in their order, over the twelve days before the last night.
     users = events["user_id"].dictionary_encode().combine_chunks().indices.to_numpy()
     steps = np.arange(len(users)) - np.searchsorted(users, users)
     times = START + 12 * DAY.astype("timedelta64[s]") * steps // np.bincount(users)[users]
     events, train = replace(events, timestamp=[times]), dien_batch.train
+    (tmp_path / "shop.toml").write_text(CONFIG)
+    flags = ["--config", str(tmp_path / "shop.toml"), "--max-per", "aisle=2"]
 
     for number, is_spoiled in [(11, False), (12, False), (13, True)]:
-        day = date(2024, 1, number)
-        new = {"item_id": [f"new-{number}"], "category": ["tents"]}
+        day = f"2024-01-{number}"
+        new = {"item_id": [f"new-{number}"], "aisle": ["tents"]}
         items = pa.concat_tables([items, pa.table(new, schema=items.schema)])
         stock = items.filter(rng.random(len(items)) < 0.8)
         write(tmp_path, items=items, stock=stock)
@@ -41,18 +46,19 @@ def test_three_nights(tmp_path, quick_training, monkeypatch):
             if is_spoiled:  # as by an upstream fault that mixes up the items
                 log = replace(events, item_id=events["item_id"].take(rng.permutation(len(events))))
                 keywords["init"] = None
-            return train(log, *arguments, **keywords, epochs=2)
+            return train(log, *arguments, **keywords)
 
         monkeypatch.setattr(dien_batch, "train", training)
-        assert night(tmp_path, day) != is_spoiled
+        assert main([str(tmp_path), day, *flags]) == (3 if is_spoiled else 0)
 
         lists = pq.read_table(tmp_path / "lists" / f"day={day}").join(stock, "item_id")
         assert len(lists) == 150 * 10
-        assert lists["category"].null_count == 0
-        assert max(Counter(zip(lists["user_id"], lists["category"], strict=True)).values()) == 3
+        assert lists["aisle"].null_count == 0
+        assert max(Counter(zip(lists["user_id"], lists["aisle"], strict=True)).values()) == 2
 
     assert (tmp_path / "live.txt").read_text() == "2024-01-12"
     live = json.loads((tmp_path / "bundles" / "2024-01-12" / "manifest.json").read_text())
+    assert live["max_history"] == 8
     assert (
         summary(tmp_path / "lists" / "day=2024-01-13")["model_checksum"]
         == live["checksums"]["model.onnx"]
@@ -62,3 +68,40 @@ def test_three_nights(tmp_path, quick_training, monkeypatch):
         in pq.read_table(tmp_path / "bundles" / "2024-01-12" / "items.parquet")["id"].to_pylist()
     )
     assert len(pq.read_table(tmp_path / "lists")["day"].unique()) == 3
+
+
+@pytest.mark.parametrize(
+    ("day", "live", "broken", "status", "model"),
+    [
+        pytest.param("2024-01-14", "old", None, 4, "old", id="a quiet day"),
+        pytest.param("2024-01-14", None, None, 0, "2024-01-14", id="a quiet first day"),
+        pytest.param("2024-01-10", "old", None, 4, "old", id="seen answers"),
+        pytest.param("2024-01-14", "old", "train", 5, "old", id="training is refused"),
+        pytest.param("2024-01-14", None, "train", 1, None, id="no model at all"),
+        pytest.param("2024-01-14", "old", "score", 1, None, id="scoring is refused"),
+        pytest.param("2024-01-14", "2024-01-14", "train", 0, "2024-01-14", id="a second attempt"),
+    ],
+)
+def test_each_outcome_has_its_status(
+    day, live, broken, status, model, bundle, shop, tmp_path, monkeypatch
+):
+    """The shop's log ends on 12 January, and its model has seen all of it."""
+    write(tmp_path / "events", log=shop["events"])
+    write(tmp_path, stock=shop["items"].select(["item_id"]))
+    for name in (day, "old"):
+        shutil.copytree(bundle, tmp_path / "bundles" / name)
+    if live:
+        (tmp_path / "live.txt").write_text(live)
+    scored_by = [None]
+
+    def score(bundle, *_, **__):
+        scored_by.append(bundle.name)
+        return {"counts": {"users": 1}}
+
+    def refuse(*_, **__):
+        raise dien_batch.DienError("Refused.")
+
+    steps = {"train": lambda *_, **__: None, "export": lambda *_, **__: None, "score": score}
+    for name, step in steps.items():
+        monkeypatch.setitem(vars(dien_batch), name, refuse if name == broken else step)
+    assert (main([str(tmp_path), day]), scored_by[-1]) == (status, model)
