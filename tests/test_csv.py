@@ -51,6 +51,7 @@ SAVED = {
     "rows that end in a comma": "\n".join([HEADER, *(row + "," for row in ROWS)]),
     "an omitted last value": CLEAN.replace(",\n", "\n"),
     "joined files": "".join(f"\ufeff{HEADER}\n{row}\n" for row in ROWS),
+    "joined files, the first without rows": f"{HEADER}\n{CLEAN}",
     "words for null": CLEAN.replace(",,", ",NA,").replace(",\n", ",\\N\n"),
     "ids as floats": CLEAN.replace(",10,", ",10.0,").replace(",11,", ",11.0,"),
     "day first": dates("31.01.2024", "01.02.2024"),

@@ -45,11 +45,11 @@ def convert_csv(
                 raise DienError(f"All files of {sources[0]} are empty. Check what wrote them.")
             names = first.column_names
             _check_names(names, spelling)
-            with pq.ParquetWriter(store, first.schema, use_dictionary=False) as writer:
+            with pq.ParquetWriter(store, first.schema) as writer:
                 for table in chain([first], tables):
                     writer.write_table(table)
             _report(tally, len(files), skip_bad_lines)
-            cells = pq.ParquetFile(store)
+            cells = pq.ParquetFile(store, read_dictionary=names)
             _write(
                 [typed(Column(cells, name), spelling, ";" in tally.separators) for name in names],
                 output,
@@ -146,7 +146,7 @@ def _report(tally: Tally, files: int, skip_bad_lines: bool) -> None:
 def _write(columns: list[Column], output: Location) -> None:
     stored = columns[0].cells.metadata
     tables = (
-        pa.table({column.name: column.read(group) for column in columns})
+        pa.table({column.name: column.read(group).dictionary_decode() for column in columns})
         for group in range(stored.num_row_groups)
     )
     first, missing = next(tables), Counter[str]()

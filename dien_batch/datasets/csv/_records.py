@@ -99,14 +99,17 @@ def read_records(
                 skipinitialspace=strict and delimiter != " ",
                 strict=strict,
             )
-            rows, breaks = list[list[str]](), block.count("\n")
-            try:
-                while reader.line_num <= breaks:  # the last record may run past the block
+            parts, breaks = [], block.count("\n")
+            # A few at a time, which spares the garbage collector. The last may pass the block.
+            while (read := reader.line_num) <= breaks:
+                rows: list[list[str]] = []
+                try:
                     rows.extend(islice(reader, 256))
-            except csv.Error as error:
-                line += sum(1 + "".join(row).count("\n") for row in rows)
-                raise quote_error(file, line, "does not close at the end of its value") from error
-            cells = pa.array(rows, pa.list_(pa.string()))
+                except csv.Error as error:
+                    line += read + sum(1 + "".join(row).count("\n") for row in rows)
+                    raise quote_error(file, line, "does not close with its value") from error
+                parts.append(pa.array(rows, pa.list_(pa.string())))
+            cells = pa.concat_arrays(parts)
             values = pc.replace_substring(cells.values, delimiter, separator)
             cells = pa.ListArray.from_arrays(cells.offsets, values)
             spans = 1 + sum_by_record(cells, pc.count_substring(values, "\n"))

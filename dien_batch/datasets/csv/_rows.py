@@ -61,6 +61,7 @@ def read_rows(file: Path, layout: Layout, tally: Tally) -> Iterator[tuple[_Row |
     with open_text(file, layout.encoding) as source:
         skipped = sum(1 for _ in zip(range(layout.skip_lines or 0), source, strict=False))
         block = read_block(source, file)
+        # UTF-16 without its byte order mark, or UTF-8's mark read as Latin-1, decodes all the same.
         if "\0" in block[:4] or block.count("\0") > len(block) / 10 or block.startswith("ï»¿"):
             raise UnicodeError(f"it is not {layout.encoding.removesuffix('-sig')}")
         separator = layout.separator or _separator(block, layout.names)
@@ -130,9 +131,8 @@ class _Shape:
             _log.info(f"Not part of the table: {_shown(title, separator)}")
 
         names, body = list(layout.names or header or ()), rows[above:]
-        while (
-            len(names) > 1 and not names[-1] and not any(any(row[len(names) - 1 :]) for row in body)
-        ):
+        # An unnamed last column without values is only a separator at the end of each line.
+        while not names[-1] and names[:-1] and not any(any(r[len(names) - 1 :]) for r in body):
             names.pop()
         width, usual = len(names), Counter(map(len, body))
         widest = header or max(body or rows, key=lambda row: usual[len(row)])
@@ -251,7 +251,7 @@ def _find_header(rows: Sequence[_Row], layout: Layout, file: Path) -> tuple[int,
             f"{file} starts with values, not with a header: {_shown(row, ',')}. Name its columns, "
             "as in --names user_id,item_id,timestamp, or pass over a title with --skip-lines."
         )
-    if layout.skip_lines is None and below and _heads(below[0], below[1:]):
+    if layout.skip_lines is None and below and below[0] != row and _heads(below[0], below[1:]):
         raise DienError(
             f"{file} seems to have two headers: {_shown(row, ',')} and {_shown(below[0], ',')}. "
             "Remove one, or give the number of lines above the header with --skip-lines."

@@ -62,17 +62,18 @@ class Column:
     def then(self, *steps: Step) -> "Column":
         return replace(self, steps=self.steps + steps)
 
-    def read(self, group: int, distinct: bool = False) -> pa.Array:
-        values = self.cells.read_row_group(group, [self.name])[self.name].combine_chunks()
-        values = values.unique() if distinct else values
+    def read(self, group: int) -> pa.DictionaryArray:
+        """One row group. The steps see each of its distinct values once."""
+        stored = self.cells.read_row_group(group, [self.name])[self.name].combine_chunks()
+        values = stored.dictionary
         for step in self.steps:
             values = step(values)
-        return values
+        return pa.DictionaryArray.from_arrays(stored.indices, values)
 
     def parts(self) -> Iterator[pa.Array]:
         """Each row group's distinct values, but for the missing ones."""
         groups = range(self.cells.num_row_groups)
-        return (self.read(group, distinct=True).drop_null() for group in groups)
+        return (self.read(group).dictionary.drop_null() for group in groups)
 
     def first(self, test: Step) -> str | None:
         found = (values.filter(test(values)) for values in self.parts())
@@ -145,11 +146,13 @@ def _numbers(column: Column, spelling: Spelling, has_semicolons: bool) -> Column
     if other := column.first_unlike(f"{_NUMBER}|\\d+" if is_told else _NUMBER):
         if is_told:
             raise DienError(f"--number names {column.name!r}, which holds {other!r}. Mend it.")
-        return column.stays_text(f"{other!r} is not written as a number is.")
+        column.stays_text(f"{other!r} is not written as a number is.")
+        return None
     if not column.first_unlike(_WHOLE) and (whole := _cast(column, pa.int64())):
         return whole
     if not is_told and (code := column.first(_too_long) or _spelled_twice(column)):
-        return column.stays_text(f"a float would change {code!r}. --number accepts that.")
+        column.stays_text(f"a float would change {code!r}. --number accepts that.")
+        return None
     return _cast(column, pa.float64())
 
 
@@ -197,7 +200,8 @@ def _times(column: Column, date_format: str | None) -> Column | None:
     for pattern, zone in [(_ISO, None), (_ISO + _ZONE, "UTC")]:
         if column.usually(_like(pattern)) and not is_told:
             if other := column.first_unlike(pattern):
-                return column.stays_text(f"{other!r} is not a time like {column.sample[0]}.")
+                column.stays_text(f"{other!r} is not a time like {column.sample[0]}.")
+                return None
             unit = "ns" if column.first_like(r".*\.\d{7}.*") else "us"
             tidy = [(r"([T ])(\d:)", r"\10\2"), (" ?(Z|UTC|GMT)$", "Z"), (" ([-+])", r"\1")]
             times = column.then(*(_replacing(*change) for change in tidy))
@@ -262,7 +266,9 @@ def _cast(column: Column, dtype: pa.DataType) -> Column | None:
         for values in column.parts():
             values.cast(dtype)
     except pa.ArrowInvalid as error:
-        return column.stays_text(f"{error}.") if dtype != pa.int64() else None
+        if dtype != pa.int64():  # a float is tried next
+            column.stays_text(f"{error}.")
+        return None
     return column.then(partial(pc.cast, target_type=dtype))
 
 
