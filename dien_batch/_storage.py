@@ -43,6 +43,8 @@ class Location:
         text = os.fspath(where).removeprefix("file://")
         if not text:
             raise DienError("A path is empty. Is a shell variable unset?")
+        if re.search("[\ud800-\udfff]", text):  # how Python holds the bytes of such a name
+            raise _not_utf8(text)
         scheme, is_uri, rest = text.partition("://")
         if not is_uri:
             path = Path(os.path.expanduser(text)).absolute()
@@ -119,13 +121,14 @@ class Location:
         on_gcs = self.origin.startswith(_GCS)
         selector = fs.FileSelector(self.path, allow_not_found=True, recursive=recursive or on_gcs)
         found = self.filesystem.get_file_info(selector)
-        if on_gcs:
-            found = [
-                entry
-                for entry in _with_folders(found, self.path)
-                if recursive or posixpath.dirname(entry.path) == self.path
-            ]
-        return sorted(found, key=lambda entry: entry.path)
+        try:
+            found.sort(key=lambda entry: entry.path)
+        except UnicodeDecodeError as error:
+            raise _not_utf8(os.fsdecode(error.object)) from error
+        if not on_gcs:
+            return found
+        found = sorted(_with_folders(found, self.path), key=lambda entry: entry.path)
+        return [entry for entry in found if recursive or posixpath.dirname(entry.path) == self.path]
 
     def read_bytes(self) -> bytes:
         with self.filesystem.open_input_file(self.path) as file:
@@ -198,6 +201,10 @@ class Location:
 
     def _temporary(self) -> "Location":
         return self / f".dien-{uuid.uuid4().hex}.tmp"
+
+
+def _not_utf8(path: str) -> DienError:
+    return DienError(f"A name is not UTF-8: {path}. Rename it.")
 
 
 def _real_path(place: Location) -> Path:

@@ -2,20 +2,21 @@
 
 import os
 import signal
-import subprocess
 import sys
 import time
 from collections import defaultdict
 from contextlib import contextmanager
-from pathlib import Path
+from importlib import import_module
 
 import pytest
 from distributed import Client, Reschedule, Status, get_worker
+from killer import PROCESSES
 
 from dien_batch.pipeline import _buckets, _graph, _stages
 from dien_batch.tables import Split
 
 PATIENCE = 120  # only a failing test waits this long
+PROCESSES.set_forkserver_preload(["dien_batch.pipeline.runners._dask", "pytest"])
 patch = pytest.MonkeyPatch()
 
 
@@ -25,21 +26,15 @@ class Cluster:
         self.scheduler, self.workers = self.start("scheduler", "--port=0"), []
 
     def start(self, role, *words):
-        command = [sys.executable, "-m", f"distributed.cli.dask_{role}", *words]
-        command += ["--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
-        paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
-        with (self.folder / "log").open("a") as log:
-            return subprocess.Popen(
-                [*command, f"--scheduler-file={self.file}"],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TMPDIR": str(self.folder)},
-                cwd=self.folder,
-                stdout=log,
-                stderr=log,
-            )
+        words = [*words, "--host=127.0.0.1", "--no-dashboard", "--dashboard-address=127.0.0.1:0"]
+        arguments = role, [*words, f"--scheduler-file={self.file}"], self.folder, dict(os.environ)
+        process = PROCESSES.Process(target=serve, args=arguments)
+        process.start()
+        return process
 
     def fill(self):
         """Have two live workers."""
-        self.workers = [worker for worker in self.workers if worker.poll() is None]
+        self.workers = [worker for worker in self.workers if worker.is_alive()]
         while len(self.workers) < 2:
             self.workers.append(self.start("worker", "--no-nanny", "--nthreads=2"))
 
@@ -55,7 +50,7 @@ def running_cluster(folder):
     finally:
         for process in (*cluster.workers, cluster.scheduler):
             process.kill()
-            process.wait()
+            process.join()
 
 
 def wait_for(condition):
@@ -75,6 +70,13 @@ def noted(log):
 
 
 # The rest runs in the cluster's processes.
+
+
+def serve(role, words, folder, environment):
+    os.environ.update(environment, TMPDIR=str(folder))
+    os.chdir(folder)
+    os.dup2(os.open("log", os.O_WRONLY | os.O_APPEND | os.O_CREAT), 2)
+    import_module(f"distributed.cli.dask_{role}").main(words)
 
 
 def undo():

@@ -14,10 +14,16 @@ PROCESSES = multiprocessing.get_context("forkserver")
 PROCESSES.set_forkserver_preload(["dien_batch.cli._main", "dien_batch.pipeline"])
 
 
-def score_until(moment, signal, words, errors):
-    """The exit status. `moment` is "before" or "after", and a piece of the file's path."""
+def start_score(moment, signal, words, errors):
+    """`moment` is "before" or "after", and a piece of the file's path."""
     process = PROCESSES.Process(target=_score, args=(*moment.split(), signal, words, errors))
     process.start()
+    return process
+
+
+def score_until(*arguments):
+    """The exit status."""
+    process = start_score(*arguments)
     process.join()
     return process.exitcode
 

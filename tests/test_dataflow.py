@@ -56,6 +56,7 @@ def dataflow(tmp_path):
             "--project=my-project",
             "--region=europe-west4",
             "--no_auth",
+            "--experiments=disable_logging_submission_environment",  # it runs `pip freeze`
             f"--dataflow_endpoint=http://localhost:{port}",
             f"--temp_location={tmp_path}/temp",
             f"--staging_location={state.staging}",

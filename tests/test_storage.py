@@ -1,5 +1,8 @@
 """Places on a disk: what lies within what, and what can be written."""
 
+import os
+import sys
+
 import pytest
 
 from dien_batch import DienError
@@ -45,3 +48,12 @@ def test_asking_whether_a_place_is_writable_leaves_nothing(place, tmp_path):
         with pytest.raises(DienError, match=f"Cannot write to .*{name}"):
             place(name).require_writable()
     assert sorted(tmp_path.rglob("*")) == before
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems allow no such name")
+def test_a_name_that_is_not_utf_8_is_explained(tmp_path):
+    file = tmp_path / os.fsdecode(b"caf\xe9")
+    file.touch()
+    for look in (lambda: Location.parse(file), Location.parse(tmp_path).entries):
+        with pytest.raises(DienError, match=r"not UTF-8.*caf"):
+            look()
