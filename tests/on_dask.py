@@ -11,11 +11,12 @@ import dask_cluster as workers
 import pyarrow.parquet as pq
 import pytest
 from distributed import Client, LocalCluster
+from killer import start_score
 
 import dien_batch
 
 from cloud import BUCKET, names, read_remote, s3_server, uploaded_job
-from helpers import LAUNCHER, assert_same_scores, cli, flags, refusal, summary, write
+from helpers import assert_same_scores, cli, flags, refusal, summary, write
 
 # As people write them: without `if __name__ == "__main__"`.
 SCRIPT = """
@@ -198,11 +199,12 @@ def test_workers_inside_the_launcher_are_refused(job, dask, monkeypatch):
 
 def test_after_the_launcher_is_killed_the_same_command_finishes(job, cluster, dask, log, tmp_path):
     cluster.client.run(workers.stall_after_one_bucket, tmp_path / "mark", tmp_path / "release")
-    with subprocess.Popen([*LAUNCHER, *dask, *flags(**job)]) as launcher:
-        try:
-            workers.wait_for(lambda: any(job["output"].glob("_unfinished/0*.json")))
-        finally:
-            launcher.kill()
+    launcher = start_score("at no-write", None, [*dask, *flags(**job)], tmp_path / "errors")
+    try:
+        workers.wait_for(lambda: any(job["output"].glob("_unfinished/0*.json")))
+    finally:
+        launcher.kill()
+        launcher.join()
     (tmp_path / "release").touch()
     workers.wait_for(lambda: all(cluster.client.run(workers.is_idle).values()))
 
@@ -216,7 +218,7 @@ def test_after_the_launcher_is_killed_the_same_command_finishes(job, cluster, da
 def test_a_killed_worker_changes_nothing(step, job, cluster, dask, tmp_path):
     cluster.client.run(workers.die_once_after, step, tmp_path / "mark")
     cli("score", *dask, **job)
-    assert {worker.poll() for worker in cluster.workers} == {None, -signal.SIGKILL}
+    assert {worker.exitcode for worker in cluster.workers} == {None, -signal.SIGKILL}
     assert_as_on_the_local_runner(job)
 
 

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pyarrow as pa
 import pytest
+from without_beam import skip_beam
 
 from dien_batch.pipeline.sinks import BigQueryTable
 
@@ -68,6 +69,8 @@ def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode
 
 
 def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
+    skip_beam(monkeypatch)
+
     def die(*arguments, load=BigQueryTable.before_commit):
         load(*arguments)
         raise OSError("the worker died")
@@ -81,7 +84,8 @@ def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
     assert len(bigquery.jobs) == 2
 
 
-def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery):
+def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery, monkeypatch):
+    skip_beam(monkeypatch)
     bigquery.fail = True
     assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE)
     assert "_SUCCESS" not in names(gcs_job["output"])
@@ -90,7 +94,8 @@ def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery):
     assert ["errorResult" in job["status"] for job in bigquery.jobs.values()] == [True, False]
 
 
-def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery):
+def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery, monkeypatch):
+    skip_beam(monkeypatch)
     upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
     before, bigquery.fail = names(gcs_job["output"]), True
     assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
@@ -127,7 +132,8 @@ def test_nanoseconds_are_written_as_microseconds(gcs_job, bigquery, shop, tmp_pa
         assert time.value == 1_700_000_000_123_456
 
 
-def test_a_time_is_never_rounded(gcs_job, bigquery, shop, tmp_path):
+def test_a_time_is_never_rounded(gcs_job, bigquery, shop, tmp_path, monkeypatch):
+    skip_beam(monkeypatch)
     job = with_times(gcs_job, shop, tmp_path, 1_700_000_000_123_456_789)
     assert "Round it" in refusal("score", **job, bigquery_table=TABLE)
     assert "_SUCCESS" not in names(job["output"])

@@ -38,7 +38,8 @@ def before_write(patch, number, action):
 
     def watched(real):
         def write(place, *arguments):
-            if place.exists() and (call := next(calls)) >= number:
+            is_probe = place.name.endswith(".tmp") and not arguments
+            if place.exists() and not is_probe and (call := next(calls)) >= number:
                 action(call == number)
             return real(place, *arguments)
 
@@ -181,7 +182,7 @@ def test_score(overwrite, small_job, clean, tmp_path, request):
 def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(later, small_job):
     job, folder = small_job | {"overwrite": True}, small_job["output"]
     dien_batch.score(**job, top_k=1)
-    for number in count(3):  # a job begins by trying the folder and claiming it
+    for number in count(2):  # before its first write, a job has not begun
         result = {}
 
         def overtake(is_now, result=result):
