@@ -42,10 +42,17 @@ def score(
     features: Mapping[str, str],
     output: str = "scores",
 ) -> np.ndarray:
-    """`features` has the profile and the context, by column name."""
+    """`features` has the profile and the context, by column name. An empty value is missing."""
     manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
-    if manifest["format_version"] > 2:
-        raise SystemExit("This example reads bundles up to format version 2.")
+    if manifest["format_version"] > 3:
+        raise SystemExit("This example reads bundles up to format version 3.")
+    require_names(features, [*manifest["profile_fields"], *manifest["context_fields"]], "--feature")
+    if history.items:
+        require_names(history.features, manifest.get("event_fields", []), "--event")
+    if history.times and len(history.times) != len(history.items):
+        raise SystemExit("Give one of --times for each item of --history.")
+    if history.times and history.moment is not None and history.moment <= max(history.times):
+        raise SystemExit("--as-of must be after every event. Leave the later events out.")
 
     steps = encode_steps(bundle, manifest, history)
     length = min(len(history.items), manifest["max_history"])
@@ -58,18 +65,27 @@ def score(
     inputs["candidates"] = look_up(bundle / "items.parquet", candidates)[None]
     for group, shape in [("profile", (1, 1)), ("context", (1, len(candidates), 1))]:
         codes = [
-            encode(spec, bundle / f"{group}-{number}.parquet", [features.get(spec["name"])])[0]
+            encode(spec, bundle / f"{group}-{number}.parquet", [features[spec["name"]] or None])[0]
             for number, spec in enumerate(manifest[f"{group}_fields"])
         ]
         if codes:
             inputs[group] = np.tile(np.array(codes, np.int64), shape)
     if "signals" in manifest["inputs"]:
-        inputs["signals"] = signals(bundle, manifest, history, steps, inputs["candidates"][0])[None]
+        if manifest.get("task") == "click":
+            columns = click_signals(bundle, manifest, history, steps, candidates)
+        else:
+            columns = next_item_signals(bundle, manifest, history, steps, inputs["candidates"][0])
+        inputs["signals"] = np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)[None]
 
     session = onnxruntime.InferenceSession(
         bundle / "model.onnx", providers=["CPUExecutionProvider"]
     )
     return session.run([output if output in manifest["outputs"] else "scores"], inputs)[0][0]
+
+
+def require_names(given: Mapping[str, Any], fields: Sequence[Manifest], flag: str) -> None:
+    if set(given) != (names := {spec["name"] for spec in fields}):
+        raise SystemExit(f"The model takes {flag} for {sorted(names)}, and not {sorted(given)}.")
 
 
 def encode_steps(bundle: Path, manifest: Manifest, history: History) -> dict[str, np.ndarray]:
@@ -95,21 +111,26 @@ def encode_steps(bundle: Path, manifest: Manifest, history: History) -> dict[str
     return steps
 
 
-def signals(
+def next_item_signals(
     bundle: Path,
     manifest: Manifest,
     history: History,
     steps: Mapping[str, np.ndarray],
     candidates: np.ndarray,
-) -> np.ndarray:
-    """[candidates, signals]"""
+) -> list[Any]:
+    """The columns of the input `signals`."""
     newest_first = steps["history"][::-1]
     covisitation = related(bundle / "covisitation.parquet", newest_first[:16], 0.6, candidates)
     transition = related(bundle / "transitions.parquet", newest_first[:4], 0.3, candidates)
     same = (candidates[:, None] == newest_first) & (newest_first != 0)
     seen = same.any(axis=1)
     age = seen * (same.cumsum(axis=1) == 0).sum(axis=1)
-    columns = [
+    columns: list[Any] = []
+    if "popularity" in manifest.get("signals", ()):
+        for counts in pq.read_table(bundle / "popularity.parquet").columns:
+            smoothed = counts.to_numpy().astype(float) + 1
+            columns.append(np.log(smoothed / smoothed.sum())[candidates])
+    columns += [
         np.log1p(100 * covisitation),
         np.log1p(100 * transition),
         seen,
@@ -127,7 +148,84 @@ def signals(
         for value in range(1, values + 1) if values <= 16 else ():
             matching = sightings & (steps["events"][::-1, number] == value)
             columns.append(np.log1p(matching.sum(axis=1)))
-    return np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)
+    return columns
+
+
+def click_signals(
+    bundle: Path,
+    manifest: Manifest,
+    history: History,
+    steps: Mapping[str, np.ndarray],
+    candidates: Sequence[str],
+) -> list[Any]:
+    """The columns of the input `signals`."""
+    columns, events = [], len(history.items)
+    usual = np.array([action["usual_rate"] for action in manifest["actions"]])
+    actions = np.zeros((events, len(usual)))
+    for column, action in enumerate(manifest["actions"] if events else ()):
+        actions[:, column] = steps["events"][:, action["field"]] == action["index"]
+
+    activity = []
+    if manifest["timing"]:
+        counters = pa.ipc.open_file(bundle / "counters.arrow").read_all()
+        half_lives = json.loads(counters.schema.metadata[b"counting"])["half_lives"]
+        moment = max(history.times, default=-np.inf) if history.moment is None else history.moment
+        columns += counter_signals(counters, half_lives, candidates, moment)
+        if history.moment is not None and moment < watermark_of(counters):
+            columns = [0 * column for column in columns]
+        activity = [np.sum(np.array(history.times) >= moment - span) for span in half_lives[-2:]]
+    columns += list(np.log1p([events, *activity]))
+    for window in (5, 20, 100, events):
+        own = lift(actions[-window:].sum(axis=0), min(window, events), usual, 4)
+        columns += list(own)
+
+    # [candidates, events]: how many values of the item, and then of each feature, they share.
+    matches = [np.array(candidates, str)[:, None] == np.array(history.items, str)]
+    for file in sorted(bundle.glob("item-features-*.npy")):
+        codes = np.load(file)
+        theirs = codes[look_up(bundle / "items.parquet", candidates)][:, None, :, None]
+        shared = (theirs == codes[steps["history"]][:, None]) & (theirs != 0)
+        matches.append(shared.sum(axis=(2, 3)))
+    for shared in matches:
+        count = shared.sum(axis=1)
+        lately = ((shared > 0) * np.arange(events, 0, -1) ** -0.5).max(axis=1, initial=0)
+        rates = lift(shared @ actions, count[:, None], usual * np.exp(own), 4)
+        columns += [np.log1p(count), lately, *rates.T]
+    return columns
+
+
+def counter_signals(
+    counters: pa.Table, half_lives: Sequence[float], candidates: Sequence[str], moment: float
+) -> list[Any]:
+    def log_age(ages: Any) -> Any:
+        return np.log1p(np.clip(ages, 0, half_lives[-1]) / half_lives[0])
+
+    flat = pc.list_flatten(counters["counts"], recursive=True).to_numpy().astype(float)
+    everything = flat.reshape(len(counters), len(half_lives) + 1, -1)
+    rows = pc.index_in(pa.array(candidates, counters["id"].type), counters["id"])
+    has_events, rows = rows.is_valid().to_numpy(False), rows.fill_null(0).to_numpy()
+    counts, totals = everything[rows] * has_events[:, None, None], everything.sum(axis=0)
+    usual = (totals[:, 1:] + 1) / (totals[:, :1] + 2)
+    ages = [
+        watermark_of(counters) - counters[name].to_numpy()[rows] for name in ("first", "latest")
+    ]
+    return [
+        1,
+        log_age(moment - watermark_of(counters)),
+        *np.log1p(counts[..., 0]).T,
+        *np.log1p(10_000 * counts[..., 0] / (totals[:, 0] + 10)).T,
+        *lift(counts[..., 1:], counts[..., :1], usual, 10).reshape(len(rows), -1).T,
+        has_events,
+        *(has_events * log_age(age) for age in ages),
+    ]
+
+
+def watermark_of(counters: pa.Table) -> float:
+    return json.loads(counters.schema.metadata[b"watermark"])
+
+
+def lift(hits: Any, events: Any, usual: Any, prior_events: int) -> Any:
+    return np.log((hits / usual + prior_events) / (events + prior_events))
 
 
 def time_signals(history: History, sightings: np.ndarray, typical_gap: float) -> list[Any]:
@@ -189,8 +287,8 @@ if __name__ == "__main__":
         parser.error(f"{args.bundle} is not a bundle. Give what `dien-batch export` wrote.")
     items = [*args.history, *args.candidates]
     if unknown := np.array(items)[look_up(args.bundle / "items.parquet", items) == 0].tolist():
-        print(f"The model does not know {unknown}.", file=sys.stderr)
-    output = "lift" if args.without_popularity else "scores"
+        print(f"The network does not know {unknown}.", file=sys.stderr)
+    output = "lift" if args.without_popularity else "probabilities"
     of_events = dict(pair.split("=", 1) for pair in args.event)
     history = History(
         args.history,
@@ -200,4 +298,4 @@ if __name__ == "__main__":
     )
     scores = score(args.bundle, history, args.candidates, given, output)
     for item, value in zip(args.candidates, scores, strict=True):
-        print(f"{item}\t{value:.7g}")
+        print(item, *(f"{each:.7g}" for each in np.atleast_1d(value)), sep="\t")

@@ -3,6 +3,7 @@
 The facts are from the CUDA section of docs/OperatorKernels.md in ONNX Runtime's repository, at
 commit 008eeb96, for opset 18 and the four types that a graph of ours may hold. An operator that
 is not listed here counts as having no kernel: look it up there before adding it.
+Max and Min are from the symbols of release 1.32's CUDA provider.
 BatchNormalization has one, but is left out: cuDNN refuses it from 65,536 rows.
 """
 
@@ -14,7 +15,7 @@ REALS = {TensorProto.FLOAT, TensorProto.FLOAT16}
 NUMBERS = {*REALS, TensorProto.INT64}
 ANY = {*NUMBERS, TensorProto.BOOL}
 KERNELS = {
-    **dict.fromkeys(["GRU", "Gemm", "MatMul", "PRelu"], REALS),
+    **dict.fromkeys(["GRU", "Gemm", "MatMul", "Max", "Min", "PRelu"], REALS),
     **dict.fromkeys(["Exp", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"], REALS),
     **dict.fromkeys(["Add", "Div", "Mul", "Neg", "ReduceSum", "Sub"], NUMBERS),
     **dict.fromkeys(["Equal", "Greater", "Less"], NUMBERS),

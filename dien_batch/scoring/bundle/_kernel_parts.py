@@ -27,6 +27,8 @@ class TablePlace(Settings):
 class FusedSettings(Settings):
     """All that is not an array."""
 
+    version: Literal[1] = 1
+    """Of the parts' cuts and the weights' names."""
     evolution: Literal["augru", "augru_reference", "agru", "aigru"]
     reset_before: bool
     tables: dict[str, TablePlace]
@@ -49,7 +51,7 @@ class Fused:
     def to_bytes(self) -> bytes:
         texts = [self.settings.model_dump_json().encode(), *self.parts]
         arrays = [np.frombuffer(text, np.uint8) for text in texts]
-        np.savez(stream := io.BytesIO(), *arrays, allow_pickle=False, **self.weights)
+        np.savez(stream := io.BytesIO(), *arrays, **self.weights)  # type: ignore[arg-type]
         return stream.getvalue()
 
     @classmethod

@@ -4,9 +4,11 @@ import ctypes
 import logging
 import os
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, get_args
 
 import onnxruntime as ort
@@ -106,7 +108,7 @@ def _open(graph: bytes, providers: Sequence[Any]) -> ort.InferenceSession:
     # The operators are too small to share out, so cores are used by one call on each.
     options.intra_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    session = ort.InferenceSession(graph, options, providers, enable_fallback=False)
-    # It keeps the file, a second copy of the embeddings, only to fall back to another provider.
-    session._model_bytes = None
-    return session
+    # A session that is given bytes keeps them, which is a second copy of the embeddings.
+    with tempfile.TemporaryDirectory(prefix="dien-graph-") as folder:
+        (file := Path(folder, "model.onnx")).write_bytes(graph)
+        return ort.InferenceSession(file, options, providers, enable_fallback=False)
