@@ -34,12 +34,14 @@ class KilledError(Exception):
 
 def before_write(patch, number, action):
     """From the write of that number on, first call `action` with whether it is that very one."""
-    calls = count(1)
+    calls, begun = count(1), []
 
     def watched(real):
         def write(place, *arguments):
-            is_probe = place.name.endswith(".tmp") and not arguments
+            # Trying whether a folder can be written changes nothing in it.
+            is_probe = place.name.endswith(".tmp") and not arguments and not begun
             if place.exists() and not is_probe and (call := next(calls)) >= number:
+                begun.append(call)
                 action(call == number)
             return real(place, *arguments)
 
