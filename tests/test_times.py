@@ -143,6 +143,13 @@ def test_one_time_in_another_unit_is_refused(dtype, other, unit):
         parsed(pa.array([1_700_000_000] * 500 + [other]).cast(dtype))
 
 
+@pytest.mark.parametrize("unit", ["s", "ms", "us", "ns"])
+def test_placeholders_among_timestamps_are_no_other_unit(unit):
+    old = "1970-01-01 00:00:01", "1970-01-01 01:00", "1970-01-01 05:30", "1976-06-01"
+    times = stamps(*old, *["2024-03-09"] * 100).cast(pa.timestamp(unit))
+    assert parsed(times) == times.to_pylist()
+
+
 def test_a_model_that_took_dates_for_numbers_is_refused():
     timing = Timing(edges=(1,), typical_gap=1, typical_number=202203311200, seconds_per_unit=1e-3)
     with pytest.raises(DienError, match="Train it again"):

@@ -7,15 +7,17 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._types import is_text, plain_column
 
-# The sizes that a recent time has in each form. Those since 1970 span the years 1989 to 2099.
-_SIZES = {
-    "dates as digits": (1970e4, 2100e4),
+# The sizes that a time between 1989 and 2099 has in each unit, and one from 1970 on as digits.
+_UNITS = {
     "seconds": (6e8, 41e8),
-    "dates and minutes as digits": (1970e8, 2100e8),
     "milliseconds": (6e11, 41e11),
-    "dates and seconds as digits": (1970e10, 2100e10),
     "microseconds": (6e14, 41e14),
     "nanoseconds": (6e17, 41e17),
+}
+_DATES = {
+    "dates as digits": (1970e4, 2100e4),
+    "dates and minutes as digits": (1970e8, 2100e8),
+    "dates and seconds as digits": (1970e10, 2100e10),
 }
 _MOSTLY = 0.9  # a counter that passes through two of these sizes has more than a tenth outside them
 _DIGITS = (8, 10, 12, 14)  # YYYYMMDD, and then HH, MM and SS
@@ -24,10 +26,16 @@ _DIGITS = (8, 10, 12, 14)  # YYYYMMDD, and then HH, MM and SS
 def parse_times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """As timestamps, or else as int64 or float64; null where a time is missing."""
     times = _by_type(plain_column(column), name)
-    is_number = not pa.types.is_timestamp(times.type)
-    numbers = (times if is_number else times.cast(pa.int64())).fill_null(0).to_numpy()
-    _require_one_unit(numbers, name)
-    dates = digits_as_dates(numbers) if is_number else None
+    if pa.types.is_timestamp(times.type):
+        # Seconds that were taken for a finer unit land in 1970. So do placeholders, but on a round
+        # time: 1970-01-01 01:00 is zero in Paris.
+        counts = times.drop_null().cast(pa.int64()).to_numpy()
+        second = np.timedelta64(1, "s") // np.timedelta64(1, times.type.unit)
+        _require_one_unit(counts[(counts > 86_400 * second) | (counts % second != 0)], name, _UNITS)
+        return times
+    numbers = times.fill_null(0).to_numpy()
+    _require_one_unit(numbers, name, _UNITS | _DATES)
+    dates = digits_as_dates(numbers)
     return times if dates is None else pa.chunked_array([dates])
 
 
@@ -57,12 +65,14 @@ def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
     return pa.array(stamps, mask=~is_date)
 
 
-def _require_one_unit(numbers: np.ndarray, name: str) -> None:
+def _require_one_unit(
+    numbers: np.ndarray, name: str, sizes: dict[str, tuple[float, float]]
+) -> None:
     """Else those in the finer unit would pass for the far future, or the others for 1970."""
     known = numbers[numbers > 0]
     if len(known) == 0 or known.max() / 2 < known.min():
         return
-    found = {form: known[(known >= low) & (known < high)] for form, (low, high) in _SIZES.items()}
+    found = {form: known[(known >= low) & (known < high)] for form, (low, high) in sizes.items()}
     found = {form: values for form, values in found.items() if len(values)}
     if len(found) > 1 and sum(map(len, found.values())) >= _MOSTLY * len(known):
         forms = " and ".join(f"{form} such as {values[0]:.0f}" for form, values in found.items())
