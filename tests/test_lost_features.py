@@ -47,10 +47,14 @@ def test_a_field_that_is_wholly_unknown_stops_the_job_by_name(
     cli("score", **job, max_unknown_values=1)
 
 
-def test_rates_stand_beside_those_of_training_with_a_warning_and_a_limit(full_job, tmp_path):
+def test_rates_stand_beside_those_of_training_and_set_the_limit(full_job, tmp_path):
     assert "Warning" not in cli("score", **full_job).output
     job = spoil(full_job, "candidates", "device", "tv", 0.5, tmp_path) | {"overwrite": True}
-    assert "50% of the values of the context feature 'device'" in cli("score", **job).output
+    problem = "50% of the values of the context feature 'device'"
+    refused = refusal("score", **job)
+    assert problem in refused
+    assert "those values: 'tv'; the model's: 'desk', 'phone'" in refused
+    assert problem in cli("score", **job, max_unknown_values=0.5).output
     rates = summary(job["output"])["unknown_rates"]
     assert rates["context.device"] == {"rate": pytest.approx(0.5, abs=0.001), "in_training": 0}
     assert rates["profile.country"] == {"rate": 1 / USERS, "in_training": 2 / USERS}
@@ -83,7 +87,7 @@ def test_padding_is_refused_and_nulls_are_not_padding(filler, left, job, scorer,
         assert "padded" in refusal("train", events=job["histories"], output=tmp_path / "run")
 
 
-def test_a_scorer_warns_since_it_has_no_limits(scorer, shop, caplog):
+def test_a_scorer_warns_of_what_a_few_users_cannot_prove(scorer, shop, caplog):
     scorer.score(shop["candidates"], {"user_id": [1, 2], "history": [[5] + [-1] * 9] * 2})
     assert "padded with '-1'" in caplog.text
 

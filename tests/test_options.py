@@ -32,6 +32,7 @@ def best(table, k):
     frame = frame.sort_values(
         ["user_id", "score", "text"], ascending=[True, False, True], kind="stable"
     )
+    frame = frame.drop_duplicates(["user_id", "item_id"])
     frame["rank"] = frame.groupby("user_id").cumcount() + 1
     return frame[frame["rank"] <= k]
 
@@ -50,10 +51,10 @@ def test_top_k(k, job, clean, many_buckets):
     cli("score", **job, top_k=k)
     expected, counts = best(clean, k), summary(job["output"])["counts"]
     assert ranked(pq.read_table(job["output"]), "row") == ranked(expected, "row")
-    assert (counts["rows_written"], counts["rows_below_top_k"]) == (
-        len(expected),
-        len(clean) - len(expected),
-    )
+    distinct = len(set(pairs(clean)))
+    assert counts["rows_written"] == len(expected)
+    assert counts["rows_duplicate"] == len(clean) - distinct > 0
+    assert counts["rows_below_top_k"] == distinct - len(expected)
 
 
 def test_equal_scores_rank_by_item_id_in_any_row_order(scorer, shop):
@@ -74,9 +75,9 @@ def test_one_heavy_user_is_ranked_in_chunks(job, scorer, shop, tmp_path, monkeyp
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", 500)
     sizes, real = [], _steps.score
     monkeypatch.setattr(_steps, "score", lambda *args: sizes.append(len(args[-1])) or real(*args))
-    cli("score", **{**job, "candidates": tmp_path / "c"}, top_k=400)
+    cli("score", **{**job, "candidates": tmp_path / "c"}, top_k=20)
     assert max(sizes) <= 1000
-    expected = best(scorer.score(heavy, shop["events"]).scored, 400)
+    expected = best(scorer.score(heavy, shop["events"]).scored, 20)
     assert ranked(pq.read_table(job["output"]), "item_id") == ranked(expected, "item_id")
 
 
@@ -163,7 +164,7 @@ def as_of(scorer, shop, form, **options):
         ("utc", {"as_of": CUTOFF * 1000, "time_unit": "ms"}),
         ("dates", {"as_of": "2024-01-06"}),
         ("seconds", {"as_of": CUTOFF}),
-        ("seconds", {"as_of": CUTOFF - 0.5}),
+        ("seconds", {"as_of": CUTOFF + 0.5}),
         ("floats", {"as_of": "2024-01-06", "time_unit": "s", "time_zone": "UTC"}),
     ],
 )

@@ -64,9 +64,11 @@ def test_categories_that_differ_by_file(job, scorer, shop, tmp_path):
     tables = list(map(pa.Table.from_pandas, frames))
     write(tmp_path / "c", a=tables[0], b=tables[1])
     cli("score", **job | {"candidates": tmp_path / "c"})
-    in_memory = scorer.score(pa.concat_tables(tables), shop["events"], options=Options(top_k=500))
+    in_memory = scorer.score(
+        pa.concat_tables(tables), shop["events"], options=Options(top_k=500, group_by="ad")
+    )
     for scored in (pq.read_table(job["output"]), in_memory.scored):
-        assert scored["ad"].to_pylist() == names[0] + names[1]
+        assert sorted(scored["ad"].to_pylist()) == sorted(names[0] + names[1])
 
 
 @pytest.mark.parametrize("top_k", [None, 2])
@@ -110,7 +112,8 @@ def test_events_without_a_user_are_counted_however_many(job, shop, clean, tmp_pa
     nobody = pa.concat_tables(
         [replace(shop["events"], user_id=pa.nulls(len(shop["events"]), pa.int64()))] * 9
     )
-    cli("score", **job | write(tmp_path, histories=pa.concat_tables([shop["events"], nobody])))
+    job |= write(tmp_path, histories=pa.concat_tables([shop["events"], nobody]))
+    cli("score", **job, max_skipped_events=0.9)
     assert_same_scores(job["output"], clean)
     assert summary(job["output"])["counts"]["skipped_events"] == len(nobody)
 

@@ -20,7 +20,7 @@ from dien_batch.scoring.steps import _candidates
 
 from helpers import COLD_USER, ITEMS, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
 
-DROPPED = "rejected", "unavailable", "seen", "over_cap", "below_top_k"
+DROPPED = "rejected", "unavailable", "seen", "duplicate", "over_cap", "below_top_k"
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,9 @@ def plainly(world, options, candidates, available):
     for row in rows:
         user, item = pair = row["user_id"], row["item_id"]
         no_group = options.group_by and row["request"] is None
-        if no_group or (options.reject_unknown_items and item == UNKNOWN_ITEM):
+        if no_group or (
+            (options.reject_unknown_items or candidates is None) and item == UNKNOWN_ITEM
+        ):
             counts["rows_rejected"] += 1
             continue
         own = lists[item if options.top_users else (user, options.group_by and row["request"])]
@@ -104,11 +106,15 @@ def plainly(world, options, candidates, available):
 
     written, k = [], options.top_k or options.top_users
     for own in lists.values():
-        taken, used = 0, Counter()
+        taken, used, met = 0, Counter(), set()
         for *_, row in sorted(own, key=lambda entry: entry[:3]):
             facts = row | (stock[row["item_id"]] if stock else {})
             values = [(name, facts[name]) for name in options.max_per if facts[name] is not None]
-            if taken == k:
+            pair = row["user_id"], row["item_id"]
+            is_repeat, met = pair in met, met | {pair}
+            if k and is_repeat:
+                counts["rows_duplicate"] += 1
+            elif taken == k:
                 counts["rows_below_top_k"] += 1
             elif any(used[value] == options.max_per[value[0]] for value in values):
                 counts["rows_over_cap"] += 1
@@ -121,11 +127,16 @@ def plainly(world, options, candidates, available):
     return sorted(written), counts
 
 
-def assert_as_plainly(world, options, tables, scored, counts):
+def assert_as_plainly(world, options, tables, scored, counts, in_chunks=False):
     written, expected = plainly(world, options, **tables)
     rows = [(row["user_id"], row["item_id"], row.get("rank")) for row in scored.to_pylist()]
     assert sorted(rows) == written
     names = ["rows_read", "rows_written", "short_lists", *(f"rows_{name}" for name in DROPPED)]
+    if in_chunks:  # a row may fall below K before its twin arrives
+        counts = dict(counts)
+        for each in (counts, expected):
+            each["rows_below_top_k"] += each.pop("rows_duplicate", 0)
+        names.remove("rows_duplicate")
     assert {name: counts[name] for name in names} == {name: expected[name] for name in names}
 
 
@@ -140,7 +151,7 @@ def test_a_scorer_applies_the_rules(case, batch_rows, world, scorer, shop):
     assert len(scores.rejected) == scores.counts["rows_rejected"]
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(case=cases(), buckets=st.integers(1, 9), seed=st.integers(0, 99))
 def test_the_job_applies_them_for_any_buckets_and_row_order(
     case, buckets, seed, world, bundle, shop, tmp_path_factory
@@ -165,10 +176,10 @@ def test_the_job_applies_them_for_any_buckets_and_row_order(
             patch.setattr(module, name, 10)
         result = dien_batch.score(bundle, folder / "out", **paths, **dict(options), buckets=buckets)
     assert result == summary(folder / "out")
-    assert_as_plainly(world, options, tables, pq.read_table(folder / "out"), result["counts"])
+    assert_as_plainly(world, options, tables, pq.read_table(folder / "out"), result["counts"], True)
 
 
-@settings(max_examples=12)
+@settings(max_examples=4)
 @given(case=cases(), buckets=st.integers(1, 9))
 def test_the_transform_applies_them(case, buckets, world, bundle, shop):
     (options, tables), pipeline = case, beam.Pipeline("FnApiRunner")

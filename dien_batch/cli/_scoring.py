@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dien_batch
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, printable
 from dien_batch.cli._shared import Command, with_flags
 from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
 
@@ -85,6 +85,8 @@ def _load(path: str, hardware: "Hardware") -> "Engine":
 
 
 def _show(summary: Mapping[str, Any], output: str) -> None:
+    from dien_batch.scoring import DROPPED
+
     counts, rates = summary["counts"], summary["rates"]
     lines = [
         ("rows read", counts["rows_read"], ""),
@@ -95,21 +97,18 @@ def _show(summary: Mapping[str, Any], output: str) -> None:
     ]
     only_if_any = [
         *(("rejected", count, reason) for reason, count in summary["rejected_by_reason"].items()),
-        ("already seen", counts["rows_seen"], ""),
-        ("not available", counts["rows_unavailable"], ""),
-        ("over a cap", counts["rows_over_cap"], ""),
-        ("below top K", counts["rows_below_top_k"], ""),
+        *((label, counts.get(f"rows_{name}"), "") for name, label in DROPPED.items()),
         ("short lists", counts["short_lists"], ""),
         ("no profile", counts["users_without_profile"], "users"),
         ("unknown events", counts["unknown_item_events"], "items the model does not know"),
         ("skipped events", counts["skipped_events"], "no usable user, item or time"),
         ("reused parts", summary.get("reused_buckets"), "from an earlier attempt"),
     ]
-    click.echo(f"Wrote {output}")
+    click.echo(printable(f"Wrote {output}"))
     for name, count, note in lines + [line for line in only_if_any if line[1]]:
-        click.echo(f"  {name:<15}{count:>13,}  {note}".rstrip())
+        click.echo(printable(f"  {name:<15}{count:>13,}  {note}".rstrip()))
     click.echo(f"  {'device':<15}{summary['device']:>13}")
     click.echo(f"  {'engine':<15}{summary['engine']:>13}")
     click.echo(f"  {'rows/s':<15}{summary['rows_per_second']:>13,}  in {summary['seconds']:.1f} s")
     for warning in summary["warnings"]:
-        click.echo(f"Warning: {warning}", err=True)
+        click.echo(printable(f"Warning: {warning}"), err=True)

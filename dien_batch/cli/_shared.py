@@ -10,7 +10,7 @@ from typing import Any, Literal, Union, get_args, get_origin
 import click
 
 from dien_batch._config import Settings
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, printable
 from dien_batch.options import Devices, Flag, ListOptions, ReadOptions, Request, flags_of
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
@@ -20,7 +20,7 @@ class _ToStandardError(logging.Handler):
     """Looks up the stream for each line, since a progress bar replaces it to stay at the bottom."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
+        print(printable(self.format(record)), file=sys.stderr, flush=True)
 
 
 class Command(click.Command):
@@ -37,7 +37,7 @@ class Command(click.Command):
         except BrokenPipeError:
             raise  # click ends quietly on this one
         except (DienError, OSError) as error:
-            raise click.ClickException(str(error)) from error
+            raise click.ClickException(printable(str(error))) from error
         finally:
             logger.removeHandler(handler)
             logger.setLevel(before[0])

@@ -64,6 +64,14 @@ class ListOptions(Settings):
     exclude_seen: bool = flag(False, "Drop items that are in the user's history.")
     exhaustive: bool = flag(False, "Score every item, instead of retrieving the likely ones.")
     without_popularity: bool = flag(False, "Score an item's lift over its popularity.")
+    context: Mapping[str, str] = flag(
+        {}, "A context feature that all rows share.", "NAME=VALUE", example="device=phone"
+    )
+
+    @field_validator("context", mode="before")
+    @classmethod
+    def _values_as_text(cls, context: object) -> object:
+        return {k: str(v) for k, v in context.items()} if isinstance(context, Mapping) else context
 
 
 class Options(ListOptions, ReadOptions, Limits):

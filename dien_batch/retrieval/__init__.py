@@ -5,7 +5,7 @@ from dien_batch.retrieval._counters import CountedLog, Counters, Counting, Readi
 from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, Weighting, related_items
 from dien_batch.retrieval._outliers import counted_events, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
-from dien_batch.retrieval._query import Query
+from dien_batch.retrieval._query import Drops, Query
 from dien_batch.retrieval._retriever import Retriever, baseline_lists
 from dien_batch.retrieval._sources import Latest, Popular
 from dien_batch.retrieval._statistics import ItemStatistics
@@ -18,6 +18,7 @@ __all__ = [
     "CountedLog",
     "Counters",
     "Counting",
+    "Drops",
     "ItemCaps",
     "ItemStatistics",
     "ItemVectors",

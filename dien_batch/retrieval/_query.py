@@ -1,11 +1,14 @@
 """Whom items are retrieved for, and which items each of them may get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dien_batch.tables import Histories, Indices, Mask, expand_groups
+
+Drops = Callable[[Indices, Indices, Indices], Mask]
+"""A rule's test: which rows to drop, by their user, their item and where their history ends."""
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,7 @@ class Query:
     exclude_seen: bool = False
     also: Callable[[Indices, Indices], Mask] | None = None
     """A further test of rows and items."""
+    rules: Sequence[Drops] = ()
 
     def __len__(self) -> int:
         return len(self.users)
@@ -37,6 +41,7 @@ class Query:
         allowed = np.ones(len(items), bool)
         if self.eligible is not None:
             allowed = (items < len(self.eligible)) & self.eligible.take(items, mode="clip")
-        if self.exclude_seen:
-            allowed &= ~self.histories.has_seen(self.users[rows], items, self.ends[rows])
+        seen = [self.histories.has_seen] if self.exclude_seen else []
+        for drops in {*self.rules, *seen}:  # a set, since the rules may have that test too
+            allowed &= ~drops(self.users[rows], items, self.ends[rows])
         return allowed & self.also(rows, items) if self.also else allowed

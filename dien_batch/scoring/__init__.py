@@ -5,8 +5,9 @@ from dien_batch.scoring._job_tables import JobTables, open_users
 from dien_batch.scoring._predict import predict_files
 from dien_batch.scoring._refresh import counted_log, refresh
 from dien_batch.scoring._scorer import Scorer, Scores
-from dien_batch.scoring.accounting._checks import check_counts
-from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.accounting._checks import Measure, check_inputs
+from dien_batch.scoring.accounting._counts import DROPPED, Counts
+from dien_batch.scoring.accounting._measures import check_call, check_counts, event_mix
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.bundle._bundle import (
     TOLERANCES,
@@ -34,6 +35,7 @@ from dien_batch.scoring.steps._line import Outcome, score_cohort
 from dien_batch.scoring.steps._select import merge_audiences
 
 __all__ = [
+    "DROPPED",
     "TOLERANCES",
     "Available",
     "Bundle",
@@ -48,6 +50,7 @@ __all__ = [
     "Hardware",
     "JobTables",
     "Limits",
+    "Measure",
     "Options",
     "Outcome",
     "Parity",
@@ -58,10 +61,13 @@ __all__ = [
     "Scores",
     "Summary",
     "TablePlace",
+    "check_call",
     "check_catalog",
     "check_counts",
     "counted_log",
+    "check_inputs",
     "cpu_cores",
+    "event_mix",
     "largest_difference",
     "make_summary",
     "merge_audiences",

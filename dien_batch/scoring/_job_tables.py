@@ -7,13 +7,14 @@ from typing import TypeVar, cast
 import pyarrow as pa
 
 from dien_batch._config import Columns
+from dien_batch._errors import DienError
 from dien_batch._storage import PathLike
 from dien_batch.options import Options, Request
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.engines._base import DryRunEngine
 from dien_batch.scoring.steps._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog
-from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._cohort import Cohort, history_columns, shared_context
 from dien_batch.scoring.steps._line import Outcome, score_cohort
 from dien_batch.tables import (
     Encoders,
@@ -45,11 +46,12 @@ class JobTables:
         candidates, users, options = request.candidates, request.users, request.options
         columns = encoders.columns.updated(options.columns, "--column")
         history_table = ParquetTable.open(request.histories, "histories")
+        of_histories = history_columns(history_table.schema, encoders, options)
         layout = EventColumns.find(
-            history_table.schema, columns, history_table.role, encoders.event_columns
+            history_table.schema, of_histories, history_table.role, encoders.event_columns
         )
         return cls(
-            columns,
+            of_histories,
             None
             if candidates is None
             else _open_candidates(candidates, encoders, columns, options),
@@ -103,9 +105,12 @@ def _open_candidates(
         require_column(table.schema, getattr(columns, key), key, table.role)
         for key in ("user_id", "item_id")
     ]
-    needed += [
-        feature_column(table.schema, field.spec.name, table.role) for field in encoders.context
-    ]
+    shared = shared_context(encoders, options.context)
+    for name in (field.spec.name for field in encoders.context if field.spec.name not in shared):
+        try:
+            needed.append(feature_column(table.schema, name, table.role))
+        except DienError as error:
+            raise DienError(f"{error} Or give all rows one value with --context.") from None
     if not options.ignore_time and (time := find_column(table.schema, columns.timestamp)):
         needed.append(time)
     needed += filter(None, [options.group_by and find_column(table.schema, options.group_by)])

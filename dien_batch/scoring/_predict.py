@@ -1,7 +1,9 @@
 """Scoring files in one process and in memory, without Beam."""
 
+import json
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 
 import pyarrow as pa
@@ -13,13 +15,14 @@ from dien_batch._terminal import show_progress
 from dien_batch.options import Request
 from dien_batch.scoring._job_tables import JobTables
 from dien_batch.scoring._scorer import Scores
-from dien_batch.scoring.accounting._checks import check_counts
+from dien_batch.scoring.accounting._measures import check_counts
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.tables import ParquetTable, rechunk
 
 _PART_ROWS, _PART_BYTES = 1_000_000, 256 << 20
+_SUMMARY_KEY = b"dien_batch.summary"
 
 
 def predict_files(engine: Engine, request: Request) -> Summary:
@@ -37,34 +40,51 @@ def predict_files(engine: Engine, request: Request) -> Summary:
             raise DienError(f"{file} is a folder. Give a file name as --output.")
         if file.exists() and not request.overwrite:
             raise DienError(f"{file} already exists. Add --overwrite to replace it.")
+    scored.parent.require_writable()
     available = inputs.read_available(options)
     inputs.dry_run(engine.encoders, engine.retriever, options, available)
 
     profiles = inputs.users and inputs.users.read()
     cohort = Cohort(engine.encoders, options, inputs.histories.read(), profiles, available)
     given = _in_parts(inputs.candidates) if inputs.candidates else None
-    given_rows = inputs.candidates.rows if inputs.candidates else None
-    with show_progress("Scoring", lambda: cohort.share_done(given_rows)):
+    counts, in_training = cohort.counts, engine.encoders.unknown_rates
+
+    def share_done() -> float:
+        if inputs.candidates:  # the latest part that was read is still being scored
+            return max(counts.rows_read - _PART_ROWS, 0) / max(inputs.candidates.rows, 1)
+        return counts.users / cohort.users.size
+
+    with show_progress("Scoring", share_done):
         result = Scores.collect(engine, cohort, given)
-    check_counts(cohort.counts, options, request.limits, engine.encoders.unknown_rates, None)
-    _write(result.scored, scored)
+    check_counts(counts, options, options, in_training, _replaced(scored, result.scored.schema))
+    summary = make_summary(counts, started, in_training, device=engine.device, engine=engine.name)
+    stored = {key: summary[key] for key in ("counts", "rules", "rates")}
+    _write(result.scored, scored, {_SUMMARY_KEY: json.dumps(stored)})
     if len(result.rejected):
-        _write(result.rejected, rejected)
+        _write(result.rejected, rejected, {})
     else:
         rejected.delete()
-    return make_summary(
-        cohort.counts,
-        started,
-        engine.encoders.unknown_rates,
-        device=engine.device,
-        engine=engine.name,
-    )
+    return summary
+
+
+def _replaced(file: Location, schema: pa.Schema) -> Summary | None:
+    """What `predict` noted in the file's footer. One with other columns answered another question,
+    so only its number of rows is of interest.
+    """
+    with suppress(OSError, ValueError), file.filesystem.open_input_file(file.path) as stream:
+        earlier = pq.ParquetFile(stream)
+        stored = (earlier.metadata.metadata or {}).get(_SUMMARY_KEY)
+        if stored and earlier.schema_arrow.names == schema.names:
+            return json.loads(stored)
+        return {"counts": {"rows_written": earlier.metadata.num_rows}}
+    return None
 
 
 def _in_parts(table: ParquetTable) -> Iterator[pa.Table]:
     return rechunk(chain([table.schema.empty_table()], table.batches()), _PART_ROWS, _PART_BYTES)
 
 
-def _write(table: pa.Table, file: Location) -> None:
-    with file.create() as stream:
-        pq.write_table(table, stream, compression="zstd")
+def _write(table: pa.Table, file: Location, footer: dict[bytes, str]) -> None:
+    with file.create() as stream, pq.ParquetWriter(stream, table.schema, compression="zstd") as out:
+        out.write_table(table)
+        out.add_key_value_metadata(footer)

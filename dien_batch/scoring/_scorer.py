@@ -1,6 +1,5 @@
 """Scoring tables that are already in memory."""
 
-import logging
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import Options
-from dien_batch.scoring.accounting._checks import warnings_about
+from dien_batch.scoring.accounting._measures import check_call
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.engines._choice import open_engine
@@ -19,8 +18,6 @@ from dien_batch.scoring.steps._candidates import check_catalog
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._line import score_cohort
 from dien_batch.tables import TableLike, to_arrow
-
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -89,6 +86,5 @@ class Scorer:
         cohort = Cohort(engine.encoders, options, to_arrow(histories, "histories"), profiles, items)
         given = None if candidates is None else [to_arrow(candidates, "candidates")]
         scores = Scores.collect(engine, cohort, given)
-        for warning in warnings_about(cohort.counts, engine.encoders.unknown_rates):
-            _log.warning("%s", warning)
+        check_call(cohort.counts, options, engine.encoders.unknown_rates)
         return scores

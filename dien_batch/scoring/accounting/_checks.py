@@ -1,123 +1,168 @@
-"""What a result must pass before it is published."""
+"""One table of checks, for what scoring is about to publish and for what training is given."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from dien_batch._errors import DienError
-from dien_batch.options import Limits, Options
-from dien_batch.scoring.accounting._counts import Counts
-from dien_batch.tables import HISTORY, padding_problem
+from dien_batch.options import InputLimits
 
-_ENOUGH_VALUES = 20  # to tell a rate from chance
+_WAY = 0.25  # a default limit is this far on the way from the usual share to all
 
 
-def check_counts(
-    counts: Counts,
-    options: Options,
-    limits: Limits,
-    in_training: Mapping[str, float],
-    replaced: Mapping[str, Any] | None,
-) -> None:
-    """Refuse a result that lost rows, or that passes a limit.
+class Check(NamedTuple):
+    """Something that goes wrong on a bad night."""
 
-    Args:
-        replaced: the summary of the result that this one would replace, if there is one.
-    """
-    filtered = counts.rows_rejected + counts.rows_unavailable + counts.rows_seen
-    accounted = filtered + counts.rows_over_cap + counts.rows_below_top_k + counts.rows_written
-    if accounted != counts.rows_read:
-        raise DienError(
-            f"{counts.rows_read:,} rows were read but {accounted:,} are accounted for, so "
-            "nothing was published. This is a fault in dien-batch; please report it."
+    flag: str
+    """The limit that accepts it."""
+    limit: float
+    """The default, if there is no usual share to follow."""
+    problem: str
+    """Follows the share. `{}` is the measure's detail."""
+    fix: str
+
+
+_SPELLING = "Check that both tables are whole, and that they spell ids alike"
+_RETRAIN = "Check that ids are spelled as in training, or train again"
+CHECKS = {
+    # Scoring
+    "rejected": Check(
+        "max_rejected", 0.25, "of the rows were rejected ({})", "Check the candidates table"
+    ),
+    "cold_users": Check(
+        "max_cold_users", 0.5, "of the users have no history", f"{_SPELLING}. Check any cut-off"
+    ),
+    "unknown_items": Check(
+        "max_unknown_items", 0.5, "of the rows have an item that the model does not know", _RETRAIN
+    ),
+    "padded_users": Check(
+        "max_unknown_events",
+        0.1,
+        "of the histories seem to be padded with {}, which is most of their latest events",
+        "Remove the padding or make it null",
+    ),
+    "unknown_events": Check(
+        "max_unknown_events",
+        0.5,
+        "of the events have an item that the model does not know",
+        _RETRAIN,
+    ),
+    "missing_users": Check(
+        "max_unknown_values", 0.5, "of the users are not in the users table", _SPELLING
+    ),
+    "unknown_values": Check(
+        "max_unknown_values",
+        0.5,
+        "of the values of the {} are missing or unknown to the model",
+        "Check that the column holds what it held in training",
+    ),
+    "event_shift": Check(
+        "max_event_shift",
+        0.25,
+        "of the events differ from training's mix of {}",
+        "Give histories with every kind of event that training had, or train again",
+    ),
+    "stale": Check(
+        "max_stale_days",
+        30,
+        "lie between the histories' latest event and the cut-off",
+        "Check --as-of or the candidates' times, and what writes the histories",
+    ),
+    "shrinkage": Check(
+        "max_shrinkage",
+        0.5,
+        "of the {} would be lost",
+        "Check that the inputs are whole, or choose another --output",
+    ),
+    # Scoring and training
+    "skipped_events": Check(
+        "max_skipped_events",
+        0.5,
+        "of the events were skipped for lack of a user, an item or a time",
+        "Check those columns for nulls and for their types",
+    ),
+    # Training. Where the events are a few clicks, most samples may rightly match none.
+    "skipped_samples": Check(
+        "max_rejected",
+        0.5,
+        "of the samples were skipped for lack of a user, an item, a time or a label",
+        "Check those columns for nulls and for their types",
+    ),
+    "cold_samples": Check(
+        "max_cold_users", 0.9, "of the samples are of a user who has no history", _SPELLING
+    ),
+    "samples_of_other_items": Check(
+        "max_unknown_items", 0.9, "of the samples have an item that no event has", _SPELLING
+    ),
+    "missing_items": Check(
+        "max_unknown_values", 0.5, "of the items are not in the items table", _SPELLING
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Measure:
+    """What was found for one of `CHECKS`: `count` of `total`."""
+
+    check: str
+    count: float
+    total: int
+    detail: str = ""
+    examples: Mapping[str, str] = field(default_factory=dict)
+    """From both sides, under what to call them."""
+    usual: float | None = None
+    """What training saw, or else the result that is replaced."""
+
+    @property
+    def value(self) -> float:
+        return self.count / self.total if self.total else 0
+
+    def default_limit(self) -> float:
+        limit = CHECKS[self.check].limit
+        if self.check == "stale":
+            return max(limit, 2 * (self.usual or 0))
+        if self.usual is not None:
+            limit = self.usual + _WAY * (1 - self.usual)
+        # Allow two standard errors, since a share of few cases may be high by chance. Not so 100%.
+        error = math.sqrt(limit * (1 - limit) / self.total) if 0 < self.value < 1 else 0
+        return limit + 2 * error
+
+    def describe(self) -> str:
+        problem = CHECKS[self.check].problem.format(self.detail)
+        if self.check == "stale":
+            return f"{self.value:,.0f} days {problem}"
+        usual = "" if self.usual is None else f", where {self.usual:.0%} is usual"
+        return f"{100 * self.value:.4g}% {problem}{usual}"
+
+
+def check_inputs(measures: Iterable[Measure], limits: InputLimits) -> None:
+    """Refuse training's inputs if a measure is past its limit."""
+    refuse_any("Cannot train", (each for each in measures if fails(each, limits)))
+
+
+def given_limit(measure: Measure, limits: InputLimits) -> float | None:
+    return getattr(limits, CHECKS[measure.check].flag)
+
+
+def fails(measure: Measure, limits: InputLimits) -> bool:
+    limit = given_limit(measure, limits)
+    return measure.value > (measure.default_limit() if limit is None else limit)
+
+
+def refuse_any(outcome: str, failed: Iterable[Measure]) -> None:
+    """One message, with the worst failure under each flag and the value that accepts it."""
+    by_flag: dict[str, list[Measure]] = {}
+    for measure in failed:
+        by_flag.setdefault(CHECKS[measure.check].flag, []).append(measure)
+    problems = []
+    for flag, measures in by_flag.items():
+        worst = max(measures, key=lambda measure: measure.value)
+        sides = "; ".join(f"{side}: {ids}" for side, ids in worst.examples.items() if ids)
+        accepted = math.ceil(1000 * worst.value) / 1000
+        problems.append(
+            f"{worst.describe()}{f' ({sides})' if sides else ''}. {CHECKS[worst.check].fix}, "
+            f"or accept it with --{flag.replace('_', '-')} {accepted:.10g}."
         )
-    if (
-        counts.rows_unavailable
-        and counts.rows_unavailable + counts.rows_rejected == counts.rows_read
-    ):
-        raise DienError(
-            "Nothing was published: no candidate is in the available table. Check that it is "
-            "today's, and that it spells item ids as the candidates do."
-        )
-    problems = {
-        "rejected": f"of the rows were rejected ({', '.join(counts.rejected_by_reason)}). "
-        "Check the candidates table",
-        "cold_users": "of the users have no history. Check the histories table and any cut-off "
-        "time, and that any candidates spell user ids as the histories do",
-        "unknown_items": "of the rows have an item that the model does not know. Check the "
-        "model, and that item ids are spelled as in training",
-    }
-    for name, rate in counts.rates().items():
-        _check_rate(rate, getattr(limits, f"max_{name}"), name, problems[name])
-    _check_histories(counts, limits)
-    _check_fields(counts, limits, in_training)
-
-
-def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
-    """For each unknown rate that is far above training's, for padding, and for no rows."""
-    warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
-    for name, rate in counts.unknown_rates().items():
-        usual, total = in_training.get(name, 0), counts.values.get(name, counts.events)
-        if total >= _ENOUGH_VALUES and rate > usual + 0.25 * (1 - usual):
-            seen = f", against {usual:.0%} in training" if name in in_training else ""
-            warnings.append(
-                f"{rate:.0%} of the {_values_of(name)} are missing or unknown to the model{seen}. "
-                "Check how they are spelled, or retrain."
-            )
-    if problem := padding_problem(counts.padded_users, counts.users_with_events):
-        warnings.append(f"Scores may be wrong: {problem}.")
-    return warnings
-
-
-def _check_histories(counts: Counts, limits: Limits) -> None:
-    rate, limit = counts.unknown_rates().get(HISTORY, 0), limits.max_unknown_events
-    if limit is None and limits.max_unknown_items == 1:
-        limit = 1
-    if rate == 1 and limit is None:
-        raise DienError(
-            "Nothing was published: the model knows no item of the histories. Check that they "
-            "spell item ids as in training, or accept it with --max-unknown-events 1."
-        )
-    problem = padding_problem(counts.padded_users, counts.users_with_events)
-    if problem and limits.max_unknown_events != 1 and rate < 1:
-        raise DienError(
-            f"Nothing was published: {problem}. If it is a real item, accept it with "
-            "--max-unknown-events 1."
-        )
-    problem = "of the events have an item that the model does not know. Check the ids, or retrain"
-    _check_rate(rate, limit, "unknown_events", problem)
-
-
-def _check_fields(counts: Counts, limits: Limits, in_training: Mapping[str, float]) -> None:
-    rates, limit = counts.unknown_rates(), limits.max_unknown_values
-    rates.pop(HISTORY, None)
-    if limit is None and counts.users and counts.users_without_profile == counts.users:
-        if limits.max_cold_users != 1:
-            raise DienError(
-                "Nothing was published: no user is in the users table. Check that it spells user "
-                "ids as the candidates do, or accept it with --max-unknown-values 1."
-            )
-        rates = {name: rate for name, rate in rates.items() if not name.startswith("profile.")}
-    for name, rate in rates.items():
-        seen = f" ({in_training[name]:.0%} in training)" if name in in_training else ""
-        problem = (
-            f"of the {_values_of(name)} are missing or unknown to the model{seen}. "
-            "Check that the column holds what it held in training"
-        )
-        _check_rate(rate, limit, "unknown_values", problem)
-
-
-def _check_rate(rate: float, limit: float | None, name: str, problem: str) -> None:
-    if rate == 1 if limit is None else rate > limit:
-        flag = "--max-" + name.replace("_", "-")
-        raise DienError(
-            f"Nothing was published: {100 * rate:.4g}% {problem}, "
-            f"or accept it with {flag} {math.ceil(rate * 1000) / 1000:g}."
-        )
-
-
-def _values_of(name: str) -> str:
-    group, _, field = name.partition(".")
-    return (
-        "items of the histories" if name == HISTORY else f"values of the {group} feature {field!r}"
-    )
+    if problems:
+        raise DienError(f"{outcome}: {' Also, '.join(problems)}")

@@ -2,15 +2,22 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from dien_batch.tables import HISTORY
-
+DROPPED = {
+    "unavailable": "not available",
+    "seen": "already seen",
+    "no_history": "no history",
+    "duplicate": "duplicates",
+    "over_cap": "over a cap",
+    "below_top_k": "below top K",
+}
+"""Why a row may be dropped, and what a command calls that. A summary has each as `rows_NAME`."""
 # Bins in logit space resolve click probabilities near 0 as finely as those near 0.5.
 _BINS_PER_LOGIT = 128
 _QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
@@ -23,22 +30,21 @@ class Counts:
     rows_read: int = 0
     rows_written: int = 0
     rows_rejected: int = 0
-    rows_seen: int = 0
-    """Dropped by --exclude-seen."""
-    rows_unavailable: int = 0
-    rows_over_cap: int = 0
-    """Passed over for --max-per, on the way down a list."""
-    rows_below_top_k: int = 0
-    """Or below an item's --top-users."""
+    dropped: Counter[str] = field(default_factory=Counter)
     short_lists: int = 0
     users: int = 0
     cold_users: int = 0
     """Users none of whose rows has any history behind it."""
     users_without_profile: int = 0
+    users_without_rows: int = 0
+    """Of the histories: no candidate is theirs."""
     unknown_item_rows: int = 0
     history_rows: int = 0
     events: int = 0
+    """Those that are usable, and before --as-of."""
     skipped_events: int = 0
+    null_list_entries: int = 0
+    """Among the skipped events. They are padding, and no fault."""
     unknown_item_events: int = 0
     rejected_by_reason: Counter[str] = field(default_factory=Counter)
     score_bins: Counter[int] = field(default_factory=Counter)
@@ -48,21 +54,52 @@ class Counts:
     padded_users: Counter[str] = field(default_factory=Counter)
     """By the id that fills most of their history."""
     users_with_events: int = 0
+    event_values: Counter[str] = field(default_factory=Counter)
+    latest_event: float | None = None
+    earliest_cutoff: float | None = None
+    """Both in days since 1970, if times are readings of a clock."""
+    rules: list[str] = field(default_factory=list)
+    """The options and tables that decide how many rows are written."""
+    examples: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For a check's message, from each side. They are users' data, so no summary has them."""
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Counts":
         """From `vars` of one, after its way through JSON."""
-        values: dict[str, Any] = {
-            k: Counter(v) if isinstance(v, dict) else v for k, v in stored.items()
+        values = {
+            name: Counter(stored[name]) if isinstance(empty, Counter) else stored[name]
+            for name, empty in vars(cls()).items()
         }
         values["score_bins"] = Counter({int(key): n for key, n in stored["score_bins"].items()})
         return cls(**values)
 
     def __add__(self, other: "Counts") -> "Counts":
-        return Counts(*(getattr(self, f.name) + getattr(other, f.name) for f in fields(self)))
+        both = self, other
+        sums: dict[str, Any] = {
+            name: value + getattr(other, name)
+            for name, value in vars(self).items()
+            if isinstance(value, int | Counter)
+        }
+        return Counts(
+            **sums,
+            latest_event=max(filter(None, (x.latest_event for x in both)), default=None),
+            earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
+            rules=self.rules or other.rules,
+            examples={
+                check: other.examples.get(check, {}) | self.examples.get(check, {})
+                for check in self.examples | other.examples
+            },
+        )
 
     def totals(self) -> dict[str, int]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        return numbers | {f"rows_{name}": self.dropped[name] for name in DROPPED}
+
+    def add_example(self, check: str, side: str, shown: str) -> None:
+        self.examples.setdefault(check, {}).setdefault(side, shown)
+
+    def add_cutoff(self, day: float | None) -> None:
+        self.earliest_cutoff = min(filter(None, [self.earliest_cutoff, day]), default=None)
 
     def add_rejected(self, reasons: pa.ChunkedArray) -> None:
         self.rows_read += len(reasons)
@@ -106,7 +143,4 @@ class Counts:
 
     def unknown_rates(self) -> dict[str, float]:
         """Of each field that had any value to look up, and of the events' items."""
-        rates = {
-            name: self.unknown_values[name] / total for name, total in self.values.items() if total
-        }
-        return rates | ({HISTORY: self.unknown_item_events / self.events} if self.events else {})
+        return {name: self.unknown_values[name] / n for name, n in self.values.items() if n}

@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from dien_batch.scoring.accounting._checks import warnings_about
 from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.accounting._measures import warnings_about
 from dien_batch.tables import FORMAT_VERSION
 
 Summary = dict[str, Any]
@@ -18,6 +18,7 @@ def make_summary(
     return {
         "format_version": FORMAT_VERSION,
         "counts": counts.totals(),
+        "rules": counts.rules,
         "rejected_by_reason": dict(counts.rejected_by_reason),
         "rates": counts.rates(),
         "unknown_rates": {

@@ -15,12 +15,16 @@ from dien_batch.tables import (
     Mask,
     Vocabulary,
     canonical_ids,
+    example_ids,
     find_column,
     number_values,
     require_column,
 )
 
 _ROLE = "available"
+_ADD_THEM = (
+    "Train again to add them. For a model with item features, `dien-batch export --items` does too."
+)
 _log = logging.getLogger(__name__)
 
 
@@ -51,9 +55,9 @@ class Available:
                 values[name] = np.full(items.size, UNKNOWN)
                 values[name][owners] = numbers
                 if len(conflicts := owners[values[name][owners] != numbers]):
-                    item = items.decode(conflicts[:1])[0].as_py().decode(errors="replace")
+                    item = example_ids(items.decode(conflicts[:1]))
                     raise DienError(
-                        f"The {_ROLE} table has several rows for {item!r} that differ in "
+                        f"The {_ROLE} table has several rows for {item} that differ in "
                         f"{column!r}. Keep one row for each item."
                     )
         return cls(items, table[key].type, values)
@@ -64,19 +68,17 @@ class Available:
         values = {name: numbers[rows] for name, numbers in self.values.items()}
         return replace(self, items=Vocabulary(self.items.decode(rows[1:])), values=values)
 
-    def count_known(self, catalog: Vocabulary) -> int:
-        return int(np.count_nonzero(catalog.encode(self.items.ids)))
-
     def check_against(self, catalog: Vocabulary) -> None:
         """For lists that are made from the model's catalog, which hold only items that it knows."""
-        known, total = self.count_known(catalog), len(self.items.ids)
+        known, total = np.count_nonzero(catalog.encode(self.items.ids)), len(self.items.ids)
         if known == 0:
             raise DienError(
-                f"The model knows none of the {total:,} available items. Check that their ids are "
-                "spelled as in training, or add them with `dien-batch export --items`."
+                f"The model knows none of the {total:,} available items (those: "
+                f"{example_ids(self.items.ids)}; the model's: {example_ids(catalog.ids)}). Check "
+                f"that their ids are spelled as in training. {_ADD_THEM}"
             )
         if known < total:
             _log.warning(
                 f"The model does not know {total - known:,} of the {total:,} available items, so "
-                "it cannot rank them. Add them with `dien-batch export --items`."
+                f"it cannot rank them. {_ADD_THEM}"
             )

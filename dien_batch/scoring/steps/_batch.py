@@ -20,6 +20,8 @@ class Batch:
     """The types that `given` came in, which rows cannot always be taken from."""
     results: dict[str, pa.Array] = field(default_factory=dict)
     """The output's new columns so far, by key: "score", then "rank" and "explanation"."""
+    priority: np.ndarray | None = None
+    """What lists are ranked by, where that is not the score."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -31,6 +33,7 @@ class Batch:
             None if self.given is None else self.given.take(chosen),
             self.schema,
             {key: column.take(chosen) for key, column in self.results.items()},
+            None if self.priority is None else self.priority[chosen],
         )
 
     def with_result(self, key: str, column: pa.Array) -> "Batch":
@@ -39,9 +42,11 @@ class Batch:
     @staticmethod
     def concat(parts: Sequence["Batch"]) -> "Batch":
         first = parts[0]
+        priorities = [part.priority for part in parts if part.priority is not None]
         return Batch(
             Rows.concat([part.rows for part in parts]),
             None if first.given is None else pa.concat_tables(part.given for part in parts),
             first.schema,
             {key: pa.concat_arrays([part.results[key] for part in parts]) for key in first.results},
+            np.concatenate(priorities) if priorities else None,
         )

@@ -1,6 +1,7 @@
 """Where candidates come from: given, retrieved or all. Each source gives one batch or more."""
 
 import logging
+import shlex
 from collections.abc import Iterable, Iterator
 
 import numpy as np
@@ -15,6 +16,7 @@ from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.scoring.steps._output import rejected_pairs
+from dien_batch.scoring.steps._rules import query_for
 from dien_batch.tables import UNKNOWN, Encoders, Indices, Rows
 
 Candidates = Iterator[tuple[Batch, pa.Table | None]]
@@ -32,8 +34,12 @@ def choose_candidates(
     options = cohort.options
     if not (options.top_k or options.top_users):
         raise DienError("Give candidates, or --top-k to rank the whole catalog.")
-    if cohort.encoders.context:
-        raise DienError("The model uses context features, so it needs --candidates with them.")
+    for name in (field.spec.name for field in cohort.encoders.context):
+        if name not in cohort.shared_context:
+            raise DienError(
+                f"The model uses the context feature {name!r}. Give all rows one value with "
+                f"--context {shlex.quote(f'{name}=VALUE')}, or give --candidates with that column."
+            )
     if options.group_by:
         raise DienError("--group-by names a column of the candidates. Give --candidates.")
     if options.top_users:
@@ -45,8 +51,11 @@ def choose_candidates(
 
 
 def retrieves(retriever: Retriever | None, options: Options, items: int) -> bool:
-    """Whether a job without given candidates gathers some of the `items`, or else scores all."""
-    if retriever is None or options.exhaustive or not options.top_k:
+    """Whether a job without given candidates gathers some of the `items`, or else scores all.
+
+    Only an interest vector finds what a model itself likes best. Counts alone miss most of it.
+    """
+    if retriever is None or retriever.vectors is None or options.exhaustive or not options.top_k:
         return False
     return retriever.is_worthwhile(options.top_k, items)
 
@@ -73,20 +82,19 @@ def _retrieved(engine: Engine, cohort: Cohort) -> Iterator[Rows]:
     depth = options.top_k * (_DEPTH_UNDER_CAPS if options.max_per else 1)
     for users in _users_in_groups(cohort, retriever.candidates_each(depth)):
         vectors = engine.user_vectors(users, cohort.histories, not options.without_popularity)
-        yield users.paired(*retriever.retrieve(cohort.query(users), depth, vectors))
+        yield users.paired(*retriever.retrieve(query_for(cohort, users), depth, vectors))
 
 
 def _audiences(cohort: Cohort) -> Candidates:
-    """As if the user had given every pair of a user and an available item."""
+    """Every pair of a user and an available item. An unknown item would suit all users alike."""
     if cohort.available is None:
         raise DienError("--top-users needs --candidates, or the items as --available.")
     for rows in _all(cohort, cohort.encode_items(cohort.available.items.ids)):
-        batch, is_unknown = Batch(rows), rows.items >= cohort.encoders.items.size
-        if cohort.options.reject_unknown_items:
-            rejected = rejected_pairs(cohort, rows[is_unknown], "unknown item")
-            yield batch.take(np.flatnonzero(~is_unknown)), rejected
+        is_unknown = rows.items >= cohort.encoders.items.size
+        if is_unknown.any():
+            yield Batch(rows[~is_unknown]), rejected_pairs(cohort, rows[is_unknown], "unknown item")
         else:
-            yield batch, None
+            yield Batch(rows), None
 
 
 def _all(cohort: Cohort, items: Indices) -> Iterator[Rows]:
@@ -98,8 +106,7 @@ def _all(cohort: Cohort, items: Indices) -> Iterator[Rows]:
 def _users_in_groups(cohort: Cohort, candidates_each: int) -> Iterator[Rows]:
     """One row, with no item yet, for each user of the histories."""
     users = cohort.everybody()
-    no_context = np.empty((len(users), 0), np.int64)
-    rows = cohort.rows(users, np.full(len(users), UNKNOWN), no_context, None)
+    rows = cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None)
     step = max(_BATCH_ROWS // max(candidates_each, 1), 1)
     for start in range(0, max(len(users), 1), step):
         yield rows[np.arange(start, min(start + step, len(users)))]

@@ -1,13 +1,17 @@
-"""A set of users whose histories are all at hand, and the indices of their ids."""
+"""The first step: a set of users whose histories are all at hand, and the indices of their ids."""
 
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property, reduce
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from dien_batch._config import Columns
+from dien_batch._errors import DienError, did_you_mean
 from dien_batch.options import Options
-from dien_batch.retrieval import Query
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.steps._available import Available
 from dien_batch.tables import (
@@ -16,6 +20,7 @@ from dien_batch.tables import (
     Clock,
     Encoders,
     EventColumns,
+    Field,
     Histories,
     Indices,
     KeyedTable,
@@ -25,7 +30,9 @@ from dien_batch.tables import (
     Vocabulary,
     canonical_ids,
     encode_profiles,
-    padded_histories,
+    encode_rows,
+    example_ids,
+    find_column,
 )
 
 
@@ -34,7 +41,8 @@ class Cohort:
 
     Ids become indices here, once. `items` starts as the model's catalog, and gives each id that the
     model does not know an index after it, so that such items stay apart until the model is called.
-    `users` starts as those of the histories, and grows likewise.
+    `users` starts as those of the histories, and grows likewise. Events from `--as-of` on are
+    left out here, so no later step can see or count one.
     """
 
     def __init__(
@@ -48,38 +56,24 @@ class Cohort:
         self.encoders, self.options, self.available = encoders, options, available
         self.columns = encoders.columns.updated(options.columns, "--column")
         self.clock = Clock(options.time_unit, options.time_zone)
+        self._as_of = self.clock.parse(options.as_of, "--as-of") if options.as_of else None
+        self.shared_context = shared_context(encoders, options.context)
 
-        layout = EventColumns.find(
-            histories.schema, self.columns, "histories", encoders.event_columns
-        )
+        columns = history_columns(histories.schema, encoders, options)
+        self.has_own_time_column = columns != self.columns
+        layout = EventColumns.find(histories.schema, columns, "histories", encoders.event_columns)
         if options.explain and layout.time:  # an explanation gives times as the table has them
             layout = replace(layout, extras=(*layout.extras, layout.time))
-        self._user_column = histories[layout.user]
-        self.user_type = self._user_column.type
-        self.item_type = layout.item_type(histories.schema)
-        self.histories = Histories.read(histories, layout, self.clock).indexed_by(encoders.items)
+        self.table, self.layout = histories, layout
+        before = Histories.read(histories, layout, self.clock, until=self._as_of)
+        self.histories = before.indexed_by(encoders.items)
         self.users, self.items = self.histories.users, self.histories.items
-        self._events = encoders.encode_events(self.histories)
-        self._as_of = self.clock.parse(options.as_of, "--as-of") if options.as_of else None
-        self._places = np.empty(0, np.int64)
+        self.events = encoders.encode_events(self.histories)
         self.profiles = None
         if profiles is not None:
             self.profiles = KeyedTable.read(profiles, self.columns, "user_id", "users")
-        self.counts = Counts(
-            history_rows=len(histories),
-            events=len(self.histories.events),
-            skipped_events=self.histories.skipped,
-            unknown_item_events=self.count_unknown(self.histories.events),
-            padded_users=padded_histories(
-                self.histories, encoders.max_history, encoders.items.size
-            ),
-            users_with_events=len(self.histories.users.ids),
-        )
-        if encoders.event:
-            self.counts.add_values(encoders.count_unknown(event=self._events["features"]))
-        self._rows_done = 0
-        self._asked: list[Indices] = []
-        self._warm: list[Indices] = []
+        self.counts = Counts(earliest_cutoff=day_of(self._as_of, pc.min) if self._as_of else None)
+        self._places = np.empty(0, np.int64)
 
     def encode_users(self, ids: pa.Array) -> Indices:
         self.users, indices = self.users.extended(ids)
@@ -103,21 +97,28 @@ class Cohort:
         return (self.places_in_available(items) if self.available else items) != UNKNOWN
 
     def everybody(self) -> Indices:
-        """Each user of the histories table, even one without a usable event, in order of id."""
-        return self.encode_users(Vocabulary.of(canonical_ids(self._user_column, "user_id")).ids)
+        """Each user of the histories table, even one without a usable event, in order of id.
 
-    def rows(self, users: Indices, items: Indices, context: Indices, times: Times | None) -> Rows:
-        """Join pairs with each user's profile, and with their events before the cut-off."""
-        histories = self.histories
-        owners = histories.known_users(np.arange(self.users.size))
-        ends = histories.starts[owners + 1]
-        if self._as_of:
-            ends = histories.ends_before(owners, self._as_of)
-        ends, owners = ends[users], owners[users]
-        if times:
-            ends = np.minimum(ends, histories.ends_before(owners, times))
+        One whose events all come after `--as-of` does not exist yet.
+        """
+        ids = canonical_ids(self.table[self.layout.user], self.layout.user)
+        users = Vocabulary.of(ids).ids
+        if self._as_of and len(users) > len(self.histories.users.ids):
+            others = self.table.filter(self.histories.users.encode(ids) == UNKNOWN)
+            later = Histories.read(others, self.layout, self.clock).users
+            users = users.filter(later.encode(users) == UNKNOWN)
+        return self.encode_users(users)
+
+    def rows(self, users: Indices, items: Indices, given: pa.Table, times: Times | None) -> Rows:
+        """Join pairs with their context, their user's profile and the events before the cut-off."""
+        histories, owners = self.histories, self.histories.known_users(users)
+        ends = histories.ends_before(owners, times) if times else histories.starts[owners + 1]
+        context = np.empty((len(users), len(self.encoders.context)), np.int64)
+        for column, field in zip(context.T, self.encoders.context, strict=True):
+            shared = self.shared_context.get(field.spec.name)
+            column[:] = shared or encode_rows([field], given, "candidates")[:, 0]
         return Rows(
-            events=self._events,
+            events=self.events,
             users=users,
             ends=ends,
             lengths=np.minimum(ends - histories.starts[owners], self.encoders.max_history),
@@ -136,42 +137,43 @@ class Cohort:
         cutoffs = [timing.read(cutoff) for cutoff in (times, self._as_of) if cutoff]
         return np.broadcast_to(reduce(np.minimum, cutoffs) if cutoffs else NO_MOMENT, rows)
 
-    def query(self, rows: Rows) -> Query:
-        """What to retrieve items with, for these rows' users and histories."""
-        return Query(
-            self.histories, rows.users, rows.ends, self.eligible, self.options.exclude_seen
-        )
 
-    def count_unknown(self, items: Indices) -> int:
-        return int(np.count_nonzero(items >= self.encoders.items.size))
-
-    def count_read(self, rows: Rows, rejected: pa.Table | None) -> None:
-        self._rows_done = self.counts.rows_read
-        self.counts.rows_read += len(rows)
-        self.counts.unknown_item_rows += self.count_unknown(rows.items)
-        if rejected is not None:
-            self.counts.add_rejected(reasons=rejected.columns[-1])
-        self._asked.append(_distinct(rows.users))
-        self._warm.append(_distinct(rows.users[rows.lengths > 0]))
-        self.counts.add_values(self.encoders.count_unknown(context=rows.context))
-
-    def share_done(self, given_rows: int | None) -> float:
-        """Of the given rows, or else of the users, up to the batch that is being scored."""
-        if given_rows is None:
-            return sum(map(len, self._asked[:-1])) / self.users.size
-        return self._rows_done / max(given_rows, 1)
-
-    def count_users(self) -> None:
-        """After the last batch, since one user may be in several."""
-        users, warm = (_distinct(np.concatenate(each)) for each in (self._asked, self._warm))
-        self.counts.users, self.counts.cold_users = len(users), len(users) - len(warm)
-        profiles = encode_profiles(self.encoders.profile, self.profiles, self.users)
-        self.counts.add_values(self.encoders.count_unknown(profile=profiles[users]))
-        if self.profiles:
-            has_profile = np.isin(users, self.users.encode(self.profiles.ids))
-            self.counts.users_without_profile = int(np.count_nonzero(~has_profile))
+def history_columns(schema: pa.Schema, encoders: Encoders, options: Options) -> Columns:
+    """Histories may keep training's name for their times, if `--column` is for the candidates."""
+    columns = encoders.columns.updated(options.columns, "--column")
+    trained = encoders.columns.timestamp
+    if find_column(schema, trained) and not find_column(schema, columns.timestamp):
+        return columns.model_copy(update={"timestamp": trained})
+    return columns
 
 
-def _distinct(users: Indices) -> Indices:
-    """As `np.unique`, which is far slower for such dense indices."""
-    return np.flatnonzero(np.bincount(users))
+def shared_context(encoders: Encoders, given: Mapping[str, str]) -> dict[str, int]:
+    """The index of each value of `--context`, by the name that its feature had in training."""
+    fields = {field.spec.name: field for field in encoders.context}
+    schema, indices = pa.schema(dict.fromkeys(fields, pa.null())), {}
+    for name, value in given.items():
+        found = find_column(schema, name)
+        if found is None:
+            raise DienError(
+                f"--context names {name!r}, but the model's context features are: "
+                f"{', '.join(fields) or 'none'}.{did_you_mean(name, fields)}"
+            )
+        indices[found] = _index_of(value, fields[found])
+    return indices
+
+
+def _index_of(value: str, field: Field) -> int:
+    with suppress(DienError):  # which is about a column of text, where numbers are needed
+        if index := int(field.encode(pa.chunked_array([[value]]))[0, 0]):
+            return index
+    known = f"one such as {example_ids(field.values.ids, 10)}"
+    raise DienError(
+        f"--context gives {field.spec.name!r} the value {value!r}, which the model does not know. "
+        f"Give {'a number' if field.spec.kind == 'number' else known}."
+    )
+
+
+def day_of(times: Times, choose: Callable[[pa.ChunkedArray], pa.Scalar]) -> float | None:
+    """One of the times in days since 1970. None if there is none, or it is no clock's reading."""
+    chosen = pa.chunked_array([pa.repeat(choose(times.values), 1)]).drop_null()
+    return float(Times(times.name, chosen).wall_clock(None).sum()) / 86_400e9 or None

@@ -54,7 +54,8 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     events = credits.events[chosen]
     fields = {
         "item_id": restore_ids(
-            cohort.items.decode(cohort.histories.events[events]), cohort.item_type
+            cohort.items.decode(cohort.histories.events[events]),
+            cohort.layout.item_type(cohort.table.schema),
         ),
         "weight": credits.weights[chosen],
         "reason": pa.array(_REASONS).take(reasons[places[owners]]),

@@ -1,18 +1,21 @@
 """Reading a table of candidates: which rows can be scored, and why the others cannot."""
 
+import shlex
+from contextlib import suppress
+
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.scoring.steps._batch import Batch
-from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.scoring.steps._output import check_new_columns
+from dien_batch.scoring.steps._cohort import Cohort, day_of
+from dien_batch.scoring.steps._rules import is_strict_audience
 from dien_batch.tables import (
     UNKNOWN,
     Mask,
     Times,
     canonical_ids,
-    encode_rows,
     find_column,
     number_values,
     plain_column,
@@ -22,27 +25,28 @@ from dien_batch.tables import (
 )
 
 _ROLE = "candidates"
+_SAMPLE_ROWS = 1000
+_NEAR_DAYS = 365
 
 
 def read_candidates(cohort: Cohort, given: pa.Table) -> tuple[Batch, pa.Table]:
     """The rows that can be scored, encoded, and the others with a `reason` column."""
     columns, table = cohort.columns, without_views(given)
-    check_new_columns(table.schema, columns, cohort.options)
     user = require_column(table.schema, columns.user_id, "user_id", _ROLE)
     item = require_column(table.schema, columns.item_id, "item_id", _ROLE)
     users, items = canonical_ids(table[user], user), canonical_ids(table[item], item)
     reasons = [_id_problems(table[user], users, user), _id_problems(table[item], items, item)]
 
     times = None
-    time = None if cohort.options.ignore_time else find_column(table.schema, columns.timestamp)
-    if time:
+    if time := _time_column(cohort, table):
         times = cohort.clock.read(table[time], f"column {time!r} of the {_ROLE} table")
+        cohort.counts.add_cutoff(day_of(times, pc.min))
         reasons.append(pc.if_else(times.values.is_null(), f"missing {time}", None))
 
     if cohort.options.group_by:
         group = flag_column(table.schema, cohort.options.group_by, "--group-by")
         reasons.append(_where(number_values(table[group], group) == UNKNOWN, f"missing {group}"))
-    if cohort.options.reject_unknown_items:
+    if cohort.options.reject_unknown_items or is_strict_audience(cohort, given=True):
         reasons.append(_where(cohort.encoders.items.encode(items) == UNKNOWN, "unknown item"))
 
     reason = pc.coalesce(*reasons).combine_chunks()
@@ -52,9 +56,50 @@ def read_candidates(cohort: Cohort, given: pa.Table) -> tuple[Batch, pa.Table]:
         table, users, items = table.filter(usable), users.filter(usable), items.filter(usable)
         times = times and Times(times.name, times.values.filter(usable))
 
-    context = encode_rows(cohort.encoders.context, table, _ROLE)
-    rows = cohort.rows(cohort.encode_users(users), cohort.encode_items(items), context, times)
+    rows = cohort.rows(cohort.encode_users(users), cohort.encode_items(items), table, times)
     return Batch(rows, table, given.schema), with_types(rejected, given.schema)
+
+
+def _time_column(cohort: Cohort, table: pa.Table) -> str | None:
+    """The column that holds each row's cut-off, if there is one."""
+    options, name = cohort.options, cohort.columns.timestamp
+    if options.ignore_time:
+        return None
+    if cohort.has_own_time_column:
+        return require_column(table.schema, name, "timestamp", _ROLE)
+    found = find_column(table.schema, name)
+    if not (found or options.as_of or cohort.encoders.next_item) and (
+        other := _other_time_column(cohort, table)
+    ):
+        raise DienError(
+            f"The {_ROLE} have no column {name!r}, but {other!r} holds times before the end of the "
+            "histories, so a row's own outcome could be in its history. If it says when the row "
+            f"was shown, rename it or give --column {shlex.quote(f'timestamp={other}')}. "
+            "If not, give --ignore-time or --as-of."
+        )
+    return found
+
+
+def _other_time_column(cohort: Cohort, table: pa.Table) -> str | None:
+    """A column that no option or feature names, and whose times fall within the histories'."""
+    times, columns = cohort.histories.times, cohort.columns
+    first, last = (day_of(times, choose) if times else None for choose in (pc.min, pc.max))
+    if not (last and len(table)):
+        return None
+    named = [columns.user_id, columns.item_id, *(f.spec.name for f in cohort.encoders.context)]
+    known = {name.casefold() for name in named}
+    has_labels = find_column(table.schema, columns.label)
+    rows = np.arange(0, len(table), len(table) // _SAMPLE_ROWS + 1)
+    for name in (name for name in table.column_names if name.casefold() not in known):
+        with suppress(DienError):  # most columns are no times
+            read = cohort.clock.read(table[name].take(rows), name)
+            days = Times(name, read.values.drop_null()).wall_clock(None) / 86_400e9
+            # One time for all of tonight's rows, such as a folder's date, only names the run.
+            if len(days) and (has_labels or np.ptp(days) > 0):
+                is_near = max((first or 0) - _NEAR_DAYS, 0) < np.median(days) < last + _NEAR_DAYS
+                if is_near and days[days > 0].min() <= last:
+                    return name
+    return None
 
 
 def flag_column(schema: pa.Schema, name: str, flag: str) -> str:

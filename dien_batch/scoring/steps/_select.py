@@ -1,6 +1,6 @@
 """The step that cuts scored rows to lists: each user's best items, or each item's best users."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,24 @@ from dien_batch.tables import (
 )
 
 
-def select(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
+def select(cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """All lists as one batch, holding few rows meanwhile. Without lists, the batches pass."""
+    options, counts, held = cohort.options, cohort.counts, list[Batch]()
+    for batch in batches:
+        if options.top_users:
+            both = Batch.concat([*held, best_rows(cohort, batch, counts)])
+            held = [best_rows(cohort, both, counts)]
+        elif options.max_per and batch.given is not None:
+            held.append(batch)  # what a cap passes over depends on all rows of the list
+        elif options.top_k:
+            held.append(best_rows(cohort, batch, counts))  # a list's best are among each batch's
+        else:
+            yield batch
+    if held:
+        yield best_rows(cohort, Batch.concat(held), counts)
+
+
+def best_rows(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
     """Keep each list's best K rows that the caps allow, in order, and add their "rank"."""
     options, rows = cohort.options, batch.rows
     items = cohort.items.text_order(rows.items)
@@ -35,7 +52,9 @@ def select(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
     caps = [Cap(_capped_values(cohort, batch, name), n) for name, n in options.max_per.items()]
     k = options.top_k or options.top_users
     assert k
-    chosen, ranks = _best(lists, batch.results["score"], ties, caps, k, counts)
+    may_repeat = batch.given is not None
+    scores = batch.results["score"] if batch.priority is None else batch.priority
+    chosen, ranks = _best(lists, scores, ties, caps, k, counts, may_repeat)
     return batch.take(chosen).with_result("rank", ranks)
 
 
@@ -50,7 +69,7 @@ def merge_audiences(
             require_column(best.schema, x, x, "scored") for x in (columns.item_id, columns.user_id)
         )
         items, users = (Vocabulary.encoding(canonical_ids(best[name], name))[1] for name in names)
-        chosen, ranks = _best(items, best[columns.score], users, [], k, counts)
+        chosen, ranks = _best(items, best[columns.score], users, [], k, counts, False)
         best = best.take(chosen).set_column(
             best.column_names.index(columns.rank), columns.rank, ranks
         )
@@ -80,15 +99,28 @@ def count_short(ranks: np.ndarray, k: int, lists: int | None) -> int:
 
 
 def _best(
-    lists: Indices, scores: pa.Array, ties: Indices, caps: list[Cap], k: int, counts: Counts
+    lists: Indices,
+    scores: pa.Array,
+    ties: Indices,
+    caps: list[Cap],
+    k: int,
+    counts: Counts,
+    may_repeat: bool,
 ) -> tuple[Indices, pa.Array]:
-    """The rows to keep and their ranks. Equal scores go by `ties`, and then by their order."""
+    """The rows to keep and their ranks. Equal scores go by `ties`, and then by their order.
+
+    `ties` also tells a list's members apart. Of the rows of one member, only the best is listed.
+    """
     keys = pa.table({"list": lists, "score": scores, "tie": ties})
     directions = [("list", "ascending"), ("score", "descending"), ("tie", "ascending")]
     order = pc.sort_indices(keys, directions).to_numpy().astype(np.int64)
+    if may_repeat:
+        pairs = lists[order] * (ties.max(initial=0) + 1) + ties[order]
+        order = order[np.sort(np.unique(pairs, return_index=True)[1])]
+        counts.dropped["duplicate"] += len(lists) - len(order)
     taken, passed_over = walk_lists(lists[order], [cap.of(order) for cap in caps], k)
-    counts.rows_over_cap += int(passed_over.sum())
-    counts.rows_below_top_k += int(np.count_nonzero(~(taken | passed_over)))
+    counts.dropped["over_cap"] += int(passed_over.sum())
+    counts.dropped["below_top_k"] += int(np.count_nonzero(~(taken | passed_over)))
     chosen = order[taken]
     return chosen, pa.array(positions_in_groups(lists[chosen]) + 1, pa.int32())
 

@@ -1,0 +1,177 @@
+"""Judging a scoring run: from its counts to the measures of the table of checks."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from dien_batch._errors import DienError
+from dien_batch.options import Limits, Options
+from dien_batch.scoring.accounting._checks import CHECKS, Measure, fails, given_limit, refuse_any
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.tables import HISTORY, UNKNOWN, Encoders, Indices, example_ids
+
+_FEW_VALUES = 50  # a feature with more, such as a page or a query, drifts from week to week
+_ENOUGH_CASES = 20
+_log = logging.getLogger(__name__)
+
+
+def check_counts(
+    counts: Counts,
+    options: Options,
+    limits: Limits,
+    in_training: Mapping[str, float],
+    replaced: Mapping[str, Any] | None,
+) -> None:
+    """Refuse to publish a result that lost rows, or that fails a check.
+
+    Args:
+        replaced: the summary of the result that this one would replace, if there is one.
+    """
+    _check_rows(counts)
+    usual = {**(replaced or {}).get("rates", {}), **in_training}
+    if options.reject_unknown_items and "unknown_items" in usual:
+        usual["rejected"] = min(usual.get("rejected", 0) + usual["unknown_items"], 1)
+    measures = [*_measures(counts, usual), *(_losses(counts, replaced) if replaced else ())]
+    refuse_any("Nothing was published", (each for each in measures if fails(each, limits)))
+    if options.as_of and counts.history_rows and not (counts.users or "candidates" in counts.rules):
+        raise DienError("Nothing was published: no event is before --as-of. Give a later time.")
+
+
+def check_call(counts: Counts, options: Options, in_training: Mapping[str, float]) -> None:
+    """For `Scorer` and `ScoreCandidates`, whose input may be any slice, such as today's new users.
+
+    They warn where the job would stop. They stop two thirds of the way from there to all, if there
+    are enough cases to rule out a coincidence.
+    """
+    failed, has_few_users = [], counts.users < _ENOUGH_CASES
+    # Users without history point to wrong ids only if histories are left over on the other side.
+    cases = dict.fromkeys(["unknown_events", "stale"], counts.users_with_events)
+    cases["cold_users"] = min(counts.users, counts.users_without_rows)
+    for measure in _measures(counts, in_training):
+        limit = measure.default_limit()
+        far = 3 * limit if measure.check == "stale" else (limit + 2) / 3
+        if given_limit(measure, options) is not None:
+            failed += [measure] if fails(measure, options) else []
+        elif measure.value > far and cases.get(measure.check, measure.total) >= _ENOUGH_CASES:
+            failed.append(measure)
+        elif measure.value > limit and not (measure.check == "cold_users" and has_few_users):
+            _log.warning("%s", _warning(measure))
+    refuse_any("The scores would be wrong", failed)
+
+
+def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
+    """For no rows, and for whatever passed only because a flag accepted it."""
+    warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
+    measures = _measures(counts, in_training)
+    return warnings + [_warning(each) for each in measures if each.value > each.default_limit()]
+
+
+def count_event_values(encoders: Encoders, features: Indices) -> Counter[str]:
+    """Of [events, fields]: how often each known value occurs, by its field, a tab and itself."""
+    counts = Counter[str]()
+    for field, codes in zip(encoders.event, features.T, strict=True):
+        for code, count in enumerate(np.bincount(codes) if field.size <= _FEW_VALUES else ()):
+            if count and code != UNKNOWN:
+                ids = field.values.ids[code - 1 : code]
+                value = example_ids(ids) if len(ids) else f"bucket {code}"
+                counts[f"{field.spec.name}\t{value}"] += int(count)
+    return counts
+
+
+def event_mix(encoders: Encoders, features: Indices) -> dict[str, float]:
+    """The shares that training stores, for scoring to compare its histories with."""
+    by_field = _shares_by_field(count_event_values(encoders, features))
+    return {f"{name}\t{x}": share for name, mix in by_field.items() for x, share in mix.items()}
+
+
+def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
+    def measure(check: str, count: float, total: int, detail: str = "", key: str = "") -> Measure:
+        examples = counts.examples.get(key or check, {})
+        return Measure(check, count, total, detail, examples, usual.get(key or check))
+
+    reasons = ", ".join(counts.rejected_by_reason)
+    yield measure("rejected", counts.rows_rejected, counts.rows_read, reasons)
+    skipped = max(counts.skipped_events - counts.null_list_entries, 0)
+    yield measure("skipped_events", skipped, skipped + counts.events)
+    yield measure("cold_users", counts.cold_users, counts.users)
+    usable = counts.rows_read - counts.rows_rejected
+    yield measure("unknown_items", counts.unknown_item_rows, usable)
+    for filler, users in counts.padded_users.most_common(1):
+        yield measure("padded_users", users, counts.users_with_events, repr(filler))
+    yield measure("missing_users", counts.users_without_profile, counts.users)
+    for key, total in counts.values.items():
+        group, _, name = key.partition(".")
+        check = "unknown_events" if key == HISTORY else "unknown_values"
+        yield measure(check, counts.unknown_values[key], total, f"{group} feature {name!r}", key)
+    yield from _shifts(counts, usual)
+    if counts.latest_event is not None and counts.earliest_cutoff is not None:
+        days = counts.earliest_cutoff - counts.latest_event
+        dates = {
+            "latest event": str(np.datetime64(int(counts.latest_event), "D")),
+            "cut-off": str(np.datetime64(int(counts.earliest_cutoff), "D")),
+        }
+        # A few users may all have been away for any time.
+        pause = usual.get("longest_pause") if counts.users_with_events >= _ENOUGH_CASES else np.inf
+        yield Measure("stale", days, 1, examples=dates, usual=pause)
+
+
+def _shifts(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Measure]:
+    """For each event feature, the share of the events that must change to give training's mix."""
+    then = _shares_by_field(in_training)
+    for name, now in _shares_by_field(counts.event_values).items():
+        if name in then:
+            changes = {x: now.get(x, 0) - then[name].get(x, 0) for x in sorted({*now, *then[name]})}
+            most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
+            examples = {
+                side: ", ".join(f"{value} {mix.get(value, 0):.0%}" for value in most)
+                for side, mix in (("now", now), ("in training", then[name]))
+            }
+            # One user's events are alike, so it is the number of users that rules out chance.
+            shift, users = sum(map(abs, changes.values())) / 2, counts.users_with_events
+            yield Measure("event_shift", shift * users, users, repr(name), examples)
+
+
+def _shares_by_field(amounts: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    by_field: dict[str, dict[str, float]] = defaultdict(dict)
+    for key, amount in amounts.items():
+        name, is_value, value = key.rpartition("\t")
+        if is_value:
+            by_field[name][value] = amount
+    return {
+        name: {value: amount / sum(mix.values()) for value, amount in mix.items()}
+        for name, mix in by_field.items()
+    }
+
+
+def _losses(counts: Counts, replaced: Mapping[str, Any]) -> Iterator[Measure]:
+    """Other rules rightly give fewer rows, so rows are compared only under the same rules."""
+    compared = {"users": counts.users}
+    if counts.rules == replaced.get("rules") or not counts.rows_written:
+        compared["rows_written"] = counts.rows_written
+    for key, now in compared.items():
+        if before := replaced["counts"].get(key):
+            sides = {"now": f"{now:,}", "before": f"{before:,}"}
+            detail = f"{key.removesuffix('_written')} of the result that it replaces"
+            yield Measure("shrinkage", before - now, before, detail, sides)
+
+
+def _check_rows(counts: Counts) -> None:
+    accounted = counts.rows_rejected + counts.dropped.total() + counts.rows_written
+    if accounted != counts.rows_read:
+        raise DienError(
+            f"{counts.rows_read:,} rows were read but {accounted:,} are accounted for, so "
+            "nothing was published. This is a fault in dien-batch; please report it."
+        )
+    if 0 < counts.dropped["unavailable"] == counts.rows_read - counts.rows_rejected:
+        sides = "; ".join(f"{side}: {ids}" for side, ids in counts.examples["unavailable"].items())
+        raise DienError(
+            f"Nothing was published: no candidate is in the available table ({sides}). Check that "
+            "it is today's, and that it spells item ids as the candidates do."
+        )
+
+
+def _warning(measure: Measure) -> str:
+    return f"Scores may be wrong: {measure.describe()}. {CHECKS[measure.check].fix}."

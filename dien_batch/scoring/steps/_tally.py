@@ -1,0 +1,153 @@
+"""Counting what enters and leaves the line of steps, for the summary and the checks."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch.options import ListOptions
+from dien_batch.scoring.accounting._measures import count_event_values
+from dien_batch.scoring.steps._batch import Batch
+from dien_batch.scoring.steps._cohort import Cohort, day_of
+from dien_batch.scoring.steps._output import rejected_pairs
+from dien_batch.scoring.steps._select import count_lists, count_short, list_keys
+from dien_batch.tables import (
+    HISTORY,
+    UNKNOWN,
+    Field,
+    Indices,
+    encode_profiles,
+    example_ids,
+    find_column,
+    padded_histories,
+)
+
+_RULES = {*ListOptions.model_fields, "top_k", "top_users", "group_by"}
+_SEARCHED_ROWS = 1000  # for examples
+
+
+class Tally:
+    """Fills `cohort.counts`, but for the dropped rows, which the steps count."""
+
+    def __init__(self, cohort: Cohort, is_given: bool) -> None:
+        self._cohort, self._counts = cohort, cohort.counts
+        rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
+        rules |= {"candidates": is_given, "available": cohort.available is not None}
+        self._counts.rules = sorted(k if v is True else f"{k}={v}" for k, v in rules.items() if v)
+        self._asked: list[Indices] = []
+        self._lists: list[pa.Table] = []
+        self._rejected: list[pa.Table] = []
+        # For each user of the histories, where the events that any of their rows sees end.
+        self._reach = cohort.histories.starts[:-1].copy()
+        self._has_cutoffs = False
+
+    def read(self, batch: Batch, rejected: pa.Table | None) -> Batch:
+        cohort, counts, rows = self._cohort, self._counts, batch.rows
+        counts.rows_read += len(rows)
+        if rejected is not None:
+            counts.add_rejected(reasons=rejected.columns[-1])
+            self._rejected.append(rejected)
+        self._asked.append(np.flatnonzero(np.bincount(rows.users)))
+        counts.users += len(self._asked[-1])  # for the progress bar; `finish` counts each once
+        np.maximum.at(self._reach, cohort.histories.known_users(rows.users), rows.ends)
+        counts.unknown_item_rows += self._count_unknown("unknown_items", rows.items)
+        counts.add_values(cohort.encoders.count_unknown(context=rows.context))
+        if batch.given is not None:
+            has_times = find_column(batch.given.schema, cohort.columns.timestamp) is not None
+            self._has_cutoffs = has_times and not cohort.options.ignore_time
+            self._find_unknown_values("context", cohort.encoders.context, batch.given)
+            if cohort.options.top_k:
+                self._lists.append(list_keys(cohort, batch))
+        if cohort.available and batch.given is not None:
+            sides = {"candidates": cohort.items.decode(rows.items[:_SEARCHED_ROWS])}
+            self._add_examples("unavailable", sides | {"available": cohort.available.items.ids})
+        return batch
+
+    def write(self, batch: Batch) -> pa.Table:
+        """Count a batch of the result. Returns the rows that were rejected since the last one."""
+        options = self._cohort.options
+        self._counts.add_written(batch.results["score"].to_numpy())
+        if k := options.top_k or options.top_users:
+            lists = count_lists(pa.concat_tables(self._lists)) if self._lists else None
+            if options.top_k and batch.given is None:
+                lists = len(self._cohort.everybody())
+            self._counts.short_lists = count_short(batch.results["rank"].to_numpy(), k, lists)
+        rejected, self._rejected = self._rejected, []
+        return pa.concat_tables(
+            rejected or [rejected_pairs(self._cohort, batch.rows[np.arange(0)], "")]
+        )
+
+    def finish(self) -> None:
+        """After the last batch, since one user may be in several."""
+        self._count_users(np.flatnonzero(np.bincount(np.concatenate(self._asked))))
+        self._count_events()
+
+    def _count_users(self, users: Indices) -> None:
+        cohort, counts, histories = self._cohort, self._counts, self._cohort.histories
+        owners = histories.known_users(users)
+        cold = users[self._reach[owners] == histories.starts[owners]]
+        counts.users, counts.cold_users = len(users), len(cold)
+        unasked = np.setdiff1d(np.arange(1, histories.users.size), users, assume_unique=True)
+        counts.users_without_rows = len(unasked)
+        others = histories.users.decode(unasked[:3]) if len(unasked) else histories.users.ids
+        sides = {"those users": cohort.users.decode(cold[:3]), "the histories' users": others}
+        self._add_examples("cold_users", sides)
+
+        profiles = encode_profiles(cohort.encoders.profile, cohort.profiles, cohort.users)
+        counts.add_values(cohort.encoders.count_unknown(profile=profiles[users]))
+        if cohort.profiles:
+            missing = users[~np.isin(users, cohort.users.encode(cohort.profiles.ids))]
+            counts.users_without_profile = len(missing)
+            sides = {"those": cohort.users.decode(missing[:3]), "the table's": cohort.profiles.ids}
+            self._add_examples("missing_users", sides)
+            self._find_unknown_values("profile", cohort.encoders.profile, cohort.profiles.rows)
+
+    def _count_events(self) -> None:
+        cohort, counts, histories = self._cohort, self._counts, self._cohort.histories
+        encoders = cohort.encoders
+        counts.history_rows, counts.events = len(cohort.table), len(histories.events)
+        counts.skipped_events, counts.users_with_events = (
+            histories.skipped,
+            histories.users.size - 1,
+        )
+        if cohort.layout.in_lists:
+            counts.null_list_entries = pc.list_flatten(cohort.table[cohort.layout.item]).null_count
+        counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
+        counts.latest_event = day_of(histories.times, pc.max) if histories.times else None
+
+        # An event that is later than all of its user's rows is nobody's history.
+        past: slice | np.ndarray = slice(None)
+        if self._has_cutoffs:
+            past = np.arange(len(histories.events)) < self._reach[histories.owners]
+        items = histories.events[past]
+        counts.unknown_item_events = self._count_unknown(HISTORY, items)
+        counts.add_values({HISTORY: (counts.unknown_item_events, len(items))})
+        if encoders.event:
+            features = cohort.events["features"][past]
+            counts.add_values(encoders.count_unknown(event=features))
+            counts.event_values = count_event_values(encoders, features)
+            self._find_unknown_values("event", encoders.event, pa.table(histories.extras))
+
+    def _count_unknown(self, check: str, items: Indices) -> int:
+        catalog = self._cohort.encoders.items
+        unknown = items[items >= catalog.size]
+        if len(unknown):
+            shown = self._cohort.items.decode(pc.unique(unknown[:_SEARCHED_ROWS]).to_numpy()[:3])
+            self._add_examples(check, {"those items": shown, "the model's": catalog.ids[:3]})
+        return len(unknown)
+
+    def _find_unknown_values(self, group: str, fields: Sequence[Field], table: pa.Table) -> None:
+        for field in fields:
+            key, name = f"{group}.{field.spec.name}", find_column(table.schema, field.spec.name)
+            if name and self._counts.unknown_values[key]:
+                column = table[name][:_SEARCHED_ROWS]
+                unknown = column.filter(field.encode(column)[:, 0] == UNKNOWN)[:20].to_pylist()
+                if shown := [*dict.fromkeys(f"{value!r:.40}" for value in unknown)][:3]:
+                    self._counts.add_example(key, "those values", ", ".join(shown))
+                self._add_examples(key, {"the model's": field.values.ids})
+
+    def _add_examples(self, check: str, sides: dict[str, pa.Array]) -> None:
+        for side, ids in sides.items():
+            if len(ids):
+                self._counts.add_example(check, side, example_ids(ids[:_SEARCHED_ROWS]))
