@@ -106,7 +106,9 @@ def test_lists_are_full_for_a_user_who_has_seen_nearly_everything(lister, k, mon
 
 
 def test_a_cold_user_gets_the_most_popular_items(lister, aisles, events):
-    scored = lister.score(None, events[:1], options=Options(top_k=5, as_of=-1)).scored
+    scored = lister.score(
+        None, {"user_id": [1], "history": [[None]]}, options=Options(top_k=5)
+    ).scored
     counts = np.bincount(pq.read_table(aisles["events"])["item_id"])
     assert counts[scored["item_id"]].tolist() == sorted(counts, reverse=True)[:5]
 
@@ -187,3 +189,28 @@ def test_a_model_without_statistics_scores_every_item_and_says_to_retrain(
     assert "Retraining" not in cli("score", **job).output
     assert cli("score", **{**job, "candidates": None}, top_k=3).output.count("Retraining") == 1
     assert summary(job["output"])["counts"]["rows_read"] == USERS * ITEMS
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_an_audience_has_no_unknown_item_and_no_user_without_history(is_given, lister):
+    histories = {"user_id": [1, 2, 3], "history": [[5, 6], [], [700]]}
+    pairs = {"user_id": [1, 2, 3] * 2, "item_id": [100] * 3 + [-5] * 3}
+    tables = {"candidates": pairs if is_given else None, "available": {"item_id": [100, -5]}}
+    scores = lister.score(**tables, histories=histories, options=Options(top_users=3))
+    assert sorted(scores.scored["user_id"].to_pylist()) == [1, 3]
+    assert scores.rejected["item_id"].to_pylist() == [-5] * 3
+    assert scores.counts["rows_no_history"] == 1
+
+
+def test_lifts_that_all_round_to_one_keep_their_order(lister, aisles, events, monkeypatch):
+    """With equal chances of being next, the rarest item has the largest lift."""
+    counts = np.bincount(pq.read_table(aisles["events"])["item_id"], minlength=1200)
+    items = np.unique(counts, return_index=True)[1][:10]
+    nearly_one = np.float32(1 - 1e-6)
+    monkeypatch.setattr(
+        lister._engine, "values", lambda _, rows, __: np.full(len(rows), nearly_one)
+    )
+    options = Options(top_k=10, without_popularity=True)
+    scored = lister.score({"user_id": [3] * 10, "item_id": items}, events, options=options).scored
+    assert scored["score"].to_pylist() == [1] * 10
+    assert scored["item_id"].to_pylist() == items.tolist()

@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
-from dien_batch import DienError, Options
+from dien_batch import DienError, Options, Scorer
 from dien_batch.pipeline import _buckets, _stages
+from dien_batch.retrieval import Retriever
 from dien_batch.scoring.steps import _candidates
 from dien_batch.scoring.steps import _line as _steps
 
@@ -194,3 +195,107 @@ def test_times_that_cannot_be_compared_safely(form, options, fix, scorer, shop):
 def test_lists_have_no_times_to_cut_at(job, tmp_path):
     job |= write(tmp_path, histories={"user_id": [1], "history": [[2, 3]]})
     assert "lists have no times" in refusal("score", **job, as_of="2024-01-06")
+
+
+def test_no_list_is_made_for_a_user_who_does_not_exist_yet(scorer, job):
+    times = [START.item(), (START + 9 * DAY).item(), None]
+    events = {"user_id": [1, 2, 3], "item_id": [5, 6, 7], "timestamp": times}
+    scores = scorer.score(None, events, options=Options(top_k=1, as_of="2024-01-05"))
+    assert scores.scored["user_id"].to_pylist() == [1, 3]
+    assert (scores.counts["events"], scores.counts["short_lists"]) == (1, 0)
+    flags = {"histories": job["histories"], "output": job["output"], "as_of": "2023-01-01"}
+    assert "no event is before --as-of" in refusal("predict", job["model"], **flags, top_k=1)
+
+
+def test_an_event_without_a_time_is_still_seen(scorer):
+    events = {"user_id": [1, 1, 2], "item_id": [5, 6, 7], "timestamp": [START.item(), None, None]}
+    scored = scorer.score(None, events, options=Options(top_k=ITEMS, exclude_seen=True)).scored
+    assert len(scored) == 2 * ITEMS - 3
+    assert not {(1, 5), (1, 6), (2, 7)} & set(pairs(scored))
+
+
+@pytest.mark.parametrize("form", ["local", "dates", "seconds"])
+def test_a_time_column_under_another_name_is_not_ignored(form, scorer, shop):
+    days = pa.array(START + DAY * (3 + np.arange(len(shop["candidates"])) % 9))
+    events = replace(shop["events"], timestamp=TIMES[form](shop["events"]["timestamp"]))
+    timed = replace(shop["candidates"], timestamp=TIMES[form](days))
+    renamed = timed.rename_columns({"timestamp": "shown at"})
+    with pytest.raises(DienError, match=r"--column 'timestamp=shown at'.*--ignore-time"):
+        scorer.score(renamed, events)
+    named = Options(columns={"timestamp": "shown at"})
+    expected = scorer.score(timed, events).scored
+    assert_same_scores(scorer.score(renamed, events, options=named).scored, expected)
+    with pytest.raises(DienError, match="has no column 'shown at'"):
+        scorer.score(shop["candidates"], events, options=named)
+    scorer.score(renamed, events, options=Options(ignore_time=True))
+
+
+def test_columns_that_are_no_cut_off_pass(scorer, shop, clean):
+    rows = np.arange(len(clean))
+    others = {
+        "order": [4_000_000_000 + rows],
+        "expires": [START + DAY * (20 + rows % 5)],
+        "released": [START - DAY * (1000 + rows)],
+        "dt": [["2024-01-11"] * len(rows)],
+    }
+    scored = scorer.score(replace(shop["candidates"], **others), shop["events"]).scored
+    assert_same_scores(scored, clean)
+
+
+@pytest.fixture(scope="module")
+def with_context(full_model, shop):
+    scorer = Scorer(full_model / "bundle", device="cpu")
+
+    def score(candidates, **options):
+        return scorer.score(candidates, shop["events"], shop["users"], Options(**options)).scored
+
+    return score
+
+
+def test_a_shared_context_is_a_column_with_one_value(with_context):
+    lists = with_context(None, top_k=3, context={"Device": "desk", "hour": 20.5})
+    pairs = lists.select(["user_id", "item_id"])
+    pairs = replace(pairs, device=[["desk"] * len(pairs)], hour=[[20.5] * len(pairs)])
+    np.testing.assert_allclose(with_context(pairs)["score"], lists["score"], atol=2e-6)
+    on_phones = with_context(pairs, context={"device": "phone"})["score"].to_numpy()
+    assert np.abs(on_phones - lists["score"].to_numpy()).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("context", "message"),
+    [
+        ({"device": "tv", "hour": 1}, "does not know. Give one such as 'desk', 'phone'"),
+        ({"device": "desk", "hour": "noon"}, "Give a number"),
+        ({"devise": "desk"}, "Did you mean 'device'"),
+        ({"device": "desk"}, "--context hour=VALUE"),
+    ],
+)
+def test_a_context_that_the_model_cannot_use(context, message, with_context):
+    with pytest.raises(DienError, match=message):
+        with_context(None, top_k=3, context=context)
+
+
+def test_one_models_lists_are_anothers_candidates(job, full_model, paths, with_context, tmp_path):
+    cli("score", **job | {"candidates": None}, top_k=6, explain=1)
+    lists = pq.read_table(job["output"])
+    job |= {"model": full_model / "bundle", "candidates": job["output"], "output": tmp_path / "2"}
+    context = ["--context", "device=desk", "--context", "hour=3"]
+    cli("score", *context, **job, users=paths["users"], top_k=2)
+    again, results = pq.read_table(job["output"]), ["score", "rank", "explanation"]
+    kept = again.select(["user_id", "item_id", *(f"previous_{name}" for name in results)])
+    assert all(
+        row in lists.to_pylist() for row in kept.rename_columns(lists.schema.names).to_pylist()
+    )
+    shared = {"device": "desk", "hour": 3}
+    expected = with_context(lists.select(["user_id", "item_id"]), top_k=2, context=shared)
+    assert ranked(again, "item_id") == ranked(expected, "item_id")
+    third = with_context(again, context=shared)
+    assert third["previous_previous_rank"].equals(again["previous_rank"])
+    assert third["previous_score"].equals(again["score"])
+
+
+def test_a_model_without_an_interest_vector_scores_the_whole_catalog(scorer, shop, monkeypatch):
+    monkeypatch.setattr(Retriever, "is_worthwhile", lambda *_: True)
+    monkeypatch.setattr(Retriever, "retrieve", None)
+    scores = scorer.score(None, shop["events"], options=Options(top_k=2))
+    assert scores.counts["rows_read"] == USERS * ITEMS

@@ -136,3 +136,30 @@ def test_chunks_are_sized_by_what_a_dictionary_decodes_to(
     cli("score", **job | {"candidates": tmp_path / "c.parquet"})
     assert max(sizes) < rows / 3
     assert summary(job["output"])["buckets"] >= 6
+
+
+def test_a_scorer_converts_only_the_columns_that_it_reads(scorer, shop):
+    def with_note(table):
+        return table.to_pandas().assign(note=([1, "a"] * len(table))[: len(table)])
+
+    tables = {"histories": shop["events"], "available": shop["items"]}
+    frames, options = {name: with_note(table) for name, table in tables.items()}, Options(top_k=3)
+    expected = scorer.score(None, **tables, options=options).scored
+    assert scorer.score(None, **frames, options=options).scored.equals(expected)
+
+
+def test_a_huge_id_is_refused_before_it_is_copied_into_explanations(scorer):
+    histories = {"user_id": [1], "history": [["x" * 10**6]]}
+    with pytest.raises(DienError, match="bytes, which is the limit"):
+        scorer.score(None, histories, options=Options(top_k=9, explain=1))
+
+
+def test_escape_codes_in_a_name_do_not_reach_the_terminal(job, shop, tmp_path):
+    name = "id\x1b[2J"
+    ids = [None, *shop["candidates"]["item_id"].to_pylist()[1:]]
+    candidates = replace(shop["candidates"], item_id=[ids]).rename_columns({"item_id": name})
+    job |= write(
+        tmp_path, candidates=candidates, histories=shop["events"].rename_columns({"item_id": name})
+    )
+    shown = cli("predict", job.pop("model"), **job, column=f"item_id={name}").output
+    assert r"missing id\x1b[2J" in shown

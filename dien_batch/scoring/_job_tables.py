@@ -45,23 +45,23 @@ class JobTables:
     def open(cls, encoders: Encoders, request: Request) -> "JobTables":
         candidates, users, options = request.candidates, request.users, request.options
         columns = encoders.columns.updated(options.columns, "--column")
-        history_table = ParquetTable.open(request.histories, "histories")
-        of_histories = history_columns(history_table.schema, encoders, options)
-        layout = EventColumns.find(
-            history_table.schema, of_histories, history_table.role, encoders.event_columns
+        histories = open_histories(
+            ParquetTable.open(request.histories, "histories"), encoders, options
         )
         return cls(
-            of_histories,
+            history_columns(histories.schema, encoders, options),
             None
             if candidates is None
             else _open_candidates(candidates, encoders, columns, options),
-            history_table.select(layout.names),
+            histories,
             None
             if users is None
             else open_users(ParquetTable.open(users, "users"), encoders, columns),
             None
             if request.available is None
-            else _open_available(request.available, columns, options),
+            else open_available(
+                ParquetTable.open(request.available, "available"), columns, options
+            ),
         )
 
     @property
@@ -118,9 +118,14 @@ def _open_candidates(
     return table
 
 
-def _open_available(where: PathLike, columns: Columns, options: Options) -> ParquetTable:
-    table = ParquetTable.open(where, "available")
-    return table.select(Available.needed(table.schema, columns, options.max_per))
+def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable:
+    columns = history_columns(table.schema, encoders, options)
+    layout = EventColumns.find(table.schema, columns, table.role, encoders.event_columns)
+    return cast(_AnyTable, table.select(layout.names))
+
+
+def open_available(table: _AnyTable, columns: Columns, options: Options) -> _AnyTable:
+    return cast(_AnyTable, table.select(Available.needed(table.schema, columns, options.max_per)))
 
 
 def open_users(table: _AnyTable, encoders: Encoders, columns: Columns) -> _AnyTable | None:

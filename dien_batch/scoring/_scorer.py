@@ -8,6 +8,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import Options
+from dien_batch.scoring._job_tables import open_available, open_histories, open_users
 from dien_batch.scoring.accounting._measures import check_call
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
@@ -17,7 +18,7 @@ from dien_batch.scoring.steps._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._line import score_cohort
-from dien_batch.tables import TableLike, to_arrow
+from dien_batch.tables import TableLike, open_table, to_arrow
 
 
 @dataclass(frozen=True)
@@ -77,14 +78,20 @@ class Scorer:
         engine, options, items = self._engine, options or Options(), None
         if not isinstance(options, Options):
             raise DienError(f"options is a {type(options).__name__}. Give a dien_batch.Options.")
+        encoders, profiles = engine.encoders, None
+        columns = encoders.columns.updated(options.columns, "columns")
         if available is not None:
-            columns = engine.encoders.columns.updated(options.columns, "columns")
-            items = Available.read(to_arrow(available, "available"), columns, options.max_per)
+            stock = open_available(open_table(available, "available"), columns, options)
+            items = Available.read(stock.read(), columns, options.max_per)
         if candidates is None:
-            check_catalog(engine.encoders, engine.retriever, options, items)
-        profiles = None if users is None else to_arrow(users, "users")
-        cohort = Cohort(engine.encoders, options, to_arrow(histories, "histories"), profiles, items)
+            check_catalog(encoders, engine.retriever, options, items)
+        if users is not None and (
+            table := open_users(open_table(users, "users"), encoders, columns)
+        ):
+            profiles = table.read()
+        events = open_histories(open_table(histories, "histories"), encoders, options).read()
+        cohort = Cohort(encoders, options, events, profiles, items)
         given = None if candidates is None else [to_arrow(candidates, "candidates")]
         scores = Scores.collect(engine, cohort, given)
-        check_call(cohort.counts, options, engine.encoders.unknown_rates)
+        check_call(cohort.counts, options, encoders.unknown_rates)
         return scores

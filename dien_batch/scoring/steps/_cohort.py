@@ -66,8 +66,8 @@ class Cohort:
             layout = replace(layout, extras=(*layout.extras, layout.time))
         self.table, self.layout = histories, layout
         before = Histories.read(histories, layout, self.clock, until=self._as_of)
-        self.histories = before.indexed_by(encoders.items)
-        self.users, self.items = self.histories.users, self.histories.items
+        self.histories, self.users = before.indexed_by(encoders.items).with_untimed()
+        self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
         self.profiles = None
         if profiles is not None:
