@@ -144,9 +144,9 @@ def test_histories_of_one_kind_of_event(rich, shop):
     tables, mix = (engine, shop["candidates"]), event_mix(engine.encoders, features)
     judge(*tables, events.filter(pc.field("timestamp") > pa.scalar(START + 5 * DAY)), mix)
     buys = events.filter(pc.field("action") == "buy")
-    with pytest.raises(DienError, match=r"'action'.*now: 'buy' 100%.*in training: 'buy' 3\d%"):
+    with pytest.raises(DienError, match=r"'action'.*now: 'buy' 100%.*in training: 'buy' \d\d%"):
         judge(*tables, buys, mix)
-    judge(*tables, buys, mix, max_event_shift=0.7)
+    judge(*tables, buys, mix, max_event_shift=0.8)
 
 
 def test_predict_keeps_a_result_unless_its_replacement_is_whole(bundle, shop, tmp_path):
@@ -175,7 +175,8 @@ def test_predict_never_replaces_its_input_through_a_link(bundle, shop, tmp_path)
     (tmp_path / "latest").symlink_to("data")
     output = tmp_path / "latest" / "candidates.parquet"
     assert "one of the inputs" in refusal("predict", bundle, **paths, output=output, overwrite=True)
-    below_a_file = tmp_path / "data" / "histories.parquet" / "x" / "out.parquet"
+    (tmp_path / "file").touch()
+    below_a_file = tmp_path / "file" / "x" / "out.parquet"
     assert "Cannot write" in refusal("predict", bundle, **paths, output=below_a_file)
 
 

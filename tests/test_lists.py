@@ -105,10 +105,9 @@ def test_lists_are_full_for_a_user_who_has_seen_nearly_everything(lister, k, mon
     assert sorted(scored["item_id"].to_pylist()) == list(range(k))
 
 
-def test_a_cold_user_gets_the_most_popular_items(lister, aisles, events):
-    scored = lister.score(
-        None, {"user_id": [1], "history": [[None]]}, options=Options(top_k=5)
-    ).scored
+def test_a_cold_user_gets_the_most_popular_items(lister, aisles):
+    nobody = {"user_id": [1], "history": pa.array([[]], pa.list_(pa.int64()))}
+    scored = lister.score(None, nobody, options=Options(top_k=5)).scored
     counts = np.bincount(pq.read_table(aisles["events"])["item_id"])
     assert counts[scored["item_id"]].tolist() == sorted(counts, reverse=True)[:5]
 

@@ -99,6 +99,7 @@ def _show(summary: Mapping[str, Any], output: str) -> None:
         *(("rejected", count, reason) for reason, count in summary["rejected_by_reason"].items()),
         *((label, counts.get(f"rows_{name}"), "") for name, label in DROPPED.items()),
         ("short lists", counts["short_lists"], ""),
+        ("no counters", counts["rows_without_counters"], "rows from before the latest count"),
         ("no profile", counts["users_without_profile"], "users"),
         ("unknown events", counts["unknown_item_events"], "items the model does not know"),
         ("skipped events", counts["skipped_events"], "no usable user, item or time"),

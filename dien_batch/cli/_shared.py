@@ -11,7 +11,7 @@ import click
 
 from dien_batch._config import Settings
 from dien_batch._errors import DienError, printable
-from dien_batch.options import Devices, Flag, ListOptions, ReadOptions, Request, flags_of
+from dien_batch.options import Devices, Flag, ReadOptions, Request, flags_of
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -46,15 +46,10 @@ class Command(click.Command):
 
 def with_flags(*groups: type[Settings]) -> Decorator:
     """Give a command a flag for each option of the groups."""
-    return with_options([_option(name, flag) for name, flag in flags_of(*groups).items()])
-
-
-def with_options(options: Sequence[Decorator]) -> Decorator:
-    """Several options as one decorator, in their order."""
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:
-        for option in reversed(options):
-            command = option(command)
+        for name, flag in reversed(flags_of(*groups).items()):
+            command = _option(name, flag)(command)
         return command
 
     return decorate
@@ -107,5 +102,3 @@ _SHARED = {
 column_option, overwrite_option = _SHARED["columns"], _SHARED["overwrite"]
 time_unit_option, time_zone_option = _SHARED["time_unit"], _SHARED["time_zone"]
 device_option = _SHARED["device"]
-LIST_OPTIONS = [_SHARED["available"], with_flags(ListOptions)]
-DEVICE_OPTIONS = [with_flags(Devices)]

@@ -16,7 +16,7 @@ from dien_batch.options import (
     with_keywords,
 )
 from dien_batch.pipeline._job import run_job
-from dien_batch.pipeline._runner import Runner
+from dien_batch.pipeline.runners import Runner
 from dien_batch.scoring import Hardware
 
 _GROUPS = Request, Options, Devices, JobOptions

@@ -24,7 +24,7 @@ class Check(NamedTuple):
 
 
 _SPELLING = "Check that both tables are whole, and that they spell ids alike"
-_RETRAIN = "Check that ids are spelled as in training, or train again"
+_RETRAIN = "Check that ids are spelled as in training, and that the model is recent"
 CHECKS = {
     # Scoring
     "rejected": Check(
@@ -61,7 +61,7 @@ CHECKS = {
         "max_event_shift",
         0.25,
         "of the events differ from training's mix of {}",
-        "Give histories with every kind of event that training had, or train again",
+        "Give histories with every kind of event that training had",
     ),
     "stale": Check(
         "max_stale_days",

@@ -39,6 +39,8 @@ class Counts:
     users_without_rows: int = 0
     """Of the histories: no candidate is theirs."""
     unknown_item_rows: int = 0
+    rows_without_counters: int = 0
+    """Scored without them, since they were counted past the row's cut-off."""
     history_rows: int = 0
     events: int = 0
     """Those that are usable, and before --as-of."""
@@ -58,6 +60,8 @@ class Counts:
     latest_event: float | None = None
     earliest_cutoff: float | None = None
     """Both in days since 1970, if times are readings of a clock."""
+    has_counters: bool = False
+    """Whether the model scores new items by their counters."""
     rules: list[str] = field(default_factory=list)
     """The options and tables that decide how many rows are written."""
     examples: dict[str, dict[str, str]] = field(default_factory=dict)
@@ -78,12 +82,13 @@ class Counts:
         sums: dict[str, Any] = {
             name: value + getattr(other, name)
             for name, value in vars(self).items()
-            if isinstance(value, int | Counter)
+            if type(value) in (int, Counter)
         }
         return Counts(
             **sums,
             latest_event=max(filter(None, (x.latest_event for x in both)), default=None),
             earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
+            has_counters=self.has_counters or other.has_counters,
             rules=self.rules or other.rules,
             examples={
                 check: other.examples.get(check, {}) | self.examples.get(check, {})
@@ -92,7 +97,7 @@ class Counts:
         )
 
     def totals(self) -> dict[str, int]:
-        numbers = {name: value for name, value in vars(self).items() if isinstance(value, int)}
+        numbers = {name: value for name, value in vars(self).items() if type(value) is int}
         return numbers | {f"rows_{name}": self.dropped[name] for name in DROPPED}
 
     def add_example(self, check: str, side: str, shown: str) -> None:

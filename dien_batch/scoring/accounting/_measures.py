@@ -15,6 +15,7 @@ from dien_batch.tables import HISTORY, UNKNOWN, Encoders, Indices, example_ids
 
 _FEW_VALUES = 50  # a feature with more, such as a page or a query, drifts from week to week
 _ENOUGH_CASES = 20
+_PERIODS_AHEAD = 8  # of the length of training's latest period
 _log = logging.getLogger(__name__)
 
 
@@ -32,8 +33,6 @@ def check_counts(
     """
     _check_rows(counts)
     usual = {**(replaced or {}).get("rates", {}), **in_training}
-    if options.reject_unknown_items and "unknown_items" in usual:
-        usual["rejected"] = min(usual.get("rejected", 0) + usual["unknown_items"], 1)
     measures = [*_measures(counts, usual), *(_losses(counts, replaced) if replaced else ())]
     refuse_any("Nothing was published", (each for each in measures if fails(each, limits)))
     if options.as_of and counts.history_rows and not (counts.users or "candidates" in counts.rules):
@@ -91,6 +90,13 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     def measure(check: str, count: float, total: int, detail: str = "", key: str = "") -> Measure:
         examples = counts.examples.get(key or check, {})
         return Measure(check, count, total, detail, examples, usual.get(key or check))
+
+    usual = dict(usual)
+    for key in usual.keys() & {"unknown_items", HISTORY} if counts.has_counters else ():
+        # Such a model stays calibrated while new items pile up, so allow for longer turnover.
+        usual[key] = 1 - (1 - usual[key]) ** _PERIODS_AHEAD
+    if "reject_unknown_items" in counts.rules and "unknown_items" in usual:
+        usual["rejected"] = min(usual.get("rejected", 0) + usual["unknown_items"], 1)
 
     reasons = ", ".join(counts.rejected_by_reason)
     yield measure("rejected", counts.rows_rejected, counts.rows_read, reasons)

@@ -73,6 +73,8 @@ class Cohort:
         if profiles is not None:
             self.profiles = KeyedTable.read(profiles, self.columns, "user_id", "users")
         self.counts = Counts(earliest_cutoff=day_of(self._as_of, pc.min) if self._as_of else None)
+        self.counted_items: Vocabulary | None = None
+        """Those that the model knows by their counters, whether or not it was trained on them."""
         self._places = np.empty(0, np.int64)
 
     def encode_users(self, ids: pa.Array) -> Indices:
@@ -82,6 +84,14 @@ class Cohort:
     def encode_items(self, ids: pa.Array) -> Indices:
         self.items, indices = self.items.extended(ids)
         return indices
+
+    def is_unknown(self, items: Indices) -> Mask:
+        unknown = items >= self.encoders.items.size
+        if self.counted_items and unknown.any():
+            others = self.items.decode(np.arange(self.encoders.items.size, self.items.size))
+            is_uncounted = self.counted_items.encode(others) == UNKNOWN
+            unknown[unknown] = is_uncounted[items[unknown] - self.encoders.items.size]
+        return unknown
 
     def places_in_available(self, items: Indices) -> Indices:
         """Each item's index in `available`, or UNKNOWN."""
@@ -94,7 +104,9 @@ class Cohort:
     def eligible(self) -> Mask:
         """[the model's items]: those that a list may hold, if the job makes the candidates."""
         items = np.arange(self.encoders.items.size)
-        return (self.places_in_available(items) if self.available else items) != UNKNOWN
+        if self.available:
+            return self.places_in_available(items) != UNKNOWN
+        return (items != UNKNOWN) & ~np.isin(items, self.encoders.retired)
 
     def everybody(self) -> Indices:
         """Each user of the histories table, even one without a usable event, in order of id.
@@ -176,4 +188,4 @@ def _index_of(value: str, field: Field) -> int:
 def day_of(times: Times, choose: Callable[[pa.ChunkedArray], pa.Scalar]) -> float | None:
     """One of the times in days since 1970. None if there is none, or it is no clock's reading."""
     chosen = pa.chunked_array([pa.repeat(choose(times.values), 1)]).drop_null()
-    return float(Times(times.name, chosen).wall_clock(None).sum()) / 86_400e9 or None
+    return float(Times(times.name, chosen).nanoseconds().sum()) / 86_400e9 or None

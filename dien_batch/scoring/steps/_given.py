@@ -47,7 +47,7 @@ def read_candidates(cohort: Cohort, given: pa.Table) -> tuple[Batch, pa.Table]:
         group = flag_column(table.schema, cohort.options.group_by, "--group-by")
         reasons.append(_where(number_values(table[group], group) == UNKNOWN, f"missing {group}"))
     if cohort.options.reject_unknown_items or is_strict_audience(cohort, given=True):
-        reasons.append(_where(cohort.encoders.items.encode(items) == UNKNOWN, "unknown item"))
+        reasons.append(_where(cohort.is_unknown(cohort.encode_items(items)), "unknown item"))
 
     reason = pc.coalesce(*reasons).combine_chunks()
     rejected = table.append_column(_reason_name(table.schema), reason).filter(reason.is_valid())
@@ -67,8 +67,8 @@ def _time_column(cohort: Cohort, table: pa.Table) -> str | None:
         return None
     if cohort.has_own_time_column:
         return require_column(table.schema, name, "timestamp", _ROLE)
-    found = find_column(table.schema, name)
-    if not (found or options.as_of or cohort.encoders.next_item) and (
+    found, is_next_item = find_column(table.schema, name), "lift" in cohort.encoders.outputs
+    if not (found or options.as_of or is_next_item) and (
         other := _other_time_column(cohort, table)
     ):
         raise DienError(
@@ -93,7 +93,7 @@ def _other_time_column(cohort: Cohort, table: pa.Table) -> str | None:
     for name in (name for name in table.column_names if name.casefold() not in known):
         with suppress(DienError):  # most columns are no times
             read = cohort.clock.read(table[name].take(rows), name)
-            days = Times(name, read.values.drop_null()).wall_clock(None) / 86_400e9
+            days = Times(name, read.values.drop_null()).nanoseconds() / 86_400e9
             # One time for all of tonight's rows, such as a folder's date, only names the run.
             if len(days) and (has_labels or np.ptp(days) > 0):
                 is_near = max((first or 0) - _NEAR_DAYS, 0) < np.median(days) < last + _NEAR_DAYS

@@ -15,10 +15,11 @@ from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._candidates import choose_candidates, retrieves
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._explain import explain
-from dien_batch.scoring.steps._output import to_table
+from dien_batch.scoring.steps._output import score_keys, to_table
 from dien_batch.scoring.steps._rules import apply_rules, query_for
 from dien_batch.scoring.steps._select import best_rows, select
 from dien_batch.scoring.steps._tally import Tally
+from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
 from dien_batch.tables import UNKNOWN
 
 Outcome = Literal["scored", "rejected"]
@@ -36,6 +37,8 @@ def score_cohort(
 
     Both outcomes appear at least once, if only as empty tables. Then `cohort.counts` is whole.
     """
+    if engine.counters and tells_unknown_items_apart(engine.encoders):
+        cohort.counted_items = engine.counters.items
     tally = Tally(cohort, is_given=given is not None)
     batches = (tally.read(*each) for each in choose_candidates(engine, cohort, given))
     batches = (apply_rules(cohort, batch) for batch in batches)
@@ -48,13 +51,22 @@ def score_cohort(
 
 
 def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
-    """Add each row's "score"."""
-    scores = engine.values("scores", batch.rows, cohort.histories)
-    if not (cohort.options.without_popularity and "lift" in engine.encoders.outputs):
+    """Add each row's "score", and one more for each further label of the model."""
+    encoders, rows = engine.encoders, batch.rows
+    if engine.retriever:
+        too_early = is_before_watermark(rows, engine.retriever.statistics, encoders)
+        cohort.counts.rows_without_counters += int(too_early.sum())
+    if "probabilities" in encoders.outputs:
+        keys = score_keys(encoders)
+        values = engine.values("probabilities", rows, cohort.histories).reshape(-1, len(keys))
+        return replace(batch, results=dict(zip(keys, map(pa.array, values.T), strict=True)))
+
+    scores = engine.values("scores", rows, cohort.histories)
+    if not (cohort.options.without_popularity and "lift" in encoders.outputs):
         return batch.with_result("score", pa.array(scores))
     # Lists go by the lift's logit. Its sigmoid is 1 in float32 for many a rare item.
     assert engine.retriever
-    shares, items = engine.retriever.statistics.log_shares[:, 0], batch.rows.items
+    shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
     lifts = logit(scores.astype(np.float64)) - shares[np.where(items < len(shares), items, UNKNOWN)]
     return replace(batch, priority=lifts).with_result("score", pa.array(expit(lifts), pa.float32()))
 

@@ -6,10 +6,9 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch.options import Options
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import Rows, find_column, restore_ids, with_types
+from dien_batch.tables import Encoders, Rows, find_column, restore_ids, with_types
 
 
 def to_table(cohort: Cohort, batch: Batch) -> pa.Table:
@@ -18,9 +17,9 @@ def to_table(cohort: Cohort, batch: Batch) -> pa.Table:
         table = _pairs(cohort, batch.rows)
     else:
         table = with_types(batch.given, batch.schema)
-        table = table.rename_columns(kept_names(table.schema, cohort.columns, cohort.options))
+        table = table.rename_columns(_kept_names(cohort, table.schema))
     for key, column in batch.results.items():
-        table = table.append_column(getattr(cohort.columns, key), column)
+        table = table.append_column(_name(cohort.columns, key), column)
     return table
 
 
@@ -29,26 +28,36 @@ def rejected_pairs(cohort: Cohort, rows: Rows, reason: str) -> pa.Table:
     return _pairs(cohort, rows).append_column("reason", pa.repeat(reason, len(rows)))
 
 
-def kept_names(schema: pa.Schema, columns: Columns, options: Options) -> list[str]:
+def score_keys(encoders: Encoders) -> list[str]:
+    """Of `Batch.results`, one for each label."""
+    return ["score", *(f"score_{label}" for label in encoders.labels[1:])]
+
+
+def _name(columns: Columns, key: str) -> str:
+    column, underscore, label = key.partition("_")
+    return getattr(columns, column) + underscore + label
+
+
+def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
     """What the output calls the given columns. None is written over.
 
     Candidates with a score and a rank are another model's lists, whose results stay beside the new
     ones as `previous_score` and so on.
     """
-    names = schema.names
+    columns, options, names = cohort.columns, cohort.options, schema.names
     if find_column(schema, columns.score) and find_column(schema, columns.rank):
-        results = "|".join(map(re.escape, (columns.score, columns.rank, columns.explanation)))
-        is_result = re.compile(f"(previous_)*({results})", re.IGNORECASE).fullmatch
+        score, rank, why = map(re.escape, (columns.score, columns.rank, columns.explanation))
+        is_result = re.compile(f"(previous_)*({score}(_.+)?|{rank}|{why})", re.IGNORECASE).fullmatch
         names = [f"previous_{name}" if is_result(name) else name for name in names]
     taken = {name.casefold(): name for name in names}
     ranked = options.top_k or options.top_users
-    written = {"score": True, "rank": ranked, "explanation": options.explain}
-    for key in (key for key, wanted in written.items() if wanted):
-        name = getattr(columns, key)
+    keys = score_keys(cohort.encoders) + ["rank"] * bool(ranked)
+    for key in keys + ["explanation"] * bool(options.explain):
+        name = _name(columns, key)
         if name.casefold() in taken:
             raise DienError(
                 f"The output would have two columns named {taken[name.casefold()]!r}. "
-                f"Give the new one another name with --column {key}=NAME."
+                f"Give the new one another name with --column {key.partition('_')[0]}=NAME."
             )
         taken[name.casefold()] = name
     return names
@@ -68,4 +77,4 @@ def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
         rows.users - 1
     )
     table = pa.table({cohort.columns.user_id: users, cohort.columns.item_id: items})
-    return table.rename_columns(kept_names(table.schema, cohort.columns, cohort.options))
+    return table.rename_columns(_kept_names(cohort, table.schema))

@@ -106,6 +106,7 @@ class Tally:
     def _count_events(self) -> None:
         cohort, counts, histories = self._cohort, self._counts, self._cohort.histories
         encoders = cohort.encoders
+        counts.has_counters = cohort.counted_items is not None
         counts.history_rows, counts.events = len(cohort.table), len(histories.events)
         counts.skipped_events, counts.users_with_events = (
             histories.skipped,
@@ -131,7 +132,7 @@ class Tally:
 
     def _count_unknown(self, check: str, items: Indices) -> int:
         catalog = self._cohort.encoders.items
-        unknown = items[items >= catalog.size]
+        unknown = items[self._cohort.is_unknown(items)]
         if len(unknown):
             shown = self._cohort.items.decode(pc.unique(unknown[:_SEARCHED_ROWS]).to_numpy()[:3])
             self._add_examples(check, {"those items": shown, "the model's": catalog.ids[:3]})

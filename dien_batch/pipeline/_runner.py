@@ -1,3 +1,0 @@
-from dien_batch.pipeline.runners import Runner
-
-__all__ = ["Runner"]
