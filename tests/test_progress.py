@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from dien_batch import _terminal
-from dien_batch.pipeline._output import Output
+from dien_batch.pipeline.sinks import Staging
 from dien_batch.training._trainer import Trainer
 
 from helpers import cli
@@ -50,7 +50,7 @@ def test_training_logs_the_share_done_and_the_time_left(
 
 
 def test_scoring_logs_them_too(lines_after, job):
-    lines = lines_after(Output, "confirm")
+    lines = lines_after(Staging, "confirm")
     cli("score", "--direct_num_workers=1", **job)
     assert any(re.fullmatch(r"Scoring: 100% done in .*, about 0 s left\.", line) for line in lines)
 

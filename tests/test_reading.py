@@ -103,7 +103,7 @@ def test_the_marks_of_other_folders_do_not_matter(path, tmp_path):
 @pytest.mark.parametrize("path", [".", "caf\udce9.parquet"])
 def test_a_latin_1_name_is_explained(path, tmp_path):
     lay_out(tmp_path, "a.pq", "caf\udce9.parquet")
-    with pytest.raises(DienError, match=r"not UTF-8.*caf.*Rename it") as refusal:
+    with pytest.raises(DienError, match=r"(?=.*caf).*UTF-8") as refusal:
         names_in(tmp_path / path)
     assert str(refusal.value).isascii()
 

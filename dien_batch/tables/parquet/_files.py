@@ -4,7 +4,6 @@ Arrow's own discovery has no globs, skips partitions whose key starts with `_`, 
 Delta table's deleted rows, so only the partitions are left to it.
 """
 
-import os
 import re
 from functools import cache
 from urllib.parse import unquote
@@ -26,22 +25,18 @@ _PLAIN_FLOAT = re.compile(r"-?(0|[1-9][0-9]{0,14})(\.0|\.[0-9]{0,19}[1-9])?([eE]
 def find_files(location: Location, role: str) -> tuple[Location, list[fs.FileInfo]]:
     """The folder that the table starts in, and its data files in path order."""
     table = f"The {role} table {location}"
-    try:
-        if location.is_file():
-            return location.parent, [location.info()]
-        # A name that exists is taken as it is, even if it looks like a glob.
-        root, pattern = location, list[str]()
-        while _WILDCARD.search(root.path) and not root.exists():
-            root, pattern = root.parent, [root.name, *pattern]
-        if not root.exists():
-            raise DienError(f"{table} does not exist. Check the path.")
-        entries = {
-            tuple(entry.path.removeprefix(root.path).strip("/").split("/")): entry
-            for entry in root.entries(recursive=True)
-        }
-    except UnicodeError as error:
-        name = os.fsdecode(error.object) if hasattr(error, "object") else location
-        raise DienError(f"{table} has a name that is not UTF-8: {name}. Rename it.") from error
+    if location.is_file():
+        return location.parent, [location.info()]
+    # A name that exists is taken as it is, even if it looks like a glob.
+    root, pattern = location, list[str]()
+    while _WILDCARD.search(root.path) and not root.exists():
+        root, pattern = root.parent, [root.name, *pattern]
+    if not root.exists():
+        raise DienError(f"{table} does not exist. Check the path.")
+    entries = {
+        tuple(entry.path.removeprefix(root.path).strip("/").split("/")): entry
+        for entry in root.entries(recursive=True)
+    }
 
     shown = {parts: entry for parts, entry in entries.items() if not any(map(is_hidden, parts))}
     files = [entry for parts, entry in shown.items() if entry.is_file and _matches(parts, pattern)]

@@ -1,3 +1,0 @@
-from dien_batch.pipeline.sinks import Staging as Output
-
-__all__ = ["Output"]
