@@ -70,7 +70,6 @@ def measure(
                 "training": {"batch_size": 128} if paper_protocol else {},
             },
             seed=seed,
-            resume=True,
             overwrite=True,
         )
         dien_batch.export(folder / "run", folder / "bundle", overwrite=True)

@@ -36,7 +36,6 @@ def main(data: Path, items: Path, work: Path, config: Path | None) -> None:
             work / "run",
             items=work / "items.parquet",
             config=config,
-            resume=True,
         )
     dien_batch.export(work / "run", work / "bundle", items=items, overwrite=True)
 

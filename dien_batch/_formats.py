@@ -26,7 +26,9 @@ _STAGING = ".unfinished"
 _FIRST = "first-version"  # marks that the folder held nothing before, so nothing needs --overwrite
 _OUTDATED = "outdated.json"
 # Ours although no manifest may list them: the report, and what earlier releases left behind.
-_UNLISTED = re.compile(r"report\.html|(item|profile|context|event)-\d+\.parquet")
+_UNLISTED = re.compile(
+    r"report\.html|checkpoint\.safetensors|(item|profile|context|event)-\d+\.parquet"
+)
 
 
 class Manifest(Settings):

@@ -15,6 +15,7 @@ from dien_batch.scoring import Available, Cohort, Scores
 from dien_batch.scoring.steps._candidates import choose_candidates
 from dien_batch.scoring.steps._output import to_table
 from dien_batch.tables import Field, KeyedTable, readable
+from dien_batch.training.next_item import _blending
 
 from helpers import aisle_tables, lively_run, read_dataset, write
 
@@ -26,13 +27,16 @@ CONTENT = {
 
 
 @pytest.mark.parametrize("column", CONTENT)
-def test_content_is_learned_and_finds_items_without_events(column, tmp_path, quick_training):
+def test_content_is_learned_and_finds_items_without_events(
+    column, tmp_path, quick_training, monkeypatch
+):
     """Each aisle's first item is kept out of training. Only its content tells where it belongs."""
     items = pa.table({"item_id": range(1200), column: CONTENT[column](np.random.default_rng(0))})
     is_old = ~pc.field("item_id").isin(range(0, 1200, 20))
     events = pa.table(aisle_tables()["events"]).filter(is_old)
     paths = write(tmp_path, events=events, items=items.filter(is_old))
     config = {"features": {"text": ["title"] if column == "title" else []}}
+    monkeypatch.setattr(_blending, "_STEPS", 50)
     dien_batch.train(**paths, output=tmp_path / "run", config=config, epochs=2)
 
     run = Run.load(Location.parse(tmp_path / "run"))
@@ -96,12 +100,12 @@ def test_item_features_may_come_from_the_events(tmp_path):
     ("preset", "model", "size"),
     [
         ("default", {}, 36),
-        ("clicks", {}, 36),
-        ("clicks", {"state_size": 5}, 50),
+        ("clicks", {"signals": False}, 36),
+        ("clicks", {"signals": False, "state_width": 50}, 50),
         ("paper", {}, 180),
     ],
 )
-def test_the_state_grows_with_item_columns_only_under_a_released_setting(
+def test_the_state_grows_with_item_columns_only_without_a_width(
     preset, model, size, paths, tmp_path
 ):
     items = pq.read_table(paths["items"], columns=["item_id"])

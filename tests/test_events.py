@@ -17,13 +17,17 @@ from dien_batch.scoring import Cohort, Scores
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.signals import with_signals
 from dien_batch.tables import encode_inputs
+from dien_batch.training.next_item import _blending
 
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write
 
 CUTOFF = START + 8 * DAY
 SMALL = {"embedding_size": 16, "state_width": 16}
 
-pytestmark = pytest.mark.usefixtures("quick_training")
+
+@pytest.fixture(autouse=True)
+def _quick_blend(quick_training, monkeypatch):
+    monkeypatch.setattr(_blending, "_STEPS", 50)
 
 
 @pytest.fixture(scope="module")
@@ -58,7 +62,8 @@ def share_of_last_items_found(folder, log, config, last_step):
     """Train on 500 users, and see whether each other user's last item is at the top."""
     paths = write(folder, events=log.filter(pc.field("user_id") < 500).drop_columns("step"))
     config = {**config, "model": SMALL | config.get("model", {})}
-    dien_batch.train(paths["events"], folder / "run", config=config, epochs=5)
+    config["training"] = {"learning_rate": 0.02, "averaging": 0}
+    dien_batch.train(paths["events"], folder / "run", config=config, epochs=2)
     engine, others = (
         TorchEngine(Run.load(Location.parse(folder / "run"))),
         pc.field("user_id") >= 500,

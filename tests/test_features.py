@@ -145,7 +145,7 @@ def open_sources(events, samples=None, **settings):
 def test_columns_of_the_samples_are_features_only_if_listed(shop, caplog):
     keys = ["user_id", "item_id", "timestamp", "label"]
     assert open_sources(shop["events"], shop["samples"]).samples.schema.names == keys
-    assert "Not using device, hour of the samples table.\n" in caplog.text
+    assert "Not using device, hour, liked of the samples table.\n" in caplog.text
     listed = open_sources(shop["events"], shop["samples"], features={"context": ["hour"]})
     assert listed.samples.schema.names == [*keys, "hour"]
     with pytest.raises(DienError, match="'label' is a label"):

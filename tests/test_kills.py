@@ -77,7 +77,7 @@ def each_kill(command, folder, earlier):
 
 def is_over(folder, work):
     """A kill may come after all work, but before its empty folder is removed."""
-    return not any((folder / work).glob("*")) and not (folder / "checkpoint.safetensors").exists()
+    return not any((folder / work).glob("*")) and not (folder / "checkpoint.pt").exists()
 
 
 @with_and_without_overwrite
@@ -122,7 +122,7 @@ def test_train(overwrite, plain_model, shop, tmp_path, quick_training, caplog):
         with suppress(*[] if overwrite else [DienError]):
             found = weights(folder)
             assert torch.equal(found, new) or torch.equal(found, old)
-            if (folder / "checkpoint.safetensors").exists():
+            if (folder / "checkpoint.pt").exists():
                 assert "is running or was stopped" in caplog.text
         command()
         assert torch.equal(weights(folder), new)

@@ -16,16 +16,15 @@ from dien_batch.retrieval import (
     ItemVectors,
     Query,
     _covisitation,
-    _signals,
     _vectors,
     baseline_lists,
-    with_signals,
 )
 from dien_batch.retrieval._sources import Nearest
+from dien_batch.signals import Facts, _related, count_signals
 from dien_batch.tables import Clock, EventColumns, Histories, Rows, Vocabulary, canonical_ids
-from dien_batch.tables.encoding._inputs import declare_signals
 
 CATALOG = 12  # items 1 to 11 have themselves as index; 12 and 13 are unknown to the catalog
+NAMES = ["covisitation", "transition", "seen", "times_seen", "age", "is_latest", "history_length"]
 logs = st.lists(st.lists(st.integers(1, 13), min_size=1, max_size=25), min_size=1, max_size=6)
 seeded = settings(max_examples=40, deadline=None, derandomize=True, database=None)
 
@@ -74,9 +73,9 @@ def test_signals_follow_their_formulas_and_see_no_later_event(log, block, at_onc
     rows = Rows({}, users + 1, histories.starts[users + 1] + cuts, cuts, items, none, none)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_covisitation, "_BLOCK_EVENTS", block)
-        patch.setattr(_signals, "_HISTORIES_AT_ONCE", at_once)
-        encoders = SimpleNamespace(timing=None, event=(), signals=declare_signals((), False))
-        signals = with_signals(rows, histories, statistics_of(histories), encoders).signals
+        patch.setattr(_related, "_HISTORIES_AT_ONCE", at_once)
+        encoders = SimpleNamespace(timing=None, event=(), items=SimpleNamespace(size=CATALOG))
+        signals = count_signals(Facts(rows, histories, statistics_of(histories), encoders), NAMES)
 
     covisitation, transitions = plain_pairs(log, 10, 0.8, 0.5), plain_pairs(log, 3, 0.3, 0.1)
     expected = []
@@ -131,7 +130,9 @@ def test_recent_counts_favor_the_end_of_the_log():
     statistics = statistics_of(histories_of([[1] * 20, [2] * 10]))
     assert statistics.counts[1:3].tolist() == [20, 10]
     assert statistics.recent_counts.sum() == pytest.approx(30)
-    assert statistics.recent_counts[2] == pytest.approx(27, abs=0.1)
+    # The latest tenth of the events took 3.8 steps of time, which is the half-life.
+    share = (1 - 0.5 ** (10 / 3.8)) / (1 - 0.5 ** (30 / 3.8))
+    assert statistics.recent_counts[2] == pytest.approx(30 * share, abs=0.1)
 
 
 def clustered_vectors(items, rng):
@@ -145,11 +146,12 @@ def test_the_index_finds_the_nearest_items_after_storing(clustered, monkeypatch)
     monkeypatch.setattr(_vectors, "_EXACT_ITEMS", 1000 if clustered else 10_000)
     monkeypatch.setattr(_vectors, "_ITEMS_ADDED_AT_ONCE", 700)
     vectors = clustered_vectors(5000, np.random.default_rng(0))
-    stored = ItemVectors.from_files(ItemVectors.of(vectors).to_files())
+    stored = ItemVectors.from_files(ItemVectors.of(vectors, np.zeros(5000, np.float32)).to_files())
     assert bool(len(stored.centroids)) == clustered
 
-    found = stored.search(vectors[:50], 20)
-    products = vectors[:50] @ stored.vectors.astype(np.float32).T
+    queries = np.pad(vectors[:50], [(0, 0), (0, 1)])
+    found = stored.search(queries, 20)
+    products = queries @ stored.vectors.astype(np.float32).T
     exact = 1 + np.argsort(-products[:, 1:])[:, :20]
     assert found.min() > 0
     assert np.mean([np.isin(*pair).mean() for pair in zip(found, exact, strict=True)]) > 0.98
@@ -160,7 +162,8 @@ def test_nearest_items_are_searched_past_all_that_are_excluded():
     histories = histories_of([[1, 2, 3, 4, 5, 6, 7, 8], [2], list(range(1, 11))])
     users = np.arange(1, 4)
     query = Query(histories, users, histories.starts[users + 1], exclude_seen=True)
-    found = Nearest(ItemVectors.of(vectors), np.ones((3, 1), np.float32)).best(query, 2)
+    stored = ItemVectors.of(vectors, np.zeros(CATALOG, np.float32))
+    found = Nearest(stored, np.ones((3, 2), np.float32)).best(query, 2)
     assert list(zip(*found, strict=True)) == [(0, 9), (0, 10), (1, 1), (1, 3), (2, 11)]
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -13,13 +14,16 @@ import torch
 import dien_batch
 from dien_batch._config import PRESETS
 from dien_batch._storage import Location
+from dien_batch.runs import _size
 from dien_batch.runs._run import Run
 from dien_batch.tables import Clock
-from dien_batch.training import Dataset, Sources, _train
+from dien_batch.training import Dataset, Sources, Trainer, _train
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import few_threads
 from dien_batch.training.data._batches import Popularity, Sampler
+from dien_batch.training.next_item import _blending
 from dien_batch.training.next_item._sequences import SequenceSampler
+from dien_batch.training.next_item._task import NextItem
 
 from helpers import (
     DAY,
@@ -39,8 +43,9 @@ SMALL = "[model]\nembedding_size = 4\nhead_sizes = [8]\nmax_history = 6\n"
 
 @pytest.fixture
 def training(paths, tmp_path, monkeypatch):
-    """The flags of a quick run, which skips the report's charts."""
+    """The flags of a quick run, which skips the report's charts and hardly fits the blend."""
     monkeypatch.setattr(_train, "render_report", lambda *_: "")
+    monkeypatch.setattr(_blending, "_STEPS", 5)
     (tmp_path / "small.toml").write_text(SMALL)
     tables = {name: paths[name] for name in ("events", "items")}
     return {**tables, "config": tmp_path / "small.toml", "epochs": 2, "output": tmp_path / "run"}
@@ -79,8 +84,52 @@ def test_a_resumed_run_equals_one_that_never_stopped(
     assert "changed" in refusal("train", **training, seed=9)
     assert "after epoch 1" in cli("train", **training).output
     assert weights(tmp_path / "run") == weights(tmp_path / "whole")
-    assert not (tmp_path / "run" / "checkpoint.safetensors").exists()
+    assert not (tmp_path / "run" / "checkpoint.pt").exists()
     assert "--overwrite" in refusal("train", **training)
+
+
+def test_overwrite_goes_on_only_from_a_checkpoint_that_fits(training, tmp_path, monkeypatch):
+    def kill(**flags):
+        shutil.rmtree(tmp_path / "run", ignore_errors=True)
+        with monkeypatch.context() as patch:
+            patch.setattr(Run, "save", lambda *_: open(tmp_path))  # noqa: SIM115
+            refusal("train", **flags)
+
+    training |= {"preset": "paper", "epochs": 1}
+    cli("train", **training | {"output": tmp_path / "init"})
+    warm = training | {"init": tmp_path / "init"}
+    kill(**warm)
+    cli("train", **training | {"output": tmp_path / "init"}, seed=5, overwrite=True)
+    assert "--init have changed" in refusal("train", **warm)
+    assert "starts again" in cli("train", **warm, overwrite=True).output
+
+    kill(**warm | {"epochs": 2})
+    assert "past epoch 1" in refusal("train", **warm)
+    assert "after epoch 2" in cli("train", **warm | {"epochs": 2}, overwrite=True).output
+    (tmp_path / "run" / "checkpoint.pt").write_bytes(
+        b"cos\nmkdir\n(V%b\ntR." % bytes(tmp_path / "x")
+    )
+    assert "is damaged" in refusal("train", **warm)
+    assert not (tmp_path / "x").exists()
+
+
+def test_what_would_fail_after_training_is_refused_before_it(training, tmp_path, monkeypatch):
+    monkeypatch.setattr(Trainer, "fit", None)
+    under_a_file = {"output": training["config"] / "run"}
+    assert "Cannot write" in refusal("train", **training | under_a_file)
+    monkeypatch.setattr(_size, "_MAX_EMBEDDING_BYTES", 400)
+    assert "an ONNX file holds 2" in refusal("train", **training)
+
+
+def test_a_warm_start_keeps_the_features_of_a_run_that_listed_none(paths, tmp_path):
+    """As in the first releases, when every column of the samples was context."""
+    earlier = lively_run(paths, features={"categorical": ["price"]})
+    config = earlier.config.updated({"features": {"context": None, "categorical": []}}, "the test")
+    dataclasses.replace(earlier, config=config).save(Location.parse(tmp_path / "old"))
+    tables = {name: paths[name] for name in ("events", "items", "users", "samples")}
+    shown = cli("train", **tables, init=tmp_path / "old", epochs=1, output=tmp_path / "new").output
+    assert "price (category" in shown
+    assert "Context features: device (category, 2 values), hour (number" in shown
 
 
 def test_yesterdays_run_starts_todays_with_a_grown_vocabulary(training, shop, tmp_path):
@@ -145,7 +194,7 @@ def test_a_warm_start_is_validated_on_events_that_it_has_not_learned(tmp_path):
     config = PRESETS["default"]
     earlier = dataclasses.replace(lively_run(paths, "default"), latest_event="6")
     sources = Sources.open(config, paths["events"], None, None, None)
-    data = Dataset.read(sources, config, Clock(), earlier)
+    data = Dataset.read(sources, config, Clock(), NextItem.split, earlier)
     assert data.samples.earlier[data.validation].tolist() == [7] * 500
     assert data.latest_event == "7"
 
@@ -289,7 +338,7 @@ def test_the_report_stands_alone_and_escapes_ids(shop, tmp_path):
     assert 0 < dien_batch.train(**tables, output=tmp_path / "run", epochs=1) < 1
     report = (tmp_path / "run" / "report.html").read_text(encoding="utf-8")
     assert "<script" not in report
-    assert "user &lt;script&gt;" in report
+    assert "&lt;script&gt;" in report
     assert report.count("<svg") == 6
     assert not re.search(r'(src|href)="[^#]', report)
 

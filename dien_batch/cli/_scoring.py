@@ -74,7 +74,7 @@ def _load(path: str, hardware: "Hardware") -> "Engine":
     from dien_batch.scoring import Bundle, open_engine
 
     folder = Location.parse(path)
-    signs_of_a_run = "run.json", ".unfinished/run.json", "checkpoint.safetensors"
+    signs_of_a_run = "run.json", ".unfinished/run.json", "checkpoint.pt"
     if not any((folder / name).is_file() for name in signs_of_a_run):
         return open_engine(Bundle.load(folder), hardware)
     if hardware.requires_gpu:

@@ -14,7 +14,6 @@ from dien_batch.tables import (
     KeyedTable,
     Table,
     TableLike,
-    Vocabulary,
     feature_column,
     open_table,
     require_column,
@@ -84,9 +83,9 @@ def _with_items(run: Run, source: Table) -> Run:
             "To describe them too, train with --items."
         )
     check_item_changes(run.catalog, grown.catalog, table)
-    if missing := grown.catalog.items.size - Vocabulary.of(table.ids).size:
-        _log.warning(
-            f"{missing:,} of the model's items are missing from the items table. They stay in the "
-            "bundle, since histories hold them. To keep them out of lists, score with --available."
+    if retired := len(grown.encoders.retired):
+        _log.info(
+            f"{retired:,} of the model's items are not in the items table, so lists will leave "
+            "them out. They stay in the bundle, since histories hold them."
         )
     return grown

@@ -7,12 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dien_batch._errors import DienError
 from dien_batch.model import DIEN, Dice, Evolution, Extractor, Head
+from dien_batch.runs import require_exportable_size
 
 CUT_DOMAIN = "dien_batch.cuts"
-# A protobuf message holds 2 GiB, and all but the embeddings is small.
-_MAX_EMBEDDING_BYTES = 2_000_000_000
 
 # The exporter knows these two operators only by shape; `_scripts` says what they compute.
 torch.library.define(
@@ -32,16 +30,9 @@ torch.library.register_fake("dien_batch::evolve", lambda *args: args[8].new_empt
 @torch.no_grad()
 def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
     """The same network and the same `forward`, with some parts swapped."""
+    require_exportable_size(model, dtype)
     model = copy.deepcopy(model).eval()
     items = len(model.items.get_buffer("codes"))
-    floats = items * model.items(torch.tensor([0])).numel()
-    others = [model.profile, model.context, model.events or nn.Module()]
-    floats += sum(table.numel() for module in others for table in module.parameters())
-    if (size := dtype.itemsize * floats) > _MAX_EMBEDDING_BYTES:
-        raise DienError(
-            f"The embeddings take {size / 1e9:.1f} GB, and an ONNX file holds 2. "
-            "Train with a higher min_count, fewer items or a smaller embedding_size."
-        )
     # Features are folded into one table, so that scoring looks up nothing but item ids.
     vectors = [model.items(chunk) for chunk in torch.arange(items).split(65_536)]
     model.items = nn.Embedding.from_pretrained(torch.cat(vectors))

@@ -32,7 +32,6 @@ class TrainOptions(Settings):
         False, "The histories are earlier than all samples, whatever the times."
     )
     init: Any = flag(None, "Start from this run's weights and settings.", "RUN")
-    resume: bool = flag(False, "Go on with an interrupted run, even under --overwrite.")
     overwrite: bool = flag(False, "Replace an earlier run in --output.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
 

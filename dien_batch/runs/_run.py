@@ -28,7 +28,7 @@ from dien_batch.tables import (
     fields_to_files,
 )
 
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT = "checkpoint.pt"
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 _log = logging.getLogger(__name__)
@@ -109,7 +109,9 @@ class Run:
     def load(cls, folder: Location) -> "Run":
         if (folder / CHECKPOINT).is_file():
             if not RunManifest.is_in(folder):
-                raise DienError(f"The run {folder} is unfinished. Train again with --resume.")
+                raise DienError(
+                    f"The run {folder} is unfinished. Run the same `dien-batch train` again."
+                )
             _log.warning(
                 f"Training in {folder} is running or was stopped, so this may be the run that it "
                 "was to replace. To finish it, run the same `dien-batch train` again."

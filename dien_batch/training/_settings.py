@@ -30,6 +30,9 @@ def choose_settings(
     config = config.updated({"columns": columns, "training": flags}, "the options")
     if labels := config.training.labels:
         config = config.updated({"columns": {"label": labels[0]}}, "the config")
+    if earlier and options.samples is not None and config.features.context is None:
+        context = [field.spec.name for field in earlier.encoders.context]
+        config = config.updated({"features": {"context": context}}, "the run given as --init")
     if options.events is None:
         if config.training.ignore_time:
             raise DienError(

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from dien_batch._formats import checksum
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import ReadOptions, TrainOptions, read_flags, with_keywords
-from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model
+from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model, require_exportable_size
 from dien_batch.tables import Clock, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
@@ -40,9 +39,9 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     config = choose_settings(options, reading.columns, earlier)
     task = choose_task(config, has_labels=options.samples is not None)
 
-    folder, resume = Location.parse(output), options.resume
-    if (folder / CHECKPOINT).is_file():
-        resume = resume or not options.overwrite  # one of other tables or settings is refused
+    folder = Location.parse(output)
+    if (folder / CHECKPOINT).is_file():  # whether it fits is known once the tables are read
+        folder.require_writable()
     else:
         RunManifest.check_destination(folder, options.overwrite)
     sources = Sources.open(config, events, options.items, options.users, options.samples)
@@ -54,36 +53,30 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
         data = Dataset.read(sources, config, clock, task.split, earlier, until)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
-        run = _fit(task(data, config, device), earlier, folder, resume, device)
+        run = _fit(task(data, config, device), earlier, folder, options.overwrite, device)
     return run.epochs[run.kept_epoch - 1].validation_auc
 
 
-def _fit(task: Task, earlier: Run | None, folder: Location, resume: bool, device: str) -> Run:
+def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str) -> Run:
     data, config = task.data, task.config
     torch.manual_seed(config.training.seed)
     model = build_model(config.model, data.catalog, data.encoders)
+    require_exportable_size(model)
     if earlier:
         copy_weights(earlier, model, data)
     task.prepare(model.to(device))
     trainer = Trainer.start(model, config.training.learning_rate)
 
-    # A resumed run may be given more epochs or more patience.
-    fixed = config.model_dump_json(exclude={"training": {"epochs", "patience"}})
-    checkpoint = Checkpoint(folder / CHECKPOINT, checksum((fixed + data.fingerprint()).encode()))
-    folder.make_folder()
+    checkpoint = Checkpoint.of(folder / CHECKPOINT, config, data.fingerprint(), trainer)
     _describe(data, device)
-    if resume and checkpoint.file.exists():
-        checkpoint.restore(trainer)
-        _log.info("Going on after epoch %d.", len(trainer.epochs))
-    elif resume:
-        _log.info("There is no finished epoch in %s, so training starts anew.", folder)
+    checkpoint.go_on(trainer, overwrite)
 
     def share_done() -> float:
-        return (len(trainer.epochs) + trainer.share_of_epoch) / (config.training.epochs + 1)
+        return (len(trainer.epochs) + trainer.share_of_epoch) / config.training.epochs
 
-    # The task's last steps and writing the run count as one more epoch.
     with show_progress("Training", share_done, bound="at most"):
         trainer.fit(task, config.training, lambda: checkpoint.save(trainer))
+    with show_progress("Finishing the run", lambda: 0):
         run, findings = task.finish(trainer)
         findings.log()
         run.save(folder, render_report(run, data, findings))

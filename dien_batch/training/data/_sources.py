@@ -82,13 +82,14 @@ class Sources:
         _require_exact_ids(log, [layout.user, layout.item])
         if samples is None:
             _refuse_impressions(log, config)
+        as_log = layout.names if events is None else []
         if events is not None:
             _say_unused(log, layout.names)
         return cls(
             log.select(layout.names),
             _narrow(tables, "items", of_items, features.item is None, config),
             _narrow(tables, "users", features.user or (), features.user is None, config),
-            _narrow(tables, "samples", features.context or (), False, config),
+            _narrow(tables, "samples", features.context or (), False, config, as_log),
             layout,
             of_events,
             borrowed,
@@ -96,7 +97,12 @@ class Sources:
 
 
 def _narrow(
-    tables: dict[str, Table], role: str, named: Sequence[str], or_all: bool, config: Config
+    tables: dict[str, Table],
+    role: str,
+    named: Sequence[str],
+    or_all: bool,
+    config: Config,
+    used_elsewhere: Sequence[str] = (),
 ) -> Table | None:
     """A table's keys and the `named` features. With `or_all`, its other columns too."""
     if role not in tables:
@@ -115,7 +121,7 @@ def _narrow(
     labels = label_columns(table.schema, config) if role == "samples" else []
     if twice := [name for name in labels if is_listed(name, tuple(named))]:
         raise DienError(f"{twice[0]!r} is a label, so it gives the answer away as a feature.")
-    _say_unused(table, used)
+    _say_unused(table, [*used, *used_elsewhere])
     return table.select(used)
 
 
