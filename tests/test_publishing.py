@@ -237,6 +237,8 @@ def test_ctrl_c_stops_cleanly_and_the_same_command_finishes(moment, job, clean, 
     assert errors.read_text().split()[0] == "Stopped."
     assert len(errors.read_text().strip().splitlines()) == 1
     assert not list(job["output"].rglob("shuffle"))
+    if moment != "before shuffle/":  # the write that had begun was let end
+        assert list(job["output"].rglob(f"{moment.split()[1]}*"))
     cli("score", **job, overwrite=(job["output"] / "_SUCCESS").exists() or None)
     assert_finished(job["output"], clean)
 
