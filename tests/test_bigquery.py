@@ -102,6 +102,13 @@ def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery, monkeypatch)
     assert [name for name in names(gcs_job["output"]) if "_unfinished/" not in name] == before
 
 
+def test_a_few_rows_do_not_replace_many_through_a_new_folder(gcs_job, bigquery, monkeypatch):
+    skip_beam(monkeypatch)
+    bigquery.rows = 100_000
+    assert "would be lost" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
+    assert bigquery.jobs == {}
+
+
 def test_faults_are_found_before_any_work(job, gcs_job, bigquery):
     assert "gs://" in refusal("score", **job, bigquery_table=TABLE)
     assert "project:dataset.table" in refusal("score", **gcs_job, bigquery_table="scores")

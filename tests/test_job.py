@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import apache_beam as beam
 import duckdb
 import numpy as np
 import pandas as pd
@@ -12,6 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from dien_batch import ScoreCandidates
 from dien_batch.pipeline import _buckets, _job, _plan, _reads, _stages
 from dien_batch.scoring import Engine
 
@@ -179,7 +181,7 @@ def test_no_candidates_give_an_empty_table(histories_too, job, shop, clean, tmp_
         ("candidates", "user_id", None, "max_rejected", "rejected (missing user_id)"),
         ("candidates", "user_id", 999, "max_cold_users", "have no history"),
         ("candidates", "item_id", 999, "max_unknown_items", "model does not know"),
-        ("events", "item_id", 999, "max_unknown_items", "knows no item of the histories"),
+        ("events", "item_id", 999, "max_unknown_events", "100% of the events have an item"),
     ],
 )
 def test_no_match_at_all_is_refused_unless_accepted(
@@ -190,6 +192,16 @@ def test_no_match_at_all_is_refused_unless_accepted(
     assert cause in refusal("score", **job)
     assert [file.name for file in job["output"].iterdir()] == ["_unfinished"]
     cli("score", **job, **{flag: 1})
+
+
+def test_a_pipeline_of_ones_own_fails_on_ids_that_match_nothing(bundle, shop):
+    candidates = replace(shop["candidates"], item_id=pa.array([999] * len(shop["candidates"])))
+    pipeline = beam.Pipeline("FnApiRunner")
+    tables = {"candidates": candidates, "histories": shop["events"]}
+    tables = {role: pipeline | role >> beam.Create([table]) for role, table in tables.items()}
+    _ = tables | ScoreCandidates(bundle, buckets=2)
+    with pytest.raises(Exception, match=r"would be wrong: 100% of the rows.*does not know"):
+        pipeline.run()
 
 
 def test_limits_can_be_tightened(job):
@@ -321,7 +333,7 @@ def test_a_file_that_changes_under_the_job_fails_it_by_name(job, shop, tmp_path,
 def test_an_empty_input_does_not_replace_a_result(job, shop, clean, tmp_path):
     cli("score", **job)
     empty = write(tmp_path, candidates=shop["candidates"][:0])
-    assert "table is empty" in refusal("score", **{**job, **empty}, overwrite=True)
+    assert "100% of the" in refusal("score", **{**job, **empty}, overwrite=True)
     assert_same_scores(job["output"], clean)
 
 
@@ -333,5 +345,5 @@ def test_a_users_table_that_matches_nobody_is_refused(job, full_model, shop, tmp
         users={"user_id": ["stranger"], "country": ["FR"], "age": [30.5]},
     )
     job = {**job, **tables, "model": full_model / "bundle"}
-    assert "no user is in the users table" in refusal("score", **job)
-    cli("score", **job, max_cold_users=1)
+    assert "100% of the users are not in the users table" in refusal("score", **job)
+    cli("score", **job, max_unknown_values=1)

@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 import pytest
 from killer import score_until
 
-import dien_batch
 from dien_batch import Options
 from dien_batch.pipeline import _graph, _stages
 from dien_batch.pipeline._writers import Writers
@@ -61,7 +60,9 @@ def test_a_result_is_replaced_only_on_request_and_leaves_nothing_stale(job, shop
     job |= write(tmp_path, candidates=shop["candidates"][:3])
     assert "--overwrite" in refusal("score", **job)
     assert visible(job["output"]) == old
-    cli("score", **job, overwrite=True)
+    assert "would be lost" in refusal("score", **job, overwrite=True)
+    assert visible(job["output"]) == old
+    cli("score", **job, overwrite=True, max_shrinkage=1)
     assert_finished(job["output"], clean[:3])
 
 
@@ -130,14 +131,6 @@ def test_an_output_that_cannot_be_written_is_refused_before_any_work(job):
     job["output"].touch()
     assert "is a file" in refusal("score", **job)
     assert "Cannot write to" in refusal("score", **job | {"output": job["output"] / "below"})
-
-
-def test_the_checks_get_the_summary_that_would_be_replaced(job, monkeypatch):
-    given = []
-    monkeypatch.setattr(_stages, "check_counts", lambda *arguments: given.append(arguments[4]))
-    first = dien_batch.score(**job)
-    dien_batch.score(**job, overwrite=True)
-    assert given == [None, first]
 
 
 @pytest.mark.parametrize(

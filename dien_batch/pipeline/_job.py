@@ -15,7 +15,7 @@ from dien_batch.pipeline._stages import AVAILABLE, READS, Job
 from dien_batch.pipeline.runners import Runner
 from dien_batch.pipeline.sinks import Sink, Staging, choose_sink
 from dien_batch.scoring import Bundle, JobTables, Request, Summary
-from dien_batch.tables import SUCCESS, plain_table, read_summary
+from dien_batch.tables import plain_table
 
 # Beyond this, the local runner shuffles references to batches on disk, so memory stays flat.
 _SPILL_BYTES = 64 << 20
@@ -40,7 +40,9 @@ def run_job(
 
     bundle = Bundle.load(Location.parse(model))
     inputs = JobTables.open(bundle.encoders, request)
-    _check_output(folder, inputs, request.overwrite, loads=bigquery_table is not None)
+    for table in inputs.tables:
+        if table.holds(folder):
+            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
     plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
     plan = sink.fit(plan)
     shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
@@ -68,7 +70,6 @@ def run_job(
             buckets=plan.buckets,
             item_groups=plan.item_groups,
             plan=plan,
-            limits=request.limits,
             sink=sink,
             staging=staging,
             spill_folder=spill_folder,
@@ -113,21 +114,6 @@ def _claimed(sink: Sink, plan: Plan, runner: Runner) -> Iterator[Staging]:
         if is_failure:
             staging.require_claim()  # if a later job took over, that is the cause to report
         raise
-
-
-def _check_output(folder: Location, inputs: JobTables, overwrite: bool, loads: bool) -> None:
-    for table in inputs.tables:
-        if table.holds(folder):
-            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
-    # An empty table is a fine result, but seldom a fine replacement.
-    source = inputs.candidates or inputs.histories
-    if overwrite and source.rows == 0:
-        earlier = (folder / SUCCESS).exists() and read_summary(folder)
-        if loads or (earlier and earlier["counts"]["rows_written"]):
-            raise DienError(
-                f"The {source.role} table is empty, and would replace an earlier result with "
-                "nothing. Check what wrote it, or delete that result and drop --overwrite."
-            )
 
 
 @contextmanager

@@ -21,7 +21,7 @@ from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Piece, deserialize, spill
 from dien_batch.pipeline.sinks import Part, Receipt, Sink, Staging
-from dien_batch.scoring import Available, Counts, Limits, Summary, check_counts, make_summary
+from dien_batch.scoring import Available, Counts, Summary, check_counts, make_summary
 from dien_batch.tables import plain_table, rechunk, with_types
 
 # Files of each attempt. With a copy of the stock, all workers see the same however long they take.
@@ -33,7 +33,6 @@ class Job(Graph):
     """All that the steps of one job need to know. Each worker gets a copy."""
 
     plan: Plan
-    limits: Limits
     sink: Sink
     staging: Staging
     spill_folder: Location | None
@@ -186,8 +185,8 @@ class Publish(Step[Job]):
                     f"The {role} table had {expected:,} rows when the job started, but {read:,} "
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
-        in_training = job.model.manifest.unknown_rates
-        check_counts(counts, job.options, job.limits, in_training, job.sink.replaced())
+        in_training, replaced = job.model.manifest.unknown_rates, job.sink.replaced(counts)
+        check_counts(counts, job.options, job.options, in_training, replaced)
         return counts
 
     def _summary(self, counts: Counts, receipts: list[Receipt]) -> Summary:

@@ -12,12 +12,21 @@ from dien_batch._storage import Location, PathLike
 from dien_batch.pipeline._buckets import SharedModel, make_pieces
 from dien_batch.pipeline._graph import Graph, Loaded, Scored
 from dien_batch.pipeline._shuffle import Piece
-from dien_batch.pipeline.sinks import Part
-from dien_batch.scoring import Available, BundleManifest, Device, EngineChoice, Hardware, Options
+from dien_batch.scoring import (
+    Available,
+    BundleManifest,
+    Counts,
+    Device,
+    EngineChoice,
+    Hardware,
+    Options,
+    check_call,
+)
 from dien_batch.tables import with_types, with_wide_codes
 
 _ROLES = {"candidates", "histories", "users", "available"}
-_Result = tuple[int, Part, pa.Table]
+_Result = tuple[int, str, Any]
+"""A bucket's number with one of its parts, or with its "counts"."""
 
 
 class ScoreCandidates(beam.PTransform):
@@ -26,6 +35,7 @@ class ScoreCandidates(beam.PTransform):
     It takes a dict of bounded PCollections under "candidates", "histories" and, if they are needed,
     "users" and "available". Their elements are Arrow tables or record batches, with one schema in
     each collection. It gives a dict of PCollections of Arrow tables: "scored" and "rejected".
+    The pipeline fails where `Scorer` would refuse the same tables.
 
     Args:
         buckets: how many groups of users to make; aim for 250,000 input rows in each.
@@ -75,6 +85,12 @@ class ScoreCandidates(beam.PTransform):
         }
         graph = _InMemory(self._model, columns, self._options, self._buckets, self._buckets)
         results = graph.score(pieces | beam.Flatten(), available=available, **schemas)
+        _ = (
+            results
+            | "Take counts" >> beam.FlatMapTuple(lambda _, kind, x: [x] if kind == "counts" else [])
+            | "Sum counts" >> beam.CombineGlobally(lambda counts: sum(counts, Counts()))
+            | "Check" >> beam.Map(check_call, self._options, self._model.manifest.unknown_rates)
+        )
         return {
             part: results | f"Take {part}" >> beam.FlatMap(_take, part, schemas.get("candidates"))
             for part in ("scored", "rejected")
@@ -91,7 +107,8 @@ class _InMemory(Graph):
         return Loaded(self.model.acquire(), schemas, available)
 
     def results(self, scored: Scored) -> Iterator[_Result]:
-        return ((scored.bucket, part, table) for part, table in scored.parts())
+        yield from ((scored.bucket, part, table) for part, table in scored.parts())
+        yield scored.bucket, "counts", scored.counts
 
     def best(self, result: _Result) -> tuple[int, pa.Table] | None:
         bucket, part, table = result

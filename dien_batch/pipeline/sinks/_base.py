@@ -9,7 +9,7 @@ import pyarrow as pa
 from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._staging import Part, Staging
-from dien_batch.scoring import Summary
+from dien_batch.scoring import Counts, Summary
 from dien_batch.tables import FORMAT_VERSION, with_types
 
 
@@ -46,8 +46,8 @@ class Sink(ABC):
     def repair(self, staging: Staging) -> None:
         """Finish or undo a `publish` that was stopped, whichever job it belonged to."""
 
-    def replaced(self) -> Summary | None:
-        """What the checks compare a new result with."""
+    def replaced(self, new: Counts) -> Summary | None:
+        """What the checks compare the new result with."""
         summary = self.summary()
         return summary if summary.get("format_version") == FORMAT_VERSION else None
 

@@ -18,7 +18,7 @@ from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
 from dien_batch.pipeline.sinks._staging import Staging
-from dien_batch.scoring import Summary
+from dien_batch.scoring import Counts, Summary
 
 if TYPE_CHECKING:
     from google.cloud import bigquery
@@ -85,10 +85,12 @@ class BigQueryTable(ParquetFolder):
             raise DienError(f"{self.table} already holds rows. Add --overwrite to replace them.")
         return staging
 
-    def replaced(self) -> Summary | None:
-        """The folder may be a new one each night, and the table the same."""
-        rows = self._rows()
-        return super().replaced() or ({"counts": {"rows_written": rows}} if rows else None)
+    def replaced(self, new: Counts) -> Summary | None:
+        """The folder may be a new one each night. Then only the table's rows are known."""
+        return super().replaced(new) or {
+            "counts": {"rows_written": self._rows()},
+            "rules": new.rules,
+        }
 
     def before_commit(self, staging: Staging) -> None:
         parts = str(self.folder / f"part-*-dien-{staging.token}.parquet")
