@@ -10,7 +10,7 @@ import pytest
 
 from dien_batch import DienError, Options
 from dien_batch._storage import Location
-from dien_batch.options import InputLimits, Limits
+from dien_batch.options import InputLimits, Limits, TrainLimits
 from dien_batch.scoring import (
     Bundle,
     Cohort,
@@ -195,7 +195,10 @@ def test_a_scorer_refuses_ids_that_do_not_match_but_takes_new_users(scorer, shop
 
 def test_trainings_inputs_go_by_the_same_table():
     sides = {"the samples'": "'42'", "the events'": "'0042'"}
-    measures = [Measure("missing_items", 900, 1000, examples=sides), Measure("cold_samples", 7, 10)]
+    measures = [
+        Measure("items_without_row", 900, 1000, "the items", sides),
+        Measure("cold_samples", 7, 10),
+    ]
     with pytest.raises(DienError, match=r"^Cannot train: 90% .*'42'.*'0042'") as refused:
         check_inputs(measures, InputLimits())
     assert re.findall("--max.*", str(refused.value)) == ["--max-unknown-values 0.9."]
@@ -203,4 +206,7 @@ def test_trainings_inputs_go_by_the_same_table():
 
 
 def test_each_limit_has_a_check():
-    assert {check.flag for check in CHECKS.values()} == set(Limits.model_fields)
+    assert {check.flag for check in CHECKS.values()} == {
+        *Limits.model_fields,
+        *TrainLimits.model_fields,
+    }

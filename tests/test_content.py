@@ -78,7 +78,8 @@ def test_words_ignore_case_punctuation_and_how_an_accent_was_typed():
     ],
 )
 def test_vectors_that_cannot_be_used(vectors, message, paths, tmp_path):
-    tables = {"events": paths["events"], **write(tmp_path, items={"item_id": [1, 2], "v": vectors})}
+    items = {"item_id": range(30), "v": vectors * 15}
+    tables = {"events": paths["events"], **write(tmp_path, items=items)}
     with pytest.raises(DienError, match=message):
         read_dataset(tables, PRESETS["default"])
 

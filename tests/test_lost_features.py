@@ -57,7 +57,8 @@ def test_rates_stand_beside_those_of_training_and_set_the_limit(full_job, tmp_pa
     assert problem in cli("score", **job, max_unknown_values=0.5).output
     rates = summary(job["output"])["unknown_rates"]
     assert rates["context.device"] == {"rate": pytest.approx(0.5, abs=0.001), "in_training": 0}
-    assert rates["profile.country"] == {"rate": 1 / USERS, "in_training": 2 / USERS}
+    # Of the 30 users of training's latest days, 2 had no profile.
+    assert rates["profile.country"] == {"rate": 1 / USERS, "in_training": 2 / 30}
     assert rates["history"] == {"rate": 0, "in_training": 0}
     assert "--max-unknown-values 0.5" in refusal("score", **job, max_unknown_values=0.4)
 
@@ -100,13 +101,16 @@ def test_replaying_the_log_makes_nobody_cold_who_has_a_second_day(job, shop):
 
 @pytest.mark.parametrize("values", [[None, None], [np.nan, np.nan], [[], None], ["", ""]], ids=str)
 def test_no_feature_trains_without_a_value(values, paths, tmp_path):
-    tables = {"events": paths["events"], **write(tmp_path, items={"item_id": [1, 2], "x": values})}
+    tables = {
+        "events": paths["events"],
+        **write(tmp_path, items={"item_id": range(30), "x": values * 15}),
+    }
     with pytest.raises(DienError, match=r"Feature 'x' .* nothing can be learned"):
         read_dataset(tables, PRESETS["paper"])
 
 
 def test_lists_of_fractions_can_be_categories(paths, tmp_path):
-    items = write(tmp_path, items={"item_id": [1, 2], "sizes": [[9.5, 10.0], [9.5]]})
+    items = write(tmp_path, items={"item_id": range(30), "sizes": [[9.5, 10.0], [9.5]] * 15})
     config = PRESETS["paper"].updated({"features": {"categorical": ["sizes"]}}, "the test")
     field = read_dataset({"events": paths["events"], **items}, config).catalog.fields[1]
     assert field.values.ids.to_pylist() == [b"10", b"9.5"]

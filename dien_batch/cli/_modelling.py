@@ -12,12 +12,12 @@ from dien_batch.cli._shared import (
     overwrite_option,
     with_flags,
 )
-from dien_batch.options import ReadOptions, RefreshOptions, TrainOptions
+from dien_batch.options import ReadOptions, RefreshOptions, TrainLimits, TrainOptions
 
 
 @click.command(cls=Command)
 @click.option("--output", required=True, metavar="RUN", help="The folder to write.")
-@with_flags(TrainOptions, ReadOptions)
+@with_flags(TrainOptions, ReadOptions, TrainLimits)
 def train(output: str, **arguments: Any) -> None:
     """Train a model on an event log, or on labelled impressions."""
     dien_batch.train(output=output, **arguments)

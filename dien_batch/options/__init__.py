@@ -16,7 +16,7 @@ from dien_batch.options._scoring import (
     ReadOptions,
     Request,
 )
-from dien_batch.options._training import RefreshOptions, TrainOptions
+from dien_batch.options._training import RefreshOptions, TrainLimits, TrainOptions
 
 __all__ = [
     "BACKTEST_FLAGS",
@@ -32,6 +32,7 @@ __all__ = [
     "ReadOptions",
     "RefreshOptions",
     "Request",
+    "TrainLimits",
     "TrainOptions",
     "flag",
     "flags_of",

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from dien_batch._config import Settings
 from dien_batch.options._flags import flag
+from dien_batch.options._scoring import InputLimits
 
 
 class TrainOptions(Settings):
@@ -34,6 +35,18 @@ class TrainOptions(Settings):
     init: Any = flag(None, "Start from this run's weights and settings.", "RUN")
     overwrite: bool = flag(False, "Replace an earlier run in --output.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
+
+
+class TrainLimits(InputLimits):
+    """What training's tables must stay within."""
+
+    max_leaked_labels: float | None = flag(
+        None,
+        "Accept up to this share of positives that their inputs give away.",
+        "SHARE",
+        low=0,
+        high=1,
+    )
 
 
 class RefreshOptions(Settings):

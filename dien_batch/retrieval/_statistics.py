@@ -11,6 +11,7 @@ from scipy import sparse
 
 from dien_batch.retrieval._counters import Counters, Counting
 from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs
+from dien_batch.retrieval._outliers import counted_events
 from dien_batch.tables import UNKNOWN, Clock, Floats, Histories, Indices, Mask, Timing, Vocabulary
 
 _NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
@@ -37,7 +38,11 @@ class ItemStatistics:
 
     @classmethod
     def count(cls, histories: Histories, size: int, chosen: Indices) -> "ItemStatistics":
-        """Over the events at the sorted positions `chosen`, for a catalog of `size` indices."""
+        """Over the events at the sorted positions `chosen`, for a catalog of `size` indices.
+
+        Outliers' events do not count.
+        """
+        chosen = chosen[counted_events(histories.owners[chosen], histories.events[chosen])]
         statistics = cls.of_counters(_count_popularity(histories, chosen), histories.items, size)
         items, users = histories.events[chosen], histories.owners[chosen]
         items = np.where(items < size, items, UNKNOWN)

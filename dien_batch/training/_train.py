@@ -7,7 +7,7 @@ import torch
 
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
-from dien_batch.options import ReadOptions, TrainOptions, read_flags, with_keywords
+from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
 from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model, require_exportable_size
 from dien_batch.tables import Clock, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
@@ -23,7 +23,7 @@ from dien_batch.training.report._page import render_report
 _log = logging.getLogger(__name__)
 
 
-@with_keywords(TrainOptions, ReadOptions)
+@with_keywords(TrainOptions, ReadOptions, TrainLimits)
 def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> float | None:
     """Train a DIEN and store it as a run. Each argument is the flag of `dien-batch train` that
     has its name. A table may also be an Arrow, pandas or Polars one, and the config a mapping.
@@ -49,8 +49,9 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     until = (
         None if options.until is None else clock.parse(str(time_as_text(options.until)), "--until")
     )
+    limits = read_flags(TrainLimits, flags)
     with show_progress("Reading the tables", lambda: 0):
-        data = Dataset.read(sources, config, clock, task.split, earlier, until)
+        data = Dataset.read(sources, config, clock, task.split, earlier, until, limits)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
         run = _fit(task(data, config, device), earlier, folder, options.overwrite, device)

@@ -82,7 +82,7 @@ CHECKS = {
         "of the events were skipped for lack of a user, an item or a time",
         "Check those columns for nulls and for their types",
     ),
-    # Training. Where the events are a few clicks, most samples may rightly match none.
+    # Training
     "skipped_samples": Check(
         "max_rejected",
         0.5,
@@ -90,13 +90,29 @@ CHECKS = {
         "Check those columns for nulls and for their types",
     ),
     "cold_samples": Check(
-        "max_cold_users", 0.9, "of the samples are of a user who has no history", _SPELLING
+        "max_cold_users", 0.75, "of the samples are of a user who has no history", _SPELLING
     ),
     "samples_of_other_items": Check(
-        "max_unknown_items", 0.9, "of the samples have an item that no event has", _SPELLING
+        "max_unknown_items", 0.75, "of the samples have an item that no event has", _SPELLING
     ),
-    "missing_items": Check(
-        "max_unknown_values", 0.5, "of the items are not in the items table", _SPELLING
+    "items_without_row": Check(
+        "max_unknown_values", 0.75, "of {} are not in the items table", _SPELLING
+    ),
+    "users_without_row": Check(
+        "max_unknown_values", 0.75, "of {} are not in the users table", _SPELLING
+    ),
+    "leaking_feature": Check(
+        "max_leaked_labels",
+        0.5,
+        "of the positives are given away by {}, which seems to be known only after the answer",
+        "Take it out of `context`",
+    ),
+    "own_clicks": Check(
+        "max_leaked_labels",
+        0.1,
+        "of the positives have their own click in their history, where the model would find it",
+        "Check that both tables have one clock and one zone, or give each click the time of its "
+        "impression. Under --ignore-time, give only events from before the samples",
     ),
 }
 

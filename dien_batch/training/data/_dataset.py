@@ -1,7 +1,6 @@
 """From the user's tables to encoded samples, learning the vocabularies on the way."""
 
 import hashlib
-import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -13,11 +12,12 @@ import pyarrow as pa
 from dien_batch._config import Config, ModelConfig, TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.evaluation import event_fingerprints
+from dien_batch.options import TrainLimits
 from dien_batch.retrieval import Counters, Counting, ItemStatistics
 from dien_batch.runs import Run
+from dien_batch.scoring import check_inputs
 from dien_batch.signals import Facts, choose_signals
 from dien_batch.tables import (
-    HISTORY,
     NO_MOMENT,
     Catalog,
     Clock,
@@ -25,20 +25,13 @@ from dien_batch.tables import (
     Floats,
     Histories,
     Indices,
-    KeyedTable,
     Mask,
     Rows,
-    Table,
     Times,
     Timing,
     Vocabulary,
     encode_profiles,
     encode_rows,
-    group_starts,
-    padded_histories,
-    padding_problem,
-    require_column,
-    surely_before,
 )
 from dien_batch.training.data._cutoffs import choose_actions, period_starts, scoring_period
 from dien_batch.training.data._features import (
@@ -47,10 +40,11 @@ from dien_batch.training.data._features import (
     target_weights,
     with_items_of_events,
 )
+from dien_batch.training.data._leaks import find_leaks
+from dien_batch.training.data._reading import Tables
 from dien_batch.training.data._samples import Samples, label_columns
 from dien_batch.training.data._sources import Sources
-
-_log = logging.getLogger(__name__)
+from dien_batch.training.data._usual import usual_rates
 
 
 @dataclass(frozen=True)
@@ -101,9 +95,12 @@ class Dataset:
         split: Split,
         earlier: Run | None = None,
         until: Times | None = None,
+        limits: TrainLimits | None = None,
     ) -> "Dataset":
         """With an `earlier` run, its vocabularies are kept and grown."""
-        histories, samples = _read_samples(sources, config, clock, until)
+        limits = limits or TrainLimits()
+        tables = Tables.read(sources, config, clock, until, limits)
+        histories, samples = tables.histories, tables.samples
         timing = Timing.fit(histories, clock)
         if earlier and config.model.time and earlier.config.model.time:
             timing = earlier.encoders.timing
@@ -118,14 +115,13 @@ class Dataset:
         earlier_events = _events_before(histories, samples, validation)
 
         used_items, item_counts = _count_items(log, training, earlier_events, config.model)
-        users = _read_keyed(sources.users, "user_id", config)
         catalog, encoders = _learn_fields(
-            log, training, used_items, item_counts, users, sources, config, earlier
+            log, training, used_items, item_counts, tables, sources, config, earlier
         )
         histories = histories.indexed_by(catalog.items)
         user_ids, user_places = histories.users.extended(samples.user_ids.ids)
         item_ids, item_places = histories.items.extended(samples.item_ids.ids)
-        profiles = encode_profiles(encoders.profile, users, user_ids)
+        profiles = encode_profiles(encoders.profile, tables.users, user_ids)
         events = encoders.encode_events(histories)
         if config.model.signals:
             times = events.get("time", np.zeros(len(histories.events)))
@@ -159,13 +155,13 @@ class Dataset:
         if encoders.context:
             context = encode_rows(encoders.context, samples.context, "samples")
         rows = exact_rows = rows_at(samples.ends, samples.times)
+        check_inputs(find_leaks(samples, exact_rows, histories, encoders), limits)
         if period and samples.times:
             starts = period_starts(samples.times, period, timing)
             rows = rows_at(histories.ends_before(histories.known_users(rows.users), starts), starts)
             _require_histories(rows)
-        encoders = replace(
-            encoders, scored_every=period, unknown_rates=_unknown_rates(encoders, rows)
-        )
+        rates = usual_rates(tables, histories, rows, encoders)
+        encoders = replace(encoders, scored_every=period, unknown_rates=rates)
         data = cls(
             catalog,
             encoders,
@@ -235,19 +231,18 @@ def _learn_fields(
     training: Indices,
     used_items: Vocabulary,
     item_counts: Indices,
-    users: KeyedTable | None,
+    tables: Tables,
     sources: Sources,
     config: Config,
     earlier: Run | None,
 ) -> tuple[Catalog, Encoders]:
     histories, samples, learner = log.histories, log.samples, FieldLearner(config.features, earlier)
-    items = _read_keyed(sources.items, "item_id", config)
-    items = with_items_of_events(items, histories, sources.item_features_in_events)
+    items = with_items_of_events(tables.items, histories, sources.item_features_in_events)
     fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
     fields += learner.keyed_fields(items, used_items, item_counts)
 
     user_counts = np.bincount(samples.users[training], minlength=samples.user_ids.size)
-    profile = learner.keyed_fields(users, samples.user_ids, user_counts)
+    profile = learner.keyed_fields(tables.users, samples.user_ids, user_counts)
     if config.features.user_id:
         profile.insert(0, learner.id_field(config.columns.user_id, samples.user_ids, user_counts))
 
@@ -300,65 +295,6 @@ def _require_histories(rows: Rows) -> None:
             "No sample's user has an event before the start of its period, so a job would know "
             "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
         )
-
-
-def _unknown_rates(encoders: Encoders, rows: Rows) -> dict[str, float]:
-    """Counted as scoring counts them: by user, by row and by event."""
-    events, firsts = rows.events["item"], group_starts(rows.users)
-    counts = encoders.count_unknown(profile=rows.profile[firsts], context=rows.context)
-    if encoders.event:
-        counts |= encoders.count_unknown(event=rows.events["features"])
-    counts[HISTORY] = int(np.count_nonzero(events >= encoders.items.size)), len(events)
-    return {name: unknown / total for name, (unknown, total) in counts.items()}
-
-
-def _read_keyed(source: Table | None, key: str, config: Config) -> KeyedTable | None:
-    return KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
-
-
-def _read_samples(
-    sources: Sources, config: Config, clock: Clock, until: Times | None
-) -> tuple[Histories, Samples]:
-    cut = None if config.training.ignore_time else until
-    histories = Histories.read(sources.events.read(), sources.layout, clock, cut)
-    if cut and len(histories.events) == 0:
-        raise DienError("No row of the events table is before --until. Give a later time.")
-    if sources.layout.in_lists:
-        padded = padded_histories(histories, config.model.max_history, histories.items.size)
-        if problem := padding_problem(padded, len(histories.users.ids)):
-            raise DienError(f"Cannot train: {problem}.")
-    if histories.skipped:
-        _log.warning(f"Skipped {histories.skipped:,} events without a usable user, item or time.")
-    if sources.samples is None:
-        return histories, Samples.from_events(histories)
-    table = _before(until, sources.samples, config, clock)
-    if config.training.ignore_time:
-        histories = replace(histories, times=None)
-    elif histories.times is None:
-        raise DienError(
-            "The histories are lists without times, so nothing tells what a sample may see. "
-            "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
-        )
-    samples = Samples.from_impressions(table, histories, config, clock)
-    if not samples.earlier.any():
-        raise DienError(
-            "No sample has an earlier event of its user. Check that both tables spell user ids "
-            "alike, and that their times overlap."
-        )
-    return histories, samples
-
-
-def _before(until: Times | None, source: Table, config: Config, clock: Clock) -> pa.Table:
-    """The table without its rows at or after `until`. Those without a time stay, to be counted."""
-    table = source.read()
-    if until is None:
-        return table
-    time = require_column(table.schema, config.columns.timestamp, "timestamp", source.role)
-    times = clock.read(table[time], f"column {time!r} of the {source.role} table")
-    earlier = surely_before(times, until)
-    if not earlier.any():
-        raise DienError(f"No row of the {source.role} table is before --until. Give a later time.")
-    return table.filter(earlier | times.values.is_null().to_numpy())
 
 
 def _weights(histories: Histories, config: Config, *splits: Indices) -> Floats | None:

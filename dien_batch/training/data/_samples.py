@@ -1,13 +1,15 @@
 """Samples as index arrays into the flat events, so memory grows with a log and not its square."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from dien_batch._config import Config
 from dien_batch._errors import DienError
+from dien_batch.options import TrainLimits
+from dien_batch.scoring import Measure, check_inputs
 from dien_batch.tables import (
     Clock,
     Floats,
@@ -61,7 +63,12 @@ class Samples:
 
     @classmethod
     def from_impressions(
-        cls, table: pa.Table, histories: Histories, config: Config, clock: Clock
+        cls,
+        table: pa.Table,
+        histories: Histories,
+        config: Config,
+        clock: Clock,
+        limits: TrainLimits,
     ) -> "Samples":
         """Each row is a target, and sees the user's events that are surely before its time."""
         names = impression_columns(table.schema, config)
@@ -79,11 +86,10 @@ class Samples:
                 "row": np.arange(len(table)),
             }
         ).drop_null()
-        if len(keys) < len(table):
-            _log.warning(
-                f"Skipped {len(table) - len(keys):,} samples "
-                "without a usable user, item, time or label."
-            )
+        if skipped := len(table) - len(keys):
+            nulls = count_nulls(table, *names[: len(names) - len(label_names) + 1])
+            check_inputs([Measure("skipped_samples", skipped, len(table), examples=nulls)], limits)
+            _log.warning(f"Skipped {skipped:,} samples without a usable user, item, time or label.")
         keys = keys.combine_chunks().sort_by([(name, "ascending") for name in keys.column_names])
         labels = [column.take(keys["row"]) for column in labels]
         for name, column in zip(label_names, labels, strict=True):
@@ -109,6 +115,21 @@ class Samples:
             times,
             np.column_stack([column.cast(pa.float32()).to_numpy() for column in labels]),
             table.drop_columns(names).take(keys["row"]),
+        )
+
+    def where(self, chosen: Mask) -> "Samples":
+        """Some of the impressions, of which each user must keep one."""
+        assert self.labels is not None
+        rows = np.flatnonzero(chosen)
+        return replace(
+            self,
+            users=self.users[rows],
+            items=self.items[rows],
+            ends=self.ends[rows],
+            earlier=self.earlier[rows],
+            times=self.times and self.times.take(rows),
+            labels=self.labels[rows],
+            context=self.context.take(rows) if self.context else None,
         )
 
     def split_by_time(self, size: int | None, unseen: Mask | None) -> tuple[Indices, Indices]:
@@ -181,6 +202,12 @@ class Samples:
                 "holding out the latest. Bring more data, or lower validation_size."
             )
         return np.delete(np.arange(count), validation)
+
+
+def count_nulls(table: pa.Table, *names: str) -> dict[str, str]:
+    """For a message: which of the columns have gaps."""
+    counts = {name: table[name].is_null(nan_is_null=True).to_numpy().sum() for name in names}
+    return {f"nulls in {name!r}": f"{count:,}" for name, count in counts.items() if count}
 
 
 def impression_columns(schema: pa.Schema, config: Config) -> list[str]:
