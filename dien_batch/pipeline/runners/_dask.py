@@ -189,7 +189,8 @@ def _local_cluster(processes: int, threads: int) -> Iterator[str]:
         command = [sys.executable, "-P", "-m", "dask", "worker", cluster.scheduler_address]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]
         with subprocess.Popen(
-            [*command, "--no-dashboard"],
+            # They end with the scheduler, or if it was gone before they reached it.
+            [*command, "--no-dashboard", "--death-timeout=120"],
             env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stderr=subprocess.DEVNULL,
             start_new_session=True,  # Ctrl-C is for the launcher, which then stops them
