@@ -114,7 +114,7 @@ class Night:
 
     def publish(self, live: str) -> None:
         summary = dien_batch.score(
-            self.folder / "bundles" / live,
+            self.refreshed(self.folder / "bundles" / live),
             self.folder / "lists" / f"day={self.day}",
             as_of=self.midnight(),
             top_k=self.top_k,
@@ -123,6 +123,23 @@ class Night:
         )
         assert summary
         print(f"{summary['counts']['users']:,} lists for {self.day}, by the model of {live}.")
+
+    def refreshed(self, bundle: Path) -> Path:
+        """The model with popularity counted up to tonight, however long ago it was trained."""
+        try:
+            dien_batch.refresh(
+                bundle,
+                self.folder / "refreshed",
+                events=self.folder / "events",
+                as_of=self.midnight(),
+                time_zone=self.time_zone,
+                time_unit=self.time_unit,
+                overwrite=True,
+            )
+        except dien_batch.DienError as error:  # as for a preset that counts nothing
+            log.warning("Scoring with the counts of training. %s", error)
+            return bundle
+        return self.folder / "refreshed"
 
     def midnight(self, days_ago: int = 0) -> datetime:
         return datetime.combine(self.day - timedelta(days_ago), time(), ZoneInfo(self.time_zone))

@@ -285,6 +285,14 @@ def test_impressions_that_were_not_clicked_are_no_truth(labels, users, bundle):
     assert (result["users"], result["methods"]["popular"]["hit_rate"]) == (users, 1 / users)
 
 
+def test_items_that_left_the_catalog_are_in_no_list(bundle, shop, monkeypatch):
+    loaded = Bundle.load(Location.parse(bundle))
+    encoders = dataclasses.replace(loaded.encoders, retired=np.arange(1, 21))
+    monkeypatch.setattr(Bundle, "load", lambda _: dataclasses.replace(loaded, encoders=encoders))
+    result = dien_batch.backtest(bundle, histories=shop["events"], as_of=AS_OF, k=30)
+    assert (result["items"], result["methods"]["model"]["coverage"]) == (10, 1)
+
+
 def test_a_lead_that_comes_from_repeats_alone_is_not_called_a_win():
     def verdict(on_new_items):
         gain = {"mean": 0.1, "interval": [0.05, 0.15], "model": "better"}
@@ -355,6 +363,12 @@ def test_what_cannot_be_judged_is_explained(changes, cause, backtest, tmp_path):
 
 def test_a_model_that_cannot_list_these_items_is_explained(backtest, full_model, shop, tmp_path):
     assert "context features" in refusal("backtest", **backtest | {"model": full_model / "bundle"})
+    context = {"device": "phone", "hour": "12"}
+    tables = {"histories": shop["events"], "users": shop["users"], "as_of": AS_OF}
+    listed = dien_batch.backtest(
+        full_model / "bundle", against=backtest["model"], context=context, **tables
+    )
+    assert listed["methods"]["model"]["hit_rate"] > 0
     events = replace(shop["events"], item_id=pc.add(shop["events"]["item_id"], 1000))
     assert "knows no item" in refusal("backtest", **backtest | write(tmp_path, histories=events))
 

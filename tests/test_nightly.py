@@ -59,6 +59,8 @@ def test_three_nights(tmp_path, quick_training, monkeypatch):
     assert (tmp_path / "live.txt").read_text() == "2024-01-12"
     live = json.loads((tmp_path / "bundles" / "2024-01-12" / "manifest.json").read_text())
     assert live["max_history"] == 8
+    refreshed = json.loads((tmp_path / "refreshed" / "manifest.json").read_text())
+    assert refreshed["checksums"] != live["checksums"]
     assert (
         summary(tmp_path / "lists" / "day=2024-01-13")["model_checksum"]
         == live["checksums"]["model.onnx"]

@@ -1,7 +1,7 @@
 """`backtest`."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
@@ -12,6 +12,7 @@ from dien_batch.cli._shared import Command, with_flags
 from dien_batch.options import BACKTEST_FLAGS
 
 _WORSE, _UNTRUSTED = 3, 4  # 1 is for a fault in the input, and click has 2 for one in the flags
+_TITLE = 26
 
 
 @click.command(cls=Command)
@@ -19,7 +20,7 @@ _WORSE, _UNTRUSTED = 3, 4  # 1 is for a fault in the input, and click has 2 for 
 @with_flags(*BACKTEST_FLAGS)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def backtest(model: str, as_json: bool, **arguments: Any) -> None:
-    """Compare a model's lists, and simple baselines', with what users did next.
+    """Compare a model's lists or click scores, and simple baselines', with what users did.
 
     The exit status is 3 if --model is clearly worse than --against, and 4 if the figures cannot be
     trusted, as when a model was trained on the answers.
@@ -27,8 +28,10 @@ def backtest(model: str, as_json: bool, **arguments: Any) -> None:
     result = dien_batch.backtest(model, **arguments)
     if as_json:
         click.echo(json.dumps(result, indent=2))
+    elif arguments["samples"] is None:
+        _show_lists(result)
     else:
-        _show(result)
+        _show_clicks(result)
     if arguments["report"]:
         click.echo(f"Wrote {arguments['report']}.", err=True)
     if not result["trusted"]:
@@ -40,7 +43,7 @@ def backtest(model: str, as_json: bool, **arguments: Any) -> None:
         raise click.exceptions.Exit(_WORSE)
 
 
-def _show(result: Mapping[str, Any]) -> None:
+def _show_lists(result: Mapping[str, Any]) -> None:
     from dien_batch.evaluation import METHODS, METRICS, NEW_ITEMS, describe_period, verdicts
 
     sampled = result["users"] < result["users_with_truth"] or result["share_of_users_read"] < 1
@@ -71,5 +74,44 @@ def _show(result: Mapping[str, Any]) -> None:
     click.echo("\n" + "\n".join(verdicts(result)))
 
 
+def _show_clicks(result: Mapping[str, Any]) -> None:
+    from dien_batch.evaluation import CLICK_METRICS, METHODS, click_verdicts, describe_clicks
+
+    def show_table(title: str, lines: Iterable[tuple[str, int, Mapping[str, Any]]]) -> None:
+        titles = "".join(f"{name:>{_width(name)}}" for name in CLICK_METRICS.values())
+        click.echo(f"\n  {title:<{_TITLE}}{'rows':>10}{titles}")
+        for name, rows, figures in lines:
+            cells = "".join(
+                f"{_figure(figures, key):>{_width(name)}}" for key, name in CLICK_METRICS.items()
+            )
+            click.echo(f"  {printable(name):<{_TITLE}.{_TITLE}}{rows:>10,}{cells}")
+
+    click.echo("\n".join(map(printable, describe_clicks(result))) + " ± is 95%.")
+    show_table("", [(METHODS[name], result["rows"], x) for name, x in result["methods"].items()])
+    parts = [("new items", result["new_items"]), ("new users", result["new_users"])]
+    parts += [(f"label {name}", part) for name, part in result["labels"].items()]
+    parts += [(f"{result['by_column']} {value}", part) for value, part in result["by"].items()]
+    parts += result["by_time"].items()
+    show_table(
+        "the model", [(name, x["rows"], x["methods"]["model"]) for name, x in parts if x["rows"]]
+    )
+
+    worth = result["worth"]
+    click.echo(f"\n  Shuffling an input, on {worth['rows']:,} rows, raises the log loss by:")
+    for name, gains in worth["features"].items():
+        mean, (low, high) = gains["log_loss"]["mean"], gains["log_loss"]["interval"]
+        click.echo(f"  {printable(name):<{_TITLE}}{_with_margin(0 - mean, -high, -low)}")
+    click.echo("\n".join(["", *click_verdicts(result)]))
+
+
+def _width(title: str) -> int:
+    return max(len(title) + 2, 16)
+
+
+def _figure(figures: Mapping[str, Any], key: str) -> str:
+    return "" if figures[key] is None else _with_margin(figures[key], *figures["intervals"][key])
+
+
 def _with_margin(mean: float, low: float, high: float) -> str:
-    return f"{mean:>8.4f} ±{max(high - mean, mean - low):.3f}"
+    margin = max(high - mean, mean - low)  # a single user leaves it without bounds
+    return f"{mean:>8.4f} ±{margin:.3f}" if margin < 10 else f"{mean:>8.4f} ±    ?"

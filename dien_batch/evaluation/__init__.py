@@ -2,12 +2,13 @@
 
 from dien_batch.evaluation._backtest import backtest
 from dien_batch.evaluation._evaluate import evaluate
-from dien_batch.evaluation._fingerprints import event_fingerprints
+from dien_batch.evaluation._fingerprints import event_fingerprints, sample_fingerprints
 from dien_batch.evaluation._metrics import auc, calibration_curve, list_metrics
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
-from dien_batch.evaluation._period import describe_period
+from dien_batch.evaluation._period import describe_period, period_starts
 from dien_batch.evaluation._wording import METHODS
 from dien_batch.evaluation.clicks._figures import CLICK_METRICS, click_verdicts, compare_clicks
+from dien_batch.evaluation.clicks._report import describe_clicks
 from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
 
 __all__ = [
@@ -21,11 +22,14 @@ __all__ = [
     "calibration_curve",
     "click_verdicts",
     "compare_clicks",
+    "describe_clicks",
     "describe_period",
     "evaluate",
     "event_fingerprints",
     "list_metrics",
     "new_axes",
+    "period_starts",
     "render_page",
+    "sample_fingerprints",
     "verdicts",
 ]

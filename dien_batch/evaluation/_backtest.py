@@ -1,23 +1,29 @@
 """`backtest`: judging a model on what happened after its training, and the verdict."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.evaluation._setup import Setup
+from dien_batch.evaluation._setup import Setup, open_given
+from dien_batch.evaluation.clicks._backtest import backtest_clicks
 from dien_batch.evaluation.lists._backtest import backtest_lists
 from dien_batch.options import (
     BACKTEST_FLAGS,
     BacktestOptions,
     Devices,
+    ListOptions,
     Options,
+    flags_of,
     read_flags,
     with_keywords,
 )
 from dien_batch.scoring import Bundle, Hardware
-from dien_batch.tables import Table, TableLike, open_table, time_as_text
+from dien_batch.tables import time_as_text
 
+_OF_LISTS = "truth", "available", *(name for name in ListOptions.model_fields if name != "context")
+_OF_CLICKS = "group_by", "by", "ignore_time"
 _log = logging.getLogger(__name__)
 
 
@@ -32,27 +38,22 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
         `against`.
     """
     own = read_flags(BacktestOptions, flags)
+    _refuse_unused(flags, has_samples=own.samples is not None)
     page = None if own.report is None else _report_file(own.report)
     given = {"model": model, "against": own.against}
     bundles = {name: Bundle.load(Location.parse(x)) for name, x in given.items() if x is not None}
     # Both models read the same tables, so both get the first one's names for the columns.
     columns = bundles["model"].encoders.columns.updated(flags["columns"] or {}, "--column")
-    shared = {**flags, "columns": columns.model_dump(exclude_none=True), "top_k": own.k}
+    shared = {name: value for name, value in flags.items() if name not in _OF_CLICKS}
+    shared |= {"columns": columns.model_dump(exclude_none=True), "top_k": own.k}
     setup = Setup(
         bundles,
         read_flags(Options, shared),
         Hardware(**dict(read_flags(Devices, flags))),
-        _open(own.users, "users"),
+        open_given(own.users, "users"),
         None if own.until is None else str(time_as_text(own.until)),
     )
-    found = backtest_lists(
-        setup,
-        open_table(own.histories, "histories"),
-        _open(own.truth, "truth"),
-        _open(own.available, "available"),
-        _open(own.items, "items"),
-        own.max_users,
-    )
+    found = (backtest_lists if own.samples is None else backtest_clicks)(setup, own)
 
     leaks = [f"The answers have been seen, so the figures are too good. {x}" for x in found.leaks]
     reasons = leaks + found.doubts
@@ -72,8 +73,14 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
     return result
 
 
-def _open(table: TableLike | None, role: str) -> Table | None:
-    return None if table is None else open_table(table, role)
+def _refuse_unused(flags: Mapping[str, Any], has_samples: bool) -> None:
+    """A flag of the other kind of backtest would change nothing, against what its user expects."""
+    declared = flags_of(*BACKTEST_FLAGS)
+    for name in _OF_LISTS if has_samples else _OF_CLICKS:
+        value, default = flags[name], declared[name].default
+        if value is not None and (default is None or value != default):
+            fix = "lists. Drop it, or --samples" if has_samples else "clicks. Give --samples"
+            raise DienError(f"{declared[name].spellings[0]} is for a backtest of {fix}.")
 
 
 def _report_file(where: PathLike) -> Location:

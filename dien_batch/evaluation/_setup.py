@@ -9,9 +9,13 @@ from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch.options import Options
 from dien_batch.scoring import Bundle, Engine, Hardware, open_engine
-from dien_batch.tables import Clock, Table, Times
+from dien_batch.tables import Clock, Table, TableLike, Times, open_table
 
 _log = logging.getLogger(__name__)
+
+
+def open_given(table: TableLike | None, role: str) -> Table | None:
+    return None if table is None else open_table(table, role)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,13 @@ class Setup:
     @property
     def until(self) -> Times | None:
         return None if self.until_text is None else self.clock.parse(self.until_text, "--until")
+
+    def options_of(self, name: str) -> Options:
+        """The other model may have fewer context features than --context gives."""
+        own = {field.spec.name.casefold() for field in self.bundles[name].encoders.context}
+        given = self.options.context
+        context = {key: given[key] for key in given if name == "model" or key.casefold() in own}
+        return self.options.model_copy(update={"context": context})
 
     def engine(self, name: str) -> Engine:
         return open_engine(self.bundles[name], self.hardware)

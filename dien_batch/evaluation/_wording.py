@@ -11,6 +11,14 @@ METHODS = {
     "covisitation": "co-visitation",
     "rates": "counted rates",
 }
+COLORS = {
+    "model": "#1f6fb2",
+    "against": "#8e5bb5",
+    "popular": "#999999",
+    "recent": "#2a9d6f",
+    "covisitation": "#e08a1e",
+    "rates": "#e08a1e",
+}
 VERBS = {"better": "beats", "worse": "LOSES TO", "unclear": "is not clearly apart from"}
 
 

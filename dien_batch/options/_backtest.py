@@ -9,9 +9,14 @@ from dien_batch.options._scoring import Devices, ListOptions, ListTables, ReadOp
 class BacktestOptions(ListTables):
     """What is judged, and by what. Whatever reads a time, a table or a path checks its type."""
 
-    as_of: Any = flag(None, "List from earlier events; later ones are the truth.", "TIME")
+    histories: Any = flag(None, "Event rows, or one list per user.", "P")
+    as_of: Any = flag(None, "Start the truth there. Lists are made from earlier events.", "TIME")
     until: Any = flag(None, "End the truth there, and not with the log.", "TIME")
     truth: Any = flag(None, "Or else, user_id and item_id of what users did next.", "P")
+    samples: Any = flag(None, "Judge a click model on these labelled impressions.", "P")
+    group_by: str | None = flag(None, "Take grouped AUC within each request of a user.", "COLUMN")
+    by: str | None = flag(None, "Repeat the figures for each value of a column.", "COLUMN")
+    ignore_time: bool = flag(False, "Do not cut histories at the samples' times.")
     against: Any = flag(None, "Another model. Fail if --model is clearly worse.", "BUNDLE")
     k: int = flag(10, "The length of each list.", "K", low=1, spellings=("-k", "--k", "--top-k"))
     max_users: int = flag(50_000, "Judge a fixed sample of so many users at most.", "N", low=1)

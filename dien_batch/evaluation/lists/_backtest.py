@@ -11,18 +11,17 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._terminal import show_progress
 from dien_batch.evaluation._period import period_of
-from dien_batch.evaluation._setup import Findings, Setup
+from dien_batch.evaluation._setup import Findings, Setup, open_given
 from dien_batch.evaluation.lists._comparison import compare
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
 from dien_batch.evaluation.lists._report import ItemNames, render_backtest
 from dien_batch.evaluation.lists._trust import find_doubts, find_leaks
-from dien_batch.options import ListOptions, Options
+from dien_batch.options import BacktestOptions, ListOptions, Options
 from dien_batch.retrieval import Cap, Pairs, baseline_lists
 from dien_batch.scoring import (
     Available,
     Bundle,
     Cohort,
-    Engine,
     Scores,
     check_catalog,
     cpu_cores,
@@ -36,41 +35,39 @@ from dien_batch.tables import (
     Vocabulary,
     canonical_ids,
     example_ids,
+    open_table,
     require_column,
 )
 
 _COHORT_USERS = 2000
 
 
-def backtest_lists(
-    setup: Setup,
-    histories: Table,
-    truth: Table | None,
-    available: Table | None,
-    items: Table | None,
-    max_users: int,
-) -> Findings:
+def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
     options, model = setup.options, setup.model
     assert options.top_k
-    if (options.as_of is None) == (truth is None):
+    if own.histories is None:
+        raise DienError("Give --histories to judge lists, or --samples to judge a click model.")
+    if (own.as_of is None) == (own.truth is None):
         raise DienError(
             "Give either --as-of, to cut the histories in two, or --truth. "
-            "For a click model, give --samples."
+            "To judge a click model on impressions, give --samples."
         )
     for name, bundle in setup.bundles.items():
-        if bundle.encoders.context:
+        if len(setup.options_of(name).context) < len(fields := bundle.encoders.context):
             raise DienError(
-                f"--{name} uses context features, so it cannot make lists of its own. "
-                "Judge it on labelled impressions, with --samples."
+                f"--{name} uses the context features {', '.join(x.spec.name for x in fields)}. "
+                "Give each a value with --context NAME=VALUE, or judge it with --samples."
             )
-    item_names = ItemNames.open(items, setup.columns)
-    data = PastAndFuture.read(histories, truth, setup, max_users)
+    histories, truth = open_table(own.histories, "histories"), open_given(own.truth, "truth")
+    available = open_given(own.available, "available")
+    item_names = ItemNames.open(open_given(own.items, "items"), setup.columns)
+    data = PastAndFuture.read(histories, truth, setup, own.max_users)
     data = data.with_items(model.encoders.items.ids)
     allowed = _allowed_items(setup, data, available)
     catalog = data.items.translation_to(allowed.items) != UNKNOWN
     leaks = find_leaks(setup, data)
 
-    lists = {name: _model_lists(setup.engine(name), setup, data, allowed) for name in setup.bundles}
+    lists = {name: _model_lists(name, setup, data, allowed) for name in setup.bundles}
     lists |= _baseline_lists(data, options, allowed)
 
     timing = model.encoders.timing or Timing.fit(data.histories, setup.clock)
@@ -94,11 +91,14 @@ def backtest_lists(
 
 
 def _allowed_items(setup: Setup, data: PastAndFuture, available: Table | None) -> Available:
-    """The part of the catalog that is available, with the columns that caps need."""
+    """What is available; or else what has not left the catalog."""
     options, columns, model = setup.options, setup.columns, setup.model
     catalog = _catalog(data, setup.bundles, options)
-    allowed = Available(Vocabulary(data.items.decode(np.flatnonzero(catalog))), pa.binary(), {})
-    if available:
+    if available is None:
+        for encoders in (bundle.encoders for bundle in setup.bundles.values()):
+            catalog[data.items.encode(encoders.items.decode(encoders.retired))] = False
+        allowed = Available(Vocabulary(data.items.decode(np.flatnonzero(catalog))), pa.binary(), {})
+    else:
         needed = Available.needed(available.schema, columns, options.max_per)
         allowed = Available.read(available.select(needed).read(), columns, options.max_per)
     check_catalog(model.encoders, model.retriever, options, allowed if available else None)
@@ -127,9 +127,9 @@ def _catalog(data: PastAndFuture, bundles: Mapping[str, Bundle], options: Option
     return known["model"] & known["against"]
 
 
-def _model_lists(engine: Engine, setup: Setup, data: PastAndFuture, items: Available) -> Pairs:
+def _model_lists(name: str, setup: Setup, data: PastAndFuture, items: Available) -> Pairs:
     """By the job's own steps, a cohort of users on each core."""
-    options, columns = setup.options, setup.columns
+    engine, options, columns = setup.engine(name), setup.options_of(name), setup.columns
     source = setup.users and open_users(setup.users, engine.encoders, columns)
     profiles = None
     if source:

@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from dien_batch._config import Columns
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period
-from dien_batch.evaluation._wording import METHODS
+from dien_batch.evaluation._wording import COLORS, METHODS
 from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture
 from dien_batch.retrieval import Pairs
@@ -26,13 +26,6 @@ from dien_batch.tables import (
     require_column,
 )
 
-_COLORS = {
-    "model": "#1f6fb2",
-    "against": "#8e5bb5",
-    "popular": "#999999",
-    "recent": "#2a9d6f",
-    "covisitation": "#e08a1e",
-}
 _SHOWN_USERS, _SHOWN_ITEMS, _SHOWN_CHARACTERS = 5, 10, 70
 
 
@@ -87,7 +80,7 @@ def _ndcg_bars(result: Mapping[str, Any]) -> str:
     for name, method in result["methods"].items():
         low, high = method["intervals"]["ndcg"]
         errors = [[method["ndcg"] - low], [high - method["ndcg"]]]
-        axes.barh(METHODS[name], method["ndcg"], xerr=errors, color=_COLORS[name])
+        axes.barh(METHODS[name], method["ndcg"], xerr=errors, color=COLORS[name])
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(MaxNLocator(4))
     return as_svg(axes)
@@ -101,7 +94,7 @@ def _hits_by_list_length(data: PastAndFuture, lists: Mapping[str, Pairs], k: int
         first_hit = np.full(len(data.judged), np.inf)
         np.minimum.at(first_hit, pairs.rows[hit], positions_in_groups(pairs.rows)[hit] + 1)
         rates = (first_hit <= lengths[:, None]).mean(axis=1)
-        axes.plot(lengths, rates, ".-", color=_COLORS[name])
+        axes.plot(lengths, rates, ".-", color=COLORS[name])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_ylim(bottom=0)
     return as_svg(axes)
@@ -111,7 +104,7 @@ def _ndcg_by_history_length(result: Mapping[str, Any]) -> str:
     axes, parts = new_axes("NDCG by history length", "events", ""), result["by_history_length"]
     for name in result["methods"]:
         values = [part["methods"][name]["ndcg"] for part in parts.values()]
-        axes.plot(list(parts), values, "o-", color=_COLORS[name])
+        axes.plot(list(parts), values, "o-", color=COLORS[name])
     axes.set_ylim(bottom=0)
     return as_svg(axes)
 
@@ -125,7 +118,7 @@ def _popularity(data: PastAndFuture, lists: Mapping[str, Pairs]) -> str:
 
     for name, pairs in lists.items():
         if len(pairs.items):
-            axes.plot(quantiles(pairs), shares, color=_COLORS[name])
+            axes.plot(quantiles(pairs), shares, color=COLORS[name])
     axes.plot(quantiles(data.truth), shares, "k:", label="the truth")
     axes.set_xscale("log")
     axes.legend(frameon=False, loc="upper left")

@@ -6,13 +6,12 @@ from contextlib import suppress
 import numpy as np
 
 from dien_batch._errors import DienError
-from dien_batch.evaluation._fingerprints import event_fingerprints, next_fingerprints
+from dien_batch.evaluation._fingerprints import ENOUGH, event_fingerprints, next_fingerprints
 from dien_batch.evaluation._setup import Setup
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture
 from dien_batch.retrieval import Pairs
 from dien_batch.tables import UNKNOWN, Indices, Mask, Times, example_ids, scramble
 
-_ENOUGH = 5  # fewer matches may be chance
 _FEW, _MOST, _NEARLY_ALL = 0.05, 0.8, 0.95
 
 
@@ -49,7 +48,7 @@ def find_doubts(
 
 def _trained_on_answers(name: str, setup: Setup, data: PastAndFuture) -> str | None:
     manifest, times, as_of = setup.bundles[name].manifest, data.histories.times, setup.as_of
-    latest, trained_on = setup.latest_trained(name), getattr(manifest, "trained_on", [])
+    latest, trained_on = setup.latest_trained(name), manifest.trained_on
     how_long = f"--{name} was trained on events up to {manifest.latest_event}"
     if as_of and latest and not latest.before(as_of)[0]:
         return f"{how_long}, which is not before --as-of. Train with --until set to that time."
@@ -57,10 +56,10 @@ def _trained_on_answers(name: str, setup: Setup, data: PastAndFuture) -> str | N
     rows, items = data.truth_events.where(data.lengths[data.truth_events.rows] > 0)
     users, ends = data.judged[rows], data.ends[rows]
     answers = next_fingerprints(data.histories, users, data.items.decode(items), ends)
-    if (seen := int(np.isin(trained_on, answers).sum())) >= _ENOUGH:
+    if (seen := int(np.isin(trained_on, answers).sum())) >= ENOUGH:
         return (
-            f"--{name} was trained on the truth: of a sample of {len(trained_on)} of its events, "
-            f"{seen} are there. Take the truth out of the events, and train again."
+            f"--{name} was trained on the truth: of a small sample of its events, {seen} are "
+            "there. Take the truth out of the events, and train again."
         )
 
     if latest is None or times is None:
@@ -69,7 +68,7 @@ def _trained_on_answers(name: str, setup: Setup, data: PastAndFuture) -> str | N
         return None
     if as_of or not times.before(latest).all() or _truth_is_after(latest, data):
         return None
-    if np.isin(trained_on, event_fingerprints(data.histories)).sum() >= _ENOUGH:
+    if np.isin(trained_on, event_fingerprints(data.histories)).sum() >= ENOUGH:
         return None  # for these users training ended where the histories do; others' went on
     return (
         f"{how_long}, later than any in the histories. Train on the histories alone, or give the "
@@ -94,7 +93,7 @@ def _truth_is_in_histories(data: PastAndFuture) -> bool:
         events = np.unique(_event_keys(log.owners[own], log.events[own], times))
         found = np.isin(_event_keys(data.judged[rows], items, truth_times), events)
         usual = 1 - len(events) / max(len(own), 1)
-        return bool(found.sum() >= _ENOUGH and found.mean() > min(_FEW + 2 * usual, _NEARLY_ALL))
+        return bool(found.sum() >= ENOUGH and found.mean() > min(_FEW + 2 * usual, _NEARLY_ALL))
     return False
 
 
@@ -106,7 +105,7 @@ def _event_keys(users: Indices, items: Indices, times: np.ndarray) -> np.ndarray
 def _histories_end_in_truth(data: PastAndFuture) -> bool:
     """Without times: whether nearly all latest items are in the truth, and habit is no excuse."""
     log, rows = data.histories, np.flatnonzero(data.lengths > 1)
-    if len(rows) < _ENOUGH:
+    if len(rows) < ENOUGH:
         return False
     latest = data.ends[rows] - 1
     if log.times and _truth_is_after(log.times.take(log.times.floats().argmax()[None]), data):

@@ -1,0 +1,189 @@
+"""The labelled rows that a backtest of clicks judges, and the moment at which each is scored."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError, did_you_mean
+from dien_batch.evaluation._fingerprints import lottery
+from dien_batch.evaluation._period import period_starts
+from dien_batch.evaluation._setup import Setup
+from dien_batch.options import BacktestOptions
+from dien_batch.tables import (
+    UNKNOWN,
+    Indices,
+    Mask,
+    Table,
+    Times,
+    Vocabulary,
+    canonical_ids,
+    find_column,
+    inexact_ids,
+    number_values,
+    plain_table,
+    read_labels,
+    require_column,
+)
+
+_MAX_VALUES = 1000  # of --by
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Impressions:
+    """Each array has one entry for each row."""
+
+    table: pa.Table
+    """The columns that the models and the flags name."""
+    user_ids: pa.Array
+    item_ids: pa.Array
+    users: Indices
+    """Numbers that tell the users apart."""
+    labels: Mask
+    times: Times | None
+    skipped: int
+    """Rows without a usable user, item, label or time."""
+    users_with_truth: int
+    """Before `max_users` of them were chosen."""
+
+    @classmethod
+    def read(cls, source: Table, setup: Setup, own: BacktestOptions) -> "Impressions":
+        """The rows from --as-of up to --until."""
+        columns, schema = setup.columns, source.schema
+        user, item, label = (
+            require_column(schema, getattr(columns, key), key, source.role)
+            for key in ("user_id", "item_id", "label")
+        )
+        time = _time_column(source, setup, own.ignore_time)
+        flagged = {"--group-by": own.group_by, "--by": own.by}
+        named = [_flag_column(schema, name, flag) for flag, name in flagged.items() if name]
+        wanted = [*setup.model.encoders.labels[1:]]
+        wanted += [x.spec.name for each in setup.bundles.values() for x in each.encoders.context]
+        found = filter(None, [time, *(find_column(schema, name) for name in wanted)])
+        table = plain_table(source.select([user, item, label, *named, *found]).read())
+
+        times = setup.clock.read(table[time], f"column {time!r} of the samples") if time else None
+        if times:
+            rows = np.flatnonzero(_is_judged(times, setup))
+            table, times = table.take(rows), times.take(rows)
+        for name in (user, item):
+            if problem := inexact_ids(table[name], name):
+                raise DienError(problem)
+        user_ids, item_ids = canonical_ids(table[user], user), canonical_ids(table[item], item)
+        labels = read_labels(table[label], label)
+        keys = [user_ids, item_ids, labels, *([times.values] if times else [])]
+        usable = np.all([np.asarray(key.is_valid(), bool) for key in keys], axis=0)
+        if not usable.any():
+            raise DienError(
+                "No row of the samples has a user, an item, a label and a time from --as-of up to "
+                "--until. Check the table, and those times."
+            )
+        if skipped := int(np.count_nonzero(~usable)):
+            _log.warning(f"Skipped {skipped:,} samples without a usable user, item, label or time.")
+
+        ids, users = Vocabulary.encoding(pc.if_else(usable, user_ids, None))
+        chosen = np.argsort(lottery(ids.ids), kind="stable")[: own.max_users] + 1
+        rows = np.flatnonzero(np.isin(users, chosen))
+        return cls(
+            table.take(rows),
+            user_ids.take(rows),
+            item_ids.take(rows),
+            users[rows],
+            labels.take(rows).to_numpy(),
+            times and times.take(rows),
+            skipped,
+            len(ids.ids),
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def column(self, name: str) -> pa.ChunkedArray | None:
+        found = find_column(self.table.schema, name)
+        return None if found is None else self.table[found]
+
+    def groups(self, name: str | None) -> Indices | None:
+        """A number for each request. A row that names none is a request of its own."""
+        if name is None:
+            return None
+        numbers = number_values(self.column(name), name)
+        return np.where(numbers == UNKNOWN, -np.arange(len(self)), numbers)
+
+    def parts_by(self, name: str | None, user_column: str) -> dict[str, Indices]:
+        """The rows that have each value of a column, in the values' order."""
+        column = name and self.column(name)
+        if not name or column is None:
+            return {}
+        numbers = number_values(column, name)
+        if numbers.max() > _MAX_VALUES or name.casefold() == user_column.casefold():
+            raise DienError(
+                f"--by takes a column with up to {_MAX_VALUES:,} values that users share, and "
+                f"{name!r} has {numbers.max():,}. For a user's requests, give --group-by."
+            )
+        return {
+            str(column[rows[0]].as_py()) if numbers[rows[0]] else "(missing)": rows
+            for rows in split_by(numbers)
+        }
+
+    def cutoffs(self, setup: Setup) -> Times:
+        """The start of each row's period; for the first period, --as-of or else the first row."""
+        assert self.times
+        encoders = setup.model.encoders
+        if not encoders.scored_every:
+            return self.times
+        starts = period_starts(self.times, encoders.scored_every, encoders.timing)
+        return no_earlier_than(starts, setup.as_of or self.times.take(earliest(self.times)))
+
+
+def split_by(keys: np.ndarray) -> list[Indices]:
+    """The rows of each distinct key, in the keys' order."""
+    order = np.argsort(keys, kind="stable")
+    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
+
+
+def earliest(times: Times) -> Indices:
+    """[1]: the row of the earliest time."""
+    return np.array([pc.index(times.values, pc.min(times.values)).as_py()])
+
+
+def no_earlier_than(times: Times, first: Times) -> Times:
+    if times.are_numbers:
+        values = np.maximum(times.values.to_numpy(), first.values.to_numpy())
+        return Times(times.name, pa.chunked_array([values]))
+    dtype = pa.timestamp("ns" if first.values.type.unit == "ns" else "us", times.zone)
+    return Times(
+        times.name, pc.max_element_wise(times.values.cast(dtype), first.values.cast(dtype)[0])
+    )
+
+
+def _time_column(source: Table, setup: Setup, ignore_time: bool) -> str | None:
+    name, is_needed = setup.columns.timestamp, setup.as_of or setup.until
+    if ignore_time and not is_needed:
+        return None
+    if not is_needed and not find_column(source.schema, name):
+        raise DienError(
+            f"The samples have no column {name!r}, so nothing tells what each may see. Name it "
+            "with --column timestamp=NAME or, if all the histories are earlier, give --ignore-time."
+        )
+    return require_column(source.schema, name, "timestamp", source.role)
+
+
+def _flag_column(schema: pa.Schema, name: str, flag: str) -> str:
+    found = find_column(schema, name)
+    if found is None:
+        raise DienError(
+            f"{flag} names {name!r}, but the samples have only {', '.join(schema.names)}."
+            f"{did_you_mean(name, schema.names)} Name one of those."
+        )
+    return found
+
+
+def _is_judged(times: Times, setup: Setup) -> Mask:
+    """Rows without a time are kept here, to be counted as skipped."""
+    kept = ~times.before(setup.as_of) if setup.as_of else np.ones(len(times.values), bool)
+    if setup.until:
+        kept &= times.before(setup.until) | times.values.is_null().to_numpy()
+    return kept

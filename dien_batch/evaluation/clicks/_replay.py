@@ -1,0 +1,139 @@
+"""Scoring impressions as a job in each period would have, with the bundle refreshed before it."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch._terminal import show_progress
+from dien_batch.evaluation._setup import Setup
+from dien_batch.evaluation.clicks._impressions import Impressions, split_by
+from dien_batch.retrieval import CountedLog
+from dien_batch.scoring import Cohort, Engine, counted_log, cpu_cores, open_users
+from dien_batch.tables import Floats, Histories, Indices, Mask, Rows, Times
+
+_BATCH_ROWS = 8192
+_HOURS_A_PERIOD = 24  # the counters cap each user by the day
+_MAX_REFRESHES = 1000
+
+
+@dataclass(frozen=True)
+class Replay:
+    """One model's scores for all the impressions."""
+
+    engine: Engine
+    histories: Histories
+    rows: Rows
+    probabilities: Floats
+    """[rows, labels]"""
+    rates: Floats | None
+    """[rows]: the baseline's probabilities, if the model has one."""
+    kept: Indices
+    kept_rows: Rows
+    """The rows numbered `kept`, with the signals that they had in their period."""
+
+    @classmethod
+    def run(
+        cls,
+        name: str,
+        setup: Setup,
+        log: pa.Table,
+        shown: Impressions,
+        ignore_time: bool,
+        keep: Mask,
+    ) -> "Replay":
+        """`keep` [rows] marks those to hold on to. The log is read once, for all periods."""
+        engine = setup.engine(name)
+        encoders, columns = engine.encoders, setup.columns
+        profiles = setup.users and open_users(setup.users, encoders, columns)
+        whole_log = setup.options_of(name).model_copy(update={"as_of": None})
+        cohort = Cohort(encoders, whole_log, log, profiles.read() if profiles else None)
+        histories = cohort.histories
+        users, items = cohort.encode_users(shown.user_ids), cohort.encode_items(shown.item_ids)
+        rows = cohort.rows(
+            users, items, shown.table, _cutoffs(setup, shown, histories, ignore_time)
+        )
+
+        probabilities = np.empty((len(rows), max(len(encoders.labels), 1)), np.float32)
+        rates = np.empty(len(rows), np.float32) if encoders.baseline else None
+        output = "probabilities" if "probabilities" in encoders.outputs else "scores"
+
+        def score(refreshed: Engine, batch: Indices) -> tuple[Indices, Rows]:
+            own = refreshed.with_signals(rows[batch], histories)
+            probabilities[batch] = refreshed.values(output, own, histories).reshape(len(own), -1)
+            if rates is not None:
+                rates[batch] = refreshed.rates(own, histories)
+            return batch[keep[batch]], own[keep[batch]]
+
+        parts: list[tuple[Indices, Rows]] = []
+        done = 0
+        with (
+            ThreadPoolExecutor(cpu_cores()) as pool,
+            show_progress("Scoring", lambda: done / len(rows)),
+        ):
+            for refreshed, part in _periods(engine, histories, rows, setup):
+                part = part[np.lexsort((rows.ends[part], rows.users[part]))]
+                batches = np.array_split(part, len(part) // _BATCH_ROWS + 1)
+                parts += pool.map(partial(score, refreshed), batches)
+                done += len(part)
+        kept, kept_rows = zip(*parts, strict=True)
+        return cls(
+            engine,
+            histories,
+            rows,
+            probabilities,
+            rates,
+            np.concatenate(kept),
+            Rows.concat(kept_rows),
+        )
+
+    def of_label(self, name: str) -> Floats | None:
+        labels = self.engine.encoders.labels
+        return self.probabilities[:, labels.index(name)] if name in labels else None
+
+
+def _cutoffs(
+    setup: Setup, shown: Impressions, histories: Histories, ignore_time: bool
+) -> Times | None:
+    if ignore_time:
+        as_of = setup.as_of if histories.times else None
+        return as_of and as_of.take(np.zeros(len(shown), np.int64))
+    if histories.times is None:
+        raise DienError(
+            "The histories are lists without times, so nothing tells what a sample may see. "
+            "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
+        )
+    return shown.cutoffs(setup)
+
+
+def _periods(
+    engine: Engine, histories: Histories, rows: Rows, setup: Setup
+) -> Iterator[tuple[Engine, Indices]]:
+    """In time order, the engine as `refresh` would have left it, and the rows that it scores."""
+    counters, moments = engine.counters, rows.moments
+    if not (counters and engine.encoders.signals) or moments is None or np.isinf(moments).any():
+        yield engine, np.arange(len(rows))
+        return
+    if not setup.model.encoders.scored_every:
+        # Each row has a moment of its own. The counters are refreshed hourly, or in longer steps.
+        moments, hour = (
+            moments.clip(min=counters.watermark),
+            counters.counting.period / _HOURS_A_PERIOD,
+        )
+        step = hour * max(np.ceil(np.ptp(moments) / hour / _MAX_REFRESHES), 1)
+        moments = np.maximum(moments // step * step, moments.min())
+    log = counted_log(engine.encoders, counters, histories)
+    order = np.argsort(log.times)
+    times = log.times[order]
+    for part in split_by(moments):
+        start = float(moments[part[0]])
+        if start > counters.watermark:
+            added = order[slice(*times.searchsorted([counters.watermark, start], "right"))]
+            new = CountedLog(log.item_ids, *(column[added] for column in log[1:]))
+            counters = counters.refreshed(new, start)
+            engine = engine.with_counters(counters)
+        yield engine, part
