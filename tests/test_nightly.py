@@ -7,67 +7,54 @@ from collections import Counter
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
-from dien_batch.datasets import drifting_interests
 
-from helpers import DAY, ROOT, START, replace, summary, write
+from helpers import DAY, ROOT, START, summary, write
 
 main = runpy.run_path(str(ROOT / "examples" / "nightly.py"))["main"]
 CONFIG = "[model]\nembedding_size = 8\nmax_history = 8\n[training]\nepochs = 1\n"
 
 
-def test_three_nights(tmp_path, quick_training, monkeypatch):
-    tables, rng = drifting_interests(150, items_per_category=8), np.random.default_rng(0)
-    events, items = tables["events"], tables["items"].rename_columns(["item_id", "aisle"])
-    # Each user's events, in their order, over the twelve days before the last night.
-    users = events["user_id"].dictionary_encode().combine_chunks().indices.to_numpy()
-    steps = np.arange(len(users)) - np.searchsorted(users, users)
-    times = START + 12 * DAY.astype("timedelta64[s]") * steps // np.bincount(users)[users]
-    events, train = replace(events, timestamp=[times]), dien_batch.train
+def test_three_nights(bundle, tmp_path, quick_training, monkeypatch):
+    """Each day, each user takes the next of 30 items. The third night's model is untrained."""
+    rng, (user, step) = np.random.default_rng(0), np.divmod(np.arange(60 * 8), 8)
+    times = START + (35 + step) * DAY + np.timedelta64(1, "h")  # from 5 to 12 February
+    events = pa.table({"user_id": user, "item_id": (user + step) % 30, "timestamp": times})
     (tmp_path / "shop.toml").write_text(CONFIG)
     flags = ["--config", str(tmp_path / "shop.toml"), "--max-per", "aisle=2"]
 
     for number, is_spoiled in [(11, False), (12, False), (13, True)]:
-        day = f"2024-01-{number}"
-        new = {"item_id": [f"new-{number}"], "aisle": ["tents"]}
-        items = pa.concat_tables([items, pa.table(new, schema=items.schema)])
+        day, ids = f"2024-02-{number}", np.arange(20 + number)  # with one more item each night
+        items = pa.table({"item_id": ids, "aisle": [f"aisle {item % 8}" for item in ids]})
         stock = items.filter(rng.random(len(items)) < 0.8)
         write(tmp_path, items=items, stock=stock)
-        write(
-            tmp_path / "events",
-            log=events.filter(pc.field("timestamp") < START + (number - 1) * DAY),
-        )
-
-        def training(log, *arguments, is_spoiled=is_spoiled, **keywords):
-            if is_spoiled:  # as by an upstream fault that mixes up the items
-                log = replace(events, item_id=events["item_id"].take(rng.permutation(len(events))))
-                keywords["init"] = None
-            return train(log, *arguments, **keywords)
-
-        monkeypatch.setattr(dien_batch, "train", training)
+        write(tmp_path / "events", log=events.filter(times < np.datetime64(day)))
+        if is_spoiled:
+            shutil.copytree(bundle, tmp_path / "bundles" / day)
+            for name in ("train", "export"):
+                monkeypatch.setattr(dien_batch, name, lambda *_, **__: None)
         assert main([str(tmp_path), day, *flags]) == (3 if is_spoiled else 0)
 
         lists = pq.read_table(tmp_path / "lists" / f"day={day}").join(stock, "item_id")
-        assert len(lists) == 150 * 10
+        assert len(lists) == 60 * 10
         assert lists["aisle"].null_count == 0
         assert max(Counter(zip(lists["user_id"], lists["aisle"], strict=True)).values()) == 2
 
-    assert (tmp_path / "live.txt").read_text() == "2024-01-12"
-    live = json.loads((tmp_path / "bundles" / "2024-01-12" / "manifest.json").read_text())
+    assert (tmp_path / "live.txt").read_text() == "2024-02-12"
+    live = json.loads((tmp_path / "bundles" / "2024-02-12" / "manifest.json").read_text())
     assert live["max_history"] == 8
     refreshed = json.loads((tmp_path / "refreshed" / "manifest.json").read_text())
     assert refreshed["checksums"] != live["checksums"]
     assert (
-        summary(tmp_path / "lists" / "day=2024-01-13")["model_checksum"]
+        summary(tmp_path / "lists" / "day=2024-02-13")["model_checksum"]
         == live["checksums"]["model.onnx"]
     )
     assert (
-        "new-12"
-        in pq.read_table(tmp_path / "bundles" / "2024-01-12" / "items.parquet")["id"].to_pylist()
+        "31"
+        in pq.read_table(tmp_path / "bundles" / "2024-02-12" / "items.parquet")["id"].to_pylist()
     )
     assert len(pq.read_table(tmp_path / "lists")["day"].unique()) == 3
 

@@ -114,7 +114,7 @@ class Impressions:
 
     def parts_by(self, name: str | None, user_column: str) -> dict[str, Indices]:
         """The rows that have each value of a column, in the values' order."""
-        column = name and self.column(name)
+        column = self.column(name) if name else None
         if not name or column is None:
             return {}
         numbers = number_values(column, name)
