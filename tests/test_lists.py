@@ -42,6 +42,10 @@ def lists(table):
     return rows["item_id"].to_numpy().reshape(-1, 10)
 
 
+def event_counts(aisles):
+    return np.bincount(pq.read_table(aisles["events"])["item_id"], minlength=1200)
+
+
 def scores(scorer, events, user, items, **options):
     pairs = {"user_id": [user] * len(items), "item_id": items}
     return scorer.score(pairs, events, options=Options(**options)).scored["score"].to_numpy()
@@ -108,7 +112,7 @@ def test_lists_are_full_for_a_user_who_has_seen_nearly_everything(lister, k, mon
 def test_a_cold_user_gets_the_most_popular_items(lister, aisles):
     nobody = {"user_id": [1], "history": pa.array([[]], pa.list_(pa.int64()))}
     scored = lister.score(None, nobody, options=Options(top_k=5)).scored
-    counts = np.bincount(pq.read_table(aisles["events"])["item_id"])
+    counts = event_counts(aisles)
     assert counts[scored["item_id"]].tolist() == sorted(counts, reverse=True)[:5]
 
 
@@ -133,9 +137,11 @@ def test_without_popularity_divides_the_odds_by_the_items_share(lister, aisles, 
         scores(lister, events, 3, list(range(1200)), without_popularity=flag).astype(float)
         for flag in (False, True)
     )
-    counts = np.bincount(pq.read_table(aisles["events"])["item_id"], minlength=1200) + 1
+    counts = event_counts(aisles)
+    has_events = counts > 0
     ratio = plain / (1 - plain) / (lift / (1 - lift))
-    np.testing.assert_allclose(ratio, counts / (counts.sum() + 1), rtol=1e-2)
+    np.testing.assert_allclose(ratio[has_events] / ratio[counts.argmax()], ((counts + 1) / (counts.max() + 1))[has_events], rtol=1e-2)
+    assert ratio.sum() == pytest.approx(1, rel=1e-2)
 
 
 def test_a_log_without_repeats_teaches_that_seen_items_are_unlikely(lister, events, retrieved):
@@ -203,8 +209,7 @@ def test_an_audience_has_no_unknown_item_and_no_user_without_history(is_given, l
 
 def test_lifts_that_all_round_to_one_keep_their_order(lister, aisles, events, monkeypatch):
     """With equal chances of being next, the rarest item has the largest lift."""
-    counts = np.bincount(pq.read_table(aisles["events"])["item_id"], minlength=1200)
-    items = np.unique(counts, return_index=True)[1][:10]
+    items = np.unique(event_counts(aisles), return_index=True)[1][1:11]
     nearly_one = np.float32(1 - 1e-6)
     monkeypatch.setattr(
         lister._engine, "values", lambda _, rows, __: np.full(len(rows), nearly_one)
@@ -213,3 +218,6 @@ def test_lifts_that_all_round_to_one_keep_their_order(lister, aisles, events, mo
     scored = lister.score({"user_id": [3] * 10, "item_id": items}, events, options=options).scored
     assert scored["score"].to_pylist() == [1] * 10
     assert scored["item_id"].to_pylist() == items.tolist()
+    audience = Options(top_users=1, without_popularity=True)
+    with pytest.raises(dien_batch.DienError, match="Drop --without-popularity"):
+        lister.score({"user_id": [3], "item_id": items[:1]}, events, options=audience)

@@ -25,7 +25,7 @@ from dien_batch.tables import (
 )
 
 _ROLE = "candidates"
-_SAMPLE_ROWS = 1000
+_SAMPLE_ROWS = 100
 _NEAR_DAYS = 365
 
 

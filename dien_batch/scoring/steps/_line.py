@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit
 
+from dien_batch._errors import DienError
 from dien_batch.retrieval import Cap, ItemCaps, Pairs
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.engines._base import Engine
@@ -68,7 +69,13 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     assert engine.retriever
     shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
     lifts = logit(scores.astype(np.float64)) - shares[np.where(items < len(shares), items, UNKNOWN)]
-    return replace(batch, priority=lifts).with_result("score", pa.array(expit(lifts), pa.float32()))
+    scores = expit(lifts).astype(np.float32)
+    if cohort.options.top_users and (scores == 1).any():  # buckets merge by the written score
+        raise DienError(
+            "Some lifts are too large to tell users apart. Drop --without-popularity: an item's "
+            "popularity is the same for all users, so it does not change who is in its audience."
+        )
+    return replace(batch, priority=lifts).with_result("score", pa.array(scores))
 
 
 def fill_up(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
