@@ -210,3 +210,14 @@ def test_each_limit_has_a_check():
         *Limits.model_fields,
         *TrainLimits.model_fields,
     }
+
+
+def test_a_model_with_counters_may_meet_more_new_items_but_not_only_those():
+    def night(unknown, usual):
+        counts = Counts(10_000, 10_000, unknown_item_rows=unknown, has_counters=True)
+        check_counts(Counts() + counts, Options(), Limits(), {"unknown_items": usual}, None)
+
+    night(8300, usual=0.3)
+    for unknown, usual in [(10_000, 0.3), (8300, 0.02)]:
+        with pytest.raises(DienError, match="--max-unknown-items"):
+            night(unknown, usual)

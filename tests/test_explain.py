@@ -1,5 +1,6 @@
 """Explanations: which items of a history they name, and what they credit."""
 
+import copy
 from collections import Counter
 from dataclasses import replace
 
@@ -9,13 +10,12 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-import dien_batch
 from dien_batch import Options
 from dien_batch._storage import Location
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores
 
-from helpers import MAX_HISTORY, cli, write
+from helpers import MAX_HISTORY, cli, lively_run, write
 from numpy_dien import NumpyDIEN
 
 
@@ -68,7 +68,7 @@ def test_an_item_comes_with_its_latest_event_before_the_cut_off(rich, tmp_path, 
 
 def explained(run, signal, candidates, history):
     """By a model in which only popularity and one signal count."""
-    model = run.with_statistics(run.statistics).model
+    model = copy.deepcopy(run.model)
     for weight in model.parameters():
         torch.nn.init.zeros_(weight)
     model.blend.center.zero_(), model.blend.scale.fill_(1)
@@ -101,17 +101,10 @@ def test_attention_gets_no_credit_for_what_the_counts_did(aisles):
     ]
 
 
-def test_an_event_feature_may_be_named_like_a_field(rich, tmp_path, quick_training):
+def test_an_event_feature_may_be_named_like_a_field(rich, tmp_path):
     events = pq.read_table(rich["events"]).rename_columns({"dwell": "weight"})
-    dien_batch.train(events, tmp_path / "run", config={"features": {"event": ["weight"]}}, epochs=1)
-    output = tmp_path / "out.parquet"
-    cli(
-        "predict",
-        tmp_path / "run",
-        **write(tmp_path, histories=events),
-        top_k=1,
-        explain=1,
-        output=output,
-    )
-    names = [field.name for field in pq.read_schema(output).field("explanation").type.value_type]
+    run = lively_run(write(tmp_path, events=events), features={"event": ["weight"]})
+    cohort = Cohort(run.encoders, Options(top_k=1, explain=1), events, None)
+    schema = Scores.collect(TorchEngine(run), cohort, None).scored.schema
+    names = [field.name for field in schema.field("explanation").type.value_type]
     assert names == ["item_id", "weight", "reason", "event_weight", "timestamp"]

@@ -1,6 +1,6 @@
 """A next-item model's lists: what it learns, and that every way of scoring gives the same."""
 
-import subprocess
+import runpy
 import sys
 
 import apache_beam as beam
@@ -13,10 +13,9 @@ from apache_beam.testing.util import assert_that
 
 import dien_batch
 from dien_batch import Options
-from dien_batch._storage import Location
 from dien_batch.retrieval import _retriever
 
-from helpers import ITEMS, ROOT, USERS, cli, lively_run, summary, write
+from helpers import ITEMS, ROOT, cli, summary, write
 
 TOP = Options(top_k=10, exclude_seen=True)
 
@@ -140,7 +139,11 @@ def test_without_popularity_divides_the_odds_by_the_items_share(lister, aisles, 
     counts = event_counts(aisles)
     has_events = counts > 0
     ratio = plain / (1 - plain) / (lift / (1 - lift))
-    np.testing.assert_allclose(ratio[has_events] / ratio[counts.argmax()], ((counts + 1) / (counts.max() + 1))[has_events], rtol=1e-2)
+    np.testing.assert_allclose(
+        ratio[has_events] / ratio[counts.argmax()],
+        ((counts + 1) / (counts.max() + 1))[has_events],
+        rtol=1e-2,
+    )
     assert ratio.sum() == pytest.approx(1, rel=1e-2)
 
 
@@ -149,7 +152,7 @@ def test_a_log_without_repeats_teaches_that_seen_items_are_unlikely(lister, even
     assert (lists(free) == lists(retrieved.scored)).mean() > 0.9
 
 
-def test_a_log_of_habits_teaches_which_seen_item_comes_back(tmp_path):
+def test_a_log_of_habits_teaches_which_seen_item_comes_back(tmp_path, quick_training):
     """Each user goes round three items of their own, which no other user has."""
     user, step = np.divmod(np.arange(400 * 9), 9)
     log = pa.table({"user_id": user, "item_id": 3 * user + step % 3, "timestamp": step})
@@ -161,39 +164,52 @@ def test_a_log_of_habits_teaches_which_seen_item_comes_back(tmp_path):
     assert np.mean(best["item_id"].to_numpy() == 3 * best["user_id"].to_numpy() + 2) > 0.95
 
 
-def test_new_items_at_export_can_be_ranked_and_old_scores_stay(aisles, lister, events, tmp_path):
-    items = write(tmp_path, items={"item_id": [10_000, 5_000], "aisle": [0, 7]})
-    cli("export", aisles["run"], **items, output=tmp_path / "bundle")
+def test_a_newer_item_table_adds_and_retires_items_and_old_scores_stay(
+    aisles, lister, events, tmp_path
+):
+    kept = np.arange(7, 1200)
+    items = write(tmp_path, items={"item_id": [10_000, 5_000, *kept], "aisle": [0, 7, *kept // 20]})
+    shown = cli("export", aisles["run"], **items, output=tmp_path / "bundle").output
+    assert "7 of the model's items are not in the items table" in shown
     grown, asked = dien_batch.Scorer(tmp_path / "bundle"), [*range(0, 1200, 7), 10_000, -5]
     before, after = scores(lister, events, 3, asked), scores(grown, events, 3, asked)
     np.testing.assert_allclose(after[:-2], before[:-2], rtol=1e-2)
     assert after[-2] > 1000 * after[-1]
 
+    def listed(**tables):
+        scored = grown.score(None, events[:1], options=Options(top_k=2000), **tables).scored
+        return sorted(scored["item_id"].to_pylist())
+
+    assert listed() == [*kept, 5_000, 10_000]
+    assert listed(available={"item_id": [3, 9]}) == [3, 9]
+
 
 @pytest.mark.parametrize("history", [[], [4, -5, 9, 4, *range(40, 100)], [7, 8, 7, 9]])
 @pytest.mark.parametrize("flags", [[], ["--without-popularity"]])
-def test_the_example_computes_the_signals_as_the_package_does(history, flags, aisles, lister):
+def test_the_example_computes_the_signals_as_the_package_does(
+    history, flags, aisles, lister, monkeypatch, capsys
+):
     items = [4, 7, 9, 10, 99, 100, 700, -5]
-    command = [sys.executable, ROOT / "export" / "score_bundle.py", aisles["bundle"], *flags]
+    command = [str(ROOT / "export" / "score_bundle.py"), str(aisles["bundle"]), *flags]
     command += ["--history", *map(str, history), "--candidates", *map(str, items)]
-    lines = subprocess.check_output(command, text=True).splitlines()
+    monkeypatch.setattr(sys, "argv", command)
+    runpy.run_path(command[0], run_name="__main__")
+    lines = capsys.readouterr().out.splitlines()
     histories = pa.table({"user_id": [1], "history": pa.array([history], pa.list_(pa.int64()))})
     expected = scores(lister, histories, 1, items, without_popularity=bool(flags))
     np.testing.assert_allclose([float(line.split()[1]) for line in lines], expected, rtol=1e-4)
 
 
-def test_a_model_without_statistics_scores_every_item_and_says_to_retrain(
-    paths, job, tmp_path, monkeypatch
-):
-    """As a released one does."""
-    monkeypatch.setattr(_retriever.Retriever, "is_worthwhile", lambda *_: True)
-    run = lively_run({"events": paths["events"]}).with_statistics(None)
-    run.save(Location.parse(tmp_path / "run"))
-    dien_batch.export(tmp_path / "run", tmp_path / "bundle")
-    job |= {"model": tmp_path / "bundle", "overwrite": True}
-    assert "Retraining" not in cli("score", **job).output
-    assert cli("score", **{**job, "candidates": None}, top_k=3).output.count("Retraining") == 1
-    assert summary(job["output"])["counts"]["rows_read"] == USERS * ITEMS
+def test_a_model_without_statistics_scores_every_item_and_says_to_retrain(caplog):
+    stored = ROOT / "tests" / "formats" / "1"
+    scorer = dien_batch.Scorer(stored / "bundle")
+    tables = {name: pq.read_table(stored / f"{name}.parquet") for name in ("histories", "users")}
+    scorer.score(pq.read_table(stored / "candidates.parquet"), **tables)
+    assert "Retraining" not in caplog.text
+    options = Options(top_k=3, context={"device": "desk", "hour": 9})
+    counts = scorer.score(None, **tables, options=options).counts
+    assert caplog.text.count("Retraining") == 1
+    assert counts["rows_read"] == counts["users"] * ITEMS > 0
 
 
 @pytest.mark.parametrize("is_given", [False, True])

@@ -11,6 +11,8 @@ import pytest
 from dien_batch import DienError, Options, Scorer
 from dien_batch.pipeline import _buckets, _stages
 from dien_batch.retrieval import Retriever
+from dien_batch.runs import TorchEngine
+from dien_batch.scoring import Cohort, Scores, counted_log
 from dien_batch.scoring.steps import _candidates
 from dien_batch.scoring.steps import _line as _steps
 
@@ -21,6 +23,7 @@ from helpers import (
     USERS,
     assert_same_scores,
     cli,
+    lively_run,
     refusal,
     replace,
     summary,
@@ -299,3 +302,41 @@ def test_a_model_without_an_interest_vector_scores_the_whole_catalog(scorer, sho
     monkeypatch.setattr(Retriever, "retrieve", None)
     scores = scorer.score(None, shop["events"], options=Options(top_k=2))
     assert scores.counts["rows_read"] == USERS * ITEMS
+
+
+@pytest.fixture(scope="module")
+def two_labels(shop, paths, tmp_path_factory):
+    """An untrained click model with counters, as a function from candidates to its `Scores`."""
+    samples = replace(shop["samples"], liked=shop["samples"]["label"])
+    tables = write(tmp_path_factory.mktemp("labels"), samples=samples) | {"events": paths["events"]}
+    run = lively_run(tables, "clicks", {"context": []}, {"labels": ["label", "liked"]})
+
+    def score(candidates, engine=None, **options):
+        cohort = Cohort(run.encoders, Options(**options), shop["events"], None)
+        return Scores.collect(engine or TorchEngine(run), cohort, [pa.table(candidates)])
+
+    return run, score
+
+
+def test_each_label_has_a_score_that_reranking_keeps(two_labels, shop):
+    _, score = two_labels
+    lists = score(shop["candidates"], top_k=2).scored
+    assert lists.column_names[3:] == ["score", "score_liked", "rank"]
+    assert not lists["score"].equals(lists["score_liked"])
+    assert score(lists).scored["previous_score_liked"].equals(lists["score_liked"])
+    assert score(lists[:0], columns={"score": "p"}).scored.column_names[-2:] == ["p", "p_liked"]
+
+
+def test_an_item_with_refreshed_counts_is_known(two_labels):
+    run, score = two_labels
+    pairs, engine = {"user_id": [1, 1], "item_id": [501, 502]}, TorchEngine(run)
+    later = pa.table({"user_id": [2], "item_id": [501], "timestamp": [(START + 14 * DAY).item()]})
+    log = counted_log(
+        run.encoders, engine.counters, Cohort(run.encoders, Options(), later, None).histories
+    )
+    refreshed = engine.with_counters(engine.counters.refreshed(log, log.times.max()))
+    assert score(pairs).counts["unknown_item_rows"] == 2
+    assert score(pairs, refreshed).counts["unknown_item_rows"] == 1
+    assert score(pairs, refreshed, reject_unknown_items=True).scored["item_id"].to_pylist() == [501]
+    assert score(pairs, refreshed, as_of="2024-01-13").counts["rows_without_counters"] == 2
+    assert score(pairs, refreshed, as_of="2024-01-16").counts["rows_without_counters"] == 0

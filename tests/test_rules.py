@@ -271,13 +271,6 @@ def test_evaluate_ranks_within_a_request(tmp_path):
     assert dien_batch.evaluate(scored, group_by="page")["user_auc"] == 1
 
 
-def test_export_counts_the_items_that_are_missing(plain_model, shop, tmp_path):
-    items = write(tmp_path, items=shop["items"][7:])
-    shown = cli("export", plain_model / "run", **items, output=tmp_path / "bundle").output
-    assert "7 of the model's items are missing" in shown
-    assert "--available" in shown
-
-
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
