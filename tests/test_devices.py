@@ -12,7 +12,8 @@ import pytest
 import torch
 
 import dien_batch
-from dien_batch.scoring import Engine, _devices, _engine
+from dien_batch.scoring import Engine
+from dien_batch.scoring.engines import _base, _devices
 from dien_batch.scoring.engines._onnx import GpuEngine
 from dien_batch.tables import Rows
 
@@ -160,7 +161,7 @@ def test_training_on_a_gpu_that_is_not_there_is_refused(paths, tmp_path, monkeyp
 
 
 def test_the_next_grid_is_prepared_while_one_runs(bundle, shop, gpus, monkeypatch):
-    prepared, real, overlaps = [], _engine.encode_inputs, []
+    prepared, real, overlaps = [], _base.encode_inputs, []
     second = threading.Event()
 
     def prepare(*arguments):
@@ -169,7 +170,7 @@ def test_the_next_grid_is_prepared_while_one_runs(bundle, shop, gpus, monkeypatc
             second.set()
         return real(*arguments)
 
-    monkeypatch.setattr(_engine, "encode_inputs", prepare)
+    monkeypatch.setattr(_base, "encode_inputs", prepare)
     monkeypatch.setattr(GpuEngine, "max_cells", 100)
     scorer = dien_batch.Scorer(bundle, device="cuda")
     gpus.on_run = lambda _: overlaps.append(second.wait(10))

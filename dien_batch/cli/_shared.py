@@ -68,9 +68,8 @@ def _option(name: str, flag: Flag) -> Decorator:
     elif get_origin(kind) is Literal:
         settings["type"] = click.Choice(get_args(kind))
     elif kind in (int, float):
-        settings["type"] = (click.IntRange if kind is int else click.FloatRange)(
-            flag.low, flag.high
-        )
+        in_range: Any = click.IntRange if kind is int else click.FloatRange
+        settings["type"] = in_range(flag.low, flag.high)
     if flag.default is ...:
         settings["required"] = True
     elif flag.default not in (None, {}) and kind is not bool:

@@ -183,7 +183,7 @@ class Counters:
         items = Vocabulary(pa.concat_arrays([self.items.ids, added])) if len(added) else self.items
         counts = np.zeros((len(items.ids), *self.counts.shape[1:]), np.float32)
         first, latest = np.full(len(counts), np.inf), np.full(len(counts), -np.inf)
-        own, others = slice(len(self.counts)), items.encode(other.items.ids) - 1
+        own, others = np.arange(len(self.counts)), items.encode(other.items.ids) - 1
         for part, places in [(self, own), (other, others)]:
             counts[places] += part.counts * self.counting.decay(watermark - part.watermark)
             first[places] = np.minimum(first[places], part.first)

@@ -107,5 +107,5 @@ class ItemVectors:
         return cls(**{name: np.load(io.BytesIO(files[file])) for name, file in _FILES.items()})
 
 
-def _popularity(counts: Floats) -> Floats:
+def _popularity(counts: Floats) -> np.ndarray:
     return TEMPERATURE * np.log1p(counts)

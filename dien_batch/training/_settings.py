@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from dien_batch._config import CLICK_DEFAULT, PRESETS, Config, read_toml
 from dien_batch._errors import DienError
@@ -81,5 +82,6 @@ def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:
     if takes_labels if has_labels else not needs_labels:
         return earlier.config
     # The other task's default, with what the two can share.
-    shared = {"columns": True, "features": True, "model": {"embedding_size", "max_history"}}
+    sizes = {"embedding_size", "max_history"}
+    shared: dict[str, Any] = {"columns": True, "features": True, "model": sizes}
     return default.updated(earlier.config.model_dump(include=shared), "the run given as --init")

@@ -108,9 +108,7 @@ def _histories_end_in_truth(data: PastAndFuture) -> bool:
     if len(rows) < ENOUGH:
         return False
     latest = data.ends[rows] - 1
-    if log.times and _truth_is_after(
-        log.times.take(log.times.floats().argmax(keepdims=True)), data
-    ):
+    if log.times and _truth_is_after(log.times.take(np.array([log.times.floats().argmax()])), data):
         return False
     in_truth = Pairs(rows, log.events[latest]).is_in(data.truth)
     is_repeat = log.has_seen(data.judged[rows], log.events[latest], latest)

@@ -70,7 +70,7 @@ class Counts:
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Counts":
         """From `vars` of one, after its way through JSON."""
-        values = {
+        values: dict[str, Any] = {
             name: Counter(stored[name]) if isinstance(empty, Counter) else stored[name]
             for name, empty in vars(cls()).items()
         }

@@ -51,7 +51,7 @@ class Engine(ABC):
 
     @property
     def counters(self) -> Counters | None:
-        return self.retriever and self.retriever.statistics.counters
+        return self.retriever.statistics.counters if self.retriever else None
 
     def with_counters(self, counters: Counters) -> "Engine":
         """The same model, as `refresh` would leave it."""

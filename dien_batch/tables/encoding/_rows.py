@@ -64,7 +64,7 @@ class Rows:
 
     @staticmethod
     def concat(parts: Sequence["Rows"]) -> "Rows":
-        columns = {
+        columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts])
             for name in parts[0]._columns()
         }

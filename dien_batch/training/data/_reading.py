@@ -66,7 +66,7 @@ class Tables:
             counted = _counted(samples.user_ids, samples.users, samples.items, "samples")
             samples = samples if counted.all() else samples.where(counted)
         items, users = (
-            source and KeyedTable.read(source.read(), config.columns, key, source.role)
+            KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
             for source, key in [(sources.items, "item_id"), (sources.users, "user_id")]
         )
         tables = cls(histories, samples, items, users, skipped)
