@@ -18,11 +18,11 @@ from scipy import sparse
 
 import dien_batch
 from dien_batch._storage import Location
-from dien_batch.model import Blend
+from dien_batch.model import Blend, NextItemDIEN
 from dien_batch.retrieval import ItemStatistics
 from dien_batch.runs import Run
 from dien_batch.tables import Clock
-from dien_batch.training import Dataset, HeldOut, Sources
+from dien_batch.training import Dataset, HeldOut, Sources, choose_task
 
 
 class Parts(NamedTuple):
@@ -50,9 +50,8 @@ ROWS = {
 @click.option("--items", help="The item table that the run was trained with.")
 def main(folder: str, tables: Path, items: str | None) -> None:
     run, events = Run.load(Location.parse(folder)), tables / "events.parquet"
-    data = Dataset.read(
-        Sources.open(run.config, events, items, None, None), run.config, Clock(), None
-    )
+    sources = Sources.open(run.config, events, items, None, None)
+    data = Dataset.read(sources, run.config, Clock(), choose_task(run.config, False).split)
     click.echo("| | hit rate at 10 | NDCG at 10 |\n| --- | --- | --- |")
     for name, parts in ROWS.items():
         with tempfile.TemporaryDirectory() as work:
@@ -72,16 +71,18 @@ def _reduced(run: Run, data: Dataset, parts: Parts) -> Run:
     if parts == Parts():
         return run
     model = copy.deepcopy(run.model)
+    assert isinstance(model, NextItemDIEN)
     # With no item vectors, every affinity is 0; with no last layer, every correction.
     for module, kept in [(model.items, parts.interest), (model.head.output, parts.head)]:
         for weight in () if kept else module.parameters():
             weight.zero_()
-    statistics = _counted(data, parts, with_held_out=False)
-    run = replace(run, model=model).with_statistics(statistics)
-    run.model.blend = Blend(run.encoders.signals)
+    model.blend = Blend(run.encoders.signal_columns)
     if parts.blend:
-        run.model.blend = HeldOut(data, statistics).choose_blend(run.model)[0]
-    return run.with_statistics(_counted(data, parts, with_held_out=True))
+        held_out = HeldOut(data)
+        held_out.statistics = _counted(data, parts, with_held_out=False)
+        model.blend = held_out.choose_blend(model)[0]
+    statistics = _counted(data, parts, with_held_out=True).with_typical_counts()
+    return replace(run, model=model, statistics=statistics)
 
 
 def _counted(data: Dataset, parts: Parts, with_held_out: bool) -> ItemStatistics:

@@ -18,7 +18,7 @@ from dien_batch._config import PRESETS
 from dien_batch._storage import Location
 from dien_batch.runs import Run, build_model
 from dien_batch.tables import Clock
-from dien_batch.training import Dataset, Sources
+from dien_batch.training import Dataset, Sources, choose_task
 
 from loads import Usage, run_command, write_items, write_rows
 
@@ -77,9 +77,9 @@ def _prepare(folder: Path, items: int) -> None:
     write_rows(histories, np.full(_USERS, _EVENTS_EACH), timed=True, items=items)
     write_items(folder / "items.parquet", items)
     sources = Sources.open(config, histories, folder / "items.parquet", None, None)
-    data = Dataset.read(sources, config, Clock(), None)
-    statistics = data.statistics(with_held_out=True)
-    model = build_model(config.model, data.catalog, data.encoders, statistics).eval()
+    data = Dataset.read(sources, config, Clock(), choose_task(config, False).split)
+    statistics = data.statistics(with_held_out=True).with_typical_counts()
+    model = build_model(config.model, data.catalog, data.encoders).eval()
     Run(config, data.catalog, data.encoders, model, [], 0, statistics).save(
         Location.parse(folder / "run")
     )

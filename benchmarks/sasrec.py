@@ -22,7 +22,7 @@ from recbole.model.sequential_recommender.sasrec import SASRec
 
 from dien_batch._config import PRESETS
 from dien_batch.tables import Clock, Indices, canonical_ids, expand_groups, windows
-from dien_batch.training import Dataset, Sources
+from dien_batch.training import Dataset, Sources, choose_task
 
 _STEPS, _BATCH, _K = 50, 256, 10
 
@@ -34,7 +34,7 @@ _STEPS, _BATCH, _K = 50, 256, 10
 def main(folder: Path, epochs: int, patience: int) -> None:
     config = PRESETS["default"]
     sources = Sources.open(config, folder / "events.parquet", None, None, None)
-    data = Dataset.read(sources, config, Clock(), None)
+    data = Dataset.read(sources, config, Clock(), choose_task(config, False).split)
     events, samples, rng = data.rows.events["item"], data.samples, np.random.default_rng(0)
     torch.manual_seed(0)
     torch.autograd.set_detect_anomaly(False)  # importing RecBole's models turns it on

@@ -20,7 +20,7 @@ from dien_batch._config import PRESETS
 from dien_batch._storage import PathLike
 from dien_batch.runs import build_model
 from dien_batch.tables import Clock
-from dien_batch.training import Dataset, Group, Sampler, Sources, Trainer, batch_loss
+from dien_batch.training import Dataset, Group, Sampler, Sources, Trainer, batch_loss, choose_task
 
 from loads import run_command, time_of, write_items, write_rows
 from peers import rechub_model
@@ -77,7 +77,8 @@ def scale() -> None:
 
 
 def _read(events: PathLike, items: PathLike) -> Dataset:
-    return Dataset.read(Sources.open(_PAPER, events, items, None, None), _PAPER, Clock(), None)
+    sources = Sources.open(_PAPER, events, items, None, None)
+    return Dataset.read(sources, _PAPER, Clock(), choose_task(_PAPER, False).split)
 
 
 def _trainer(data: Dataset) -> Trainer:
