@@ -140,5 +140,6 @@ def _compare(theirs: Any, run: Run, user_features: Sequence[Embedded]) -> float:
         users if field.spec.kind == "id" else embedded.feature.values[users]
         for field, embedded in zip(run.encoders.profile, user_features, strict=True)
     ]
-    ours = run.model(history, lengths, items[:, None], torch.stack(profile, dim=1))[0]
+    inputs = {"history": history, "lengths": lengths, "candidates": items[:, None]}
+    ours = run.model(**inputs, profile=torch.stack(profile, dim=1))[0]
     return largest_difference(ours[:, 0].numpy(), theirs.predict(Interaction(columns)).numpy())
