@@ -4,6 +4,7 @@ import errno
 import gzip
 import io
 import os
+import signal
 import tempfile
 from datetime import UTC, datetime
 
@@ -11,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
+from dien_batch._storage import Location
 from dien_batch.cli._main import main
 from dien_batch.datasets.csv import _convert, _records
 
@@ -369,6 +371,17 @@ def test_the_temporary_folder_never_shows_a_copy_and_ctrl_c_ends_quietly(tmp_pat
     )
     assert result.output.endswith("Aborted!\n")
     assert not (tmp_path / "out.parquet").exists()
+
+
+def test_sigterm_leaves_no_part_of_the_output(tmp_path, monkeypatch):
+    def stop(*_):
+        assert list(tmp_path.glob(".dien-*"))
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Location, "move_to", stop)
+    result = CliRunner().invoke(main, list(map(str, flags(tmp_path, CLEAN))))
+    assert result.exit_code == 143
+    assert not [*tmp_path.glob(".dien-*"), *tmp_path.glob("*.parquet")]
 
 
 def test_a_full_disk_is_named(tmp_path, monkeypatch):

@@ -1,5 +1,7 @@
 """`prepare`: CSV files and public data sets as our tables."""
 
+import signal
+import sys
 from pathlib import Path
 
 import click
@@ -63,7 +65,12 @@ def csv(
         pad_short_lines,
     )
     spelling = Spelling(text, number, null, decimal, date_format)
-    convert_csv(sources, Location.parse(output), layout, spelling, skip_bad_lines, overwrite)
+    # As an exception, a scheduler's stop also removes the half-written output.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        convert_csv(sources, Location.parse(output), layout, spelling, skip_bad_lines, overwrite)
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 @prepare.command(cls=Command)

@@ -49,6 +49,8 @@ class Layout:
 
 @dataclass
 class Tally:
+    """Where every line of the files went."""
+
     lines: Counter[str] = field(default_factory=Counter)
     """By what became of them."""
     examples: list[tuple[Path, str]] = field(default_factory=list)
