@@ -104,6 +104,15 @@ def test_the_figures_are_those_of_refreshing_and_scoring_by_hand(result, model, 
     assert json.loads(json.dumps(result, allow_nan=False)) == result
 
 
+@pytest.mark.parametrize("unit", ["us", "ns"])
+def test_times_with_a_zone_give_the_same_figures(unit, result, model, feed):
+    zoned = replace(feed, timestamp=feed["timestamp"].cast(pa.timestamp(unit, "UTC")))
+    figures = dien_batch.backtest(model, samples=zoned, as_of=AS_OF, time_zone="UTC")["methods"][
+        "model"
+    ]
+    assert figures["log_loss"] == pytest.approx(result["methods"]["model"]["log_loss"])
+
+
 def test_shuffling_finds_the_feature_that_decides(result):
     name, gains = next(iter(result["worth"]["features"].items()))
     assert (name, gains["auc"]["model"]) == ("context.device", "better")

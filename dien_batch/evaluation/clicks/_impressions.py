@@ -154,9 +154,8 @@ def no_earlier_than(times: Times, first: Times) -> Times:
         values = np.maximum(times.values.to_numpy(), first.values.to_numpy())
         return Times(times.name, pa.chunked_array([values]))
     dtype = pa.timestamp("ns" if first.values.type.unit == "ns" else "us", times.zone)
-    return Times(
-        times.name, pc.max_element_wise(times.values.cast(dtype), first.values.cast(dtype)[0])
-    )
+    values, least = times.values.cast(dtype), first.values.cast(dtype)[0]
+    return Times(times.name, pc.if_else(pc.less(values, least), least, values))
 
 
 def _time_column(source: Table, setup: Setup, ignore_time: bool) -> str | None:
