@@ -117,7 +117,7 @@ class ModelConfig(Settings):
     auxiliary: Literal["off", "inner_product", "mlp", "softmax", "next_item"] = "inner_product"
     """`next_item` makes it a model of the next item, with an interest vector and a blend."""
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
-    head_extras: Literal["none", "history_sum"] = "none"
+    head_extras: Literal["none", "history_sum", "attended"] = "none"
     head_norm: bool = False
     """Batch norm on the head's input."""
     activation: Literal["dice", "prelu"] = "dice"
@@ -205,6 +205,7 @@ CLICK_DEFAULT = Config(
         similarity=True,
         auxiliary="softmax",
         head_sizes=(128, 64),
+        head_extras="attended",
         activation="prelu",
         dropout=0.3,
     ),

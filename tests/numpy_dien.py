@@ -47,7 +47,7 @@ class NumpyDIEN:
                 if self.config.signals:
                     others.append(self.standardized(signals[user, column]))
                 logit, attention[user, column, :length] = self.logit(
-                    e, h, self.item(item), own + others, ages
+                    e, added, h, self.item(item), own + others, ages
                 )
                 if self.next_item:
                     lift[user, column], logit = self.blend(
@@ -74,7 +74,7 @@ class NumpyDIEN:
     def wait(self, ages):
         return self.w["ages.of_wait"][ages[-1] if len(ages) else 0]
 
-    def logit(self, e, h, target, others, ages):
+    def logit(self, e, added, h, target, others, ages):
         similarity = np.array([x @ target / 4 for x in e])
         bias = similarity if self.similarity else 0
         if ages is not None:
@@ -85,6 +85,9 @@ class NumpyDIEN:
         features = [state, target]
         if self.config.head_extras == "history_sum":
             total = sum(e, np.zeros_like(target))
+            features += [total, total * target]
+        if self.config.head_extras == "attended":
+            total = sum((w * (x + y) for w, x, y in zip(a, e, added, strict=True)), 0 * target)
             features += [total, total * target]
         if self.similarity:
             evolved = self.linear("matches.project", state) @ target / 4

@@ -156,7 +156,7 @@ def test_actions_gaps_and_the_moment_each_change_scores(lift, events):
     others = [
         lift(replace(events, action=pa.repeat("buy", len(events))), as_of="2024-01-14"),
         lift(replace(events, timestamp=[spread]), as_of="2024-01-14"),
-        lift(events, as_of="2025-01-14"),
+        lift(events, as_of="2024-02-09"),
     ]
     assert all(np.abs(other - plain).max() > 0.01 for other in others)
 

@@ -18,7 +18,7 @@ def fit_and_judge(folder, tables, held_out, model=""):
     """Metrics on rows that took no part in training, nor in choosing the epoch."""
     paths = write(folder, **tables)
     (folder / "config.toml").write_text(f"[model]\nembedding_size = 8\nstate_width = 8\n{model}")
-    dien_batch.train(**paths, output=folder / "run", config=folder / "config.toml", epochs=5)
+    dien_batch.train(**paths, output=folder / "run", config=folder / "config.toml", epochs=8)
     cli(
         "predict",
         folder / "run",
@@ -58,7 +58,8 @@ def test_dien_beats_pooling_where_only_the_order_tells(tmp_path):
             tmp_path / evolution,
             {"events": events, "samples": samples},
             held_out,
-            f"evolution = '{evolution}'",
+            # Each of these would tell the order too.
+            f"evolution = '{evolution}'\nsignals = false\nsimilarity = false\ntime = false",
         )["auc"]
         for evolution in ("augru", "pooled")
     }

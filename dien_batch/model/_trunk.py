@@ -65,15 +65,18 @@ class Past(NamedTuple):
     """At [users, 1]: the one moment of scoring."""
 
     def repeated(self, users: Tensor) -> "Past":
-        """The past of each of `users`, without the `events`, which `relate` does not read."""
+        """The past of each of `users`."""
         lengths, behaviors, interests = (
             each.index_select(0, users) for each in (self.lengths, self.behaviors, self.interests)
         )
-        profile = None if self.profile is None else self.profile.index_select(0, users)
+        events, profile = (
+            None if each is None else each.index_select(0, users)
+            for each in (self.events, self.profile)
+        )
         recency = None
         if self.recency is not None:
             recency = Recency(*(each.index_select(0, users) for each in self.recency))
-        return Past(lengths, behaviors, None, interests, profile, recency)
+        return Past(lengths, behaviors, events, interests, profile, recency)
 
 
 class Encoding(NamedTuple):
@@ -126,7 +129,7 @@ class DIEN(nn.Module):
         self.matches = Matches(state, width) if similarity else None
 
         self.feature_width = state + width
-        self.feature_width += 2 * width if config.head_extras == "history_sum" else 0
+        self.feature_width += 2 * width if config.head_extras != "none" else 0
         self.feature_width += Matches.SIZE if similarity else 0
         self.feature_width += Ages.WAIT_SIZE if sizes.ages else 0
         self.feature_width += config.embedding_size * (len(sizes.profile) + len(sizes.context))
@@ -182,7 +185,7 @@ class DIEN(nn.Module):
 
     def relate(self, past: Past, targets: Tensor, context: Tensor | None = None) -> Encoding:
         """Attention and the evolving layer: all that depends on the target. It takes vectors."""
-        lengths, behaviors, _, interests, profile, recency = past
+        lengths, behaviors, events, interests, profile, recency = past
         mask = torch.arange(behaviors.shape[1], device=behaviors.device) < lengths[:, None]
         similarity = None
         if self.matches is not None:
@@ -197,6 +200,9 @@ class DIEN(nn.Module):
         if self.config.head_extras == "history_sum":
             total = mask.to(behaviors.dtype)[:, None] @ behaviors
             features += [total.expand_as(targets), total * targets]
+        if self.config.head_extras == "attended":
+            total = attention @ (behaviors if events is None else behaviors + events)
+            features += [total, total * targets]
         if self.matches is not None:
             features.append(self.matches(similarity, attention, lengths, state, targets))
         if recency is not None:

@@ -84,7 +84,7 @@ def with_signals(
     values = count_signals(Facts(rows, histories, statistics, encoders), encoders.signals)
     if (too_early := is_before_watermark(rows, statistics, encoders)).any():
         from_counters = [signal.source == "counters" for signal in declared_columns(encoders)]
-        values[np.ix_(too_early, from_counters)] = 0
+        values[np.ix_(too_early, np.array(from_counters))] = 0
     return replace(rows, signals=values)
 
 

@@ -22,6 +22,11 @@ if TYPE_CHECKING:
 class Task(ABC):
     """What a model is trained to do, on one data set."""
 
+    least_gain = 0.0
+    """Training stops once `patience` epochs together have added no more merit than this."""
+    least_steps = 0
+    """It does not stop early before so many batches."""
+
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
         self.data, self.config = data, config
         self.sampler = Sampler(data, config.training.batch_size, device)
@@ -33,6 +38,9 @@ class Task(ABC):
 
     def prepare(self, model: DIEN) -> None:  # noqa: B027
         """Set what the data decides in a model that is about to be trained."""
+
+    def start(self, trainer: "Trainer") -> None:  # noqa: B027
+        """Do what comes before the epochs. A run that goes on from a checkpoint comes here too."""
 
     @property
     def batch_count(self) -> int:

@@ -71,6 +71,7 @@ def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, dev
     checkpoint = Checkpoint.of(folder / CHECKPOINT, config, data.fingerprint(), trainer)
     _describe(data, device)
     checkpoint.go_on(trainer, overwrite)
+    task.start(trainer)
 
     def share_done() -> float:
         return (len(trainer.epochs) + trainer.share_of_epoch) / config.training.epochs

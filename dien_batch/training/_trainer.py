@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,7 +45,7 @@ class Trainer:
 
     def fit(self, task: Task, config: TrainingConfig, after_epoch: Callable[[], None]) -> None:
         """Train until validation stops improving, and leave the model with its best weights."""
-        while len(self.epochs) < min(config.epochs, self.best_epoch + config.patience):
+        while len(self.epochs) < config.epochs and self._is_improving(task, config.patience):
             self._epoch(task, config)
             after_epoch()
         self.model.load_state_dict(self.best_weights)
@@ -80,9 +80,25 @@ class Trainer:
             self.average = RunningAverage(self.model, decay)
             self.average.load_state_dict(weights)
 
-    def set_learning_rate(self, rate: float) -> None:
-        for optimizer in self.optimizers:
-            optimizer.param_groups[0]["lr"] = rate
+    def anneal(self, losses: Iterable[Tensor], count: int, learning_rate: float) -> None:
+        """One pass over about `count` batches, in which the learning rate falls to zero."""
+        groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
+        usual = groups[0]["lr"]
+        self.model.train()
+        for number, loss in enumerate(losses):
+            for group in groups:
+                group["lr"] = learning_rate * max(1 - number / count, 0)
+            self.step(loss)
+            self.share_of_epoch = min(number / count, 1)
+        self.share_of_epoch = 0
+        for group in groups:
+            group["lr"] = usual
+
+    def _is_improving(self, task: Task, patience: int) -> bool:
+        if len(self.epochs) <= patience or len(self.epochs) * task.batch_count < task.least_steps:
+            return True
+        merits = [task.merit(epoch) for epoch in self.epochs]
+        return max(merits[-patience:]) > max(merits[:-patience]) + task.least_gain
 
     def _epoch(self, task: Task, config: TrainingConfig) -> None:
         number, started = len(self.epochs) + 1, time.perf_counter()

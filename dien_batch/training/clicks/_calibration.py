@@ -16,30 +16,31 @@ _MOST_SAMPLES = 100_000
 def latest_samples(data: Dataset, population: Floats) -> tuple[Indices, Floats]:
     """The samples to calibrate on, and how many impressions each stands for.
 
-    They are the held-out ones, and as many before those as it takes to have enough of each outcome.
+    They are the later half, or as many more as it takes to have enough of each outcome. One day's
+    rate is further from next week's than several days' is.
     """
     labels, times = data.samples.labels, data.samples.times
     assert labels is not None
-    order = data.training
-    if times:
-        order = order[np.argsort(-times.floats()[order], kind="stable")]
-    order = np.append(data.validation, order)
+    moments = times.floats() if times else np.zeros(len(labels))
+    order = np.append(data.validation, data.training)
+    order = order[np.argsort(-moments[order], kind="stable")]
     rarest = np.minimum(*((labels[order] == value).cumsum(axis=0) for value in (0, 1))).min(axis=1)
-    samples = np.sort(order[: max(rarest.searchsorted(_ENOUGH_OF_EACH) + 1, len(data.validation))])
+    earliest = order[: max(rarest.searchsorted(_ENOUGH_OF_EACH), len(order) // 2) + 1][-1]
+    samples = np.sort(order[moments[order] >= moments[earliest]])
     # Where clicks are rare, some of the negatives can stand for them all.
     is_negative = ~(labels[samples] == 1).any(axis=1)
     chances = np.where(is_negative, min(_MOST_SAMPLES / max(is_negative.sum(), 1), 1), 1)
     kept = np.random.default_rng(0).random(len(samples)) < chances
-    return samples[kept], (population[samples] / chances)[kept]
+    return samples[kept], (population[samples] / chances)[kept].astype(np.float32)
 
 
 def calibrating_shift(logits: Floats, labels: Floats, weights: Floats) -> float:
     """What to add to the logits, for their mean probability to be the rate. A label may be NaN."""
     known = ~np.isnan(labels)
-    logits, labels, weights = (each[known].astype(np.float64) for each in (logits, labels, weights))
-    rate = np.average(labels, weights=weights)
-    reach = np.abs(logits).max() + 40
-    return brentq(lambda x: np.average(expit(logits + x), weights=weights) - rate, -reach, reach)
+    exact, weights = logits[known].astype(np.float64), weights[known]
+    rate = np.average(labels[known].astype(np.float64), weights=weights)
+    reach = np.abs(exact).max() + 40
+    return brentq(lambda x: np.average(expit(exact + x), weights=weights) - rate, -reach, reach)
 
 
 def fit_rates(signals: Floats, labels: Floats) -> Floats:

@@ -25,14 +25,13 @@ from dien_batch.tables import (
 )
 from dien_batch.training.data._batches import Group, Sampler, hide_some_times
 
-EXACT_SHARE, NO_MOMENT_SHARE = 0.15, 0.1
-STALE_SHARE, HIDDEN_SHARE = 0.15, 0.15
+_EXACT_SHARE, _NO_MOMENT_SHARE = 0.15, 0.1
+_STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
 _STALEST = 30  # in the counters' periods, which are days
-EVENTS_PER_SAMPLE = 4
 _RUN = 8  # so many of a user's events in a row are predicted from one history
 _MOST_ROWS_OF_A_HISTORY = 16  # in one batch, so that one long page is not most of it
 _ROWS_AT_ONCE = 500_000
-OTHER_LABELS_WEIGHT, ACTIONS_WEIGHT = 0.5, 1.0
+_OTHER_LABELS_WEIGHT, _ACTIONS_WEIGHT = 0.5, 1.0
 
 
 @dataclass(frozen=True)
@@ -68,7 +67,7 @@ class ExampleMaker:
         """[samples]: how many impressions each stands for."""
         # The first label is learned as it was sampled, and the others as the population has them.
         weights = ~np.isnan(labels) * (self.population / self.population.mean())[:, None]
-        weights = np.column_stack([np.ones(len(labels)), OTHER_LABELS_WEIGHT * weights[:, 1:]])
+        weights = np.column_stack([np.ones(len(labels)), _OTHER_LABELS_WEIGHT * weights[:, 1:]])
         self._targets, self._weights = (
             np.pad(each, [(0, 0), (0, actions)]).astype(np.float32)
             for each in (np.nan_to_num(labels), weights)
@@ -88,26 +87,30 @@ class ExampleMaker:
         # One draw for each history, so that its rows go on sharing it.
         histories = rows.history_numbers() - 1
         cut_off, counters, lag = rng.random((3, histories[-1] + 1))[:, histories]
-        is_exact, exact = cut_off < EXACT_SHARE, data.exact_rows[np.sort(samples)]
+        is_exact, exact = cut_off < _EXACT_SHARE, data.exact_rows[np.sort(samples)]
         assert exact.moments is not None
         moments = np.where(is_exact, exact.moments, rows.moments)
         rows = replace(
             rows,
             ends=np.where(is_exact, exact.ends, rows.ends),
             lengths=np.where(is_exact, exact.lengths, rows.lengths),
-            moments=np.where(cut_off > 1 - NO_MOMENT_SHARE, NO_MOMENT, moments),
+            moments=np.where(cut_off > 1 - _NO_MOMENT_SHARE, NO_MOMENT, moments),
         )
         if self._statistics.counters:
             counting = self._statistics.counters.counting
             step = data.encoders.scored_every or counting.half_lives[0]
             lags = step * np.floor(max(_STALEST * counting.period / step, 2) ** lag)
-            watermarks = np.where(counters < STALE_SHARE, watermarks - lags, watermarks)
-            is_hidden = (counters > 1 - HIDDEN_SHARE) | (watermarks <= self._first_time)
+            watermarks = np.where(counters < _STALE_SHARE, watermarks - lags, watermarks)
+            is_hidden = (counters > 1 - _HIDDEN_SHARE) | (watermarks <= self._first_time)
             watermarks = np.where(is_hidden, np.nan, watermarks)
         return replace(examples, rows=rows, watermarks=watermarks)
 
+    @property
+    def other_events(self) -> int:
+        return len(self._other_events)
+
     def events_each_epoch(self) -> int:
-        return min(len(self._other_events), EVENTS_PER_SAMPLE * len(self._data.training))
+        return min(len(self._other_events), len(self._data.training))
 
     def of_events(self, count: int, rng: np.random.Generator) -> Examples:
         """About so many events that are no samples, each to predict its own actions."""
@@ -138,7 +141,7 @@ class ExampleMaker:
         targets, weights = np.zeros((2, len(events), self._targets.shape[1]), np.float32)
         if encoders.actions:
             targets[:, len(encoders.labels) :] = rows.events["actions"][events]
-            weights[:, len(encoders.labels) :] = ACTIONS_WEIGHT / len(encoders.actions) ** 0.5
+            weights[:, len(encoders.labels) :] = _ACTIONS_WEIGHT / len(encoders.actions) ** 0.5
         return Examples(rows, targets, weights, watermarks)
 
     def with_signals(self, examples: Examples) -> Examples:

@@ -1,5 +1,7 @@
 """The click task on labelled impressions: a calibrated probability for each label."""
 
+import logging
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -8,9 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from scipy.special import expit, logit
-from torch import Tensor
+from torch import Tensor, nn
 
 from dien_batch._config import Config, TrainingConfig
+from dien_batch._terminal import show_progress
 from dien_batch.evaluation import CLICK_METRICS, METHODS, click_verdicts, compare_clicks
 from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding
 from dien_batch.runs import Epoch, Run
@@ -29,13 +32,18 @@ _FITTED_SAMPLES = 200_000  # are enough for the signals' scales, and for the bas
 _PREDICTED_AT_ONCE = 2048
 _AVERAGINGS = 20  # in an epoch
 _MOST_NEW_ITEMS = 0.8
-_LAST_PASS_RATE = 0.3  # of the learning rate
+_FIRST_PASS_RATE, _LAST_PASS_RATE = 1.5, 0.3  # of the learning rate
+_FEW_VALUES = 1000
+_log = logging.getLogger(__name__)
 
 
 class Impressions(Task):
     """The head's first logit is learned on the samples as they are, and then shifted by the log of
     the negative rate.
     """
+
+    least_gain = 0.0005  # as a share of the log loss
+    least_steps = 500  # what only two features tell together is found after a plateau
 
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
         super().__init__(data, config, device)
@@ -46,7 +54,16 @@ class Impressions(Task):
 
     @staticmethod
     def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        return log.samples.split_by_time(config.validation_size, log.unseen)
+        """By time, unless that would judge the model only on users whom it has never met, as in
+        years of ratings. Each user's latest samples are then held out. That needs exact histories,
+        or a held-out sample would share its history with a learned one.
+        """
+        samples, size = log.samples, config.validation_size
+        training, latest = samples.split_by_time(size, log.unseen)
+        is_in_time = samples.times and np.ptp(samples.times.floats()[latest]) > 0
+        if is_in_time and not log.period and samples.are_of_strangers(latest):
+            return samples.split_by_user(size, np.random.default_rng(0), log.unseen)
+        return training, latest
 
     def prepare(self, model: DIEN) -> None:
         data, model = self.data, _own(model)
@@ -65,6 +82,24 @@ class Impressions(Task):
         with torch.no_grad():
             shift = logit(rates) - self._logits(model, self._validation).mean(axis=0)
             model.head.output.bias[: len(rates)] += torch.from_numpy(shift).float()
+
+    def start(self, trainer: Trainer) -> None:
+        """If the log's other events outnumber the samples, they alone teach the ids' vectors.
+
+        Those overfit as soon as a sample is met twice, and the rest of the network needs several
+        epochs. So there is one pass over the events, and the large tables then stay as they are.
+        """
+        others = self._maker.other_events
+        if others < len(self.data.training):
+            return
+        if not trainer.epochs:
+            _log.info(f"Learning from the actions of {others:,} events that are no samples.")
+            rng = np.random.default_rng([self.config.training.seed, 0, 0])
+            with show_progress("Learning from events", lambda: trainer.share_of_epoch):
+                self._one_pass(trainer, self._maker.of_events(others, rng), _FIRST_PASS_RATE, rng)
+        for table in trainer.model.modules():
+            if isinstance(table, nn.Embedding) and table.num_embeddings > _FEW_VALUES:
+                table.requires_grad_(False)
 
     @property
     def batch_count(self) -> int:
@@ -89,7 +124,7 @@ class Impressions(Task):
         return {"validation_loss": predictions.loss(), "validation_auc": predictions.auc()}
 
     def merit(self, epoch: Epoch) -> float:
-        return -epoch.validation_loss
+        return -math.log(max(epoch.validation_loss, 1e-12))
 
     def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
         findings = self._findings(self._predictions(trainer.model))
@@ -101,16 +136,18 @@ class Impressions(Task):
     def _learn_from_held_out(self, trainer: Trainer) -> None:
         """They are the latest samples, and so the most like tomorrow's. One gentle pass."""
         data, rng = self.data, np.random.default_rng([self.config.training.seed, 0])
-        torch.manual_seed(rng.integers(2**63))
         examples = self._maker.for_training(data.validation, rng)
         share = len(data.validation) / len(data.training)
         examples += self._maker.of_events(int(share * self._maker.events_each_epoch()), rng)
-        batches = list(self._maker.batches(examples, rng))
-        trainer.model.train()
-        for number, batch in enumerate(batches):
-            rate = _LAST_PASS_RATE * (1 - number / len(batches))
-            trainer.set_learning_rate(rate * self.config.training.learning_rate)
-            trainer.step(self.loss(trainer.model, batch))
+        self._one_pass(trainer, examples, _LAST_PASS_RATE, rng)
+
+    def _one_pass(
+        self, trainer: Trainer, examples: Examples, rate: float, rng: np.random.Generator
+    ) -> None:
+        torch.manual_seed(rng.integers(2**63))
+        losses = (self.loss(trainer.model, batch) for batch in self._maker.batches(examples, rng))
+        count = len(examples) // self.sampler.batch_size + 1
+        trainer.anneal(losses, count, rate * self.config.training.learning_rate)
 
     @torch.no_grad()
     def _calibrate(self, model: ClickDIEN) -> tuple[float, ...]:

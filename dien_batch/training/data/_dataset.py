@@ -56,6 +56,8 @@ class Log:
     timing: Timing | None
     unseen: Mask | None
     """[samples]: those later than all that a warm start has learned, if that can be told."""
+    period: float
+    """How often the samples' job runs, in seconds. 0 gives each sample its exact history."""
 
 
 Split = Callable[[Log, TrainingConfig], tuple[Indices, Indices]]
@@ -110,6 +112,7 @@ class Dataset:
             samples,
             timing if config.model.time else None,
             _unseen_by(earlier, samples, clock),
+            period,
         )
         training, validation = split(log, config.training)
         earlier_events = _events_before(histories, samples, validation)

@@ -23,8 +23,10 @@ from dien_batch.tables import (
     read_labels,
     require_column,
 )
+from dien_batch.training.data._kinds import is_listed
 
 _ENOUGH_UNSEEN = 400
+_MANY_SAMPLES = 10  # of one user
 _HELD_OUT_SHARE, _HELD_OUT_SAMPLES = 0.15, (2000, 100_000)
 _log = logging.getLogger(__name__)
 
@@ -105,6 +107,8 @@ class Samples:
         owners = user_ids.translation_to(histories.users)[users]
         times = times and Times(times.name, keys["time"])
         ends = histories.ends_before(owners, times) if times else histories.starts[owners + 1]
+        others = table.drop_columns(names).column_names
+        context = [name for name in others if is_listed(name, config.features.context)]
         return cls(
             user_ids,
             item_ids,
@@ -114,7 +118,7 @@ class Samples:
             ends - histories.starts[owners],
             times,
             np.column_stack([column.cast(pa.float32()).to_numpy() for column in labels]),
-            table.drop_columns(names).take(keys["row"]),
+            table.select(context).take(keys["row"]),
         )
 
     def where(self, chosen: Mask) -> "Samples":
@@ -193,6 +197,13 @@ class Samples:
         last_turn = np.sort(turn[eligible])[:size][-1]
         validation = eligible[turn[eligible] <= last_turn]
         return self._all_but(validation), validation
+
+    def are_of_strangers(self, latest: Indices) -> bool:
+        """Whether these are mostly of new users and old items, in a log of long-standing users."""
+        users, items = (
+            np.isin(ids[latest], np.delete(ids, latest)).mean() for ids in (self.users, self.items)
+        )
+        return users < 0.5 < items and len(self.users) > _MANY_SAMPLES * self.user_ids.size
 
     def _all_but(self, validation: Indices) -> Indices:
         count = len(self.users)

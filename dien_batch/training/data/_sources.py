@@ -117,6 +117,8 @@ def _narrow(
         keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
     _require_exact_ids(table, keys[:2])
     others = _other_columns(table, [*keys, config.columns.tiebreak]) if or_all else []
+    if role == "samples" and config.training.ignore_time:  # --until still cuts the samples
+        others += filter(None, [find_column(table.schema, config.columns.timestamp)])
     used = [*keys, *_sorted_columns(table, [*named, *others])]
     labels = label_columns(table.schema, config) if role == "samples" else []
     if twice := [name for name in labels if is_listed(name, tuple(named))]:

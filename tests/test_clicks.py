@@ -1,0 +1,305 @@
+"""From one table of impressions to calibrated scores, on a site whose items live for hours."""
+
+import json
+import runpy
+from dataclasses import replace as changed
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+import dien_batch
+from dien_batch import Options, Scorer
+from dien_batch._config import CLICK_DEFAULT
+from dien_batch._storage import Location
+from dien_batch.runs import Run, TorchEngine
+from dien_batch.scoring import Cohort, Scores, counted_log
+from dien_batch.signals import with_signals
+from dien_batch.training import _train, choose_task
+from dien_batch.training.clicks._examples import ExampleMaker
+
+from helpers import ROOT, cli, read_dataset, refusal, replace, summary, write
+from news import HOUR, START, news_tables
+
+LOG, ITEMS = news_tables()
+TRAINED = 48  # hours
+SMALL = {"embedding_size": 8, "state_width": 8, "max_history": 10, "head_sizes": [32]}
+CONFIG = {"model": SMALL, "training": {"labels": ["label", "shared"], "scored_every": "1h"}}
+
+
+def at(hour):
+    return str(START + int(hour * 60) * (HOUR // 60))
+
+
+def between(table, first, last):
+    hours = (table["timestamp"].to_numpy() - START) / HOUR
+    return table.filter((first <= hours) & (hours < last))
+
+
+def fit(folder, samples, config, **flags):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_train, "render_report", lambda *_: "")
+        flags |= {"samples": samples, "config": config, "until": at(TRAINED), "epochs": 2}
+        dien_batch.train(output=folder, **flags)
+    return TorchEngine(Run.load(Location.parse(folder)))
+
+
+def scored(engine, rows, events=LOG, **options):
+    return Scores.collect(
+        engine, Cohort(engine.encoders, Options(**options), events, None), [rows]
+    ).scored
+
+
+def hourly(engine, events=LOG):
+    """The later rows, each scored at the start of its hour, just after a refresh."""
+    histories = Cohort(engine.encoders, Options(), events, None).histories
+    log, parts = counted_log(engine.encoders, engine.counters, histories), []
+    for hour in range(TRAINED, 72):
+        start = (START + hour * HOUR).astype(int) / 1000
+        engine = engine.with_counters(engine.counters.refreshed(log, start))
+        parts.append(scored(engine, between(LOG, hour, hour + 1), events, as_of=at(hour)))
+    return pa.concat_tables(parts)
+
+
+def auc(table, score="score", label="label"):
+    return roc_auc_score(table[label], table[score])
+
+
+def calibration(table, score="score", label="label"):
+    return pc.mean(table[score]).as_py() / table[label].to_numpy().mean()
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("news")
+    fit(folder / "run", LOG, CONFIG, items=ITEMS)
+    dien_batch.export(folder / "run", folder / "bundle")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def engine(site):
+    return TorchEngine(Run.load(Location.parse(site / "run")))
+
+
+def test_hourly_refreshes_find_items_that_training_never_saw(engine):
+    fresh, later = hourly(engine), between(LOG, TRAINED, 72)
+    stale = scored(engine, later)
+    assert np.isin(later["item_id"], between(LOG, 0, TRAINED)["item_id"]).mean() < 0.3
+    assert auc(fresh, "chance") > auc(fresh) > max(auc(stale) + 0.05, auc(fresh, "chance") - 0.07)
+    assert auc(fresh, "score_shared", "shared") > auc(fresh, "score", "shared")
+    assert calibration(fresh) == pytest.approx(1, abs=0.1)
+    assert calibration(fresh, "score_shared", "shared") == pytest.approx(1, abs=0.25)
+    assert calibration(stale) == pytest.approx(1, abs=0.25)
+
+
+def test_clicks_alone_are_enough_of_a_log_and_few_negatives_enough_samples(tmp_path):
+    clicks = LOG.filter(pc.field("label") == 1).select(["user_id", "item_id", "timestamp"])
+    is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.25)
+    flags = {"events": clicks, "negative_rate": 0.25, "scored_every": "1h"}
+    fresh = hourly(fit(tmp_path, LOG.filter(is_kept == 1), {"model": SMALL}, **flags), clicks)
+    assert auc(fresh) > 0.66
+    # Uncorrected it would be 2.5. In so young a log everybody's count of clicks is still growing.
+    assert calibration(fresh) == pytest.approx(1, abs=0.25)
+
+
+def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):
+    features = {"event": ["label", "shared"]}
+    config = CLICK_DEFAULT.updated(CONFIG | {"features": features}, "the test")
+    data = read_dataset(write(tmp_path, events=LOG, samples=LOG, items=ITEMS), config)
+    task = choose_task(config, has_labels=True)(data, config, "cpu")
+    maker, start = (
+        ExampleMaker(task.sampler, data.counted_actions, 1),
+        (START + 30 * HOUR).astype(int) / 1000,
+    )
+    rows = maker.with_signals(maker.on_schedule(np.flatnonzero(data.rows.moments == start))).rows
+    assert len(rows) == len(between(LOG, 30, 31))
+    assert (rows.events["time"][rows.ends - 1] < start)[rows.lengths > 0].all()
+
+    counters = data.counted_actions.counters
+    earlier = counters.count(
+        counters.counting, counted_log(data.encoders, counters, data.histories), start
+    )
+    statistics = changed(data.counted_actions, counters=earlier)
+    in_a_job = with_signals(rows, data.histories, statistics, data.encoders)
+    np.testing.assert_allclose(rows.signals, in_a_job.signals, atol=1e-4)
+
+
+def test_validation_is_the_latest_time_whatever_the_seed(tmp_path):
+    paths = write(tmp_path, events=LOG, samples=LOG)
+    first, second = (
+        read_dataset(paths, CLICK_DEFAULT.updated({"training": {"seed": seed}}, "the test"))
+        for seed in (0, 1)
+    )
+    times = first.samples.times.floats()
+    assert times[first.training].max() < times[first.validation].min()
+    assert first.validation.tolist() == second.validation.tolist()
+
+    at_once = replace(LOG, timestamp=[np.full(len(LOG), START + 100 * HOUR)])
+    data = read_dataset(write(tmp_path, events=LOG, samples=at_once), CLICK_DEFAULT)
+    assert 0.1 < len(data.validation) / len(LOG) < 0.2
+    assert not np.isin(data.samples.users[data.validation], data.samples.users[data.training]).any()
+
+
+def test_years_of_ratings_are_validated_on_each_users_latest(tmp_path):
+    """Each user rates for one hour and leaves, so the latest time has only strangers."""
+    user, step = np.divmod(np.arange(3000), 30)
+    ratings = {"user_id": user, "item_id": step, "label": step % 2}
+    ratings["timestamp"] = START + user * HOUR + step * (HOUR // 60)
+    config = CLICK_DEFAULT.updated({"training": {"scored_every": "0"}}, "the test")
+    data = read_dataset(write(tmp_path, events=ratings, samples=ratings), config)
+    assert np.isin(data.samples.users[data.validation], data.samples.users[data.training]).all()
+
+
+@settings(max_examples=4)
+@given(st.floats(TRAINED, 60), st.floats(60, 71))
+def test_later_events_change_no_score_and_two_refreshes_equal_one(
+    site, tmp_path_factory, first, cut
+):
+    folder, bundle = tmp_path_factory.mktemp("refreshed"), site / "bundle"
+    past = LOG.filter(LOG["timestamp"].to_numpy() < np.datetime64(at(cut)))
+    dien_batch.refresh(bundle, folder / "once", events=LOG, as_of=at(cut))
+    dien_batch.refresh(bundle, folder / "twice", events=past, as_of=at(first))
+    dien_batch.refresh(
+        folder / "twice", folder / "twice", events=past, as_of=at(cut), overwrite=True
+    )
+
+    def scores(where, events):
+        scorer, options = Scorer(where, engine="onnxruntime"), Options(as_of=at(cut))
+        return (
+            scorer.score(between(LOG, cut, cut + 1), events, options=options)
+            .scored["score"]
+            .to_numpy()
+        )
+
+    np.testing.assert_allclose(
+        scores(folder / "twice", past), once := scores(folder / "once", LOG), atol=1e-6
+    )
+    assert np.abs(scores(bundle, LOG) - once).max() > 0.1
+
+
+def test_a_row_from_before_the_watermark_is_scored_without_the_counters(site, tmp_path):
+    paths = write(tmp_path, histories=LOG, candidates=between(LOG, 58, 62))
+    cli("refresh", site / "bundle", events=paths["histories"], as_of=at(60), output=tmp_path / "a")
+    cli("refresh", site / "bundle", events=paths["histories"], output=tmp_path / "b")
+    cli("score", **paths, model=tmp_path / "a", output=tmp_path / "out")
+    cli("predict", tmp_path / "b", **paths, output=tmp_path / "b.parquet")
+    a, b = (between(pq.read_table(tmp_path / x), 0, 60) for x in ("out", "b.parquet"))
+    assert summary(tmp_path / "out")["counts"]["rows_without_counters"] == len(a) > 0
+    assert summary(tmp_path / "out")["engine"] == "fused"
+    for name in ("score", "score_shared"):
+        np.testing.assert_allclose(np.sort(a[name]), np.sort(b[name]), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("events", "as_of", "cause"),
+    [
+        (LOG, at(40), "cannot be taken back"),
+        (LOG, at(5000), "over 30 days"),
+        (replace(LOG, item_id=pc.add(LOG["item_id"], 1000)), None, "Spell ids"),
+        (
+            replace(LOG, label=[np.where(LOG["label"], "yes", "no")]),
+            None,
+            "'label' is missing or unknown",
+        ),
+        (replace(LOG, timestamp=pa.nulls(len(LOG), pa.timestamp("ms"))), None, "no usable"),
+        (LOG.drop_columns("shared"), None, "lacks the feature 'shared'"),
+    ],
+    ids=["earlier", "stale", "other ids", "other actions", "no times", "no action"],
+)
+def test_a_refresh_that_would_spoil_the_counts_is_refused(events, as_of, cause, site, tmp_path):
+    flags = {**write(tmp_path, events=events), "as_of": as_of, "output": tmp_path / "new"}
+    assert cause in refusal("refresh", site / "bundle", **flags)
+    assert not (tmp_path / "new").exists()
+
+
+def test_a_refresh_moves_a_next_item_models_popularity(rich, tmp_path):
+    events = pq.read_table(rich["events"])
+    rush = replace(
+        events,
+        item_id=[np.full(len(events), 7)],
+        timestamp=[events["timestamp"].to_numpy() + 300 * HOUR],
+    )
+    added = dien_batch.refresh(
+        rich["bundle"], tmp_path / "new", events=pa.concat_tables([events, rush])
+    )
+    assert added == len(events)
+    before, after = (
+        Scorer(bundle, engine="onnxruntime").score(
+            pa.table({"user_id": [1, 999], "item_id": [7, 7]}), events
+        )
+        for bundle in (rich["bundle"], tmp_path / "new")
+    )
+    assert after.scored["score"][1].as_py() > 5 * before.scored["score"][1].as_py()
+    old = ROOT / "tests/formats/2/bundle"
+    assert "no counters" in refusal("refresh", old, events=rich["events"], output=tmp_path / "x")
+
+
+@pytest.mark.parametrize(("user", "hour"), [(3, 50), (4, 20), (5, None), (999, 50)])
+def test_the_example_gives_the_jobs_scores(user, hour, site):
+    example = runpy.run_path(str(ROOT / "export" / "score_bundle.py"))
+    # One event of each page, so that times alone give their order.
+    own = between(LOG[::5], 0, hour or 72).filter(pc.field("user_id") == user)
+    items = [*own["item_id"].to_pylist()[-2:], 90, 95, 100, 5000]
+    history = example["History"](
+        list(map(str, own["item_id"].to_pylist())),
+        (own["timestamp"].cast(pa.int64()).to_numpy() / 1000).tolist(),
+        {name: [str(int(x)) for x in own[name].to_pylist()] for name in ("label", "shared")},
+        hour and (START + hour * HOUR).astype(int) / 1000,
+    )
+    actual = example["score"](site / "bundle", history, list(map(str, items)), {}, "probabilities")
+    rows = pa.table({"user_id": [user] * len(items), "item_id": items})
+    expected = scored(Scorer(site / "bundle")._engine, rows, own, as_of=hour and at(hour))
+    np.testing.assert_allclose(actual.T, [expected["score"], expected["score_shared"]], atol=1e-5)
+    with pytest.raises(SystemExit, match="--feature"):
+        example["score"](site / "bundle", history, ["1"], {"contry": "FR"})
+
+
+def test_the_manifest_names_the_task_and_the_signals(site):
+    manifest = json.loads((site / "bundle" / "manifest.json").read_text())
+    assert (manifest["task"], manifest["scored_every"]) == ("click", 3600)
+    assert manifest["signals"]["item_rates"] == 6 * 2
+    assert sum(manifest["signals"].values()) == manifest["inputs"]["signals"][2]
+
+
+def test_rare_clicks_are_calibrated_too(tmp_path):
+    past = between(LOG, 0, TRAINED)
+    samples = replace(past, label=[np.isin(np.arange(len(past)), [10, 4000, 9000])])
+    engine = fit(tmp_path, samples, {"model": SMALL}, events=past.drop_columns("label"))
+    assert calibration(scored(engine, samples)) == pytest.approx(1, abs=0.5)
+
+
+def test_lists_without_times_train_with_ignore_time(tmp_path):
+    rng = np.random.default_rng(0)
+    lists = {
+        "user_id": np.arange(300),
+        "history": [rng.integers(30, size=4).tolist() for _ in range(300)],
+    }
+    flags = write(tmp_path, events=lists, samples=LOG[:2000]) | {"output": tmp_path / "run"}
+    assert "--ignore-time" in refusal("train", **flags)
+    engine = fit(
+        flags["output"], LOG[:2000], {"model": SMALL}, events=flags["events"], ignore_time=True
+    )
+    assert auc(scored(engine, LOG[:2000], pa.table(lists), ignore_time=True)) > 0.6
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ({"samples": True, "scored_every": "daily"}, "Write it as"),
+        ({"samples": True, "scored_every": "1000w"}, "shorter --scored-every"),
+        ({"samples": True, "negative_rate": 0}, "negative_rate"),
+        ({"samples": True, "ignore_time": True}, "its own label"),
+        ({"events": True, "negative_rate": 0.5}, "--samples"),
+        ({}, "Give --events"),
+    ],
+)
+def test_flags_that_cannot_be_used_are_explained(flags, cause, tmp_path):
+    file = write(tmp_path, log=LOG[:3000])["log"]
+    flags = flags | {name: file for name in ("events", "samples") if name in flags}
+    assert cause in refusal("train", **flags, output=tmp_path / "run")
