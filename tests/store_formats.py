@@ -2,6 +2,7 @@
 
     python tests/store_formats.py tests/formats/N[-NAME]
 
+A name that ends in `clicks` gets a click model, and any other a next-item model.
 Do it once for each new format version or kind of model, and never change a folder afterwards.
 """
 
@@ -30,14 +31,21 @@ learning_rate = 0.05
 
 if __name__ == "__main__":
     folder, shop = Path(sys.argv[1]), shop_tables() | rich_tables()
+    shown = shop["samples"]
+    shop["samples"] = replace(shown, label=[shown["item_id"].to_numpy() % 3 == 0])
     folder.mkdir(parents=True)
     candidates = replace(shop["candidates"][:120], label=[np.arange(120) % 2])
     inputs = write(folder, candidates=candidates, histories=shop["events"], users=shop["users"])
     with tempfile.TemporaryDirectory() as work:
         config, tables = Path(work, "config.toml"), write(Path(work), **shop)
-        config.write_text(CONFIG)
-        del tables["candidates"], tables["samples"]
-        cli("train", **tables, config=config, epochs=2, output=folder / "run")
+        is_of_clicks = folder.name.endswith("clicks")
+        config.write_text(CONFIG + ('labels = ["label", "liked"]' if is_of_clicks else ""))
+        del tables["candidates"]
+        if not is_of_clicks:
+            del tables["samples"]
+        cli(
+            "train", **tables, config=config, epochs=8 if is_of_clicks else 2, output=folder / "run"
+        )
     (folder / "run" / "report.html").unlink()
     cli("export", folder / "run", output=folder / "bundle")
     cli("score", **inputs, model=folder / "bundle", device="cpu", output=folder / "scored")

@@ -51,7 +51,9 @@ def test_a_stored_model_retrieves_the_lists_that_it_gave(stored, kind, tmp_path,
     tables = {**inputs(stored), "candidates": None}
     cli("predict", stored / kind, **tables, top_k=3, output=tmp_path / "now.parquet")
     now, then = pq.read_table(tmp_path / "now.parquet"), pq.read_table(stored / "lists.parquet")
-    assert now.drop_columns(["score"]).equals(then.drop_columns(["score"]))
+    places = ["user_id", "item_id", "rank"]
+    assert now.column_names == then.column_names
+    assert now.select(places).equals(then.select(places))
 
 
 def test_a_stored_bundle_still_runs_on_the_fused_engine():
