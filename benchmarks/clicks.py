@@ -9,6 +9,7 @@ KUAIRAND has samples, candidates, events, items and users as Parquet. Each metho
 for the candidates in WORK, and `table` sets them all beside the default model's.
 """
 
+import tempfile
 import time
 import tomllib
 from collections.abc import Sequence
@@ -73,9 +74,9 @@ def model(
     def scores(bundle: Path, rows: pd.DataFrame, **flags: Any) -> pd.Series:
         rows.assign(row=rows.index).to_parquet(own / "rows.parquet")
         tables = {"histories": folder / "events.parquet", "users": folder / "users.parquet"}
-        flags |= {"candidates": own / "rows.parquet", "overwrite": True, **tables}
-        dien_batch.score(bundle, own / "scored", **flags)
-        return pd.read_parquet(own / "scored").set_index("row")["score"]
+        with tempfile.TemporaryDirectory() as output:
+            dien_batch.score(bundle, output, candidates=own / "rows.parquet", **tables, **flags)
+            return pd.read_parquet(output).set_index("row")["score"]
 
     def nightly(refreshes: bool) -> pd.Series:
         parts, bundle = [], own / "bundle"

@@ -45,6 +45,8 @@ class BilinearAttention(Attention):
         self.project = nn.Linear(state, width, bias=False)
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
+        if self.training and targets.shape[1] == 1:  # one target is less to project than its steps
+            return targets @ self.project.weight @ states.transpose(1, 2)
         return targets @ self.project(states).transpose(1, 2)
 
 

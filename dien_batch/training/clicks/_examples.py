@@ -155,7 +155,9 @@ class ExampleMaker:
         return replace(examples, rows=replace(examples.rows, signals=signals))
 
     def batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
-        """In random order. Signals are counted for a part at a time, so memory stays bounded."""
+        """In random order, each with histories of like length, since padding would be most of the
+        work. Signals are counted for a part at a time, so memory stays bounded.
+        """
         places = positions_in_groups(examples.rows.history_numbers())
         starts = np.flatnonzero(places % _MOST_ROWS_OF_A_HISTORY == 0)
         order = rng.permutation(len(starts))
@@ -163,8 +165,10 @@ class ExampleMaker:
         shuffled = starts[order][runs] + steps
         for part in np.array_split(shuffled, len(shuffled) // _ROWS_AT_ONCE + 1):
             counted = self.with_signals(examples[part])
-            for batch in np.array_split(np.arange(len(part)), self._sampler.count(part)):
-                yield self.group(counted[batch], rng)
+            by_length = np.concatenate(self._sampler.by_length(counted.rows.lengths))
+            batches = np.array_split(by_length, self._sampler.count(part))
+            for number in rng.permutation(len(batches)):
+                yield self.group(counted[batches[number]], rng)
 
     def group(self, examples: Examples, rng: np.random.Generator | None = None) -> Group:
         """A line for each row, and each history once. With `rng`, it is for training."""
