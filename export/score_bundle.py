@@ -175,9 +175,8 @@ def click_signals(
             columns = [0 * column for column in columns]
         activity = [np.sum(np.array(history.times) >= moment - span) for span in half_lives[-2:]]
     columns += list(np.log1p([events, *activity]))
-    for window in (5, 20, 100, events):
-        own = lift(actions[-window:].sum(axis=0), min(window, events), usual, 4)
-        columns += list(own)
+    own = lift(actions.sum(axis=0), events, usual, 4)
+    columns += list(own)
 
     # [candidates, events]: how many values of the item, and then of each feature, they share.
     matches = [np.array(candidates, str)[:, None] == np.array(history.items, str)]
@@ -264,7 +263,12 @@ def encode(
 ) -> np.ndarray:
     if spec["kind"] == "number":
         return buckets(np.array(values, float), spec["edges"])
-    return look_up(vocabulary_file, values)
+    # A bundle spells booleans as 1 and 0.
+    spelled = [{"true": "1", "false": "0"}.get(str(value).lower(), value) for value in values]
+    codes = look_up(vocabulary_file, spelled)
+    if unknown := {value for value, code in zip(values, codes, strict=True) if value and not code}:
+        print(f"The network does not know the {spec['name']} {sorted(unknown)}.", file=sys.stderr)
+    return codes
 
 
 def buckets(numbers: np.ndarray, edges: Sequence[float]) -> np.ndarray:

@@ -17,11 +17,14 @@ import dien_batch
 from dien_batch import Options, Scorer
 from dien_batch._config import CLICK_DEFAULT
 from dien_batch._storage import Location
+from dien_batch.options import TrainOptions
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores, counted_log
 from dien_batch.signals import with_signals
 from dien_batch.training import _train, choose_task
+from dien_batch.training._settings import choose_settings
 from dien_batch.training.clicks._examples import ExampleMaker
+from dien_batch.training.data._batches import Sampler
 
 from helpers import ROOT, cli, read_dataset, refusal, replace, summary, write
 from news import HOUR, START, news_tables
@@ -102,10 +105,43 @@ def test_clicks_alone_are_enough_of_a_log_and_few_negatives_enough_samples(tmp_p
     clicks = LOG.filter(pc.field("label") == 1).select(["user_id", "item_id", "timestamp"])
     is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.25)
     flags = {"events": clicks, "negative_rate": 0.25, "scored_every": "1h"}
-    fresh = hourly(fit(tmp_path, LOG.filter(is_kept == 1), {"model": SMALL}, **flags), clicks)
+    fresh = hourly(
+        fit(tmp_path / "run", LOG.filter(is_kept == 1), {"model": SMALL}, **flags), clicks
+    )
     assert auc(fresh) > 0.66
     # Uncorrected it would be 2.5. In so young a log everybody's count of clicks is still growing.
     assert calibration(fresh) == pytest.approx(1, abs=0.25)
+
+    flags = write(tmp_path / "tables", histories=LOG, candidates=between(LOG, 60, 61))
+    assert "a log of clicks" in refusal(
+        "predict", tmp_path / "run", **flags, output=tmp_path / "x.parquet"
+    )
+    again = write(tmp_path / "tables", events=clicks, samples=LOG) | {"init": tmp_path / "run"}
+    assert "--negative-rate" in refusal("train", **again, output=tmp_path / "next")
+
+
+def test_the_unsampled_log_gives_rates_but_its_dropped_negatives_are_no_examples(tmp_path):
+    is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.1)
+    paths = write(tmp_path, events=LOG, samples=between(LOG.filter(is_kept == 1), 4, 72))
+    config = choose_settings(TrainOptions(**paths, negative_rate=0.1), {}, None)
+    assert config.features.event == ("label",)
+    data = read_dataset(paths, config)
+    maker = ExampleMaker(Sampler(data, 512, "cpu"), data.counted_actions, 0.1)
+    assert 0 < maker.other_events <= len(between(LOG, 0, 4.1))
+
+
+def test_a_running_figure_is_no_item_feature(tmp_path):
+    samples = write(tmp_path, samples=LOG[:2000])["samples"]
+    with pytest.raises(dien_batch.DienError, match="List it as `context`"):
+        fit(tmp_path / "run", samples, {"features": {"item": ["chance"]}})
+
+
+def test_a_stray_time_does_not_hold_up_later_refreshes(site, tmp_path):
+    stray = replace(LOG[-1:], timestamp=[np.array([START + 500 * HOUR])])
+    for hours, source in [(60, site / "bundle"), (72, tmp_path / "60")]:
+        events = pa.concat_tables([between(LOG, 0, hours), stray])
+        added = dien_batch.refresh(source, tmp_path / str(hours), events=events)
+        assert added == len(between(LOG, hours - 12, hours))
 
 
 def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):
@@ -209,8 +245,23 @@ def test_a_row_from_before_the_watermark_is_scored_without_the_counters(site, tm
         ),
         (replace(LOG, timestamp=pa.nulls(len(LOG), pa.timestamp("ms"))), None, "no usable"),
         (LOG.drop_columns("shared"), None, "lacks the feature 'shared'"),
+        (
+            between(replace(LOG, timestamp=[LOG["timestamp"].to_numpy() + 24 * HOUR]), 80, 96),
+            None,
+            "never count",
+        ),
+        (LOG.filter(pc.field("label") == 1), None, "not only the clicks"),
     ],
-    ids=["earlier", "stale", "other ids", "other actions", "no times", "no action"],
+    ids=[
+        "earlier",
+        "stale",
+        "other ids",
+        "other actions",
+        "no times",
+        "no action",
+        "gap",
+        "clicks",
+    ],
 )
 def test_a_refresh_that_would_spoil_the_counts_is_refused(events, as_of, cause, site, tmp_path):
     flags = {**write(tmp_path, events=events), "as_of": as_of, "output": tmp_path / "new"}

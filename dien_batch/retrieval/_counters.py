@@ -27,6 +27,7 @@ from dien_batch.tables import (
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 _HALF_LIVES = (15 * _MINUTE, _HOUR, 6 * _HOUR, _DAY, 7 * _DAY)
 _LEAST_CAP = 50
+_FEW_STRAYS = 3
 
 
 class CountedLog(NamedTuple):
@@ -39,11 +40,15 @@ class CountedLog(NamedTuple):
     values: np.ndarray
     """[events, 1 + actions]: true, and then whether it has each action."""
 
-    def end(self) -> float:
-        """The latest time, but for a few strays far beyond the others, such as the year 2037."""
-        middle, late = np.quantile(self.times, [0.5, 0.99], method="higher")
-        limit = late + 10 * (late - middle) if late > middle else np.inf
-        return float(self.times[self.times <= limit].max())
+    def end(self, period: float, start: float = -np.inf) -> float:
+        """The latest time after `start`, but for a few strays after a silence of a whole period,
+        such as the year 2037. If those are real, a later refresh counts them.
+        """
+        times = self.times[self.times > start]
+        times = np.sort(np.append(times, start) if np.isfinite(start) else times)
+        after_silence = np.flatnonzero(np.diff(times) > period) + 1
+        is_few = after_silence >= min(0.99 * len(times), len(times) - _FEW_STRAYS)
+        return float(times[after_silence[is_few].min(initial=len(times)) - 1])
 
 
 class Reading(NamedTuple):

@@ -142,7 +142,7 @@ def _count_popularity(histories: Histories, chosen: Indices) -> Counters | None:
     has_clock = bool(timing and timing.seconds_per_unit)
     counting = Counting.fit(times[chosen], histories.owners[chosen], has_clock)
     log = counting.log(histories, times, chosen=chosen)
-    watermark = log.end()
+    watermark = log.end(counting.period)
     ages = watermark - log.times[log.times < watermark]
     half_life = float(np.quantile(ages, _RECENT_SHARE)) if len(ages) else 1.0
     return Counters.count(counting.model_copy(update={"half_lives": (half_life,)}), log, watermark)

@@ -1,7 +1,7 @@
 """Scoring Arrow tables with a bundle, in one process."""
 
 from dien_batch.options import Limits, Options, Request
-from dien_batch.scoring._job_tables import JobTables, open_users
+from dien_batch.scoring._job_tables import JobTables, open_users, require_same_kind_of_log
 from dien_batch.scoring._predict import predict_files
 from dien_batch.scoring._refresh import counted_log, refresh
 from dien_batch.scoring._scorer import Scorer, Scores
@@ -76,6 +76,7 @@ __all__ = [
     "open_users",
     "predict_files",
     "refresh",
+    "require_same_kind_of_log",
     "retrieves",
     "score_cohort",
     "write_bundle",

@@ -21,6 +21,7 @@ from dien_batch.tables import (
     EventColumns,
     ParquetTable,
     Table,
+    count_unclicked,
     feature_column,
     find_column,
     require_column,
@@ -121,7 +122,21 @@ def _open_candidates(
 def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable:
     columns = history_columns(table.schema, encoders, options)
     layout = EventColumns.find(table.schema, columns, table.role, encoders.event_columns)
+    require_same_kind_of_log(table, encoders, columns)
     return cast(_AnyTable, table.select(layout.names))
+
+
+def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns) -> None:
+    """A click model that was trained on a log of clicks would take each impression for one."""
+    label = find_column(table.schema, columns.label)
+    if encoders.task != "click" or not encoders.signals or encoders.event or label is None:
+        return
+    first = next(iter(table.select([label]).batches()), None)
+    if first is not None and count_unclicked(first[label]):
+        raise DienError(
+            f"The model was trained on a log of clicks, but column {label!r} of the {table.role} "
+            "table has events that were not clicked. Keep only the clicks, or train on such a log."
+        )
 
 
 def open_available(table: _AnyTable, columns: Columns, options: Options) -> _AnyTable:

@@ -11,6 +11,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import ReadOptions, RefreshOptions, read_flags, with_keywords
 from dien_batch.retrieval import CountedLog, Counters, Retriever
+from dien_batch.scoring._job_tables import require_same_kind_of_log
 from dien_batch.scoring.bundle._bundle import BundleManifest
 from dien_batch.tables import (
     UNKNOWN,
@@ -28,7 +29,7 @@ from dien_batch.tables import (
 
 _LONGEST_SILENCE = 30  # in the counters' periods, which are days
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
-_FEW_STRAYS = 3
+_NEARLY_ALL = 0.9
 _log = logging.getLogger(__name__)
 
 
@@ -56,6 +57,7 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     clock, table = Clock(reading.time_unit, reading.time_zone), open_table(options.events, "events")
     columns = encoders.columns.updated(reading.columns, "--column")
     layout = EventColumns.find(table.schema, columns, table.role, encoders.event_columns)
+    require_same_kind_of_log(table, encoders, columns)
     as_of = (
         None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
     )
@@ -87,6 +89,7 @@ def _read_since(
     assert encoders.timing
     period, parts = counters.counting.period, [plain_table(table.schema.empty_table())]
     start = (counters.watermark - counters.counting.tick) // period * period
+    has_older = False
     for batch in map(plain_table, table.batches()):
         if not layout.in_lists:
             times = clock.read(batch[layout.time], layout.time_name)
@@ -94,9 +97,18 @@ def _read_since(
             is_old[is_old] = (
                 encoders.timing.read(replace(times, values=times.values.drop_null())) < start
             )
-            batch = batch.filter(~is_old)
+            batch, has_older = batch.filter(~is_old), has_older or bool(is_old.any())
         parts.append(batch)
-    return Histories.read(pa.concat_tables(parts), layout, clock)
+    histories = Histories.read(pa.concat_tables(parts), layout, clock)
+    if histories.times and len(histories.events) and not has_older:
+        first = float(encoders.timing.read(histories.times).min())
+        if first - counters.watermark > period:
+            raise DienError(
+                f"The bundle has counted up to {encoders.timing.show(counters.watermark)}, and the "
+                f"events only start at {encoders.timing.show(first)}, so those in between would "
+                "never count. Give the events from the bundle's last day on, or the whole log."
+            )
+    return histories
 
 
 def _watermark(
@@ -104,19 +116,16 @@ def _watermark(
 ) -> float:
     timing, silence = encoders.timing, _LONGEST_SILENCE * counters.counting.period
     assert timing
-    times = np.append(counters.latest.max(), np.sort(log.times[log.times > counters.watermark]))
     if as_of is None:
-        # A few events after a long silence have stray times, such as the year 2037.
-        is_stray = np.cumsum(np.diff(times, prepend=times[0]) > silence) > 0
-        is_stray &= np.arange(len(times)) >= min(0.99 * len(times), len(times) - _FEW_STRAYS)
-        return max(float(times[~is_stray].max()), counters.watermark)
+        return log.end(counters.counting.period, counters.watermark)
     watermark = float(timing.read(as_of)[0])
     if watermark < counters.watermark:
         raise DienError(
             f"The bundle has counted events up to {timing.show(counters.watermark)}, which is "
             "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
         )
-    if watermark - (latest := times[times <= watermark].max()) > silence:
+    latest = log.times[log.times <= watermark].max(initial=counters.latest.max())
+    if watermark - latest > silence:
         raise DienError(
             f"The events end at {timing.show(latest)}, over {_LONGEST_SILENCE} days before "
             "--as-of. Check both, or leave --as-of out."
@@ -155,4 +164,10 @@ def _check(
             raise DienError(
                 f"In {share:.0%} of the events, {name!r} is missing or unknown to the model. "
                 "Spell its values as in training."
+            )
+        rates = [action.usual_rate for action in encoders.actions if action.field == number]
+        if np.ptp(codes[:, number]) == 0 and max(*rates, 1 - sum(rates)) < _NEARLY_ALL:
+            raise DienError(
+                f"All the events have one value of {name!r}, and training's had several. Give "
+                "every kind of event, and not only the clicks."
             )

@@ -8,7 +8,6 @@ from dien_batch.signals._facts import Facts, shared
 from dien_batch.signals._items import lifts
 from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Indices, expand_groups
 
-_WINDOWS = (5, 20, 100, 2**40)  # of a user's latest events
 _USER_PRIOR_EVENTS, _MATCH_PRIOR_EVENTS = 4, 4
 _ACTIVITY_HALF_LIVES = slice(-2, None)
 
@@ -58,8 +57,10 @@ def user_activity(facts: Facts) -> Floats:
 
 
 def user_rates(facts: Facts) -> Floats:
-    """For each window and action, the user's rate against the one that training saw."""
-    return np.hstack(_user_lifts(facts))[_pasts(facts).of_rows]
+    """For each action, the user's rate against the one that training saw. It is over all their
+    events: rates of the latest few made a user's scores swing from day to day, for no gain.
+    """
+    return _user_lifts(facts)[_pasts(facts).of_rows]
 
 
 def matches(facts: Facts) -> Floats:
@@ -67,7 +68,7 @@ def matches(facts: Facts) -> Floats:
     there are, how lately the last was, and each action's rate against the user's own.
     """
     pasts, encoders = _pasts(facts), facts.encoders
-    usual = (_usual_rates(facts) * np.exp(_user_lifts(facts)[-1]))[pasts.of_rows]
+    usual = (_usual_rates(facts) * np.exp(_user_lifts(facts)))[pasts.of_rows]
     items = facts.histories.events[pasts.events]
     known = np.where(items < encoders.items.size, items, UNKNOWN)
     keys = [(items[:, None], facts.rows.items[:, None])]
@@ -111,15 +112,12 @@ def _matching_events(
 
 
 @shared
-def _user_lifts(facts: Facts) -> list[Floats]:
-    """For each window, [histories, actions]."""
-    pasts, usual = _pasts(facts), _usual_rates(facts)
-    totals, result = _running_totals(pasts.actions), []
-    for window in _WINDOWS:
-        firsts = np.maximum(pasts.starts, pasts.ends - window)
-        hits, events = totals[pasts.ends] - totals[firsts], (pasts.ends - firsts)[:, None]
-        result.append(lifts(hits, events, usual, _USER_PRIOR_EVENTS))
-    return result
+def _user_lifts(facts: Facts) -> Floats:
+    """[histories, actions]"""
+    pasts = _pasts(facts)
+    totals, events = _running_totals(pasts.actions), (pasts.ends - pasts.starts)[:, None]
+    hits = totals[pasts.ends] - totals[pasts.starts]
+    return lifts(hits, events, _usual_rates(facts), _USER_PRIOR_EVENTS)
 
 
 def _usual_rates(facts: Facts) -> Floats:

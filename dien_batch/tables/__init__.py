@@ -16,7 +16,7 @@ from dien_batch.tables.columns._ids import (
     restore_ids,
     scramble,
 )
-from dien_batch.tables.columns._labels import read_labels
+from dien_batch.tables.columns._labels import count_unclicked, read_labels
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
 from dien_batch.tables.columns._types import (
@@ -123,6 +123,7 @@ __all__ = [
     "Vocabulary",
     "best_in_groups",
     "canonical_ids",
+    "count_unclicked",
     "declare_inputs",
     "earlier_in_groups",
     "encode_inputs",

@@ -16,6 +16,7 @@ from dien_batch.evaluation.clicks._report import render_clicks
 from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks
 from dien_batch.evaluation.clicks._worth import feature_worth, rows_to_shuffle
 from dien_batch.options import BacktestOptions
+from dien_batch.scoring import require_same_kind_of_log
 from dien_batch.tables import (
     EventColumns,
     Floats,
@@ -108,6 +109,7 @@ def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")
     else:
         table = samples
+    require_same_kind_of_log(table, encoders, setup.columns)
     features = [name for each in setup.bundles.values() for name in each.encoders.event_columns]
     return table.select(EventColumns.find(table.schema, setup.columns, table.role, features).names)
 

@@ -103,7 +103,7 @@ CHECKS = {
     ),
     "leaking_feature": Check(
         "max_leaked_labels",
-        0.5,
+        0.1,
         "of the positives are given away by {}, which seems to be known only after the answer",
         "Take it out of `context`",
     ),

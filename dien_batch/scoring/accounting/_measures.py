@@ -64,6 +64,11 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
 def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
     """For no rows, and for whatever passed only because a flag accepted it."""
     warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
+    if counts.rows_without_counters > counts.rows_read / 2:
+        warnings.append(
+            "Most rows are from before the bundle's latest count, and were scored without its "
+            "counters. For better scores, use a bundle that was refreshed up to their cut-off."
+        )
     measures = _measures(counts, in_training)
     return warnings + [_warning(each) for each in measures if each.value > each.default_limit()]
 

@@ -5,7 +5,7 @@ import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._categories import usual_spelling
-from dien_batch.tables.columns._types import is_text, plain_column, plain_type
+from dien_batch.tables.columns._types import is_list, is_text, plain_column, plain_type
 
 
 def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
@@ -22,3 +22,14 @@ def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     if len(others):
         raise DienError(f"Column {name!r} must hold 0 or 1, but holds {others[0].as_py():g}. {fix}")
     return pc.equal(numbers, 1)
+
+
+def count_unclicked(column: pa.ChunkedArray) -> int:
+    """The zeros of a column of labels. One of ratings or names has none."""
+    values = pc.list_flatten(column) if is_list(column.type) else column
+    if pa.types.is_signed_integer(values.type):  # -1 is a common way to say no
+        values = pc.max_element_wise(values, 0, skip_nulls=False)
+    try:
+        return pc.sum(pc.invert(read_labels(values, "")), min_count=0).as_py()
+    except DienError:
+        return 0

@@ -61,6 +61,7 @@ class ExampleMaker:
 
     def __init__(self, sampler: Sampler, statistics: ItemStatistics, negative_rate: float) -> None:
         self._sampler, self._data, self._statistics = sampler, sampler.data, statistics
+        self._lacks_negatives = negative_rate < 1
         labels, actions = self._data.samples.labels, len(self._data.encoders.actions)
         assert labels is not None
         self.population = np.where(labels[:, 0] == 1, 1, 1 / negative_rate).astype(np.float32)
@@ -195,9 +196,16 @@ class ExampleMaker:
         data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
         if not data.encoders.actions:
             return np.empty(0, np.int64)
-        events = data.earlier_events
-        pairs = data.histories.owners[events] * size + data.histories.events[events]
-        return events[~np.isin(pairs, data.rows.users * size + data.rows.items)]
+        events, histories, times = data.earlier_events, data.histories, data.samples.times
+        if self._lacks_negatives and times:
+            # In the samples' own days, the other events are just the negatives that were dropped.
+            first = times.take(np.array([times.floats().argmin()]))
+            ends = histories.ends_before(np.arange(histories.users.size), first)
+            events = events[events < ends[histories.owners[events]]]
+        pairs = histories.owners[events] * size + histories.events[events]
+        events = events[~np.isin(pairs, data.rows.users * size + data.rows.items)]
+        actions = data.rows.events["actions"][events]
+        return events if (actions != actions[:1]).any() else events[:0]
 
     @cached_property
     def _first_time(self) -> float:

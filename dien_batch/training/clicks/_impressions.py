@@ -34,6 +34,7 @@ _AVERAGINGS = 20  # in an epoch
 _MOST_NEW_ITEMS = 0.8
 _FIRST_PASS_RATE, _LAST_PASS_RATE = 1.5, 0.3  # of the learning rate
 _FEW_VALUES = 1000
+_LONG_HISTORY = 2  # times what the network reads
 _log = logging.getLogger(__name__)
 
 
@@ -78,6 +79,12 @@ class Impressions(Task):
             examples += self._maker.of_events(self._maker.events_each_epoch() // 20, rng)
             signals = self._maker.with_signals(examples).rows.signals
             model.standardize.fit(torch.from_numpy(signals))
+            # With many events to learn from, the network reads a short history better than its
+            # rates tell it. They would be a shortcut, so they are then the baseline's alone.
+            is_short = np.median(data.samples.earlier) <= _LONG_HISTORY * data.encoders.max_history
+            if is_short and self._has_many_events:
+                columns = [name == "user_rates" for name in data.encoders.signal_columns]
+                model.standardize.scale[columns] = 0
         rates = np.nanmean(self._labels, axis=0).clip(1e-6, 1 - 1e-6)
         with torch.no_grad():
             shift = logit(rates) - self._logits(model, self._validation).mean(axis=0)
@@ -89,10 +96,10 @@ class Impressions(Task):
         Those overfit as soon as a sample is met twice, and the rest of the network needs several
         epochs. So there is one pass over the events, and the large tables then stay as they are.
         """
-        others = self._maker.other_events
-        if others < len(self.data.training):
+        if not self._has_many_events:
             return
         if not trainer.epochs:
+            others = self._maker.other_events
             _log.info(f"Learning from the actions of {others:,} events that are no samples.")
             rng = np.random.default_rng([self.config.training.seed, 0, 0])
             with show_progress("Learning from events", lambda: trainer.share_of_epoch):
@@ -217,6 +224,10 @@ class Impressions(Task):
             signals = inputs.pop("signals", None)
             parts.append(model.head(model.features(model.encode(**inputs), signals)))
         return torch.cat(parts)[:, 0, : model.labels].cpu().numpy()
+
+    @property
+    def _has_many_events(self) -> bool:
+        return self._maker.other_events >= len(self.data.training)
 
     @cached_property
     def _validation(self) -> Examples:

@@ -37,6 +37,7 @@ from dien_batch.training.data._cutoffs import choose_actions, period_starts, sco
 from dien_batch.training.data._features import (
     FieldLearner,
     grow_fields,
+    require_steady_items,
     target_weights,
     with_items_of_events,
 )
@@ -199,7 +200,7 @@ class Dataset:
             has_clock = timing.seconds_per_unit is not None
             counting = Counting.fit(events["time"], self.histories.owners, has_clock)
             log = counting.log(self.histories, events["time"], events.get("actions"))
-            counters = Counters.count(counting, log, log.end())
+            counters = Counters.count(counting, log, log.end(counting.period))
         return ItemStatistics.of_counters(counters, self.catalog.items, self.catalog.items.size)
 
     def by_weight(self, samples: Indices, rng: np.random.Generator) -> Indices:
@@ -240,6 +241,8 @@ def _learn_fields(
     earlier: Run | None,
 ) -> tuple[Catalog, Encoders]:
     histories, samples, learner = log.histories, log.samples, FieldLearner(config.features, earlier)
+    if samples.labels is not None:
+        require_steady_items(histories, sources.item_features_in_events)
     items = with_items_of_events(tables.items, histories, sources.item_features_in_events)
     fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
     fields += learner.keyed_fields(items, used_items, item_counts)

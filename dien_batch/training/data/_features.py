@@ -33,6 +33,7 @@ from dien_batch.training.data._kinds import is_listed, is_prose, kind_of
 # more room: a rare author is no secret, and may have a new item tomorrow.
 _MAX_OWN_VALUES = {"users": 0.5, "items": 0.9}
 _FEW_OWN_VALUES = 10
+_MOST_CHANGES = 0.1
 _log = logging.getLogger(__name__)
 
 
@@ -185,6 +186,23 @@ def with_items_of_events(
         columns[name] = values.take(pa.array(np.append(filled, 0)[places], mask=places < 0))
     in_order = sorted(columns, key=str.casefold)
     return KeyedTable("items", ids, pa.table({name: columns[name] for name in in_order}))
+
+
+def require_steady_items(histories: Histories, names: Sequence[str]) -> None:
+    """An item's latest value of a running figure, such as its click rate, holds earlier answers."""
+    times = histories.times.floats() if histories.times else np.arange(len(histories.events))
+    for name in (x for x in names if not pa.types.is_nested(histories.extras[x].type)):
+        order = np.lexsort((times, histories.events))
+        values, is_same_item = (
+            histories.extras[name].take(order),
+            np.diff(histories.events[order]) == 0,
+        )
+        changes = pc.not_equal(values[1:], values[:-1]).filter(is_same_item)
+        if (share := pc.mean(changes).as_py() or 0) > _MOST_CHANGES:
+            raise DienError(
+                f"{name!r} changes between {share:.0%} of an item's events, so its latest value "
+                "would tell earlier samples of their future. List it as `context`, and not `item`."
+            )
 
 
 def target_weights(histories: Histories, settings: Mapping[str, Mapping[str, float]]) -> Floats:

@@ -14,12 +14,12 @@ from dien_batch.tables import (
     EventColumns,
     Table,
     TableLike,
+    count_unclicked,
     feature_column,
     find_column,
     inexact_ids,
     is_list,
     open_table,
-    read_labels,
     require_column,
 )
 from dien_batch.training.data._kinds import is_listed
@@ -142,13 +142,7 @@ def _refuse_impressions(events: Table, config: Config) -> None:
         if name is None or is_listed(name, tuple(config.training.target_weights)):
             continue
         values = _values(events, name)
-        try:
-            if pa.types.is_signed_integer(values.type):  # -1 is a common way to say no
-                values = pc.max_element_wise(values, 0, skip_nulls=False)
-            negatives = pc.sum(pc.invert(read_labels(values, name))).as_py()
-        except DienError:  # ratings or names, which say nothing of clicks
-            continue
-        if negatives:
+        if negatives := count_unclicked(values):
             raise DienError(
                 f"Column {name!r} says that {negatives:,} of {len(values):,} events were not "
                 "clicked, and they would be learned as clicks. Give impressions as --samples, or "
