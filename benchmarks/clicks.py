@@ -107,12 +107,14 @@ def rival(folder: Path, work: Path, name: str) -> None:
 @main.command()
 @click.argument("folder", type=_FOLDER)
 @click.argument("work", type=_WORK)
-def table(folder: Path, work: Path) -> None:
+@click.option("--by-day", is_flag=True, help="Take grouped AUC within each day of a user.")
+def table(folder: Path, work: Path, by_day: bool) -> None:
     """Each figure, and the default model's minus it, with a 95% interval that is paired by user."""
-    rows = pd.read_parquet(folder / "candidates.parquet")
+    rows = Log.read(folder).candidates
+    days = rows.groupby(["user_id", "cut_off"]).ngroup().to_numpy() + 1 if by_day else None
     files = [work / "default.npy", *sorted(work.glob("*.npy"))]
     scores = {file.stem: np.load(file) for file in files}
-    result = compare_clicks(rows["label"].to_numpy(), scores, rows["user_id"].to_numpy())
+    result = compare_clicks(rows["label"].to_numpy(), scores, rows["user_id"].to_numpy(), days)
     click.echo(f"| method | {' | '.join(CLICK_METRICS.values())} |\n|{' --- |' * 5}")
     for name, figures in result["methods"].items():
         cells = {key: f"{figures[key]:.4f}" for key in CLICK_METRICS}
