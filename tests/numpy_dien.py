@@ -53,6 +53,8 @@ class NumpyDIEN:
                     lift[user, column], logit = self.blend(
                         interests[-1], item, logit[0], signals[user, column], length
                     )
+                if "uncounted_shift" in self.w:
+                    logit = logit + (1 - signals[user, column, 0]) * self.w["uncounted_shift"]
                 scores[user, column] = sigmoid(logit)
         more = {"lift": lift, "interest": np.array(interests)} if self.next_item else {}
         more |= {"probabilities": scores} if self.labels > 1 else {}

@@ -14,6 +14,9 @@ _AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax
 class ClickDIEN(DIEN):
     """The head has a logit for each label, and then one for each action of the log's events."""
 
+    uncounted_shift: Tensor
+    """[labels]: calibrates the rows that go without counters."""
+
     def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes, config.similarity)
         self.labels = sizes.labels
@@ -23,6 +26,11 @@ class ClickDIEN(DIEN):
         self.standardize = Standardize(len(sizes.signals)) if sizes.signals else None
         inputs = self.feature_width + len(sizes.signals)
         self.head = Head(inputs, config, outputs=sizes.labels + sizes.actions)
+        self.counted = None
+        """The column of the signals that is 1 if a row has counters, and else 0."""
+        if "freshness" in sizes.signals:
+            self.counted = sizes.signals.index("freshness")
+            self.register_buffer("uncounted_shift", torch.zeros(sizes.labels))
 
     def forward(self, signals: Tensor | None = None, **inputs: Tensor) -> tuple[Tensor, ...]:
         """
@@ -36,6 +44,9 @@ class ClickDIEN(DIEN):
         """
         encoding = self.encode(**inputs)
         logits = self.head(self.features(encoding, signals))[..., : self.labels]
+        if self.counted is not None:
+            assert signals is not None
+            logits = logits + (1 - signals[..., self.counted, None]) * self.uncounted_shift
         probabilities = exact_sigmoid(logits.float())
         outputs = probabilities[..., 0], encoding.attention.float()
         return (*outputs, probabilities) if self.labels > 1 else outputs

@@ -161,10 +161,19 @@ class Impressions(Task):
         """Make each label's mean score its rate on the latest samples. Returns the baseline."""
         samples, weights = latest_samples(self.data, self._maker.population)
         examples = self._maker.with_signals(self._maker.on_schedule(samples))
-        logits, labels = self._logits(model, examples), self._labels[samples]
-        for label in range(model.labels):
-            shift = calibrating_shift(logits[:, label], labels[:, label], weights)
-            model.head.output.bias[label] += shift
+        labels = self._labels[samples]
+
+        def shifts(rows: Examples) -> Tensor:
+            pairs = zip(self._logits(model, rows).T, labels.T, strict=True)
+            return model.head.output.bias.new_tensor(
+                [calibrating_shift(*x, weights) for x in pairs]
+            )
+
+        model.head.output.bias[: model.labels] += shifts(examples)
+        if model.counted is not None:
+            hidden = self._maker.on_schedule(samples)
+            hidden = replace(hidden, watermarks=np.full(len(hidden), np.nan))
+            model.uncounted_shift[:] = shifts(self._maker.with_signals(hidden))
         if examples.rows.signals is None:
             return ()
         slopes = self._rates(np.union1d(self._some_samples, self.data.validation))
