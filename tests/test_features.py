@@ -84,7 +84,9 @@ def test_a_decision_is_told_with_its_reason(caplog):
 
 
 @pytest.mark.parametrize(
-    "spell", [lambda v: str(v.tolist()), str, lambda v: ",".join(map(str, v))], ids=str
+    "spell",
+    [lambda v: str(v.tolist()), str, lambda v: ",".join(map(str, v))],
+    ids=["list", "numpy", "commas"],
 )
 def test_vectors_as_text_are_the_same_vectors(spell):
     texts, lists = [*map(spell, VECTORS), "", None], [*VECTORS.tolist(), None, None]
