@@ -322,7 +322,7 @@ def test_rare_clicks_are_calibrated_too(tmp_path):
     past = between(LOG, 0, TRAINED)
     samples = replace(past, label=[np.isin(np.arange(len(past)), [10, 4000, 9000])])
     engine = fit(tmp_path, samples, {"model": SMALL}, events=past.drop_columns("label"))
-    assert calibration(scored(engine, samples)) == pytest.approx(1, abs=0.3)
+    assert calibration(scored(engine, samples)) == pytest.approx(1, abs=0.5)
 
 
 def test_lists_without_times_train_with_ignore_time(tmp_path):

@@ -93,5 +93,5 @@ def test_an_event_with_only_a_date_counts_once_its_day_is_over():
 
 
 def test_a_few_stray_times_do_not_move_the_end_of_a_log():
-    times = np.append(np.arange(1000.0), [1500, 2e9])
-    assert CountedLog(None, None, times, None).end(period=100) == 999
+    times = np.append(np.arange(2000.0), [2500, 2e9])
+    assert CountedLog(None, None, times, None).end(period=100) == 1999

@@ -40,15 +40,19 @@ class CountedLog(NamedTuple):
     values: np.ndarray
     """[events, 1 + actions]: true, and then whether it has each action."""
 
-    def end(self, period: float, start: float = -np.inf) -> float:
-        """The latest time after `start`, but for a few strays after a silence of a whole period,
-        such as the year 2037. If those are real, a later refresh counts them.
+    def end(self, period: float) -> float:
+        """The latest time, but for strays: some far beyond the others, such as the year 2037, or a
+        last two or three after a silence of a whole period.
         """
-        times = self.times[self.times > start]
-        times = np.sort(np.append(times, start) if np.isfinite(start) else times)
-        after_silence = np.flatnonzero(np.diff(times) > period) + 1
-        is_few = after_silence >= min(0.99 * len(times), len(times) - _FEW_STRAYS)
-        return float(times[after_silence[is_few].min(initial=len(times)) - 1])
+        middle, late = np.quantile(self.times, [0.5, 0.99], method="higher")
+        limit = late + 10 * (late - middle) if late > middle else np.inf
+        times = np.sort(self.times[self.times <= limit])
+        return _before_strays(times, period, min(_FEW_STRAYS, len(times) // 1000))
+
+    def end_after(self, watermark: float, period: float) -> float:
+        """Likewise for a refresh. It may be stricter, since the next one counts what was real."""
+        times = np.sort(np.append(self.times[self.times > watermark], watermark))
+        return _before_strays(times, period, max(_FEW_STRAYS, len(times) // 100))
 
 
 class Reading(NamedTuple):
@@ -240,6 +244,12 @@ class Counters:
             batch["first"].to_numpy(),
             batch["latest"].to_numpy(),
         )
+
+
+def _before_strays(times: np.ndarray, silence: float, most: int) -> float:
+    """The last of the sorted times, but for at most so many that follow a silence."""
+    tail = times[-most - 1 :]
+    return float(tail[np.append(np.diff(tail) > silence, True).argmax()])
 
 
 def _ranks_in_period(times: np.ndarray, users: Indices, period: float) -> Indices:

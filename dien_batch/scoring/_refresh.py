@@ -117,7 +117,7 @@ def _watermark(
     timing, silence = encoders.timing, _LONGEST_SILENCE * counters.counting.period
     assert timing
     if as_of is None:
-        return log.end(counters.counting.period, counters.watermark)
+        return log.end_after(counters.watermark, counters.counting.period)
     watermark = float(timing.read(as_of)[0])
     if watermark < counters.watermark:
         raise DienError(
