@@ -1,10 +1,13 @@
 import os
 import sys
+from functools import partial
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TORCH_FAKE_TENSOR_DISPATCH_CACHE"] = "0"  # with symbolic shapes it slows an export
 
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, Phase, settings
 
 import dien_batch
@@ -27,6 +30,29 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+SLOWEST_FILES = ["parity", "dask", "learning", "recbole", "kills", "backtest", "nightly", "formats"]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files start first, so that no worker ends up waiting for one of them."""
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.fixture(scope="session")
+def built_once(tmp_path_factory, worker_id):
+    """Gives a named folder, which `build` fills in the first worker that asks for it."""
+    root = tmp_path_factory.getbasetemp()
+    root = root if worker_id == "master" else root.parent
+
+    def folder_of(name, build):
+        with FileLock(root / f"{name}.lock"):
+            if not (root / name).exists():
+                build(folder := tmp_path_factory.mktemp(name))
+                folder.rename(root / name)
+        return root / name
+
+    return folder_of
 
 
 @pytest.fixture(scope="session")
@@ -42,42 +68,47 @@ def paths(shop, tmp_path_factory):
 def store(run, folder):
     run.save(Location.parse(folder / "run"))
     dien_batch.export(folder / "run", folder / "bundle")
-    return folder
+
+
+def paths_in(folder):
+    return {path.stem: path for path in folder.iterdir()}
 
 
 @pytest.fixture(scope="session")
-def plain_model(paths, tmp_path_factory):
+def plain_model(paths, built_once):
     """A run and a bundle of the paper's model, with one item feature."""
     tables = {name: paths[name] for name in ("events", "items")}
-    return store(
-        lively_run(tables, features={"item": ["category"]}), tmp_path_factory.mktemp("plain")
-    )
+    return built_once("plain", partial(store, lively_run(tables, features={"item": ["category"]})))
 
 
 @pytest.fixture(scope="session")
-def full_model(paths, tmp_path_factory):
+def full_model(paths, built_once):
     """A run and a bundle with every kind of feature."""
     run = lively_run(paths, features={"user_id": True}, embedding_size=4)
-    return store(run, tmp_path_factory.mktemp("full"))
+    return built_once("full", partial(store, run))
 
 
 @pytest.fixture(scope="session")
-def rich(tmp_path_factory):
+def rich(built_once):
     """The paths of `rich_tables`, and of an untrained default model that uses all they hold."""
-    folder = tmp_path_factory.mktemp("rich")
-    paths = write(folder, **rich_tables())
-    store(lively_run(paths, "default", RICH_FEATURES, embedding_size=8), folder)
-    return paths | {"run": folder / "run", "bundle": folder / "bundle"}
+
+    def build(folder):
+        paths = write(folder, **rich_tables())
+        store(lively_run(paths, "default", RICH_FEATURES, embedding_size=8), folder)
+
+    return paths_in(built_once("rich", build))
 
 
 @pytest.fixture(scope="session")
-def aisles(tmp_path_factory):
+def aisles(built_once):
     """The paths of a generated log, and of the default model trained on it."""
-    folder = tmp_path_factory.mktemp("aisles")
-    paths = write(folder, **aisle_tables()) | {"run": folder / "run", "bundle": folder / "bundle"}
-    dien_batch.train(paths["events"], paths["run"], items=paths["items"], epochs=2)
-    dien_batch.export(paths["run"], paths["bundle"])
-    return paths
+
+    def build(folder):
+        paths = write(folder, **aisle_tables())
+        dien_batch.train(paths["events"], folder / "run", items=paths["items"], epochs=2)
+        dien_batch.export(folder / "run", folder / "bundle")
+
+    return paths_in(built_once("aisles", build))
 
 
 @pytest.fixture(scope="session")

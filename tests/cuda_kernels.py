@@ -19,8 +19,9 @@ KERNELS = {
     **dict.fromkeys(["Exp", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"], REALS),
     **dict.fromkeys(["Add", "Div", "Mul", "Neg", "ReduceSum", "Sub"], NUMBERS),
     **dict.fromkeys(["Equal", "Greater", "Less"], NUMBERS),
-    **dict.fromkeys(["Cast", "Concat", "Expand", "Gather", "Identity", "Loop", "Reshape"], ANY),
-    **dict.fromkeys(["Shape", "Slice", "Split", "Squeeze", "Transpose", "Unsqueeze"], ANY),
+    **dict.fromkeys(["Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Loop"], ANY),
+    **dict.fromkeys(["Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"], ANY),
+    "Unsqueeze": ANY,
     "ConstantOfShape": {TensorProto.INT64},
     "Range": {TensorProto.FLOAT, TensorProto.INT64},
 }

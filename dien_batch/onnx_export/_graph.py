@@ -16,6 +16,13 @@ from dien_batch.tables import Encoders
 # An axis stays dynamic only if its example size is above 1.
 _EXAMPLE_SIZES = {"users": 2, "steps": 3, "candidates": 5}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
+_TRANSLATIONS: dict[Any, Any] = {
+    torch.ops.dien_batch.extract.default: _scripts.extract,
+    torch.ops.dien_batch.evolve.default: _scripts.evolve,
+    torch.ops.aten.to.dtype: _scripts.to,
+    torch.ops.aten.rsub.Scalar: _scripts.subtract_from,
+    torch.ops.aten.numpy_T.default: _scripts.transposed,
+}
 
 
 def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32") -> bytes:
@@ -26,18 +33,19 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
         example[each.name] = torch.zeros(shape, dtype=getattr(torch, each.dtype))
         dynamic[each.name] = {i: axes[axis] for i, axis in enumerate(each.axes) if axis in axes}
 
+    module = _ByName(exportable_copy(model, _DTYPES[precision])).eval()
     # It warns about torch's internals, such as that torchvision is not installed.
     with without_warnings():
+        traced = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
+        # Decomposing would trace the network twice more, which doubles the time. `_TRANSLATIONS`
+        # has the few operators that would need it, and the exporter names any other.
+        traced.run_decompositions = lambda *_: traced
         program = torch.onnx.export(
-            _ByName(exportable_copy(model, _DTYPES[precision])).eval(),
-            kwargs={"inputs": example},
+            traced,
             input_names=list(example),
             output_names=list(encoders.outputs),
-            dynamic_shapes={"inputs": dynamic},
-            custom_translation_table={
-                torch.ops.dien_batch.extract.default: _scripts.extract,
-                torch.ops.dien_batch.evolve.default: _scripts.evolve,
-            },
+            dynamic_shapes=(dynamic,),
+            custom_translation_table=_TRANSLATIONS,
             opset_version=_scripts.OPSET,
             verbose=False,
         )

@@ -1,6 +1,8 @@
 # mypy: ignore-errors
 # ONNX Script compiles these functions; their annotations are tensor types that mypy cannot read.
-"""The two recurrences in ONNX Script. Tracing would unroll them to one example's length."""
+"""In ONNX Script: the two recurrences, which tracing would unroll to one example's length, and
+the few operators of PyTorch that its exporter has no translation for.
+"""
 
 from functools import cache
 
@@ -8,6 +10,18 @@ from onnxscript import BOOL, FLOAT, INT64, OnnxFunction, graph, script
 from onnxscript import opset18 as op
 
 OPSET = 18
+
+
+def to(values: FLOAT, dtype: int) -> FLOAT:
+    return op.Cast(values, to=dtype)
+
+
+def subtract_from(values: FLOAT, number: float) -> FLOAT:
+    return op.Sub(op.CastLike(number, values), values)
+
+
+def transposed(matrix: FLOAT) -> FLOAT:
+    return op.Transpose(matrix, perm=[1, 0])
 
 
 def extract(
