@@ -1,8 +1,10 @@
 """The plugin against the real RecBole, on the first users of its ml-100k."""
 
+import os
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +15,7 @@ import torch
 import yaml
 from recbole.config import Config
 from recbole.data import create_dataset, data_preparation
-from recbole.trainer import Trainer
+from recbole.trainer import HyperTuning, Trainer
 from recbole.utils import init_seed
 
 import dien_batch
@@ -22,7 +24,7 @@ from dien_batch.plugins.recbole import DIEN
 
 from helpers import cli, refusal, scores_by_row, write
 
-pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")
 ML_100K = Path(recbole.__file__).parent / "dataset_example" / "ml-100k"
 SMALL = {
     "epochs": 1,
@@ -40,6 +42,7 @@ SMALL = {
         "item": ["item_id", "release_year", "class"],
     },
 }
+FEW_USERS = {"user_inter_num_interval": "[20, 22]"}
 EVERY_KIND = {
     "load_col": {
         "inter": ["user_id", "item_id", "timestamp"],
@@ -126,6 +129,55 @@ def assert_the_job_matches_predict(trained, run, tables, folder):
     np.testing.assert_allclose(scores_by_row(folder / "out"), expected, atol=1e-5, rtol=0)
 
 
+def test_by_name_it_is_tuned_trained_loaded_and_imported(tmp_path, monkeypatch):
+    from recbole import quick_start  # only the plugin makes this possible
+
+    def fit(trainer, *data, real=Trainer.fit, **settings):
+        trainers.append(trainer)
+        return real(trainer, *data, **settings)
+
+    trainers = []
+    monkeypatch.setattr(Trainer, "fit", fit)
+    monkeypatch.setattr("psutil.cpu_percent", lambda interval: 0)  # run_recbole would sleep
+    fixed = SMALL | FEW_USERS | {"model": "DIENBatch", "dataset": "ml-100k", "epochs": 2}
+    Path("c.yaml").write_text(yaml.safe_dump(fixed))
+    tuning = HyperTuning(
+        quick_start.objective_function,
+        params_dict={"choice": {"learning_rate": [1e-9, 0.02]}},
+        fixed_config_file_list=["c.yaml"],
+    )
+    tuning.run()
+    result = quick_start.run_recbole(config_file_list=["c.yaml"], config_dict=tuning.best_params)
+    assert [type(trainer.model) for trainer in trainers] == [DIEN] * 3
+    assert tuning.best_params == {"learning_rate": 0.02}
+    assert result["best_valid_score"] == tuning.best_score
+    assert not torch.is_anomaly_enabled()
+
+    file = trainers[-1].saved_model_file
+    _, model, dataset, _, _, test = quick_start.load_data_and_model(file)
+    assert type(model) is DIEN
+    rows = test.dataset.inter_feat
+    with torch.no_grad():
+        expected = model.eval().predict(rows).numpy()
+    assert np.ptp(expected) > 0.2
+
+    cli("recbole", "import", file, trust_pickle=True, output="run")
+    cli("recbole", "convert", dataset="ml-100k", output="ml")
+    tables = {file.stem: pq.read_table(file) for file in Path("ml").glob("*.parquet")}
+    assert [len(tables[name]) for name in ("events", "items", "users")] == [100_000, 1682, 943]
+    new = pa.table({"item_id": ["new"], "release_year": ["1995"], "class": [["Comedy"]]})
+    items = write(tmp_path, items=pa.concat_tables([tables["items"].select(new.column_names), new]))
+    assert "1 items are new" in cli("export", "run", **items, output="bundle").output
+    pairs = {name: dataset.id2token(name, rows[name]) for name in ("user_id", "item_id")}
+    lists = [dataset.id2token("item_id", row[row > 0]).tolist() for row in rows["item_id_list"]]
+    scores = dien_batch.Scorer("bundle", device="cpu").score(
+        pa.table({**pairs, "row": range(len(rows))}),
+        pa.table({"user_id": pairs["user_id"], "history": lists}),
+        users=tables["users"],
+    )
+    np.testing.assert_allclose(scores_by_row(scores.scored), expected, atol=1e-5, rtol=0)
+
+
 @pytest.mark.parametrize(
     "settings",
     [
@@ -138,7 +190,8 @@ def assert_the_job_matches_predict(trained, run, tables, folder):
 )
 def test_an_imported_checkpoint_scores_as_in_recbole(films, tmp_path, settings):
     trained = train("DIEN", films, **settings)
-    cli("recbole", "import", trained.file, trust_pickle=True, output="run")
+    with mock.patch.object(torch.cuda, "device_count", side_effect=RuntimeError("an old driver")):
+        cli("recbole", "import", trained.file, trust_pickle=True, output="run")
     assert not torch.is_anomaly_enabled()
     assert_the_job_matches_predict(trained, "run", films / "tables", tmp_path)
 
@@ -161,13 +214,19 @@ def test_the_plugin_trains_ranks_and_scores_as_in_recbole(films, tmp_path):
 
     model.save_run("run")
     assert_the_job_matches_predict(trained, "run", films / "tables", tmp_path)
-    assert "save_run" in refusal("recbole", "import", trained.file, trust_pickle=True, output="x")
+
+
+def test_it_has_the_defaults_of_recboles_dien_and_leaves_that_its_name(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    ours, by_class, theirs = (Config(model, "ml-100k") for model in ("DIENBatch", DIEN, "DIEN"))
+    assert ours.final_config_dict == theirs.final_config_dict | {"model": "DIENBatch"}
+    assert by_class.final_config_dict == ours.final_config_dict
+    assert theirs.model_class.__module__ == "recbole.model.sequential_recommender.dien"
 
 
 def test_negatives_that_share_a_history_give_the_loss_of_separate_rows(films):
-    trained = train(
-        DIEN, films, train_neg_sample_args={"sample_num": 3}, dien_batch={"auxiliary": "off"}
-    )
+    settings = {"train_neg_sample_args": {"sample_num": 3}, "dien_batch": {"auxiliary": "off"}}
+    trained = train(DIEN, films, **settings, user_inter_num_interval="[20, 60]")
     rows = trained.test.dataset.inter_feat.repeat(4)
     rows["item_id"] = torch.arange(1, len(rows) + 1)
     rows["label"] = (torch.arange(len(rows)) < len(rows) / 4).float()
@@ -178,7 +237,7 @@ def test_negatives_that_share_a_history_give_the_loss_of_separate_rows(films):
             assert model.calculate_loss(batch).item() == pytest.approx(expected.item(), abs=1e-5)
 
 
-def test_the_command_trains_and_new_items_get_vectors(films, tmp_path):
+def test_the_command_trains_and_leaves_only_the_run(films, tmp_path):
     full = {**SMALL["eval_args"], "mode": "full"}
     settings = {**SMALL, "eval_args": full, "metrics": ["Hit"], "valid_metric": "Hit@10"}
     Path("c.yaml").write_text(yaml.safe_dump(settings) + "weight_decay: 1e-6\n")
@@ -188,18 +247,14 @@ def test_the_command_trains_and_new_items_get_vectors(films, tmp_path):
     )
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.yaml", "run"]
 
-    new = {"item_id": ["new"], "release_year": ["1995"], "class": [["Comedy"]]}
-    assert (
-        "1 items are new" in cli("export", "run", **write(tmp_path, items=new), output="b").output
-    )
-
 
 def test_what_cannot_be_carried_over_is_refused_by_name(films, tmp_path):
     def importing(file):
         return refusal("recbole", "import", file, trust_pickle=True, output="run")
 
-    assert "'class' has empty lists" in importing(train("DIEN", films, pooling_mode="max").file)
-    assert "DIN" in importing(train("DIN", films).file)
+    maximum = train("DIEN", films, pooling_mode="max", **FEW_USERS)
+    assert "'class' has empty lists" in importing(maximum.file)
+    assert "DIN" in importing(train("DIN", films, **FEW_USERS).file)
     Path("cut.pth").write_bytes(b"PK\x03\x04")
     assert "not a whole RecBole checkpoint" in importing("cut.pth")
     assert not Path("run").exists()
@@ -234,14 +289,6 @@ def test_convert_keeps_ids_as_they_are(encoding, newline):
     assert (items["tags"], items["sizes"]) == ([["a", "b"], []], [[1, 2.5], []])
     Path("shop/shop.user").write_text("user_id,age\n1,2\n")
     assert "NAME:TYPE" in refusal("recbole", "convert", dataset="shop", output="again")
-
-
-def test_convert_finds_the_bundled_ml_100k():
-    cli("recbole", "convert", dataset="ml-100k", output="ml")
-    rows = [
-        pq.read_metadata(f"ml/{name}.parquet").num_rows for name in ("events", "items", "users")
-    ]
-    assert rows == [100_000, 1682, 943]
 
 
 @pytest.mark.parametrize(
@@ -279,6 +326,15 @@ def atomic(config, **files):
 
 def event_lines(rows):
     return [f"{row % 8}\t{row * 7 % 131}\t{row}" for row in rows]
+
+
+def test_the_command_keeps_to_the_cards_that_it_was_given(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    flags = atomic({"gpu_id": 0}, inter=[HEADER, *event_lines(range(48))])
+    cli("recbole", "train", dataset="tiny", epochs=1, output="run")
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "3"
+    assert "does not allow that card" in refusal("recbole", "train", **flags, output="again")
 
 
 def test_a_last_batch_of_one_row_trains():
@@ -361,7 +417,4 @@ def test_nothing_in_a_config_is_run_as_python():
     assert not Path("evaluated").exists()
     assert not Path("unpickled").exists()
     config = yaml.safe_load(Path("run/run.json").read_text())["config"]
-    assert config["model"]["head_sizes"] == [
-        5,
-        3,
-    ]
+    assert config["model"]["head_sizes"] == [5, 3]

@@ -50,7 +50,7 @@ def train(
 @_run_option
 @overwrite_option
 def import_(checkpoint: Path, trust_pickle: bool, output: str, overwrite: bool) -> None:
-    """Turn a checkpoint of RecBole's own DIEN into a run."""
+    """Turn a checkpoint of our DIENBatch, or of RecBole's own DIEN, into a run."""
     if not trust_pickle:
         raise DienError(
             f"{checkpoint} is a pickle, and opening it can run any code on this machine. "

@@ -1,4 +1,4 @@
-"""dien-batch's network as a RecBole model.
+"""dien-batch's network as a RecBole model, which RecBole knows as "DIENBatch".
 
 `DIEN` is this package's whole public API. The other names are for the commands.
 """
@@ -15,8 +15,10 @@ except ImportError as error:
 from dien_batch.plugins.recbole._compatibility import patch_recbole
 from dien_batch.plugins.recbole._import import import_checkpoint
 from dien_batch.plugins.recbole._model import DIEN
+from dien_batch.plugins.recbole._name import register_name
 from dien_batch.plugins.recbole._train import train_in_recbole
 
 __all__ = ["DIEN", "import_checkpoint", "train_in_recbole"]
 
 patch_recbole()
+register_name()

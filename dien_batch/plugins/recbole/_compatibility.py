@@ -1,33 +1,54 @@
-"""What RecBole 1.2 needs in order to run beside NumPy 2 and a current PyTorch."""
+"""What RecBole 1.2 needs in order to run beside NumPy 2, a current PyTorch and Hyperopt."""
 
-import functools
 import os
+import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import numpy as np
 from recbole.config import Config
-from recbole.trainer import Trainer
+from recbole.trainer import Trainer, hyper_tuning
 
 
 def patch_recbole() -> None:
     # RecBole restores old aliases itself, but from names that NumPy 2 has also removed.
     Config.compatibility_settings = lambda _: None
     vars(np).update(float=np.float64, str=np.str_)
-    Trainer.evaluate = _loading_pickles(Trainer.evaluate)
-    Trainer.resume_checkpoint = _loading_pickles(Trainer.resume_checkpoint)
+
+    quick_start = _import_without_ray("recbole.quick_start")
+    quick_start.load_data_and_model = _loading_pickles()(quick_start.load_data_and_model)
+    quick_start.quick_start.load_data_and_model = quick_start.load_data_and_model
+    Trainer.evaluate = _loading_pickles()(Trainer.evaluate)
+    Trainer.resume_checkpoint = _loading_pickles()(Trainer.resume_checkpoint)
+
+    # RecBole gives Hyperopt a RandomState, where it now takes a Generator.
+    random = SimpleNamespace(RandomState=np.random.default_rng)
+    with_generator = mock.patch.object(hyper_tuning, "np", SimpleNamespace(random=random))
+    hyper_tuning.exhaustive_search = with_generator(hyper_tuning.exhaustive_search)
 
 
-def _loading_pickles(method: Callable[..., Any]) -> Callable[..., Any]:
-    """A trainer's checkpoints hold objects, which `torch.load` now refuses unless told."""
+def _import_without_ray(name: str) -> Any:
+    """RecBole's Ray cannot be imported beside NumPy 2, and serves only to report to Ray Tune."""
+    stand_in: Any = SimpleNamespace(tune=SimpleNamespace(report=lambda **_: None))
+    sys.modules.setdefault("ray", stand_in)
+    try:
+        return import_module(name)
+    finally:
+        if sys.modules["ray"] is stand_in:
+            del sys.modules["ray"]
 
-    @functools.wraps(method)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        trust = mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1")
-        with trust, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE")
-            return method(*args, **kwargs)
 
-    return wrapper
+@contextmanager
+def _loading_pickles() -> Iterator[None]:
+    """RecBole's checkpoints hold objects, which `torch.load` now refuses unless told."""
+    with (
+        mock.patch.dict(os.environ, TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD="1"),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", "Environment variable TORCH_FORCE")
+        yield

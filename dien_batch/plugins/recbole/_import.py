@@ -1,4 +1,4 @@
-"""Turning a checkpoint of RecBole's own DIEN into a run that computes the same scores."""
+"""Turning a checkpoint of the plugin, or of RecBole's own DIEN, into a run with its scores."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -19,7 +19,7 @@ from dien_batch.plugins.recbole._features import (
     make_run,
     read_features,
 )
-from dien_batch.plugins.recbole._model import DIEN
+from dien_batch.plugins.recbole._model import DIEN, run_of
 from dien_batch.plugins.recbole._weights import translate_weights
 from dien_batch.runs import Run, RunManifest
 from dien_batch.scoring import TOLERANCES, largest_difference
@@ -36,8 +36,42 @@ def import_checkpoint(file: Path, output: PathLike, overwrite: bool) -> None:
     folder = Location.parse(output)
     RunManifest.check_destination(folder, overwrite)
     # Importing RecBole's models turns anomaly detection on for the whole process.
-    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()), torch.random.fork_rng():
-        settings, theirs = _load(file)
+    with (
+        torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()),
+        torch.random.fork_rng(devices=[]),
+    ):
+        run = _load(file)
+    run.save(folder)
+
+
+def _load(file: Path) -> Run:
+    try:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=False)
+        settings, model_class = checkpoint["config"], checkpoint["config"].model_class
+        state, others = checkpoint["state_dict"], checkpoint["other_parameter"]
+    except Exception as error:  # a pickle can fail in any way
+        raise DienError(
+            f"{file} is not a whole RecBole checkpoint ({error}). Give the "
+            ".pth file that RecBole's trainer saved."
+        ) from error
+    if model_class is DIEN:
+        if not others:
+            raise DienError(f"{file} holds no ids. Load it in RecBole, and call its `save_run`.")
+        return run_of(settings, state, **others)
+
+    from recbole.model.sequential_recommender.dien import DIEN as RecBoleDIEN
+
+    if model_class is not RecBoleDIEN:
+        name = f"{model_class.__module__}.{model_class.__name__}"
+        raise DienError(f"{file} holds the model {name}. Only DIEN and DIENBatch can be imported.")
+    evolution_named(settings["gru_type"])
+    settings["device"] = torch.device("cpu")
+    theirs = RecBoleDIEN(settings, others["embedding_layer"].dataset)
+    theirs.load_state_dict(state)
+    return _translate(file, settings, theirs.eval())
+
+
+def _translate(file: Path, settings: Any, theirs: Any) -> Run:
     sizes = settings["mlp_hidden_size"]
     config = ModelConfig().updated(
         {
@@ -62,31 +96,7 @@ def import_checkpoint(file: Path, output: PathLike, overwrite: bool) -> None:
             "written. Was RecBole's code changed, or did training diverge?"
         )
     _log.info("Largest difference from RecBole: %.1e over %d rows.", difference, _COMPARED_ROWS)
-    run.save(folder)
-
-
-def _load(file: Path) -> tuple[Any, Any]:
-    """RecBole's config, and its model on the CPU."""
-    from recbole.model.sequential_recommender.dien import DIEN as RecBoleDIEN
-
-    try:
-        checkpoint = torch.load(file, map_location="cpu", weights_only=False)
-        settings, model_class = checkpoint["config"], checkpoint["config"].model_class
-    except Exception as error:  # a pickle can fail in any way
-        raise DienError(
-            f"{file} is not a whole RecBole checkpoint ({error}). Give the "
-            ".pth file that RecBole's trainer saved."
-        ) from error
-    if model_class is DIEN:
-        raise DienError(f"{file} is from dien-batch's plugin. Load it, and call its `save_run`.")
-    if model_class is not RecBoleDIEN:
-        name = f"{model_class.__module__}.{model_class.__name__}"
-        raise DienError(f"{file} holds the model {name}. Only RecBole's own DIEN can be imported.")
-    evolution_named(settings["gru_type"])
-    settings["device"] = torch.device("cpu")
-    model = RecBoleDIEN(settings, checkpoint["other_parameter"]["embedding_layer"].dataset)
-    model.load_state_dict(checkpoint["state_dict"])
-    return settings, model.eval()
+    return run
 
 
 def _embedded(layer: Any, side: str) -> Iterator[Embedded]:

@@ -1,6 +1,6 @@
 """Our network behind RecBole's model interface."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from dien_batch.plugins.recbole._features import (
     make_run,
     read_features,
 )
-from dien_batch.runs import RunManifest
+from dien_batch.runs import Run, RunManifest
 from dien_batch.tables import STEPS, Field, declare_inputs, pack_grids
 from dien_batch.training import Group, batch_loss
 
@@ -31,7 +31,7 @@ _CPU_CELLS, _GPU_CELLS = 8192, 131_072
 
 
 class DIEN(SequentialRecommender):
-    """Takes the place of RecBole's DIEN, and its name, so RecBole gives it the same defaults.
+    """RecBole knows it as "DIENBatch", and gives it the defaults and data of its own DIEN.
 
     It reads `embedding_size`, `mlp_hidden_size`, `dropout_prob`, `gru_type` and `alpha`. The key
     `dien_batch` may hold any of our own [model] settings.
@@ -43,13 +43,10 @@ class DIEN(SequentialRecommender):
         super().__init__(config, dataset)
         self._settings = config
         self._items, self._users = read_features(dataset, "item"), read_features(dataset, "user")
-        item_codes, item_sizes = _encode(self._items)
+        self._network = _build(config, self._items, self._users)
         user_codes, user_sizes = _encode(self._users)
         self.register_buffer("_profiles", torch.cat(user_codes, dim=1), persistent=False)
         self._declared = declare_inputs(self.n_items, user_sizes, context=[])
-        slots = [codes.shape[1] for codes in user_codes]
-        sizes = Sizes(item_codes, item_sizes, user_sizes, profile_slots=slots)
-        self._network = ClickDIEN(_model_config(config), sizes)
         for module in self._network.modules():
             if isinstance(module, nn.Embedding):
                 module.sparse = False  # RecBole has one optimizer, for dense gradients
@@ -104,17 +101,18 @@ class DIEN(SequentialRecommender):
             scores[rows] = self._network(**inputs)[0]
         return scores
 
-    @torch.no_grad()
     def save_run(self, output: PathLike, *, overwrite: bool = False) -> None:
         """Store the present weights as a run, which `dien-batch export` takes."""
-        folder, network, was_training = Location.parse(output), self._network, self.training
+        folder = Location.parse(output)
         RunManifest.check_destination(folder, overwrite)
-        self.eval()
-        assert isinstance(network.items, ItemEmbedding)
-        items = _embedded(self._items, network.items.fields, network.items.codes)
-        users = _embedded(self._users, network.profile, self._profiles)
-        self.train(was_training)
-        make_run(self._settings, network.config, items, users, network.state_dict()).save(folder)
+        run_of(self._settings, self.state_dict(), **self.other_parameter()).save(folder)
+
+    def other_parameter(self) -> dict[str, list[Feature]]:
+        """RecBole puts this in each checkpoint, which so becomes a run without its data set."""
+        return {"items": self._items, "users": self._users}
+
+    def load_other_parameter(self, _: Any) -> None:
+        """A model has those already, from its data set."""
 
     @property
     def _max_cells(self) -> int:
@@ -146,6 +144,28 @@ class DIEN(SequentialRecommender):
             values = each.select(columns[each.name], cells)
             inputs[each.name] = values[:, :steps] if STEPS in each.axes else values
         return inputs
+
+
+@torch.no_grad()
+def run_of(
+    settings: Any, state: Mapping[str, Tensor], items: Sequence[Feature], users: Sequence[Feature]
+) -> Run:
+    """The run of a `DIEN` with this `state_dict` and `other_parameter`."""
+    with torch.random.fork_rng(devices=[]):
+        network = _build(settings, items, users).eval()
+    weights = {name.removeprefix("_network."): tensor.cpu() for name, tensor in state.items()}
+    network.load_state_dict(weights)
+    assert isinstance(network.items, ItemEmbedding)
+    embedded_items = _embedded(items, network.items.fields, network.items.codes)
+    embedded_users = _embedded(users, network.profile, torch.cat(_encode(users)[0], dim=1))
+    return make_run(settings, network.config, embedded_items, embedded_users, weights)
+
+
+def _build(settings: Any, items: Sequence[Feature], users: Sequence[Feature]) -> ClickDIEN:
+    (item_codes, item_sizes), (user_codes, user_sizes) = _encode(items), _encode(users)
+    slots = [codes.shape[1] for codes in user_codes]
+    sizes = Sizes(item_codes, item_sizes, user_sizes, profile_slots=slots)
+    return ClickDIEN(_model_config(settings), sizes)
 
 
 def _model_config(config: Any) -> ModelConfig:
@@ -193,6 +213,5 @@ def _encode(features: Sequence[Feature]) -> tuple[list[Tensor], list[int]]:
 
 
 def _embedded(features: Sequence[Feature], fields: FieldEmbedding, codes: Tensor) -> list[Embedded]:
-    vectors = fields(codes).cpu().chunk(len(features), dim=1)
-    tables = (table.cpu() for table in fields.tables.parameters())
-    return list(map(Embedded, features, vectors, tables))
+    vectors = fields(codes).chunk(len(features), dim=1)
+    return list(map(Embedded, features, vectors, fields.tables.parameters()))

@@ -73,8 +73,14 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
     if "checkpoint_dir" in values:
         values["checkpoint_dir"] = str(Path(values["checkpoint_dir"]).resolve())
     values = {key: _safe_from_eval(value) for key, value in values.items()}
+    allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     with mock.patch.object(sys, "argv", sys.argv[:1]):  # it would read our flags as its own
         config = Config(model=DIEN, dataset=source.name, config_dict=values)
+    if allowed is not None and set(config["gpu_id"].split(",")) - {"", *allowed.split(",")}:
+        raise DienError(
+            f"gpu_id is {config['gpu_id']}, but CUDA_VISIBLE_DEVICES={allowed} does not allow "
+            "that card. Take gpu_id out of --config."
+        )
     config["data_path"] = str(source.folder)
     if len(source.event_files) not in (1, 3):
         raise DienError("benchmark_filename must name three splits: training, validation and test.")
