@@ -6,6 +6,7 @@ import math
 import re
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -13,12 +14,13 @@ import pytest
 from click.testing import CliRunner
 
 import dien_batch
+from dien_batch import Options
 from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.cli import main
 from dien_batch.evaluation import event_fingerprints, verdicts
 from dien_batch.evaluation._intervals import Estimate, share_interval
-from dien_batch.evaluation.lists import _backtest, _past_and_future
+from dien_batch.evaluation.lists import _methods, _past_and_future
 from dien_batch.scoring import Bundle
 from dien_batch.tables import Clock, EventColumns, Histories
 
@@ -110,7 +112,7 @@ def plain_metrics(lists, truth, k):
 def test_the_figures_are_those_of_the_jobs_own_lists(
     exclude_seen, backtest, shop, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_backtest, "_COHORT_USERS", 7)
+    monkeypatch.setattr(_methods, "_COHORT_USERS", 7)
     options = {**backtest, "top_k": 4, "exclude_seen": exclude_seen}
     cli("score", **options, output=tmp_path / "out")
     lists = by_user(pq.read_table(tmp_path / "out").sort_by("rank"))
@@ -135,6 +137,72 @@ def test_the_figures_are_those_of_the_jobs_own_lists(
         assert part["methods"]["model"]["ndcg"] == pytest.approx(
             plain_metrics(lists, some, 4)["ndcg"]
         )
+
+
+@pytest.fixture
+def rules(tmp_path):
+    """Each store has two thirds of the items, at margins of its own."""
+    rng, (store, item) = np.random.default_rng(0), np.divmod(np.arange(40), 20)
+    tables = {
+        "available": {"store": store, "item_id": item + 10 * store, "margin": 1 + rng.random(40)},
+        "users": {"user_id": range(40), "store": np.arange(40) % 2},
+        "exclude": {"user_id": rng.integers(40, size=300), "item_id": rng.integers(30, size=300)},
+    }
+    options = {"available_by": "store", "boost": "margin", "active_since": "2024-01-06"}
+    return write(tmp_path, **tables) | options
+
+
+@pytest.mark.parametrize("kind", ["top_k", "top_users"])
+def test_the_jobs_lists_given_as_lists_are_judged_as_the_models(
+    kind, backtest, rules, shop, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_methods, "_COHORT_USERS", 17)
+    options, sent = backtest | rules | {kind: 4}, tmp_path / "sent.parquet"
+    cli("predict", options["model"], **options | {"model": None}, output=sent)
+    result = figures(**options, lists=sent)
+    model = result["methods"]["model"]
+    assert result["methods"]["lists"] == model
+    assert result["value_differences"]["lists"]["mean"] == 0
+
+    truth = split(shop["events"])[1].to_pandas()[["user_id", "item_id"]].drop_duplicates()
+    hits = truth.merge(pd.read_parquet(sent)).merge(pd.read_parquet(rules["users"]))
+    margins = hits.merge(pd.read_parquet(rules["available"])).margin
+    assert (model["hits"], model["value"]) == (len(hits), pytest.approx(margins.sum()))
+    shown = command(**options, lists=sent, report=tmp_path / "r.html").stdout
+    assert f"{margins.sum():,.1f}" in shown
+    assert "By value, it" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("kind", ["top_k", "top_users"])
+@pytest.mark.parametrize("seen", ["only_seen", "exclude_seen"])
+def test_every_method_obeys_every_rule(kind, seen, backtest, rules, shop, scorer):
+    """In lists without an end, each method finds just the truth that the rules allow."""
+    truth = split(shop["events"])[1].group_by(["user_id", "item_id"]).aggregate([])
+    options = {name: rules.pop(name) for name in ("available_by", "boost", "active_since")}
+    options |= {seen: True, "as_of": AS_OF}
+    allowed = scorer.score(truth, shop["events"], options=Options(**options, top_k=99), **rules)
+    length = {"k" if kind == "top_k" else kind: 99}
+    methods = dien_batch.backtest(**backtest | rules | options | length)["methods"]
+    assert {method["hits"] for method in methods.values()} == {len(allowed.scored)} != {0}
+
+
+def test_the_baselines_of_audiences_and_boosts(bundle):
+    """User n had item 1 on n days, and user 4 then item 2. Users 1 and 4 go on to take item 2."""
+    users, days = [1, 2, 2, 3, 3, 3, 4, 4, 4, 4, 4, 1, 4], [0, 0, 1, 0, 1, 2, 0, 1, 2, 3, 4, 9, 9]
+    events = {
+        "user_id": users,
+        "item_id": [1] * 10 + [2] * 3,
+        "timestamp": START + DAY * np.array(days),
+    }
+    tables = {"histories": events, "available": {"item_id": [1, 2], "margin": [1, 500]}}
+
+    def hits(method, **options):
+        return dien_batch.backtest(bundle, as_of=AS_OF, **tables, **options)["methods"][method][
+            "hits"
+        ]
+
+    assert [hits("active", top_users=k) for k in (1, 3, 4)] == [1, 1, 2]
+    assert [hits("popular", k=1, boost=boost) for boost in (None, "margin")] == [0, 2]
 
 
 def test_baselines_know_nothing_of_the_future(backtest, tmp_path):
@@ -354,6 +422,16 @@ def test_intervals_cover_the_true_mean_95_times_in_100():
         ({"as_of": "2024-01-08T23:00", "until": "2024-01-08T23:30"}, "and before --until"),
         ({"as_of": None, "until": AS_OF, "truth": {"user_id": [1], "item_id": [1]}}, "timestamp"),
         ({"report": "events.parquet"}, "ends in .html"),
+        ({"top_users": 3}, "the items as --available"),
+        ({"top_users": 3, "k": 4}, "Run one job for each"),
+        ({"exclude": {"user_id": ["x"], "item_id": [1]}}, "No user_id of the exclude table"),
+        ({"lists": {"user_id": [1], "item_id": ["x"], "rank": [1]}}, "No item_id of the lists"),
+        ({"lists": {"user_id": [1], "item_id": [1], "rank": ["top"]}}, "a number in every row"),
+        (
+            {"available_by": "s", "available": {"item_id": [1], "s": [1]}}
+            | {"users": {"user_id": [1], "s": [2]}},
+            "No user has a 's' that",
+        ),
     ],
 )
 def test_what_cannot_be_judged_is_explained(changes, cause, backtest, tmp_path):

@@ -48,7 +48,7 @@ def test_content_is_learned_and_finds_items_without_events(
     cohort = Cohort(run.encoders, Options(top_k=25, without_popularity=True), histories, None)
     [(batch, _)] = choose_candidates(engine, cohort, None)
     retrieved = to_table(cohort, batch.with_result("score", pa.array(np.zeros(len(batch)))))
-    new = Available.read(items.filter(~is_old), run.config.columns, ())
+    new = Available.read(items.filter(~is_old), run.config.columns, Options())
     cohort = Cohort(run.encoders, Options(top_k=1), histories, None, new)
     best_new = Scores.collect(engine, cohort, None).scored
 

@@ -234,6 +234,3 @@ def test_lifts_that_all_round_to_one_keep_their_order(lister, aisles, events, mo
     scored = lister.score({"user_id": [3] * 10, "item_id": items}, events, options=options).scored
     assert scored["score"].to_pylist() == [1] * 10
     assert scored["item_id"].to_pylist() == items.tolist()
-    audience = Options(top_users=1, without_popularity=True)
-    with pytest.raises(dien_batch.DienError, match="Drop --without-popularity"):
-        lister.score({"user_id": [3], "item_id": items[:1]}, events, options=audience)

@@ -1,9 +1,10 @@
 """The rules that shape a list, against the same rules applied plainly to every pair's score."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 
 import apache_beam as beam
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -16,114 +17,137 @@ import dien_batch
 from dien_batch import DienError, Options
 from dien_batch.pipeline import _buckets, _reads, _stages
 from dien_batch.retrieval import Cap, walk_lists
+from dien_batch.scoring import DROPPED
 from dien_batch.scoring.steps import _candidates
 
-from helpers import COLD_USER, ITEMS, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
+from helpers import COLD_USER, ITEMS, START, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
 
-DROPPED = "rejected", "unavailable", "seen", "duplicate", "over_cap", "below_top_k"
+STORES = ["north", "south", "east", None]
+BY_STORE = {
+    "available": {"item_id": [1], "store": ["fr"]},
+    "available_by": "store",
+    "top_k": 2,
+    "candidates": None,
+}
 
 
 @pytest.fixture(scope="module")
 def world(scorer, shop):
-    """Every pair's score, and the pairs that are in the histories."""
+    """Every pair's score, whether it is in the histories, and its user's latest time."""
     users, items = [*range(USERS), COLD_USER], [*range(ITEMS), UNKNOWN_ITEM]
     pairs = {"user_id": np.repeat(users, len(items)), "item_id": np.tile(items, len(users))}
-    scored = scorer.score(pairs, shop["events"]).scored.to_pylist()
-    scores = {(row["user_id"], row["item_id"]): row["score"] for row in scored}
-    return scores, {(row["user_id"], row["item_id"]) for row in shop["events"].to_pylist()}
+    scored, events = (
+        scorer.score(pairs, shop["events"]).scored.to_pandas(),
+        shop["events"].to_pandas(),
+    )
+    latest = scored.user_id.map(events.groupby("user_id").timestamp.max())
+    return scored.assign(seen=is_in(scored, events), latest=latest)
+
+
+def is_in(rows, other):
+    return np.isin(rows.user_id * 1000 + rows.item_id, other.user_id * 1000 + other.item_id)
 
 
 @st.composite
 def cases(draw):
-    """Options, and the tables that they need."""
+    """Options, and the tables that they need. One seed decides, so that rules come in any mix."""
     rng = np.random.default_rng(draw(st.integers(0, 2**32)))
-    options = {name: draw(st.booleans()) for name in ("exclude_seen", "reject_unknown_items")}
-    kind = draw(st.sampled_from(["top_k", "top_k", "top_k", "top_users", None]))
-    is_given = kind is None or draw(st.booleans())
-    tables, capped, pool = (
-        {"candidates": None, "available": None},
-        [],
-        [*range(ITEMS), UNKNOWN_ITEM],
-    )
-    if is_given:
-        rows = draw(st.integers(30, 300))
-        tables["candidates"] = pa.table(
-            {
-                "user_id": rng.choice([0, 1, 2, 9, 10, 11, 30, COLD_USER], rows),
-                "item_id": rng.choice(pool, rows),
-                "request": pa.array(rng.integers(3, size=rows), mask=rng.random(rows) < 0.05),
-            }
-        )
-        slots = pc.divide(tables["candidates"]["item_id"], 7)
-        tables["candidates"] = tables["candidates"].append_column("slot", slots)
-        capped.append("slot")
-    if draw(st.booleans()) or (kind == "top_users" and not is_given):
-        items = rng.permutation(pool)[: draw(st.integers(8, len(pool)))]
-        tables["available"] = pa.table(
-            {
-                "item_id": items,
-                "brand": pa.array(rng.choice(["a", "b", "c", "d", None], len(items)), pa.string()),
-                "color": rng.integers(3, size=len(items)),
-            }
-        )
-        capped += ["brand", "color"]
-    if kind:
-        options[kind] = draw(st.integers(1, 12))
-    if kind == "top_k":
-        options["max_per"] = {
-            name: draw(st.integers(1, 3)) for name in capped if draw(st.booleans())
+
+    def maybe(value=True):
+        return value if rng.random() < 0.5 else None
+
+    kind, pool = rng.choice(["top_k", "top_k", "top_users", None]), [*range(ITEMS), UNKNOWN_ITEM]
+    options = {"reject_unknown_items": maybe(), "active_since": maybe("2024-01-11")}
+    options |= [{}, {"exclude_seen": True}, {"only_seen": True}][rng.integers(3)]
+    tables, capped, boosts = {"candidates": None}, [], []
+    if kind is None or maybe():
+        rows = rng.integers(30, 300)
+        items = rng.choice(pool, rows)
+        tables["candidates"] = {
+            "user_id": rng.choice([0, 1, 2, 9, 10, 11, 30, COLD_USER], rows),
+            "item_id": items,
+            "request": pa.array(rng.integers(3, size=rows), mask=rng.random(rows) < 0.05),
+            "slot": items // 7,
+            "bid": rng.integers(1, 9, rows),
         }
-        options["group_by"] = "request" if is_given and draw(st.booleans()) else None
-    return Options(**options), tables
+        capped, boosts = ["slot"], ["bid"]
+    if maybe() or (kind == "top_users" and not capped):
+        options["available_by"] = maybe("store")
+        stores = STORES if options["available_by"] else STORES[:1]
+        offers = rng.permutation(len(stores) * len(pool))[
+            : len(stores) * rng.integers(8, len(pool))
+        ]
+        tables["available"] = {
+            "item_id": np.take(pool, offers % len(pool)),
+            "store": np.take(stores, offers // len(pool)),
+            "brand": pa.array(rng.choice(["a", "b", "c", "d", None], len(offers)), pa.string()),
+            "color": rng.integers(3, size=len(offers)),
+            "margin": rng.lognormal(size=len(offers)),
+        }
+        capped, boosts = [*capped, "brand", "color"], [*boosts, "margin"]
+        if options["available_by"]:
+            stores = rng.choice([*STORES, "closed"], USERS - 1, p=[0.3, 0.3, 0.3, 0.05, 0.05])
+            tables["users"] = {"user_id": [*range(2, USERS), COLD_USER], "store": stores}
+    if maybe():
+        users = rng.choice([*range(USERS + 3), COLD_USER], 400)
+        tables["exclude"] = {"user_id": users, "item_id": rng.choice([*pool, 99], len(users))}
+    if kind:
+        options |= {kind: rng.integers(1, 13), "boost": maybe(rng.choice(boosts or [None]))}
+    if kind == "top_k":
+        options["max_per"] = {name: rng.integers(1, 4) for name in capped if maybe()}
+        options["group_by"] = maybe("request") if tables["candidates"] else None
+    options = Options(**{name: value for name, value in options.items() if value}, max_unmatched=1)
+    return options, {name: table and pa.table(table) for name, table in tables.items()}
 
 
-def plainly(world, options, candidates, available):
+def plainly(world, options, candidates, available=None, users=None, exclude=None):
     """The rows that must be written, and the counts."""
-    (scores, seen), counts = world, Counter()
-    stock = available and {row["item_id"]: row for row in available.to_pylist()}
-    if candidates is None:
-        items = [item for item in stock or range(ITEMS) if options.top_users or item < ITEMS]
-        rows = [{"user_id": user, "item_id": item} for user in range(USERS) for item in items]
-    else:
-        rows = candidates.to_pylist()
+    is_given, counts, k = candidates is not None, Counter(), options.top_k or options.top_users
+    rows = candidates.to_pandas().merge(world) if is_given else world[world.user_id < USERS]
+    is_unknown = (rows.item_id == UNKNOWN_ITEM).to_numpy()
+    if users:
+        rows = rows.merge(users.to_pandas().dropna(), how="left")
+    if available:
+        stock = available.to_pandas().dropna(subset=["store"] if users else []).assign(offered=1)
+        rows = rows.merge(stock, how="left")
+    rejects = options.reject_unknown_items or not is_given
+    drops = {
+        "rejected": (rejects & is_unknown) | (options.group_by is not None and rows.request.isna()),
+        "unavailable": available is not None and rows.offered.isna(),
+        "inactive": options.active_since is not None and ~(rows.latest >= options.active_since),
+        "excluded": exclude is not None and is_in(rows, exclude.to_pandas()),
+        "seen": options.exclude_seen & rows.seen,
+        "not_seen": options.only_seen & ~rows.seen,
+    }
+    drops = pd.DataFrame(drops, rows.index)
+    key = ["item_id"] if options.top_users else ["user_id", *filter(None, [options.group_by])]
+    wanted = rows[~drops["rejected" if is_given else "inactive"]].groupby(key).ngroups
+    if not is_given:  # the job never makes these rows
+        made = ["unavailable", "inactive", *["rejected", "not_seen"] * bool(options.top_k)]
+        rows, drops = (each[~drops[made].any(axis=1)] for each in (rows, drops))
+    counts.update(f"rows_{name}" for name in drops[drops.any(axis=1)].idxmax(axis=1))
+    counts["rows_read"], rows = len(rows), rows[~drops.any(axis=1)]
 
-    lists = defaultdict(list)
-    for row in rows:
-        user, item = pair = row["user_id"], row["item_id"]
-        no_group = options.group_by and row["request"] is None
-        if no_group or (
-            (options.reject_unknown_items or candidates is None) and item == UNKNOWN_ITEM
-        ):
-            counts["rows_rejected"] += 1
-            continue
-        own = lists[item if options.top_users else (user, options.group_by and row["request"])]
-        if stock and item not in stock:
-            counts["rows_unavailable"] += 1
-        elif options.exclude_seen and pair in seen:
-            counts["rows_seen"] += 1
+    worth = rows.score.astype(float) * (rows[options.boost] if options.boost else 1)
+    rows = rows.assign(worth=-worth, user=rows.user_id.astype(str), item=rows.item_id.astype(str))
+    written, lengths, used, met = [], Counter(), Counter(), set()
+    for row in rows.sort_values(["worth", "user", "item"]).to_dict("records"):
+        own, pair = tuple(row[name] for name in key), (row["user_id"], row["item_id"])
+        values = [(name, row[name], own) for name in options.max_per if pd.notna(row[name])]
+        if k and (own, pair) in met:
+            counts["rows_duplicate"] += 1
+        elif lengths[own] == k:
+            counts["rows_below_top_k"] += 1
+        elif any(used[value] == options.max_per[value[0]] for value in values):
+            counts["rows_over_cap"] += 1
         else:
-            own.append((-scores[pair], str(user), str(item), row))
-
-    written, k = [], options.top_k or options.top_users
-    for own in lists.values():
-        taken, used, met = 0, Counter(), set()
-        for *_, row in sorted(own, key=lambda entry: entry[:3]):
-            facts = row | (stock[row["item_id"]] if stock else {})
-            values = [(name, facts[name]) for name in options.max_per if facts[name] is not None]
-            pair = row["user_id"], row["item_id"]
-            is_repeat, met = pair in met, met | {pair}
-            if k and is_repeat:
-                counts["rows_duplicate"] += 1
-            elif taken == k:
-                counts["rows_below_top_k"] += 1
-            elif any(used[value] == options.max_per[value[0]] for value in values):
-                counts["rows_over_cap"] += 1
-            else:
-                used.update(values)
-                taken += 1
-                written.append((row["user_id"], row["item_id"], taken if k else None))
-        counts["short_lists"] += bool(k and taken < k and (taken or options.top_k))
-    counts.update(rows_read=len(rows), rows_written=len(written))
+            used.update(values)
+            lengths[own] += 1
+            written.append((*pair, lengths[own] if k else None))
+        met.add((own, pair))
+    full = sum(length == k for length in lengths.values())
+    counts["short_lists"] = ((wanted if options.top_k else len(lengths)) - full) * bool(k)
+    counts["rows_written"] = len(written)
     return sorted(written), counts
 
 
@@ -131,7 +155,8 @@ def assert_as_plainly(world, options, tables, scored, counts, in_chunks=False):
     written, expected = plainly(world, options, **tables)
     rows = [(row["user_id"], row["item_id"], row.get("rank")) for row in scored.to_pylist()]
     assert sorted(rows) == written
-    names = ["rows_read", "rows_written", "short_lists", *(f"rows_{name}" for name in DROPPED)]
+    names = ["rows_read", "rows_written", "rows_rejected", "short_lists"]
+    names += [f"rows_{name}" for name in DROPPED]
     if in_chunks:  # a row may fall below K before its twin arrives
         counts = dict(counts)
         for each in (counts, expected):
@@ -243,6 +268,72 @@ def test_retrieved_lists_are_full_under_caps(caps, length, aisles):
     assert np.mean(scores.scored["item_id"].to_numpy() == expected["item_id"].to_numpy()) > 0.95
 
 
+@pytest.mark.parametrize("rule", ["boost", "exclude", "available_by", "only_seen"])
+def test_retrieval_loses_little_under_each_rule(rule, aisles):
+    """The rules favor what retrieval would not find by itself: rare items, and other aisles."""
+    events, rng = pq.read_table(aisles["events"])[:400], np.random.default_rng(0)
+    scorer, users, items = dien_batch.Scorer(aisles["bundle"]), np.arange(50), np.arange(1200)
+    margins = rng.lognormal(0, 1.5, 1200) if rule == "boost" else np.ones(1200)
+    stock = pa.table(
+        {"item_id": items, "margin": margins, "aisle": items // 20, "store": 0 * items}
+    )
+    options, tables = {"top_k": 10, "boost": "margin"}, {"available": stock}
+    if rule == "exclude":
+        tables["exclude"] = scorer.score(None, events, options=Options(top_k=400)).scored
+        options["max_per"] = {"aisle": 1}
+    elif rule == "available_by":
+        small = stock[:12].set_column(3, "store", [[1] * 12])
+        tables = {"available": pa.concat_tables([stock[100:], small])}
+        tables["users"], options["available_by"] = {"user_id": users, "store": users % 2}, "store"
+    elif rule == "only_seen":
+        options |= {"only_seen": True, "top_k": 8}
+
+    found, best = (
+        scorer.score(None, events, options=Options(**options, exhaustive=flag), **tables)
+        for flag in (False, True)
+    )
+    assert found.counts["rows_read"] < 50 * 700
+    assert found.counts["short_lists"] == 0
+    totals = [margins[x.scored["item_id"]] @ x.scored["score"].to_numpy() for x in (found, best)]
+    assert totals[0] > 0.97 * totals[1]
+
+
+def test_items_whose_boost_is_zero_come_last_by_their_score(scorer, shop):
+    def listed(**boost):
+        available = {"item_id": range(5), "margin": [0, 0, 0, 0, 1]}
+        options = Options(top_k=5, **boost)
+        scores = scorer.score(None, shop["events"][:1], options=options, available=available)
+        return scores.scored["item_id"].to_pylist()
+
+    assert listed(boost="margin") == [4, *(item for item in listed() if item != 4)]
+
+
+def test_an_event_without_a_time_can_be_bought_again(scorer):
+    events = {"user_id": [1, 1, 2], "item_id": [4, 5, 6], "timestamp": [0, None, None]}
+    scored = scorer.score(None, events, options=Options(top_k=5, only_seen=True)).scored
+    assert sorted(scored["item_id"].to_pylist()) == [4, 5, 6]
+
+
+def test_an_audience_is_ranked_by_score_times_activity(rich, tmp_path):
+    events = pq.read_table(rich["events"]).to_pandas()
+    tables = {"histories": rich["events"], **write(tmp_path, available={"item_id": range(5)})}
+    scorer, plain = dien_batch.Scorer(rich["bundle"]), Options(top_users=99, without_activity=True)
+    rows = scorer.score(None, **tables, options=plain).scored.to_pandas()
+    assert rows.groupby("item_id").score.is_monotonic_decreasing.all()
+
+    half_life = pd.Timedelta(seconds=scorer._engine.encoders.timing.edges[-1])
+    activity = (2 ** ((events.timestamp - START) / half_life)).groupby(events.user_id).sum()
+    worth = (rows.score * rows.user_id.map(activity)).groupby(rows.item_id)
+    expected = rows.assign(rank=worth.rank(ascending=False).astype("int32")).query("rank <= 7")
+    assert (expected["rank"] != rows["rank"][expected.index]).any()
+    dien_batch.score(rich["bundle"], tmp_path / "out", **tables, top_users=7, buckets=3)
+    actual, order = (
+        pd.read_parquet(tmp_path / "out"),
+        {"by": ["item_id", "rank"], "ignore_index": True},
+    )
+    pd.testing.assert_frame_equal(actual.sort_values(**order), expected.sort_values(**order))
+
+
 def test_the_backtest_keeps_every_method_to_the_rules(aisles):
     """Half of the aisles are in stock, and a list may hold one item of each."""
     available = pq.read_table(aisles["items"]).filter(pc.field("aisle") < 30)
@@ -290,12 +381,40 @@ def test_evaluate_ranks_within_a_request(tmp_path):
             "differ in",
         ),
         ({"available": {"item_id": [1], "b": [[1]]}, "top_k": 2, "max_per": "b=1"}, "single value"),
+        ({"only_seen": True, "exclude_seen": True}, "leave nothing"),
+        ({"boost": "row"}, "Give --top-k or --top-users"),
+        ({"boost": "margin", "top_k": 2}, "neither --available nor the candidates"),
+        ({"without_activity": True}, "Give --top-users"),
+        ({"active_since": "2024-01-09", "as_of": "2024-01-09"}, "not before --as-of"),
+        ({"active_since": "2024-02-01"}, "nobody was active"),
+        ({"active_since": "2024-02-01", "top_k": 2, "candidates": None}, "nobody was active"),
+        ({"available_by": "store"}, "Give --users and --available"),
+        (BY_STORE | {"users": {"user_id": [1], "stores": [1]}}, "Did you mean 'stores'"),
+        (BY_STORE | {"users": {"user_id": [1, 1], "store": ["fr", "x"]}}, "differ in 'store'"),
+        (
+            BY_STORE | {"users": {"user_id": range(USERS), "store": ["FR"] * USERS}},
+            "(theirs: 'FR'; the stock's: 'fr')",
+        ),
+        ({"exclude": {"user_id": ["u1"], "item_id": [1]}}, "users of the exclude table match"),
+        ({"exclude": {"user_id": [1], "item_id": ["sku-1"]}}, "items of the exclude table match"),
+        ({"exclude": {"user_id": [1], "item_id": [None]}}, "rows of the exclude table match"),
+        *(
+            (
+                {"available": {"item_id": [1, 7], "m": boosts}, "boost": "m", "top_k": 2},
+                f"The boost 'm' of item '7' is {shown}.",
+            )
+            for shown, boosts in [
+                ("missing", [1, None]),
+                ("-0.5", [1, -0.5]),
+                ("nan", [1, np.nan]),
+                ("'high'", ["1.5", "high"]),
+            ]
+        ),
     ],
 )
 def test_rules_that_cannot_be_applied(changes, message, job, tmp_path):
-    if "available" in changes:
-        changes = changes | write(tmp_path, available=changes["available"])
-    assert message in refusal("score", **job | changes)
+    tables = write(tmp_path, **{name: x for name, x in changes.items() if isinstance(x, dict)})
+    assert message in refusal("score", **job | changes | tables)
     assert not (job["output"] / "_SUCCESS").exists()
 
 

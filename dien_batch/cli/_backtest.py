@@ -13,6 +13,12 @@ from dien_batch.options import BACKTEST_FLAGS
 
 _WORSE, _UNTRUSTED = 3, 4  # 1 is for a fault in the input, and click has 2 for one in the flags
 _TITLE = 26
+_TOTALS = {
+    "hits": ("hits", ","),
+    "value": ("value", ",.1f"),
+    "coverage": ("coverage", ".1%"),
+    "median_events": ("events", ",.0f"),
+}
 
 
 @click.command(cls=Command)
@@ -44,18 +50,25 @@ def backtest(model: str, as_json: bool, **arguments: Any) -> None:
 
 
 def _show_lists(result: Mapping[str, Any]) -> None:
-    from dien_batch.evaluation import METHODS, METRICS, NEW_ITEMS, describe_period, verdicts
+    from dien_batch.evaluation import METHODS, METRICS, describe_lists, describe_period, verdicts
 
-    sampled = result["users"] < result["users_with_truth"] or result["share_of_users_read"] < 1
-    who = f"{'a sample of ' if sampled else ''}{result['users']:,} users"
-    click.echo(f"Lists of {result['k']} from {result['items']:,} items, for {who}; ± is 95%.")
+    click.echo(f"{describe_lists(result)}; ± is 95%.")
     click.echo(describe_period(result["truth_period"]) + "\n")
+    totals = {key: x for key, x in _TOTALS.items() if key in result["methods"].get("model", ())}
     titles = "".join(f"{title:>15}" for title in METRICS.values())
-    click.echo(f"  {'':<13}{titles}  coverage  events")
+    click.echo(f"  {'':<16}{titles}{''.join(f'{title:>10}' for title, _ in totals.values())}")
     for name, method in result["methods"].items():
-        cells = "".join(_with_margin(method[key], *method["intervals"][key]) for key in METRICS)
-        events = method["median_events"] or 0
-        click.echo(f"  {METHODS[name]:<13}{cells}{method['coverage']:>10.1%}{events:>8,.0f}")
+        cells = [_with_margin(method[key], *method["intervals"][key]) for key in METRICS]
+        cells += [f"{method[key] or 0:>10{form}}" for key, (_, form) in totals.items()]
+        click.echo(f"  {METHODS[name]:<16}{''.join(cells)}")
+    if not result["options"]["top_users"]:
+        _show_parts(result)
+    click.echo("\n" + "\n".join(verdicts(result)))
+
+
+def _show_parts(result: Mapping[str, Any]) -> None:
+    from dien_batch.evaluation import METHODS, NEW_ITEMS
+
     click.echo(
         "  Events are those of the median listed item. "
         f"The median item that users took has {result['truth_median_events']:,.0f}."
@@ -70,8 +83,6 @@ def _show_lists(result: Mapping[str, Any]) -> None:
     for title, part in parts.items():
         cells = "".join(f"{method['ndcg']:>15.4f}" for method in part["methods"].values())
         click.echo(f"  {title:<22}{part['users']:>8,}{cells}")
-
-    click.echo("\n" + "\n".join(verdicts(result)))
 
 
 def _show_clicks(result: Mapping[str, Any]) -> None:

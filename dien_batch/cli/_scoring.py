@@ -101,6 +101,7 @@ def _show(summary: Mapping[str, Any], output: str) -> None:
         ("short lists", counts["short_lists"], ""),
         ("no counters", counts["rows_without_counters"], "rows from before the latest count"),
         ("no profile", counts["users_without_profile"], "users"),
+        ("no stock", counts["users_without_stock"], "users whose store has none"),
         ("unknown events", counts["unknown_item_events"], "items the model does not know"),
         ("skipped events", counts["skipped_events"], "no usable user, item or time"),
         ("reused parts", summary.get("reused_buckets"), "from an earlier attempt"),

@@ -10,6 +10,7 @@ from dien_batch.evaluation._wording import METHODS
 from dien_batch.evaluation.clicks._figures import CLICK_METRICS, click_verdicts, compare_clicks
 from dien_batch.evaluation.clicks._report import describe_clicks
 from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
+from dien_batch.evaluation.lists._report import describe_lists
 
 __all__ = [
     "CLICK_METRICS",
@@ -23,6 +24,7 @@ __all__ = [
     "click_verdicts",
     "compare_clicks",
     "describe_clicks",
+    "describe_lists",
     "describe_period",
     "evaluate",
     "event_fingerprints",

@@ -22,7 +22,13 @@ from dien_batch.options import (
 from dien_batch.scoring import Bundle, Hardware
 from dien_batch.tables import time_as_text
 
-_OF_LISTS = "truth", "available", *(name for name in ListOptions.model_fields if name != "context")
+_OF_LISTS = (
+    "truth",
+    "available",
+    "exclude",
+    "lists",
+    *(name for name in ListOptions.model_fields if name != "context"),
+)
 _OF_CLICKS = "group_by", "by", "ignore_time"
 _log = logging.getLogger(__name__)
 
@@ -45,7 +51,9 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
     # Both models read the same tables, so both get the first one's names for the columns.
     columns = bundles["model"].encoders.columns.updated(flags["columns"] or {}, "--column")
     shared = {name: value for name, value in flags.items() if name not in _OF_CLICKS}
-    shared |= {"columns": columns.model_dump(exclude_none=True), "top_k": own.k}
+    shared["columns"] = columns.model_dump(exclude_none=True)
+    # With --top-users, a -k that was given is refused as the job refuses --top-k.
+    shared["top_k"] = None if flags["top_users"] and own.k == BacktestOptions().k else own.k
     setup = Setup(
         bundles,
         read_flags(Options, shared),

@@ -6,6 +6,8 @@ from typing import Any
 METHODS = {
     "model": "model",
     "against": "--against",
+    "lists": "--lists",
+    "active": "most active",
     "popular": "most popular",
     "recent": "latest seen",
     "covisitation": "co-visitation",
@@ -14,6 +16,8 @@ METHODS = {
 COLORS = {
     "model": "#1f6fb2",
     "against": "#8e5bb5",
+    "lists": "#6b4a2b",
+    "active": "#999999",
     "popular": "#999999",
     "recent": "#2a9d6f",
     "covisitation": "#e08a1e",
@@ -22,7 +26,7 @@ COLORS = {
 VERBS = {"better": "beats", "worse": "LOSES TO", "unclear": "is not clearly apart from"}
 
 
-def with_interval(gain: Mapping[str, Any]) -> str:
+def with_interval(gain: Mapping[str, Any], digits: int = 4) -> str:
     """A result of `difference`, as "+0.0313 (+0.0216 to +0.0411)"."""
     low, high = gain["interval"]
-    return f"{gain['mean']:+.4f} ({low:+.4f} to {high:+.4f})"
+    return f"{gain['mean']:+.{digits}f} ({low:+.{digits}f} to {high:+.{digits}f})"

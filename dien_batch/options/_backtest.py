@@ -18,6 +18,7 @@ class BacktestOptions(ListTables):
     by: str | None = flag(None, "Repeat the figures for each value of a column.", "COLUMN")
     ignore_time: bool = flag(False, "Do not cut histories at the samples' times.")
     against: Any = flag(None, "Another model. Fail if --model is clearly worse.", "BUNDLE")
+    lists: Any = flag(None, "Also judge lists made elsewhere: user_id, item_id and rank.", "P")
     k: int = flag(10, "The length of each list.", "K", low=1, spellings=("-k", "--k", "--top-k"))
     max_users: int = flag(50_000, "Judge a fixed sample of so many users at most.", "N", low=1)
     report: Any = flag(None, "Write a page with charts.", "FILE.html")

@@ -6,6 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import PositiveInt, field_validator, model_validator
 
 from dien_batch._config import Settings
+from dien_batch._errors import DienError
 from dien_batch.options._flags import flag, read_flags
 
 
@@ -29,6 +30,7 @@ class Limits(InputLimits):
 
     max_unknown_events: float | None = _limit("events with an unknown item")
     max_event_shift: float | None = _limit("change in the mix of an event feature's values")
+    max_unmatched: float | None = _limit("--exclude's ids, or users' stores, that match nothing")
     max_shrinkage: float | None = _limit("fewer users or rows than the result that is replaced")
     max_stale_days: float | None = flag(
         None, "Accept histories that end so long before the cut-off.", "DAYS", low=0, exclude=True
@@ -62,6 +64,16 @@ class ListOptions(Settings):
     )
     reject_unknown_items: bool = flag(False, "Reject items that the model does not know.")
     exclude_seen: bool = flag(False, "Drop items that are in the user's history.")
+    only_seen: bool = flag(False, "Keep only the items that are in the user's history.")
+    available_by: str | None = flag(
+        None, "Give a user the rows of --available whose COLUMN equals theirs in --users.", "COLUMN"
+    )
+    boost: str | None = flag(None, "Rank by the score times this column, such as margin.", "COLUMN")
+    active_since: str | None = flag(
+        None, "Only users with an event since this time.", "TIME", pattern=r"\S"
+    )
+    top_users: int | None = flag(None, "Keep each item's best K users, with a rank.", "K", low=1)
+    without_activity: bool = flag(False, "Rank an audience without regard to how much users take.")
     exhaustive: bool = flag(False, "Score every item, instead of retrieving the likely ones.")
     without_popularity: bool = flag(False, "Score an item's lift over its popularity.")
     context: Mapping[str, str] = flag(
@@ -79,14 +91,13 @@ class Options(ListOptions, ReadOptions, Limits):
 
     top_k: int | None = flag(None, "Keep each user's best K, with a rank.", "K", low=1)
     group_by: str | None = flag(None, "Make a list for each request of a user.", "COLUMN")
-    top_users: int | None = flag(None, "Keep each item's best K users, with a rank.", "K", low=1)
     explain: int | None = flag(None, "Add the N history items that count most.", "N", low=1)
     as_of: str | None = flag(
         None, "Use only events strictly before this time.", "TIME", pattern=r"\S"
     )
     ignore_time: bool = flag(False, "Do not cut histories at the candidates' timestamp column.")
 
-    @field_validator("as_of", mode="before")
+    @field_validator("as_of", "active_since", mode="before")
     @classmethod
     def _as_text(cls, value: object) -> object:
         from dien_batch.tables import time_as_text
@@ -102,15 +113,29 @@ class Options(ListOptions, ReadOptions, Limits):
             )
         if (self.max_per or self.group_by) and not self.top_k:
             raise ValueError("--max-per and --group-by shape a list. Give its length with --top-k")
+        if self.boost and not (self.top_k or self.top_users):
+            raise ValueError("--boost changes ranks, and no score. Give --top-k or --top-users")
+        if self.without_activity and not self.top_users:
+            raise ValueError("--without-activity is for audiences. Give --top-users")
+        if self.only_seen and self.exclude_seen:
+            raise ValueError("--only-seen and --exclude-seen leave nothing. Run one job for each")
         return self
+
+    def require_tables(self, users: object, available: object) -> None:
+        if self.available_by and (users is None or available is None):
+            raise DienError(
+                "--available-by matches users to stock. Give --users and --available, both with "
+                f"the column {self.available_by!r}."
+            )
 
 
 class ListTables(Settings):
     """The tables that lists are made from. Whatever opens one checks its type."""
 
     histories: Any = flag(..., "Event rows, or one list per user.", "P")
-    users: Any = flag(None, "Profiles, if the model has profile features.", "P")
+    users: Any = flag(None, "Profiles, for the model's features and --available-by.", "P")
     available: Any = flag(None, "Keep only the items of this table.", "P")
+    exclude: Any = flag(None, "Never these pairs: a table of user_id and item_id.", "P")
 
 
 class Request(ListTables):

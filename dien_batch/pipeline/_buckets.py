@@ -85,16 +85,17 @@ def score_bucket(
         own = [piece for piece in pieces if piece.role == role]
         return (piece.table() for piece in own) if own else iter([schemas[role].empty_table()])
 
-    users = pa.concat_tables(tables("users")) if "users" in schemas else None
-    cohort = Cohort(
-        engine.encoders, options, pa.concat_tables(tables("histories")), users, available
+    histories, users, exclude = (
+        pa.concat_tables(tables(role)) if role in schemas else None
+        for role in ("histories", "users", "exclude")
     )
+    cohort = Cohort(engine.encoders, options, histories, users, available, exclude)
     chunks = (
         rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)
         if "candidates" in schemas
         else None
     )
-    return cohort.counts, score_cohort(engine, cohort, chunks)
+    return cohort.counts, score_cohort(engine, cohort, chunks, bool(options.top_users))
 
 
 def _check_size(element: tuple[int, int]) -> Iterable[tuple[int, Piece]]:

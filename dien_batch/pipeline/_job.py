@@ -31,7 +31,13 @@ def run_job(
     started: float,
 ) -> Summary | None:
     """Check all that can be checked, then run the job. None if the launcher is not to wait."""
-    tables = request.candidates, request.histories, request.users, request.available
+    tables = (
+        request.candidates,
+        request.histories,
+        request.users,
+        request.available,
+        request.exclude,
+    )
     for place in (model, *tables, request.output):
         if place is not None:
             runner.require_reachable(Location.parse(place))

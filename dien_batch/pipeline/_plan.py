@@ -54,6 +54,8 @@ class Plan:
             each = items
             if bundle.retriever and options.top_k and retrieves(bundle.retriever, options, items):
                 each = bundle.retriever.candidates_each(options.top_k)
+            elif options.only_seen and options.top_k:
+                each = 10
             # The number of users is not known yet; ten events each is a cautious guess.
             ranked = math.ceil(rows / 10) * each
         buckets = buckets or _bucket_count(rows, nbytes, ranked, workers)

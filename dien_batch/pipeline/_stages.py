@@ -69,7 +69,7 @@ class Job(Graph):
             available = None
             if self.has_available:
                 table = deserialize((self.staging.own / AVAILABLE).read_bytes())
-                available = Available.read(table, self.columns, self.options.max_per)
+                available = Available.read(table, self.columns, self.options)
             return Loaded(self.model.acquire(), self.plan.input_schemas, available)
 
         return self.shared.acquire(load)
@@ -178,7 +178,12 @@ class Publish(Step[Job]):
     def _checked_counts(self, receipts: list[Receipt]) -> Counts:
         job = self.graph
         counts = sum((receipt.counts for receipt in receipts), Counts())
-        for role, read in [("candidates", counts.rows_read), ("histories", counts.history_rows)]:
+        arrived = {
+            "candidates": counts.rows_read,
+            "histories": counts.history_rows,
+            "exclude": counts.exclude_rows,
+        }
+        for role, read in arrived.items():
             expected = job.plan.input_rows.get(role, read)
             if read != expected:
                 raise DienError(

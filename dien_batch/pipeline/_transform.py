@@ -24,7 +24,7 @@ from dien_batch.scoring import (
 )
 from dien_batch.tables import with_types, with_wide_codes
 
-_ROLES = {"candidates", "histories", "users", "available"}
+_ROLES = {"candidates", "histories", "users", "available", "exclude"}
 _Result = tuple[int, str, Any]
 """A bucket's number with one of its parts, or with its "counts"."""
 
@@ -33,9 +33,9 @@ class ScoreCandidates(beam.PTransform):
     """Joins candidates with histories by user, and scores them with a bundle.
 
     It takes a dict of bounded PCollections under "candidates", "histories" and, if they are needed,
-    "users" and "available". Their elements are Arrow tables or record batches, with one schema in
-    each collection. It gives a dict of PCollections of Arrow tables: "scored" and "rejected".
-    The pipeline fails where `Scorer` would refuse the same tables.
+    "users", "available" and "exclude". Their elements are Arrow tables or record batches, with one
+    schema in each collection. It gives a dict of PCollections of Arrow tables: "scored" and
+    "rejected". The pipeline fails where `Scorer` would refuse the same tables.
 
     Args:
         buckets: how many groups of users to make; aim for 250,000 input rows in each.
@@ -62,6 +62,7 @@ class ScoreCandidates(beam.PTransform):
     def expand(self, tables: Any) -> Any:  # Beam warns about any hint for a dict of collections
         if not isinstance(tables, Mapping) or "histories" not in tables or set(tables) - _ROLES:
             raise DienError('Apply ScoreCandidates to {"candidates": ..., "histories": ...}.')
+        self._options.require_tables(tables.get("users"), tables.get("available"))
         columns = self._model.manifest.columns.updated(self._options.columns, "columns")
         tables, available = dict(tables), None
         if "available" in tables:
@@ -124,7 +125,7 @@ def _take(result: Any, wanted: str, given: pa.Schema | None) -> Iterator[pa.Tabl
 def _read_available(tables: list[Any], columns: Columns, options: Options) -> Available:
     if _only_schema((table.schema.remove_metadata() for table in tables), "available") is None:
         raise DienError("The available collection is empty. Check what makes it.")
-    return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options.max_per)
+    return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options)
 
 
 def _split(

@@ -78,8 +78,9 @@ class ItemCaps:
             counts = np.bincount(values, minlength=1)
             longest = min(longest, int(counts[UNKNOWN] + counts[1:].clip(max=limit).sum()))
         most_seen = np.diff(query.histories.starts).max() if query.exclude_seen else 0
+        dropped = len(items) if query.only_seen else most_seen + query.most_dropped
         order = np.argsort(kinds, kind="stable")
-        needed = order[positions_in_groups(kinds[order]) < k + most_seen]
+        needed = order[positions_in_groups(kinds[order]) < k + dropped]
         return cls(caps, k, items[np.sort(needed)], longest)
 
     def apply(self, ranked: Pairs) -> Pairs:

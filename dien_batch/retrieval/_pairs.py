@@ -36,6 +36,14 @@ class Pairs(NamedTuple):
         size = max(self.items.max(initial=0), other.items.max(initial=0)) + 1
         return np.isin(self._keys(size), other._keys(size))
 
+    def look_up(self, other: "Pairs", values: np.ndarray) -> np.ndarray:
+        """Each pair's entry in `values` [other's pairs], or 0. Both have distinct pairs."""
+        size = max(self.items.max(initial=0), other.items.max(initial=0)) + 1
+        _, own, places = np.intersect1d(self._keys(size), other._keys(size), True, True)
+        found = np.zeros(len(self.rows))
+        found[own] = values[places]
+        return found
+
     def _keys(self, size: int) -> Indices:
         return self.rows * size + self.items
 

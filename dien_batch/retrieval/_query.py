@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dien_batch.tables import Histories, Indices, Mask, expand_groups
+from dien_batch.retrieval._pairs import Pairs
+from dien_batch.tables import Histories, Indices, Mask, best_in_groups, expand_groups
 
 Drops = Callable[[Indices, Indices, Indices], Mask]
 """A rule's test: which rows to drop, by their user, their item and where their history ends."""
@@ -24,6 +25,12 @@ class Query:
     also: Callable[[Indices, Indices], Mask] | None = None
     """A further test of rows and items."""
     rules: Sequence[Drops] = ()
+    most_dropped: int = 0
+    """At most how many items the rules drop for one row, beside its seen or unseen ones."""
+    only_seen: bool = False
+    """Whether the rules drop all other items, so that no source needs to search the catalog."""
+    boosts: np.ndarray | None = None
+    """[items], as `eligible`: what a source multiplies its own value of an item by."""
 
     def __len__(self) -> int:
         return len(self.users)
@@ -36,6 +43,18 @@ class Query:
         lengths = self.ends - self.histories.starts[self.histories.known_users(self.users)]
         rows, ages = expand_groups(np.minimum(lengths, limit))
         return rows, ages, self.histories.events[self.ends[rows] - 1 - ages]
+
+    def own_items(self) -> Pairs:
+        return Pairs(*self.histories.seen_items(self.users, self.ends))
+
+    def boosted(self, items: Indices, values: np.ndarray) -> np.ndarray:
+        return values if self.boosts is None else values * self.boosts.take(items, mode="clip")
+
+    def best(self, pairs: Pairs, values: np.ndarray, count: int) -> Pairs:
+        """Each row's `count` allowed items of most value. The earlier wins a tie."""
+        allowed = self.allows(*pairs)
+        pairs, values = pairs.where(allowed), values[allowed].astype(np.float32)
+        return pairs.where(best_in_groups(pairs.rows, values, count))
 
     def allows(self, rows: Indices, items: Indices) -> Mask:
         allowed = np.ones(len(items), bool)

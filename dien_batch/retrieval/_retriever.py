@@ -20,6 +20,7 @@ _NEAREST, _COVISITED, _OWN, _POPULAR = 120, 60, 100, 25
 _LIST_LENGTH = 25
 _SMALL_CATALOG = 1000
 _CAPPED_DEPTH = 20  # under caps, a baseline looks this many lists deep
+_NO_VALUE = 1e-12  # below any that a source gives
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Retriever:
         A `share` below 1 gives fewer, for a quick estimate.
         """
         covisited = Covisited(self.statistics.covisitation)
-        popular = Popular(self.statistics.by_popularity)
+        popular = self.popular(query)
         counts: list[tuple[Source, int]]
         if self.vectors is None or user_vectors is None:
             counts = [(covisited, _COVISITED + _NEAREST)]
@@ -55,6 +56,11 @@ class Retriever:
         counts += [(Latest(), _OWN), (popular, _POPULAR)]
         multiple = share * math.ceil(k / _LIST_LENGTH)
         return gather([(source, round(count * multiple)) for source, count in counts], query)
+
+    def popular(self, query: Query) -> Popular:
+        if query.boosts is None:
+            return Popular(self.statistics.by_popularity)  # which is sorted only once
+        return Popular.of(self.statistics.counts + self.statistics.recent_counts, query)
 
     def refreshed(self, counters: Counters, catalog: Vocabulary) -> "Retriever":
         statistics = self.statistics.refreshed(counters, catalog)
@@ -79,7 +85,7 @@ def baseline_lists(
         lately: rank popular items by recent events, as suits a list for the time after the log.
     """
     counts = statistics.recent_counts if lately else statistics.counts
-    popular = Popular(np.argsort(-counts, kind="stable"))
+    popular = Popular.of(counts, query)
     sources: dict[str, Source] = {
         "popular": popular,
         "recent": Latest(),
@@ -97,3 +103,21 @@ def baseline_lists(
         while len((more := rules.additions(query, lists[name])).rows):
             lists[name] = rules.apply(Pairs.merge([lists[name], more]))
     return lists
+
+
+def baseline_values(
+    statistics: ItemStatistics, query: Query
+) -> tuple[Pairs, dict[str, np.ndarray]]:
+    """For audiences: all allowed pairs, and each simple method's value of them, which is never 0.
+
+    To "active" they are all alike, so that only how much a user takes is left to rank by.
+    """
+    assert query.eligible is not None
+    items = np.flatnonzero(query.eligible)
+    pairs = Pairs(np.arange(len(query)).repeat(len(items)), np.tile(items, len(query)))
+    pairs = pairs.where(query.allows(*pairs))
+    values = {"active": np.ones(len(pairs.rows))}
+    sources = {"recent": Latest(), "covisitation": Covisited(statistics.covisitation)}
+    for name, source in sources.items():
+        values[name] = pairs.look_up(*source.values(query)) + _NO_VALUE
+    return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}

@@ -1,5 +1,6 @@
 """Sources of candidates. Each gives its best items among those that the query allows."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,11 +12,12 @@ from dien_batch.retrieval._covisitation import COVISITATION, related_items
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Query
 from dien_batch.retrieval._vectors import ItemVectors
-from dien_batch.tables import UNKNOWN, Floats, Indices, best_in_groups
+from dien_batch.tables import UNKNOWN, Floats, Indices, positions_in_groups
 
 _OWN_EVENTS = 1000
 # A search for more than this finds little that is near, and popular items fill the list.
 _MAX_NEAREST = 8192
+_BOOSTED_DEPTH = 4  # a boost may lift items that are so many times further down
 
 
 class Source(Protocol):
@@ -33,10 +35,20 @@ class Popular:
     order: Indices
     """All indices of a catalog, the most popular first."""
 
+    @classmethod
+    def of(cls, counts: Floats, query: Query) -> "Popular":
+        return cls(np.argsort(-query.boosted(np.arange(len(counts)), counts), kind="stable"))
+
     def best(self, query: Query, count: int) -> Pairs:
         order = self.order[self.order != UNKNOWN]
         if query.eligible is not None:
             order = order[query.eligible[order]]
+        if query.only_seen:
+            own = query.own_items()
+            values = np.zeros(max(query.histories.items.size, order.max(initial=0) + 1))
+            values[order] = np.arange(len(order), 0, -1)
+            own = own.where(values[own.items] > 0)
+            return query.best(own, values[own.items], count)
 
         def leading(rows: Indices, width: int) -> Indices:
             return np.tile(order[:width], (len(rows), 1))
@@ -44,26 +56,35 @@ class Popular:
         return _search_until_full(leading, query, count, limit=len(order))
 
 
-class Latest:
-    """The user's own items, the latest first."""
+class Valued(ABC):
+    """A source that has a value for some of each user's items, and none for the others."""
+
+    @abstractmethod
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
+        """Distinct pairs, by row, and their positive values."""
 
     def best(self, query: Query, count: int) -> Pairs:
+        pairs, values = self.values(query)
+        return query.best(pairs, query.boosted(pairs.items, values), count)
+
+
+class Latest(Valued):
+    """The user's own items, the latest first."""
+
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
         rows, _, items = query.latest_events(0 if query.exclude_seen else _OWN_EVENTS)
-        return Pairs(rows, items).where(query.allows(rows, items)).distinct().first(count)
+        return _by_rank(Pairs(rows, items).distinct())
 
 
 @dataclass(frozen=True)
-class Covisited:
+class Covisited(Valued):
     """Items that other users took close to this user's latest ones."""
 
     covisitation: sparse.csr_array
 
-    def best(self, query: Query, count: int) -> Pairs:
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
         related = related_items(query, self.covisitation, COVISITATION).tocoo()
-        pairs = Pairs(related.row.astype(np.int64), related.col.astype(np.int64))
-        allowed = query.allows(*pairs)
-        pairs = pairs.where(allowed)
-        return pairs.where(best_in_groups(pairs.rows, related.data[allowed], count))
+        return Pairs(related.row.astype(np.int64), related.col.astype(np.int64)), related.data
 
 
 @dataclass(frozen=True)
@@ -78,12 +99,21 @@ class Nearest:
         def search(rows: Indices, width: int) -> Indices:
             return self.vectors.search(self.user_vectors[rows], width)
 
-        return _search_until_full(search, query, count, limit=max(_MAX_NEAREST, count))
+        depth = count if query.boosts is None else _BOOSTED_DEPTH * count
+        nearest = _search_until_full(search, query, depth, limit=max(_MAX_NEAREST, depth))
+        if query.boosts is None:
+            return nearest
+        return query.best(nearest, query.boosted(nearest.items, _by_rank(nearest)[1]), count)
 
 
 def gather(sources: Sequence[tuple[Source, int]], query: Query) -> Pairs:
     """Each source's best, up to its count. An item that two sources give is there once."""
     return Pairs.merge([source.best(query, count) for source, count in sources]).distinct()
+
+
+def _by_rank(pairs: Pairs) -> tuple[Pairs, np.ndarray]:
+    """For a source that has only an order: chances fall about as 1 / rank does."""
+    return pairs, 1 / (positions_in_groups(pairs.rows) + 1)
 
 
 def _search_until_full(

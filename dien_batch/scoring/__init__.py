@@ -1,7 +1,13 @@
 """Scoring Arrow tables with a bundle, in one process."""
 
 from dien_batch.options import Limits, Options, Request
-from dien_batch.scoring._job_tables import JobTables, open_users, require_same_kind_of_log
+from dien_batch.scoring._job_tables import (
+    JobTables,
+    open_available,
+    open_exclude,
+    open_users,
+    require_same_kind_of_log,
+)
 from dien_batch.scoring._predict import predict_files
 from dien_batch.scoring._refresh import counted_log, refresh
 from dien_batch.scoring._scorer import Scorer, Scores
@@ -28,14 +34,17 @@ from dien_batch.scoring.engines._devices import (
     cpu_cores,
     open_on_cpu,
 )
-from dien_batch.scoring.steps._available import Available
-from dien_batch.scoring.steps._candidates import check_catalog, retrieves
+from dien_batch.scoring.rules._available import Available
+from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._line import Outcome, score_cohort
-from dien_batch.scoring.steps._select import merge_audiences
+from dien_batch.scoring.steps._rules import query_for
+from dien_batch.scoring.steps._select import PRIORITY, merge_audiences
+from dien_batch.scoring.steps._weigh import activity
 
 __all__ = [
     "DROPPED",
+    "PRIORITY",
     "TOLERANCES",
     "Available",
     "Bundle",
@@ -61,6 +70,7 @@ __all__ = [
     "Scores",
     "Summary",
     "TablePlace",
+    "activity",
     "check_call",
     "check_catalog",
     "check_counts",
@@ -68,16 +78,21 @@ __all__ = [
     "counted_log",
     "cpu_cores",
     "event_mix",
+    "in_groups",
     "largest_difference",
     "make_summary",
     "merge_audiences",
+    "open_available",
     "open_engine",
+    "open_exclude",
     "open_on_cpu",
     "open_users",
     "predict_files",
+    "query_for",
     "refresh",
     "require_same_kind_of_log",
     "retrieves",
     "score_cohort",
+    "users_by_store",
     "write_bundle",
 ]

@@ -8,11 +8,11 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch._storage import PathLike
 from dien_batch.options import Options, Request
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.engines._base import DryRunEngine
-from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.rules._available import Available
+from dien_batch.scoring.rules._exclusions import Exclusions
 from dien_batch.scoring.steps._candidates import check_catalog
 from dien_batch.scoring.steps._cohort import Cohort, history_columns, shared_context
 from dien_batch.scoring.steps._line import Outcome, score_cohort
@@ -24,6 +24,7 @@ from dien_batch.tables import (
     count_unclicked,
     feature_column,
     find_column,
+    flag_column,
     require_column,
 )
 
@@ -41,28 +42,27 @@ class JobTables:
     histories: ParquetTable
     users: ParquetTable | None
     available: ParquetTable | None
+    exclude: ParquetTable | None
 
     @classmethod
     def open(cls, encoders: Encoders, request: Request) -> "JobTables":
-        candidates, users, options = request.candidates, request.users, request.options
+        options = request.options
+        options.require_tables(request.users, request.available)
         columns = encoders.columns.updated(options.columns, "--column")
         histories = open_histories(
             ParquetTable.open(request.histories, "histories"), encoders, options
         )
+        candidates, users, available, exclude = (
+            None if (where := getattr(request, role)) is None else ParquetTable.open(where, role)
+            for role in ("candidates", "users", "available", "exclude")
+        )
         return cls(
             history_columns(histories.schema, encoders, options),
-            None
-            if candidates is None
-            else _open_candidates(candidates, encoders, columns, options),
+            candidates and _check_candidates(candidates, encoders, columns, options),
             histories,
-            None
-            if users is None
-            else open_users(ParquetTable.open(users, "users"), encoders, columns),
-            None
-            if request.available is None
-            else open_available(
-                ParquetTable.open(request.available, "available"), columns, options
-            ),
+            users and open_users(users, encoders, options),
+            available and open_available(available, columns, options),
+            exclude and open_exclude(exclude, columns),
         )
 
     @property
@@ -72,12 +72,12 @@ class JobTables:
     @property
     def by_user(self) -> list[ParquetTable]:
         """Those that are joined."""
-        return [table for table in (self.candidates, self.histories, self.users) if table]
+        return [*filter(None, [self.candidates, self.histories, self.users, self.exclude])]
 
     def read_available(self, options: Options) -> Available | None:
         if self.available is None:
             return None
-        return Available.read(self.available.read(), self.columns, options.max_per)
+        return Available.read(self.available.read(), self.columns, options)
 
     def dry_run(
         self,
@@ -89,7 +89,8 @@ class JobTables:
         """Take the first rows through all but the network; return the schemas that come out."""
         rows = _DRY_RUN_ROWS if self.candidates else 1
         users = self.users and self.users.head()[:rows]
-        cohort = Cohort(encoders, options, self.histories.head()[:rows], users, available)
+        exclude = self.exclude and self.exclude.head()[:rows]
+        cohort = Cohort(encoders, options, self.histories.head()[:rows], users, available, exclude)
         given = [self.candidates.head()[:rows]] if self.candidates else None
         tables = score_cohort(DryRunEngine(encoders, retriever), cohort, given)
         schemas = {outcome: table.schema for outcome, table in tables}
@@ -98,10 +99,9 @@ class JobTables:
         return schemas
 
 
-def _open_candidates(
-    where: PathLike, encoders: Encoders, columns: Columns, options: Options
+def _check_candidates(
+    table: ParquetTable, encoders: Encoders, columns: Columns, options: Options
 ) -> ParquetTable:
-    table = ParquetTable.open(where, "candidates")
     needed = [
         require_column(table.schema, getattr(columns, key), key, table.role)
         for key in ("user_id", "item_id")
@@ -140,14 +140,21 @@ def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns)
 
 
 def open_available(table: _AnyTable, columns: Columns, options: Options) -> _AnyTable:
-    return cast(_AnyTable, table.select(Available.needed(table.schema, columns, options.max_per)))
+    return cast(_AnyTable, table.select(Available.needed(table.schema, columns, options)))
 
 
-def open_users(table: _AnyTable, encoders: Encoders, columns: Columns) -> _AnyTable | None:
+def open_exclude(table: _AnyTable, columns: Columns) -> _AnyTable:
+    return cast(_AnyTable, table.select(Exclusions.needed(table.schema, columns)))
+
+
+def open_users(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable | None:
     features = [field.spec.name for field in encoders.profile if field.spec.kind != "id"]
-    if not features:
+    names = [feature_column(table.schema, name, table.role) for name in features]
+    if options.available_by:
+        names.append(flag_column(table.schema, options.available_by, "--available-by", table.role))
+    if not names:
         _log.warning("Ignoring --users: the model has no profile features.")
         return None
-    user = require_column(table.schema, columns.user_id, "user_id", table.role)
-    names = [user, *(feature_column(table.schema, name, table.role) for name in features)]
-    return cast(_AnyTable, table.select(names))
+    user_id = encoders.columns.updated(options.columns, "--column").user_id
+    user = require_column(table.schema, user_id, "user_id", table.role)
+    return cast(_AnyTable, table.select([user, *names]))

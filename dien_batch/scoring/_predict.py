@@ -44,8 +44,8 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     available = inputs.read_available(options)
     inputs.dry_run(engine.encoders, engine.retriever, options, available)
 
-    profiles = inputs.users and inputs.users.read()
-    cohort = Cohort(engine.encoders, options, inputs.histories.read(), profiles, available)
+    profiles, exclude = (table and table.read() for table in (inputs.users, inputs.exclude))
+    cohort = Cohort(engine.encoders, options, inputs.histories.read(), profiles, available, exclude)
     given = _in_parts(inputs.candidates) if inputs.candidates else None
     counts, in_training = cohort.counts, engine.encoders.unknown_rates
 

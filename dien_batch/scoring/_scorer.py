@@ -8,13 +8,13 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import Options
-from dien_batch.scoring._job_tables import open_available, open_histories, open_users
+from dien_batch.scoring._job_tables import open_available, open_exclude, open_histories, open_users
 from dien_batch.scoring.accounting._measures import check_call
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.engines._choice import open_engine
 from dien_batch.scoring.engines._devices import Device, EngineChoice, Hardware
-from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._line import score_cohort
@@ -73,24 +73,28 @@ class Scorer:
         options: Options | None = None,
         *,
         available: TableLike | None = None,
+        exclude: TableLike | None = None,
     ) -> Scores:
         """Score each candidate, or, with none and `top_k` or `top_users`, make lists."""
         engine, options, items = self._engine, options or Options(), None
         if not isinstance(options, Options):
             raise DienError(f"options is a {type(options).__name__}. Give a dien_batch.Options.")
+        options.require_tables(users, available)
         encoders, profiles = engine.encoders, None
         columns = encoders.columns.updated(options.columns, "columns")
         if available is not None:
             stock = open_available(open_table(available, "available"), columns, options)
-            items = Available.read(stock.read(), columns, options.max_per)
+            items = Available.read(stock.read(), columns, options)
         if candidates is None:
             check_catalog(encoders, engine.retriever, options, items)
         if users is not None and (
-            table := open_users(open_table(users, "users"), encoders, columns)
+            table := open_users(open_table(users, "users"), encoders, options)
         ):
             profiles = table.read()
         events = open_histories(open_table(histories, "histories"), encoders, options).read()
-        cohort = Cohort(encoders, options, events, profiles, items)
+        if exclude is not None:
+            exclude = open_exclude(open_table(exclude, "exclude"), columns).read()
+        cohort = Cohort(encoders, options, events, profiles, items, exclude)
         given = None if candidates is None else [to_arrow(candidates, "candidates")]
         scores = Scores.collect(engine, cohort, given)
         check_call(cohort.counts, options, encoders.unknown_rates)

@@ -17,7 +17,12 @@ from dien_batch.tables.columns._ids import (
     scramble,
 )
 from dien_batch.tables.columns._labels import count_unclicked, read_labels
-from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
+from dien_batch.tables.columns._schemas import (
+    feature_column,
+    find_column,
+    flag_column,
+    require_column,
+)
 from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
 from dien_batch.tables.columns._types import (
     is_list,
@@ -135,6 +140,7 @@ __all__ = [
     "fields_from_files",
     "fields_to_files",
     "find_column",
+    "flag_column",
     "gaps_between",
     "group_starts",
     "hash_ids",

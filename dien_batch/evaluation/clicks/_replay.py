@@ -48,8 +48,8 @@ class Replay:
     ) -> "Replay":
         """`keep` [rows] marks those to hold on to. The log is read once, for all periods."""
         engine = setup.engine(name)
-        encoders, columns = engine.encoders, setup.columns
-        profiles = setup.users and open_users(setup.users, encoders, columns)
+        encoders = engine.encoders
+        profiles = setup.users and open_users(setup.users, encoders, setup.options)
         whole_log = setup.options_of(name).model_copy(update={"as_of": None})
         cohort = Cohort(encoders, whole_log, log, profiles.read() if profiles else None)
         histories = cohort.histories

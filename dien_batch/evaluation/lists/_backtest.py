@@ -1,50 +1,38 @@
 """Making lists as the job would have, and comparing them with what the users did next."""
 
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dien_batch._errors import DienError
-from dien_batch._terminal import show_progress
 from dien_batch.evaluation._period import period_of
 from dien_batch.evaluation._setup import Findings, Setup, open_given
-from dien_batch.evaluation.lists._comparison import compare
+from dien_batch.evaluation.lists._comparison import compare, compare_audiences
+from dien_batch.evaluation.lists._methods import Methods
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
 from dien_batch.evaluation.lists._report import ItemNames, render_backtest
 from dien_batch.evaluation.lists._trust import find_doubts, find_leaks
 from dien_batch.options import BacktestOptions, ListOptions, Options
-from dien_batch.retrieval import Cap, Pairs, baseline_lists
-from dien_batch.scoring import (
-    Available,
-    Bundle,
-    Cohort,
-    Scores,
-    check_catalog,
-    cpu_cores,
-    open_users,
-)
+from dien_batch.scoring import Available, Bundle, check_catalog, open_available
 from dien_batch.tables import (
     UNKNOWN,
     Mask,
     Table,
     Timing,
-    Vocabulary,
     canonical_ids,
     example_ids,
     open_table,
     require_column,
 )
 
-_COHORT_USERS = 2000
-
 
 def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
     options, model = setup.options, setup.model
-    assert options.top_k
+    options.require_tables(own.users, own.available)
+    if options.top_users and own.available is None:
+        raise DienError("--top-users needs the items as --available.")
     if own.histories is None:
         raise DienError("Give --histories to judge lists, or --samples to judge a click model.")
     if (own.as_of is None) == (own.truth is None):
@@ -63,22 +51,31 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
     item_names = ItemNames.open(open_given(own.items, "items"), setup.columns)
     data = PastAndFuture.read(histories, truth, setup, own.max_users)
     data = data.with_items(model.encoders.items.ids)
+    exclude = _read_pairs(own.exclude, "exclude", setup, data)
+    if (given := _read_pairs(own.lists, "lists", setup, data)) is not None:
+        data = data.with_items(canonical_ids(given.column(1), given.column_names[1]))
     allowed = _allowed_items(setup, data, available)
-    catalog = data.items.translation_to(allowed.items) != UNKNOWN
+    catalog = allowed.offered[data.items.translation_to(allowed.items)]
     leaks = find_leaks(setup, data)
 
-    lists = {name: _model_lists(name, setup, data, allowed) for name in setup.bundles}
-    lists |= _baseline_lists(data, options, allowed)
-
+    methods = Methods(setup, data, allowed, exclude)
+    methods.require_stock()
     timing = model.encoders.timing or Timing.fit(data.histories, setup.clock)
+    worth = methods.worth(data.truth)
+    lists = {name: methods.model(name) for name in setup.bundles}
+    lists |= {} if given is None else {"lists": methods.given(given)}
+    lists |= methods.baselines(timing)
+
     figures: dict[str, Any] = {
-        "k": options.top_k,
+        "k": methods.k,
         "options": options.model_dump(include=set(ListOptions.model_fields)),
         "truth_period": period_of(data.truth_times, timing),
         "items": int(catalog.sum()),
         "users_with_truth": data.users_with_truth,
         "share_of_users_read": data.share_read,
-        **compare(data, lists, options.top_k, catalog),
+        **(compare_audiences if options.top_users else compare)(
+            data, lists, methods.k, catalog, worth
+        ),
     }
     gains = figures["ndcg_differences"]
     return Findings(
@@ -97,10 +94,10 @@ def _allowed_items(setup: Setup, data: PastAndFuture, available: Table | None) -
     if available is None:
         for encoders in (bundle.encoders for bundle in setup.bundles.values()):
             catalog[data.items.encode(encoders.items.decode(encoders.retired))] = False
-        allowed = Available(Vocabulary(data.items.decode(np.flatnonzero(catalog))), pa.binary(), {})
+        table = pa.table({columns.item_id: data.items.decode(np.flatnonzero(catalog))})
     else:
-        needed = Available.needed(available.schema, columns, options.max_per)
-        allowed = Available.read(available.select(needed).read(), columns, options.max_per)
+        table = open_available(available, columns, options).read()
+    allowed = Available.read(table, columns, options)
     check_catalog(model.encoders, model.retriever, options, allowed if available else None)
     return allowed.where(catalog[allowed.items.translation_to(data.items)])
 
@@ -127,41 +124,21 @@ def _catalog(data: PastAndFuture, bundles: Mapping[str, Bundle], options: Option
     return known["model"] & known["against"]
 
 
-def _model_lists(name: str, setup: Setup, data: PastAndFuture, items: Available) -> Pairs:
-    """By the job's own steps, a cohort of users on each core."""
-    engine, options, columns = setup.engine(name), setup.options_of(name), setup.columns
-    source = setup.users and open_users(setup.users, engine.encoders, columns)
-    profiles = None
-    if source:
-        user = require_column(source.schema, columns.user_id, "user_id", source.role)
-        profiles = read_some_users(source, user, lambda ids: data.rows_of(ids) >= 0)
-    has_list = (data.table_rows >= 0) & data.has_list[data.table_rows]
-    cohort_of = np.where(has_list, data.table_rows // _COHORT_USERS, -1)
-
-    def make_lists(number: int) -> pa.Table:
-        histories = data.table.filter(cohort_of == number)
-        cohort = Cohort(engine.encoders, options, histories, profiles, items)
-        return Scores.collect(engine, cohort, None).scored
-
-    cohorts = np.unique(cohort_of[cohort_of >= 0]).tolist()
-    parts = [Pairs(np.empty(0, np.int64), np.empty(0, np.int64))]
-    with (
-        ThreadPoolExecutor(cpu_cores()) as pool,
-        show_progress("Listing", lambda: (len(parts) - 1) / max(len(cohorts), 1)),
-    ):
-        for table in pool.map(make_lists, cohorts):
-            rows = data.rows_of(canonical_ids(table[columns.user_id], columns.user_id))
-            listed = data.items.encode(canonical_ids(table[columns.item_id], columns.item_id))
-            parts.append(Pairs(rows, listed))
-    return Pairs.merge(parts)
-
-
-def _baseline_lists(data: PastAndFuture, options: Options, items: Available) -> dict[str, Pairs]:
-    """For the users whom the job would make a list for."""
-    assert options.top_k
-    places = data.items.translation_to(items.items)
-    caps = [Cap(items.values[name][places], limit) for name, limit in options.max_per.items()]
-    eligible = (places != UNKNOWN) & (data.statistics.counts > 0)
-    query = replace(data.query, eligible=eligible, exclude_seen=options.exclude_seen)
-    lists = baseline_lists(data.statistics, query, options.top_k, bool(options.as_of), caps)
-    return {name: pairs.where(data.has_list[pairs.rows]) for name, pairs in lists.items()}
+def _read_pairs(where: Any, role: str, setup: Setup, data: PastAndFuture) -> pa.Table | None:
+    """The user, the item and, of lists, the rank; for the users who were read."""
+    if where is None:
+        return None
+    source, keys = open_table(where, role), ["user_id", "item_id", *["rank"] * (role == "lists")]
+    names = [require_column(source.schema, getattr(setup.columns, key), key, role) for key in keys]
+    source = source.select(names)
+    table = read_some_users(source, names[0], lambda ids: data.users.encode(ids) != UNKNOWN)
+    for name, known in zip(names, (data.users, data.items), strict=False):
+        if not known.encode(canonical_ids(table[name], name)).any() and (
+            source.rows or role == "lists"
+        ):
+            raise DienError(
+                f"No {name} of the {role} table, such as "
+                f"{example_ids(canonical_ids(source.head()[name], name))}, is in the histories, "
+                f"which have {example_ids(known.ids)}. Check that both spell ids alike."
+            )
+    return table

@@ -19,28 +19,23 @@ _LENGTH_EDGES = (0, 1, 3, 6, 11, 21, 51)
 
 
 def compare(
-    data: PastAndFuture, lists: Mapping[str, Pairs], k: int, catalog: Mask
+    data: PastAndFuture, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
 ) -> dict[str, Any]:
-    """`catalog` [items] marks what coverage is a share of."""
+    """`catalog` [items] marks what coverage is a share of, and `worth` is the truth's boosts."""
 
     def figures(chosen: Mask) -> dict[str, Any]:
         """Against some of the truth, for the users who have any of it."""
         truth = data.truth.where(chosen)
-        users = np.unique(truth.rows)
-        methods, ndcg = {}, {}
-        for name, pairs in lists.items() if len(users) else ():
-            own = pairs.where(np.isin(pairs.rows, users))
-            metrics, events = _user_metrics(own, truth, k), data.statistics.counts[own.items]
-            ndcg[name] = Estimate.of_mean(metrics["ndcg"])
-            methods[name] = {
-                **{key: float(values.mean()) for key, values in metrics.items()},
-                "intervals": {key: _interval(key, values) for key, values in metrics.items()},
-                "coverage": len(np.unique(own.items)) / max(int(catalog.sum()), 1),
-                "median_events": float(np.median(events)) if len(events) else None,
-                "users_without_list": len(users) - len(np.unique(own.rows)),
-            }
-        gains = {name: difference(ndcg["model"], ndcg[name]) for name in ndcg if name != "model"}
-        return {"users": len(users), "methods": methods, "ndcg_differences": gains}
+        users, found = np.unique(truth.rows), _figures(lists, truth, k, worth, chosen)
+        for name, method in found["methods"].items():
+            own = lists[name].where(np.isin(lists[name].rows, users))
+            events = data.statistics.counts[own.items]
+            method["coverage"] = int(catalog[np.unique(own.items)].sum()) / max(
+                int(catalog.sum()), 1
+            )
+            method["median_events"] = float(np.median(events)) if len(events) else None
+            method["users_without_list"] = len(users) - len(np.unique(own.rows))
+        return {"users": len(users), **found}
 
     rows, items = data.truth
     lengths = data.lengths[rows]
@@ -60,9 +55,23 @@ def compare(
     }
 
 
+def compare_audiences(
+    data: PastAndFuture, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
+) -> dict[str, Any]:
+    """The same figures with users and items swapped, over the items that anybody took."""
+    chosen = catalog[data.truth.items]
+    truth = Pairs(data.truth.items[chosen], data.truth.rows[chosen])
+    return {
+        "users": len(data.judged),
+        "items_with_truth": len(np.unique(truth.rows)),
+        **_figures(lists, truth, k, worth, chosen),
+    }
+
+
 def verdicts(result: Mapping[str, Any]) -> list[str]:
     """A sentence on the model beside each other method."""
-    sentences, on_new = [], result["new_items"]["to_the_user"]["ndcg_differences"]
+    sentences, values = [], result.get("value_differences", {})
+    on_new = result["new_items"]["to_the_user"]["ndcg_differences"] if "new_items" in result else {}
     for name, gain in result["ndcg_differences"].items():
         method, new = METHODS[name], on_new.get(name)
         verdict = f"The model {VERBS[gain['model']]} {method}: NDCG {with_interval(gain)}."
@@ -72,12 +81,43 @@ def verdicts(result: Mapping[str, Any]) -> list[str]:
                 f"{with_interval(gain)}. On {NEW_ITEMS['to_the_user']}, it "
                 f"{VERBS[new['model']]} {method}: {with_interval(new)}."
             )
+        if value := values.get(name):
+            verdict += f" By value, it {VERBS[value['model']]} {method}: {with_interval(value, 1)}."
         sentences.append(verdict)
     return sentences
 
 
-def _user_metrics(lists: Pairs, truth: Pairs, k: int) -> dict[str, np.ndarray]:
-    """For each user who has any truth. Neither lists nor the truth repeat a user's item."""
+def _figures(
+    lists: Mapping[str, Pairs], truth: Pairs, k: int, worth: np.ndarray | None, chosen: Mask
+) -> dict[str, Any]:
+    """Over the lists that have any truth. `worth[chosen]` is that of each pair of the truth."""
+    owners = np.unique(truth.rows, return_inverse=True)[1]
+    methods, ndcg, value = {}, {}, {}
+    for name, pairs in lists.items() if len(owners) else ():
+        metrics, is_hit = _list_metrics(pairs, truth, k), truth.is_in(pairs)
+        ndcg[name] = Estimate.of_mean(metrics["ndcg"])
+        methods[name] = {
+            **{key: float(values.mean()) for key, values in metrics.items()},
+            "intervals": {key: _interval(key, values) for key, values in metrics.items()},
+            "hits": int(is_hit.sum()),
+        }
+        if worth is not None:
+            each = np.bincount(owners, worth[chosen] * is_hit)
+            value[name] = Estimate.of_mean(each * len(each))  # which is their total
+            methods[name]["value"] = value[name].value
+
+    def gains(figures: Mapping[str, Estimate], largest: float) -> dict[str, Any]:
+        others = (name for name in figures if name != "model")
+        return {name: difference(figures["model"], figures[name], largest) for name in others}
+
+    values = (
+        {} if worth is None else {"value_differences": gains(value, float(worth[chosen].sum()))}
+    )
+    return {"methods": methods, "ndcg_differences": gains(ndcg, 1), **values}
+
+
+def _list_metrics(lists: Pairs, truth: Pairs, k: int) -> dict[str, np.ndarray]:
+    """For each list that has any truth. Neither lists nor the truth repeat a pair."""
     hit, missed = lists.is_in(truth), truth.rows[~truth.is_in(lists)]
     ranks = np.append(positions_in_groups(lists.rows)[hit] + 1, np.full(len(missed), np.inf))
     return list_metrics(ranks, k, np.append(lists.rows[hit], missed))

@@ -39,12 +39,17 @@ IsWanted = Callable[[pa.Array], Mask]
 
 @dataclass(frozen=True)
 class PastAndFuture:
-    """A log, cut in two. The judged users are those with a future, and each is a row."""
+    """A log, cut in two. The judged users are those with a future, and each is a row.
+
+    For audiences they are all users, since choosing one who takes nothing is the usual mistake.
+    """
 
     table: pa.Table
     """The histories as they were given, of all users who were read."""
     user_column: str
     share_read: float
+    share_judged: float
+    """Of all the users who could be."""
     histories: Histories
     past: Indices
     """The positions of the events that baselines count: before the cut, and not labelled 0."""
@@ -105,13 +110,15 @@ class PastAndFuture:
                 )
 
         with_truth = np.unique(truth_users)
-        order = np.argsort(lottery(users.decode(with_truth)), kind="stable")
-        judged = np.sort(with_truth[order[:max_users]])
+        pool = np.arange(1, users.size) if setup.options.top_users else with_truth
+        order = np.argsort(lottery(users.decode(pool)), kind="stable")
+        judged = np.sort(pool[order[:max_users]])
         kept = np.flatnonzero(np.isin(truth_users, judged))
         return cls(
             table=table,
             user_column=layout.user,
             share_read=share,
+            share_judged=share * len(judged) / len(pool),
             histories=log,
             past=np.flatnonzero(is_past & is_taken),
             is_cut=truth is None,

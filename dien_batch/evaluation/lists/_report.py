@@ -57,22 +57,35 @@ class ItemNames:
 def render_backtest(
     result: Mapping[str, Any], data: PastAndFuture, lists: Mapping[str, Pairs], names: ItemNames
 ) -> str:
+    charts, examples = [_ndcg_bars(result)], []
+    if not result["options"]["top_users"]:
+        charts += [
+            _hits_by_list_length(data, lists, result["k"]),
+            _ndcg_by_history_length(result),
+            _popularity(data, lists),
+        ]
+        examples = _examples(data, lists, names)
     return render_page(
         "dien_batch.evaluation.lists",
         result=result,
         verdicts=verdicts(result),
+        summary=describe_lists(result),
         period=describe_period(result["truth_period"]),
         names=METHODS,
         metrics=METRICS,
         new_items=NEW_ITEMS,
-        charts=[
-            _ndcg_bars(result),
-            _hits_by_list_length(data, lists, result["k"]),
-            _ndcg_by_history_length(result),
-            _popularity(data, lists),
-        ],
-        examples=_examples(data, lists, names),
+        charts=charts,
+        examples=examples,
     )
+
+
+def describe_lists(result: Mapping[str, Any]) -> str:
+    sampled = result["users"] < result["users_with_truth"] or result["share_of_users_read"] < 1
+    k, items, top_users = result["k"], f"{result['items']:,} items", result["options"]["top_users"]
+    users = f"{'a sample of ' * (k < top_users if top_users else sampled)}{result['users']:,} users"
+    if top_users:
+        return f"Audiences of {k:,} from {users}, for {items}"
+    return f"Lists of {k} from {items}, for {users}"
 
 
 def _ndcg_bars(result: Mapping[str, Any]) -> str:
@@ -138,7 +151,9 @@ def _examples(
     rows = by_length[np.unique(places.astype(int))[: len(by_length)]]
     event_rows, _, events = data.query.latest_events(_SHOWN_ITEMS)
     columns = {"history, latest first": Pairs(event_rows, events), "what they did next": data.truth}
-    shown_methods = [name for name in ("model", "against", "covisitation") if name in lists]
+    shown_methods = [
+        name for name in ("model", "against", "lists", "covisitation") if name in lists
+    ]
     columns |= {METHODS[name]: lists[name] for name in shown_methods}
 
     def own(pairs: Pairs, row: int) -> Indices:

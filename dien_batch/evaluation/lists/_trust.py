@@ -41,7 +41,12 @@ def find_doubts(
         return ["No list may hold any item of the truth. Check --available and --against."]
     if not data.has_list[rows].any():
         return ["No user of the truth has an earlier event, so none had a list. Check their ids."]
-    if "against" in lists and not any(pairs.is_in(data.truth).any() for pairs in lists.values()):
+    if len(lists["model"].rows) == 0:
+        return [
+            "The rules left the model no list. Check --active-since, --only-seen and --exclude."
+        ]
+    truth = Pairs(items, rows) if setup.options.top_users else data.truth
+    if "against" in lists and not any(pairs.is_in(truth).any() for pairs in lists.values()):
         return ["No method listed any item of the truth, so nothing was compared. Give more truth."]
     return []
 

@@ -51,6 +51,18 @@ CHECKS = {
     "missing_users": Check(
         "max_unknown_values", 0.5, "of the users are not in the users table", _SPELLING
     ),
+    "no_stock": Check(
+        "max_unmatched",
+        0.5,
+        "of the users have no store that is in the available table",
+        "Check that both tables spell the column of --available-by alike",
+    ),
+    "unmatched_exclusions": Check(
+        "max_unmatched",
+        0.9,
+        "of the {} of the exclude table match nothing",
+        "Check that it spells ids as the histories do",
+    ),
     "unknown_values": Check(
         "max_unknown_values",
         0.5,

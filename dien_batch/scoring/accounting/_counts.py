@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 DROPPED = {
     "unavailable": "not available",
+    "inactive": "inactive users",
+    "excluded": "excluded",
     "seen": "already seen",
+    "not_seen": "not seen",
     "no_history": "no history",
     "duplicate": "duplicates",
     "over_cap": "over a cap",
@@ -36,12 +39,17 @@ class Counts:
     cold_users: int = 0
     """Users none of whose rows has any history behind it."""
     users_without_profile: int = 0
+    users_without_stock: int = 0
+    """Their value of --available-by is missing, or is in no row of --available."""
     users_without_rows: int = 0
     """Of the histories: no candidate is theirs."""
     unknown_item_rows: int = 0
     rows_without_counters: int = 0
     """Scored without them, since they were counted past the row's cut-off."""
     history_rows: int = 0
+    exclude_rows: int = 0
+    exclude_ids: Counter[str] = field(default_factory=Counter)
+    """Each cohort's distinct "users" and "items" in that table, and how many were "found ..."."""
     events: int = 0
     """Those that are usable, and before --as-of."""
     skipped_events: int = 0

@@ -35,6 +35,10 @@ def check_counts(
     usual = {**(replaced or {}).get("rates", {}), **in_training}
     measures = [*_measures(counts, usual), *(_losses(counts, replaced) if replaced else ())]
     refuse_any("Nothing was published", (each for each in measures if fails(each, limits)))
+    if options.active_since and counts.events and _nobody_is_active(counts):
+        raise DienError(
+            "Nothing was published: nobody was active since --active-since. Give an earlier time."
+        )
     if options.as_of and counts.history_rows and not (counts.users or "candidates" in counts.rules):
         raise DienError("Nothing was published: no event is before --as-of. Give a later time.")
 
@@ -56,7 +60,7 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
             failed += [measure] if fails(measure, options) else []
         elif measure.value > far and cases.get(measure.check, measure.total) >= _ENOUGH_CASES:
             failed.append(measure)
-        elif measure.value > limit and not (measure.check == "cold_users" and has_few_users):
+        elif measure.value > limit and not (has_few_users and _is_chance_for_few(measure)):
             _log.warning("%s", _warning(measure))
     refuse_any("The scores would be wrong", failed)
 
@@ -113,6 +117,14 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     for filler, users in counts.padded_users.most_common(1):
         yield measure("padded_users", users, counts.users_with_events, repr(filler))
     yield measure("missing_users", counts.users_without_profile, counts.users)
+    yield measure("no_stock", counts.users_without_stock, counts.users)
+    for side in ("users", "items"):
+        total, found = counts.exclude_ids[side], counts.exclude_ids[f"found {side}"]
+        if side == "users":  # the table may be of far more users than the job
+            total = min(total, max(counts.users, counts.users_with_events))
+        elif counts.exclude_rows and not counts.exclude_ids["users"] * total:
+            total, found, side = counts.exclude_rows, 0, "rows"  # one of its columns is empty
+        yield measure("unmatched_exclusions", max(total - found, 0), total, side, f"exclude {side}")
     for key, total in counts.values.items():
         group, _, name = key.partition(".")
         check = "unknown_events" if key == HISTORY else "unknown_values"
@@ -182,6 +194,21 @@ def _check_rows(counts: Counts) -> None:
             f"Nothing was published: no candidate is in the available table ({sides}). Check that "
             "it is today's, and that it spells item ids as the candidates do."
         )
+
+
+def _is_chance_for_few(measure: Measure) -> bool:
+    """A few users may well have no history, or nothing to exclude."""
+    return (measure.check, measure.detail) in [
+        ("cold_users", ""),
+        ("unmatched_exclusions", "users"),
+    ]
+
+
+def _nobody_is_active(counts: Counts) -> bool:
+    if "candidates" in counts.rules:
+        reached = counts.rows_read - counts.rows_rejected - counts.dropped["unavailable"]
+        return 0 < counts.dropped["inactive"] == reached
+    return not counts.users
 
 
 def _warning(measure: Measure) -> str:

@@ -1,8 +1,13 @@
-"""Where candidates come from: given, retrieved or all. Each source gives one batch or more."""
+"""Where candidates come from: given, retrieved, the user's own or all.
+
+Each source gives one batch or more. The users of a batch that the job makes share a store.
+"""
 
 import logging
 import shlex
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +16,13 @@ from dien_batch._errors import DienError
 from dien_batch.options import Options
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.engines._base import Engine
-from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._rules import query_for
-from dien_batch.tables import UNKNOWN, Encoders, Indices, Rows
+from dien_batch.tables import UNKNOWN, Encoders, Indices, Rows, group_starts
 
 Candidates = Iterator[tuple[Batch, pa.Table | None]]
 """Batches to score, each with the rows that were rejected."""
@@ -42,12 +47,19 @@ def choose_candidates(
             )
     if options.group_by:
         raise DienError("--group-by names a column of the candidates. Give --candidates.")
-    if options.top_users:
-        return _audiences(cohort)
-    items = np.flatnonzero(cohort.eligible)
-    if retrieves(engine.retriever, options, len(items)):
-        return ((Batch(rows), None) for rows in _retrieved(engine, cohort))
-    return ((Batch(rows), None) for rows in _all(cohort, items))
+    source = _audiences if options.top_users else partial(_lists, engine)
+    return (each for users in users_by_store(cohort) for each in source(cohort, users))
+
+
+def users_by_store(cohort: Cohort) -> list[Rows]:
+    """One row, with no item yet, for each user who gets a list. There is one part at least."""
+    users = cohort.everybody()
+    rows, stores = (
+        cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None),
+        cohort.stores(users),
+    )
+    order = np.argsort(stores, kind="stable")
+    return [rows[part] for part in np.split(order, group_starts(stores[order])[1:])]
 
 
 def retrieves(retriever: Retriever | None, options: Options, items: int) -> bool:
@@ -55,9 +67,11 @@ def retrieves(retriever: Retriever | None, options: Options, items: int) -> bool
 
     Only an interest vector finds what a model itself likes best. Counts alone miss most of it.
     """
-    if retriever is None or retriever.vectors is None or options.exhaustive or not options.top_k:
+    if retriever is None or retriever.vectors is None or not options.top_k:
         return False
-    return retriever.is_worthwhile(options.top_k, items)
+    return not (options.exhaustive or options.only_seen) and retriever.is_worthwhile(
+        options.top_k, items
+    )
 
 
 def check_catalog(
@@ -74,22 +88,51 @@ def check_catalog(
         )
 
 
-def _retrieved(engine: Engine, cohort: Cohort) -> Iterator[Rows]:
+def in_groups(users: Rows, candidates_each: int) -> Iterator[Rows]:
+    """A few users at a time, and one group at least."""
+    step = max(_BATCH_ROWS // max(candidates_each, 1), 1)
+    for start in range(0, max(len(users), 1), step):
+        yield users[np.arange(start, min(start + step, len(users)))]
+
+
+def _lists(engine: Engine, cohort: Cohort, users: Rows) -> Candidates:
+    items = np.flatnonzero(cohort.stock(users.users).eligible)
+    if cohort.options.only_seen:
+        parts = _own(cohort, users)
+    elif retrieves(engine.retriever, cohort.options, len(items)):
+        parts = _retrieved(engine, cohort, users)
+    else:
+        parts = _all(users, items)
+    return ((Batch(rows), None) for rows in parts)
+
+
+def _retrieved(engine: Engine, cohort: Cohort, everybody: Rows) -> Iterator[Rows]:
     """A few hundred likely items for each user. Exclusions come first, so that lists are full."""
     retriever, options = engine.retriever, cohort.options
     assert retriever
     assert options.top_k
     depth = options.top_k * (_DEPTH_UNDER_CAPS if options.max_per else 1)
-    for users in _users_in_groups(cohort, retriever.candidates_each(depth)):
+    for users in in_groups(everybody, retriever.candidates_each(depth)):
         vectors = engine.user_vectors(users, cohort.histories, not options.without_popularity)
         yield users.paired(*retriever.retrieve(query_for(cohort, users), depth, vectors))
 
 
-def _audiences(cohort: Cohort) -> Candidates:
+def _own(cohort: Cohort, everybody: Rows) -> Iterator[Rows]:
+    """All of each user's own items that are in stock."""
+    histories = cohort.histories
+    for users in in_groups(everybody, len(histories.events) // histories.users.size):
+        query = replace(query_for(cohort, users), rules=())  # the next step counts what they drop
+        own = query.own_items()
+        yield users.paired(*own.where(query.allows(*own)))
+
+
+def _audiences(cohort: Cohort, users: Rows) -> Candidates:
     """Every pair of a user and an available item. An unknown item would suit all users alike."""
     if cohort.available is None:
         raise DienError("--top-users needs --candidates, or the items as --available.")
-    for rows in _all(cohort, cohort.encode_items(cohort.available.items.ids)):
+    items = cohort.encode_items(cohort.available.items.ids)
+    items = items[cohort.offers(users.users[:1], items) != 0] if len(users) else items
+    for rows in _all(users, items):
         is_unknown = rows.items >= cohort.encoders.items.size
         if is_unknown.any():
             yield Batch(rows[~is_unknown]), rejected_pairs(cohort, rows[is_unknown], "unknown item")
@@ -97,16 +140,7 @@ def _audiences(cohort: Cohort) -> Candidates:
             yield Batch(rows), None
 
 
-def _all(cohort: Cohort, items: Indices) -> Iterator[Rows]:
-    """Each of the items for every user, a few users at a time."""
-    for users in _users_in_groups(cohort, len(items)):
+def _all(everybody: Rows, items: Indices) -> Iterator[Rows]:
+    """Each of the items for every user."""
+    for users in in_groups(everybody, len(items)):
         yield users.paired(np.arange(len(users)).repeat(len(items)), np.tile(items, len(users)))
-
-
-def _users_in_groups(cohort: Cohort, candidates_each: int) -> Iterator[Rows]:
-    """One row, with no item yet, for each user of the histories."""
-    users = cohort.everybody()
-    rows = cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None)
-    step = max(_BATCH_ROWS // max(candidates_each, 1), 1)
-    for start in range(0, max(len(users), 1), step):
-        yield rows[np.arange(start, min(start + step, len(users)))]

@@ -13,7 +13,8 @@ from dien_batch._config import Columns
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.options import Options
 from dien_batch.scoring.accounting._counts import Counts
-from dien_batch.scoring.steps._available import Available
+from dien_batch.scoring.rules._available import Available, Stock
+from dien_batch.scoring.rules._exclusions import Exclusions
 from dien_batch.tables import (
     NO_MOMENT,
     UNKNOWN,
@@ -52,11 +53,13 @@ class Cohort:
         histories: pa.Table,
         profiles: pa.Table | None,
         available: Available | None = None,
+        exclude: pa.Table | None = None,
     ) -> None:
         self.encoders, self.options, self.available = encoders, options, available
         self.columns = encoders.columns.updated(options.columns, "--column")
         self.clock = Clock(options.time_unit, options.time_zone)
         self._as_of = self.clock.parse(options.as_of, "--as-of") if options.as_of else None
+        self._since = _read_active_since(options, self.clock, self._as_of)
         self.shared_context = shared_context(encoders, options.context)
 
         columns = history_columns(histories.schema, encoders, options)
@@ -72,10 +75,13 @@ class Cohort:
         self.profiles = None
         if profiles is not None:
             self.profiles = KeyedTable.read(profiles, self.columns, "user_id", "users")
+        self.exclusions = None if exclude is None else Exclusions.read(exclude, self.columns)
         self.counts = Counts(earliest_cutoff=day_of(self._as_of, pc.min) if self._as_of else None)
         self.counted_items: Vocabulary | None = None
         """Those that the model knows by their counters, whether or not it was trained on them."""
-        self._places = np.empty(0, np.int64)
+        self._translations: dict[Vocabulary, Indices] = {}
+        self._stores = np.empty(0, np.int64)
+        self._stock: tuple[int, Stock] | None = None
 
     def encode_users(self, ids: pa.Array) -> Indices:
         self.users, indices = self.users.extended(ids)
@@ -93,33 +99,66 @@ class Cohort:
             unknown[unknown] = is_uncounted[items[unknown] - self.encoders.items.size]
         return unknown
 
-    def places_in_available(self, items: Indices) -> Indices:
-        """Each item's index in `available`, or UNKNOWN."""
+    def translate(self, own: Vocabulary, indices: Indices, other: Vocabulary) -> Indices:
+        """Indices of one vocabulary as those of another, or UNKNOWN."""
+        if len(self._translations.get(other, ())) < own.size:  # which has grown
+            self._translations[other] = own.translation_to(other)
+        return self._translations[other][indices]
+
+    def stores(self, users: Indices) -> Indices:
+        """Each user's index among the stores of `available`, or UNKNOWN."""
+        if self.available is None:
+            return np.full(len(users), UNKNOWN)
+        if len(self._stores) < self.users.size:  # which has grown
+            self._stores = self.available.stores_of(self.users, self.profiles)
+        return self._stores[users]
+
+    def offers(self, users: Indices, items: Indices) -> Indices:
+        """The offer of `available` that each user has for each item, or 0."""
         assert self.available
-        if len(self._places) < self.items.size:
-            self._places = self.items.translation_to(self.available.items)
-        return self._places[items]
+        places = self.translate(self.items, items, self.available.items)
+        return self.available.offers(self.stores(users), places)
+
+    def stock(self, users: Indices) -> Stock:
+        """Of the model's items, those that the job may list for these users of one store."""
+        store, catalog = int(self.stores(users[:1]).sum()), self.encoders.items
+        if self._stock is None or self._stock[0] != store:
+            if self.available:
+                offered = self.available.items
+                places = self.translate(offered, np.arange(offered.size), catalog)
+                stock = self.available.stock(store, places, catalog.size, self.options.max_per)
+            else:
+                stock = Stock(
+                    ~np.isin(np.arange(catalog.size), np.append(UNKNOWN, self.encoders.retired)), []
+                )
+            self._stock = store, stock
+        return self._stock[1]
+
+    def is_active(self, users: Indices, ends: Indices) -> Mask:
+        """Whether any event before `ends` is from `--active-since` on."""
+        return ends > self._first_active[self.histories.known_users(users)]
 
     @cached_property
-    def eligible(self) -> Mask:
-        """[the model's items]: those that a list may hold, if the job makes the candidates."""
-        items = np.arange(self.encoders.items.size)
-        if self.available:
-            return self.places_in_available(items) != UNKNOWN
-        return (items != UNKNOWN) & ~np.isin(items, self.encoders.retired)
+    def _first_active(self) -> Indices:
+        assert self._since
+        return self.histories.ends_before(np.arange(self.histories.users.size), self._since)
 
     def everybody(self) -> Indices:
         """Each user of the histories table, even one without a usable event, in order of id.
 
-        One whose events all come after `--as-of` does not exist yet.
+        One whose events all come after `--as-of` does not exist yet. With `--active-since`, only
+        the active ones.
         """
+        if self._since:
+            users = np.arange(self.histories.users.size)
+            return users[self.is_active(users, self.histories.starts[1:])]
         ids = canonical_ids(self.table[self.layout.user], self.layout.user)
-        users = Vocabulary.of(ids).ids
-        if self._as_of and len(users) > len(self.histories.users.ids):
+        known = Vocabulary.of(ids).ids
+        if self._as_of and len(known) > len(self.histories.users.ids):
             others = self.table.filter(self.histories.users.encode(ids) == UNKNOWN)
             later = Histories.read(others, self.layout, self.clock).users
-            users = users.filter(later.encode(users) == UNKNOWN)
-        return self.encode_users(users)
+            known = known.filter(later.encode(known) == UNKNOWN)
+        return self.encode_users(known)
 
     def rows(self, users: Indices, items: Indices, given: pa.Table, times: Times | None) -> Rows:
         """Join pairs with their context, their user's profile and the events before the cut-off."""
@@ -148,6 +187,15 @@ class Cohort:
             return None
         cutoffs = [timing.read(cutoff) for cutoff in (times, self._as_of) if cutoff]
         return np.broadcast_to(reduce(np.minimum, cutoffs) if cutoffs else NO_MOMENT, rows)
+
+
+def _read_active_since(options: Options, clock: Clock, as_of: Times | None) -> Times | None:
+    since = clock.parse(options.active_since, "--active-since") if options.active_since else None
+    if since and as_of and not since.before(as_of)[0]:
+        raise DienError(
+            "--active-since is not before --as-of, so nobody is active. Give an earlier time."
+        )
+    return since
 
 
 def history_columns(schema: pa.Schema, encoders: Encoders, options: Options) -> Columns:

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dien_batch._errors import DienError, did_you_mean
+from dien_batch._errors import DienError
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort, day_of
 from dien_batch.scoring.steps._rules import is_strict_audience
@@ -17,6 +17,7 @@ from dien_batch.tables import (
     Times,
     canonical_ids,
     find_column,
+    flag_column,
     number_values,
     plain_column,
     require_column,
@@ -44,7 +45,7 @@ def read_candidates(cohort: Cohort, given: pa.Table) -> tuple[Batch, pa.Table]:
         reasons.append(pc.if_else(times.values.is_null(), f"missing {time}", None))
 
     if cohort.options.group_by:
-        group = flag_column(table.schema, cohort.options.group_by, "--group-by")
+        group = flag_column(table.schema, cohort.options.group_by, "--group-by", _ROLE)
         reasons.append(_where(number_values(table[group], group) == UNKNOWN, f"missing {group}"))
     if cohort.options.reject_unknown_items or is_strict_audience(cohort, given=True):
         reasons.append(_where(cohort.is_unknown(cohort.encode_items(items)), "unknown item"))
@@ -102,12 +103,13 @@ def _other_time_column(cohort: Cohort, table: pa.Table) -> str | None:
     return None
 
 
-def flag_column(schema: pa.Schema, name: str, flag: str) -> str:
-    found = find_column(schema, name)
+def rule_column(batch: Batch, name: str, flag: str) -> str:
+    """The candidates' spelling of a column that --available does not have."""
+    found = None if batch.given is None else find_column(batch.given.schema, name)
     if found is None:
         raise DienError(
-            f"{flag} names {name!r}, but the candidates have only {', '.join(schema.names)}."
-            f"{did_you_mean(name, schema.names)} Add the column, or name another."
+            f"{flag} names {name!r}, which is a column of neither --available nor the candidates. "
+            "Check its spelling, or give --available a table of item_id and that column."
         )
     return found
 

@@ -8,8 +8,7 @@ import numpy as np
 import pyarrow as pa
 from scipy.special import expit, logit
 
-from dien_batch._errors import DienError
-from dien_batch.retrieval import Cap, ItemCaps, Pairs
+from dien_batch.retrieval import ItemCaps, Pairs
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
@@ -18,8 +17,9 @@ from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._explain import explain
 from dien_batch.scoring.steps._output import score_keys, to_table
 from dien_batch.scoring.steps._rules import apply_rules, query_for
-from dien_batch.scoring.steps._select import best_rows, select
+from dien_batch.scoring.steps._select import PRIORITY, best_rows, select
 from dien_batch.scoring.steps._tally import Tally
+from dien_batch.scoring.steps._weigh import weigh
 from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
 from dien_batch.tables import UNKNOWN
 
@@ -27,16 +27,19 @@ Outcome = Literal["scored", "rejected"]
 
 
 def score_cohort(
-    engine: Engine, cohort: Cohort, given: Iterable[pa.Table] | None
+    engine: Engine, cohort: Cohort, given: Iterable[pa.Table] | None, awaits_merge: bool = False
 ) -> Iterator[tuple[Outcome, pa.Table]]:
     """Score one or more tables of candidates, or else make the candidates, a batch at a time.
 
-        histories -> candidates -> filter -> signals -> score -> select -> explain -> table
+        histories -> candidates -> filter -> signals -> score -> weigh -> select -> explain -> table
 
     The cohort holds the histories. The engine works out the signals as it scores, so that only
     distinct rows that pass the rules pay for them.
 
     Both outcomes appear at least once, if only as empty tables. Then `cohort.counts` is whole.
+
+    Args:
+        awaits_merge: give scored rows the last column that `merge_audiences` ranks them by.
     """
     if engine.counters and tells_unknown_items_apart(engine.encoders):
         cohort.counted_items = engine.counters.items
@@ -44,9 +47,11 @@ def score_cohort(
     batches = (tally.read(*each) for each in choose_candidates(engine, cohort, given))
     batches = (apply_rules(cohort, batch) for batch in batches)
     batches = (score(engine, cohort, batch) for batch in batches)
+    batches = (weigh(cohort, batch) for batch in batches)
     batches = (fill_up(engine, cohort, batch) for batch in batches)
     for batch in select(cohort, batches):
-        yield "scored", to_table(cohort, explain(engine, cohort, batch))
+        table = to_table(cohort, explain(engine, cohort, batch))
+        yield "scored", table.append_column(PRIORITY, [batch.priority]) if awaits_merge else table
         yield "rejected", tally.write(batch)
     tally.finish()
 
@@ -60,46 +65,40 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     if "probabilities" in encoders.outputs:
         keys = score_keys(encoders)
         values = engine.values("probabilities", rows, cohort.histories).reshape(-1, len(keys))
-        return replace(batch, results=dict(zip(keys, map(pa.array, values.T), strict=True)))
+        results = dict(zip(keys, map(pa.array, values.T), strict=True))
+        return replace(batch, results=results, priority=values[:, 0])
 
-    scores = engine.values("scores", rows, cohort.histories)
-    if not (cohort.options.without_popularity and "lift" in encoders.outputs):
-        return batch.with_result("score", pa.array(scores))
-    # Lists go by the lift's logit. Its sigmoid is 1 in float32 for many a rare item.
-    assert engine.retriever
-    shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
-    lifts = logit(scores.astype(np.float64)) - shares[np.where(items < len(shares), items, UNKNOWN)]
-    scores = expit(lifts).astype(np.float32)
-    if cohort.options.top_users and (scores == 1).any():  # buckets merge by the written score
-        raise DienError(
-            "Some lifts are too large to tell users apart. Drop --without-popularity: an item's "
-            "popularity is the same for all users, so it does not change who is in its audience."
-        )
-    return replace(batch, priority=lifts).with_result("score", pa.array(scores))
+    scores = priority = engine.values("scores", rows, cohort.histories)
+    if cohort.options.without_popularity and "lift" in encoders.outputs:
+        assert engine.retriever
+        shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
+        shares = shares[np.where(items < len(shares), items, UNKNOWN)]
+        lifts = expit(logit(scores.astype(np.float64)) - shares)
+        # In float32, many a rare item's lift is 1. An audience's users all share one popularity.
+        scores, priority = lifts.astype(np.float32), scores if cohort.options.top_users else lifts
+    return replace(batch, priority=priority).with_result("score", pa.array(scores))
 
 
 def fill_up(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     """Where caps would leave a list of retrieved items short, score more that it can take."""
-    options, retriever, available = cohort.options, engine.retriever, cohort.available
+    options, retriever = cohort.options, engine.retriever
     if batch.given is not None or not options.max_per or len(batch) == 0:
         return batch
-    if not retrieves(retriever, options, int(cohort.eligible.sum())):
+    stock = cohort.stock(batch.rows.users)
+    if not retrieves(retriever, options, int(stock.eligible.sum())):
         return batch
     listed = best_rows(cohort, batch, Counts())
     assert retriever
-    assert available
     assert options.top_k
 
     users = batch.rows[np.unique(batch.rows.users, return_index=True)[1]]
     query = query_for(cohort, users)
-    places = cohort.places_in_available(np.arange(len(cohort.eligible)))
-    caps = [Cap(available.values[name][places], n) for name, n in options.max_per.items()]
-    rules = ItemCaps.of(caps, options.top_k, retriever.statistics.by_popularity, query)
+    rules = ItemCaps.of(stock.caps, options.top_k, retriever.popular(query).order, query)
     while True:
         lists = Pairs(np.searchsorted(users.users, listed.rows.users), listed.rows.items)
         more = Batch(users.paired(*rules.additions(query, lists)))
         if len(more) == 0:
             return batch
         cohort.counts.rows_read += len(more)
-        batch = Batch.concat([batch, score(engine, cohort, more)])
+        batch = Batch.concat([batch, weigh(cohort, score(engine, cohort, more))])
         listed = best_rows(cohort, batch, Counts())

@@ -68,7 +68,7 @@ def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
     # All items that may be listed decide the type, so that it is the same in every bucket.
     if cohort.options.top_users and cohort.available:
         items = restore_ids(cohort.available.items.ids, cohort.available.id_type)
-        items = items.take(cohort.places_in_available(rows.items) - 1)
+        items = items.take(cohort.translate(cohort.items, rows.items, cohort.available.items) - 1)
     else:
         items = restore_ids(cohort.encoders.items.ids, cohort.layout.item_type(schema)).take(
             rows.items - 1

@@ -7,17 +7,39 @@ import numpy as np
 from dien_batch.retrieval import Drops, Query
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import UNKNOWN, Rows
+from dien_batch.tables import Rows
 
 
 def _unavailable(cohort: Cohort, given: bool) -> Drops | None:
     if not (cohort.available and given):  # the job makes no such candidates
         return None
-    return lambda users, items, ends: cohort.places_in_available(items) == UNKNOWN
+    return lambda users, items, ends: cohort.offers(users, items) == 0
+
+
+def _inactive(cohort: Cohort, given: bool) -> Drops | None:
+    if not (cohort.options.active_since and given):
+        return None
+    return lambda users, items, ends: ~cohort.is_active(users, ends)
+
+
+def _excluded(cohort: Cohort, given: bool) -> Drops | None:
+    pairs = cohort.exclusions
+    if pairs is None:
+        return None
+    return lambda users, items, ends: pairs.has(
+        cohort.translate(cohort.users, users, pairs.users),
+        cohort.translate(cohort.items, items, pairs.items),
+    )
 
 
 def _seen(cohort: Cohort, given: bool) -> Drops | None:
     return cohort.histories.has_seen if cohort.options.exclude_seen else None
+
+
+def _not_seen(cohort: Cohort, given: bool) -> Drops | None:
+    if not cohort.options.only_seen:
+        return None
+    return lambda users, items, ends: ~cohort.histories.has_seen(users, items, ends)
 
 
 def _no_history(cohort: Cohort, given: bool) -> Drops | None:
@@ -29,7 +51,10 @@ def _no_history(cohort: Cohort, given: bool) -> Drops | None:
 
 RULES: dict[str, Callable[[Cohort, bool], Drops | None]] = {
     "unavailable": _unavailable,
+    "inactive": _inactive,
+    "excluded": _excluded,
     "seen": _seen,
+    "not_seen": _not_seen,
     "no_history": _no_history,
 }
 """In their order, under the names of `DROPPED`. Each gives its test, or None if it does not apply;
@@ -46,10 +71,18 @@ def apply_rules(cohort: Cohort, batch: Batch) -> Batch:
 
 
 def query_for(cohort: Cohort, rows: Rows) -> Query:
-    """What to retrieve items with, for these rows' users and histories."""
-    rules, exclude_seen = list(_tests(cohort, False).values()), cohort.options.exclude_seen
+    """What to retrieve items with, for these rows' users and histories. They share a store."""
+    options, stock = cohort.options, cohort.stock(rows.users)
     return Query(
-        cohort.histories, rows.users, rows.ends, cohort.eligible, exclude_seen, rules=rules
+        cohort.histories,
+        rows.users,
+        rows.ends,
+        stock.eligible,
+        options.exclude_seen,
+        rules=list(_tests(cohort, False).values()),
+        most_dropped=cohort.exclusions.most_of_one_user if cohort.exclusions else 0,
+        only_seen=options.only_seen,
+        boosts=stock.boosts,
     )
 
 

@@ -7,21 +7,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._config import Columns
-from dien_batch._errors import DienError
 from dien_batch.retrieval import Cap, walk_lists
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.scoring.steps._given import flag_column
+from dien_batch.scoring.steps._given import rule_column
 from dien_batch.tables import (
     Indices,
     Vocabulary,
     canonical_ids,
-    find_column,
+    flag_column,
     number_values,
     positions_in_groups,
     require_column,
 )
+
+PRIORITY = "dien_batch.priority"
 
 
 def select(cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
@@ -53,8 +54,7 @@ def best_rows(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
     k = options.top_k or options.top_users
     assert k
     may_repeat = batch.given is not None
-    scores = batch.results["score"] if batch.priority is None else batch.priority
-    chosen, ranks = _best(lists, scores, ties, caps, k, counts, may_repeat)
+    chosen, ranks = _best(lists, batch.priority, ties, caps, k, counts, may_repeat)
     return batch.take(chosen).with_result("rank", ranks)
 
 
@@ -69,14 +69,14 @@ def merge_audiences(
             require_column(best.schema, x, x, "scored") for x in (columns.item_id, columns.user_id)
         )
         items, users = (Vocabulary.encoding(canonical_ids(best[name], name))[1] for name in names)
-        chosen, ranks = _best(items, best[columns.score], users, [], k, counts, False)
+        chosen, ranks = _best(items, best[PRIORITY], users, [], k, counts, False)
         best = best.take(chosen).set_column(
             best.column_names.index(columns.rank), columns.rank, ranks
         )
     assert best is not None
     counts.add_written(best[columns.score].to_numpy())
     counts.short_lists = count_short(ranks.to_numpy(), k, None)
-    return best, counts
+    return best.drop_columns(PRIORITY), counts
 
 
 def list_keys(cohort: Cohort, batch: Batch) -> pa.Table:
@@ -84,7 +84,7 @@ def list_keys(cohort: Cohort, batch: Batch) -> pa.Table:
     if batch.given is None or not cohort.options.group_by:
         return pa.table({"user": np.flatnonzero(np.bincount(batch.rows.users))})
     firsts = np.unique(_list_numbers(cohort, batch), return_index=True)[1]
-    group = flag_column(batch.given.schema, cohort.options.group_by, "--group-by")
+    group = flag_column(batch.given.schema, cohort.options.group_by, "--group-by", "candidates")
     return pa.table({"user": batch.rows.users[firsts], "group": batch.given[group].take(firsts)})
 
 
@@ -129,17 +129,14 @@ def _list_numbers(cohort: Cohort, batch: Batch) -> Indices:
     users = cohort.users.text_order(batch.rows.users)
     if batch.given is None or not cohort.options.group_by:
         return users
-    name = flag_column(batch.given.schema, cohort.options.group_by, "--group-by")
+    name = flag_column(batch.given.schema, cohort.options.group_by, "--group-by", "candidates")
     groups = number_values(batch.given[name], name)
     return np.unique(users * (groups.max(initial=0) + 1) + groups, return_inverse=True)[1]
 
 
 def _capped_values(cohort: Cohort, batch: Batch, name: str) -> Indices:
     if cohort.available and name in cohort.available.values:
-        return cohort.available.values[name][cohort.places_in_available(batch.rows.items)]
-    if batch.given is not None and (column := find_column(batch.given.schema, name)):
-        return number_values(batch.given[column], column)
-    raise DienError(
-        f"--max-per names {name!r}, which is a column of neither --available nor the candidates. "
-        "Check its spelling, or give --available a table of item_id and that column."
-    )
+        return cohort.available.values[name][cohort.offers(batch.rows.users, batch.rows.items)]
+    column = rule_column(batch, name, "--max-per")
+    assert batch.given is not None
+    return number_values(batch.given[column], column)

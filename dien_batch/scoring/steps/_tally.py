@@ -23,7 +23,7 @@ from dien_batch.tables import (
     padded_histories,
 )
 
-_RULES = {*ListOptions.model_fields, "top_k", "top_users", "group_by"}
+_RULES = {*ListOptions.model_fields, "top_k", "group_by"}
 _SEARCHED_ROWS = 1000  # for examples
 
 
@@ -34,12 +34,18 @@ class Tally:
         self._cohort, self._counts = cohort, cohort.counts
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
         rules |= {"candidates": is_given, "available": cohort.available is not None}
+        rules |= {"exclude": cohort.exclusions is not None}
+        rules |= {"active_since": bool(cohort.options.active_since)}  # its time moves every night
         self._counts.rules = sorted(k if v is True else f"{k}={v}" for k, v in rules.items() if v)
-        self._asked: list[Indices] = []
+        # The rules may leave a user no candidate, who is then still one of the job's.
+        self._everybody = np.empty(0, np.int64) if is_given else cohort.everybody()
+        self._asked = [self._everybody]
         self._lists: list[pa.Table] = []
         self._rejected: list[pa.Table] = []
         # For each user of the histories, where the events that any of their rows sees end.
-        self._reach = cohort.histories.starts[:-1].copy()
+        self._reach = (
+            cohort.histories.starts[:-1] if is_given else cohort.histories.starts[1:]
+        ).copy()
         self._has_cutoffs = False
 
     def read(self, batch: Batch, rejected: pa.Table | None) -> Batch:
@@ -71,7 +77,7 @@ class Tally:
         if k := options.top_k or options.top_users:
             lists = count_lists(pa.concat_tables(self._lists)) if self._lists else None
             if options.top_k and batch.given is None:
-                lists = len(self._cohort.everybody())
+                lists = len(self._everybody)
             self._counts.short_lists = count_short(batch.results["rank"].to_numpy(), k, lists)
         rejected, self._rejected = self._rejected, []
         return pa.concat_tables(
@@ -82,6 +88,7 @@ class Tally:
         """After the last batch, since one user may be in several."""
         self._count_users(np.flatnonzero(np.bincount(np.concatenate(self._asked))))
         self._count_events()
+        self._count_exclusions()
 
     def _count_users(self, users: Indices) -> None:
         cohort, counts, histories = self._cohort, self._counts, self._cohort.histories
@@ -102,6 +109,30 @@ class Tally:
             sides = {"those": cohort.users.decode(missing[:3]), "the table's": cohort.profiles.ids}
             self._add_examples("missing_users", sides)
             self._find_unknown_values("profile", cohort.encoders.profile, cohort.profiles.rows)
+        if cohort.available and cohort.available.by and cohort.profiles:
+            counts.users_without_stock = int(np.count_nonzero(cohort.stores(users) == UNKNOWN))
+            names, stores = cohort.available.store_names(cohort.profiles), cohort.available.stores
+            sides = {
+                "theirs": names.filter(stores.encode(names) == UNKNOWN),
+                "the stock's": stores.ids,
+            }
+            self._add_examples("no_stock", sides)
+
+    def _count_exclusions(self) -> None:
+        cohort, counts, pairs = self._cohort, self._counts, self._cohort.exclusions
+        if pairs is None:
+            return
+        counts.exclude_rows = pairs.rows
+        for side, own, known in (
+            ("users", pairs.users, cohort.users),
+            ("items", pairs.items, cohort.items),
+        ):
+            is_found = known.encode(own.ids) != UNKNOWN
+            counts.exclude_ids.update({side: len(is_found), f"found {side}": int(is_found.sum())})
+            others = known.decode(np.arange(1, min(known.size, 4)))
+            self._add_examples(
+                f"exclude {side}", {"those": own.ids.filter(~is_found), "the job's": others}
+            )
 
     def _count_events(self) -> None:
         cohort, counts, histories = self._cohort, self._counts, self._cohort.histories

@@ -34,3 +34,14 @@ def feature_column(schema: pa.Schema, name: str, role: str) -> str:
             f"{did_you_mean(name, schema.names)} Add the column, or train without it."
         )
     return found
+
+
+def flag_column(schema: pa.Schema, name: str, flag: str, role: str) -> str:
+    """Like `find_column`, for a column that a flag names."""
+    found = find_column(schema, name)
+    if found is None:
+        raise DienError(
+            f"{flag} names {name!r}, but the {role} table has only {', '.join(schema.names)}."
+            f"{did_you_mean(name, schema.names)} Add the column, or name another."
+        )
+    return found

@@ -202,16 +202,17 @@ class KeyedTable:
 
     def encode(self, field: Field, wanted: Vocabulary) -> Indices:
         """[wanted.size, slots]: the field of each wanted id; unknown for those without a row."""
-        return self._by_id(field, field.encode(self._column(field)), wanted)
+        return self.by_id(field.spec.name, field.encode(self._column(field)), wanted)
 
     def vectors(self, field: Field, wanted: Vocabulary) -> np.ndarray:
         """[wanted.size, width]: each wanted id's pretrained vector; zeros for those without."""
-        return self._by_id(field, field.vectors(self._column(field)), wanted)
+        return self.by_id(field.spec.name, field.vectors(self._column(field)), wanted)
 
     def _column(self, field: Field) -> pa.ChunkedArray:
         return self.rows[feature_column(self.rows.schema, field.spec.name, self.role)]
 
-    def _by_id(self, field: Field, codes: np.ndarray, wanted: Vocabulary) -> np.ndarray:
+    def by_id(self, column: str, codes: np.ndarray, wanted: Vocabulary) -> np.ndarray:
+        """[wanted.size, slots], from a column's `codes` [rows, slots]."""
         owners = wanted.encode(self.ids)
         by_id = np.full((wanted.size, codes.shape[1]), UNKNOWN, codes.dtype)
         by_id[owners] = codes
@@ -220,7 +221,7 @@ class KeyedTable:
             example = self.ids[conflicts[0]].as_py().decode(errors="replace")
             raise DienError(
                 f"The {self.role} table has several rows for {example!r} that differ in "
-                f"{field.spec.name!r}. Keep one row for each id."
+                f"{column!r}. Keep one row for each id."
             )
         by_id[UNKNOWN] = UNKNOWN
         return by_id

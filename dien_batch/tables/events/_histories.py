@@ -152,6 +152,17 @@ class Histories:
             seen |= pairs.take(np.searchsorted(pairs, wanted), mode="clip") == wanted
         return seen
 
+    def seen_items(self, users: Indices, ends: Indices) -> tuple[Indices, Indices]:
+        """All that `has_seen` is true for, once: the row and the item, in that order."""
+        starts = self.starts[self.known_users(users)]
+        rows, steps = expand_groups(ends - starts)
+        pairs = _pair(rows, self.events[starts[rows] + steps])
+        if (untimed := self.untimed_pairs) is not None:
+            firsts, stops = np.searchsorted(untimed, [users << 32, users + 1 << 32])
+            rows, steps = expand_groups(stops - firsts)
+            pairs = np.append(pairs, _pair(rows, untimed[firsts[rows] + steps] % 2**32))
+        return np.divmod(np.unique(pairs), 2**32)
+
     def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
         """How often each user has the item before `ends`, and how many events followed the latest.
 

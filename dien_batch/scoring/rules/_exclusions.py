@@ -1,0 +1,43 @@
+"""The pairs that no list may hold."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch.tables import UNKNOWN, Indices, Mask, Vocabulary, canonical_ids, require_column
+
+
+@dataclass(frozen=True)
+class Exclusions:
+    """One cohort's rows of `--exclude`. That table is joined by user, as the histories are."""
+
+    rows: int
+    users: Vocabulary
+    items: Vocabulary
+    pairs: Indices
+    """Sorted and distinct: user * items.size + item."""
+
+    @staticmethod
+    def needed(schema: pa.Schema, columns: Columns) -> list[str]:
+        keys = "user_id", "item_id"
+        return [require_column(schema, getattr(columns, key), key, "exclude") for key in keys]
+
+    @classmethod
+    def read(cls, table: pa.Table, columns: Columns) -> "Exclusions":
+        (users, user), (items, item) = (
+            Vocabulary.encoding(canonical_ids(table[name], name))
+            for name in cls.needed(table.schema, columns)
+        )
+        pairs = (user * items.size + item)[(user != UNKNOWN) & (item != UNKNOWN)]
+        return cls(len(table), users, items, np.unique(pairs))
+
+    @cached_property
+    def most_of_one_user(self) -> int:
+        return int(np.bincount(self.pairs // self.items.size).max(initial=0))
+
+    def has(self, users: Indices, items: Indices) -> Mask:
+        wanted = users * self.items.size + items
+        return np.searchsorted(self.pairs, wanted, "right") > np.searchsorted(self.pairs, wanted)

@@ -1,0 +1,56 @@
+"""The step that says what lists are ranked by."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dien_batch.scoring.rules._available import read_boosts
+from dien_batch.scoring.steps._batch import Batch
+from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._given import rule_column
+from dien_batch.tables import NO_MOMENT, Rows
+
+_STRAY_HALF_LIVES = 30  # an event that is so long after training has a wrong time
+
+
+def weigh(cohort: Cohort, batch: Batch) -> Batch:
+    """Multiply each row's priority by its boost, and in an audience by its user's activity."""
+    options, priority = cohort.options, batch.priority
+    assert priority is not None
+    if options.boost:
+        priority = priority * _boosts(cohort, batch, options.boost)
+    # A next-item score is a share of what the user will take, however little that is.
+    if options.top_users and cohort.encoders.task == "next_item" and not options.without_activity:
+        priority = priority * activity(cohort, batch.rows)
+    return replace(batch, priority=priority)
+
+
+def activity(cohort: Cohort, rows: Rows) -> np.ndarray:
+    """[rows]: in proportion to the events that the user is expected to have.
+
+    It is their past events, which count half after about half the time that a user stays.
+    """
+    histories, timing = cohort.histories, cohort.encoders.timing
+    starts = histories.starts[histories.known_users(rows.users)]
+    if timing is None or histories.times is None or rows.moments is None:
+        return rows.ends - starts
+
+    def growth(times: np.ndarray) -> np.ndarray:
+        """From one fixed time, so that the users of all cohorts can be compared."""
+        half_lives = (times - timing.typical_time) / timing.edges[-1]
+        return 2 ** np.where(np.abs(half_lives) < _STRAY_HALF_LIVES, half_lives, 0)
+
+    # Each history is summed by itself, so that equal ones tie exactly in any cohort.
+    _, firsts, places = np.unique(rows.ends * (rows.ends > starts), True, True)
+    bounds = np.column_stack([starts[firsts], rows.ends[firsts]]).ravel()
+    sums = np.add.reduceat(np.append(growth(rows.events["time"]), 0), bounds)[::2]
+    moments = np.where(rows.moments == NO_MOMENT, timing.typical_time, rows.moments)
+    return sums[places] * (rows.ends > starts) / growth(moments)
+
+
+def _boosts(cohort: Cohort, batch: Batch, name: str) -> np.ndarray:
+    rows = batch.rows
+    if cohort.available and cohort.available.boosts is not None:
+        return cohort.available.boosts[cohort.offers(rows.users, rows.items)]
+    column = rule_column(batch, name, "--boost")
+    return read_boosts(batch.given, column, lambda chosen: cohort.items.decode(rows.items[chosen]))
