@@ -10,7 +10,7 @@ import urllib.request
 from contextlib import contextmanager
 from functools import cache
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pyarrow.parquet as pq
 
@@ -70,14 +70,21 @@ def json_api(answer):
         def respond(self):
             request = self.rfile.read(int(self.headers.get("Content-Length", 0)))
             status, body = answer(
-                self.command, urlsplit(self.path).path, json.loads(request or "{}")
+                self.command, unquote(urlsplit(self.path).path), self.parse(request)
             )
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())
 
-        do_GET = do_POST = respond
+        def parse(self, request):
+            if self.headers.get_content_maintype() != "multipart":
+                return json.loads(request or "{}")
+            _, body, file, _ = request.split(f"--{self.headers.get_boundary()}".encode())
+            body, file = (part.partition(b"\r\n\r\n")[2][:-2] for part in (body, file))
+            return json.loads(body) | {"file": file}
+
+        do_GET = do_POST = do_DELETE = respond
 
         def log_message(self, *_):
             pass

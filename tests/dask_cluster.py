@@ -161,5 +161,9 @@ def hide_package(folder):
     patch.setattr(sys, "path", [str(folder)])
 
 
+def change_code():
+    patch.setattr("dien_batch.pipeline.runners._dask._CODE", "other")
+
+
 def is_idle(dask_worker):
     return not dask_worker.state.tasks

@@ -168,6 +168,11 @@ def test_a_worker_without_this_version_is_named(version, has, job, cluster, dask
     assert not job["output"].exists()
 
 
+def test_other_code_under_the_same_version_is_named(job, cluster, dask):
+    cluster.client.run(workers.change_code)
+    assert "has dien-batch code other," in refusal("score", *dask, **job)
+
+
 def test_a_scheduler_without_the_package_is_named(job, cluster, dask, tmp_path):
     cluster.client.run_on_scheduler(workers.hide_package, tmp_path)
     try:

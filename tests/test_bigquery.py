@@ -1,9 +1,11 @@
-"""The load job's request, against a loopback server that keeps BigQuery's rule on job ids."""
+"""The load job's request, against a loopback server that keeps a few of BigQuery's rules."""
 
+from decimal import Decimal
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
 
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from without_beam import skip_beam
 
@@ -17,27 +19,43 @@ TABLE = "my-project:recs.scores"
 
 @pytest.fixture
 def bigquery(monkeypatch):
-    state = SimpleNamespace(jobs={}, rows=None, fail=False)
+    """`tables` has what the service would say of each table, or partition, by its name."""
+    state = SimpleNamespace(jobs={}, trials=[], tables={}, fail=False)
+    dataset = {"projectId": "my-project", "datasetId": "recs"}
+
+    def done(job, error):
+        errors = {"errorResult": {"reason": "invalid", "message": error}} if error else {}
+        return job | {"status": {"state": "DONE", **errors}}
+
+    def trial(job, load, name):
+        columns = pq.read_schema(pa.BufferReader(job.pop("file")))
+        twin = state.tables.setdefault(name.partition("$")[0], {})
+        state.trials.append(SimpleNamespace(load=load, columns=columns, twin=twin))
+        has = {field["name"]: field["type"] for field in twin.get("schema", {}).get("fields", [])}
+        return done(job, has.get("score") == "STRING" and "Field score has changed type")
 
     def answer(method, path, body):
-        if method == "POST":
-            name = body["jobReference"]["jobId"]
-            if name in state.jobs:
+        name = path.rpartition("/")[2]
+        if method == "POST" and name == "jobs":
+            load, job = body["configuration"]["load"], body["jobReference"]["jobId"]
+            if "file" in body:
+                return 200, trial(body, load, load["destinationTable"]["tableId"])
+            if job in state.jobs:
                 return 409, {"error": {"code": 409, "message": "Already Exists"}}
-            error = {"errorResult": {"reason": "invalid", "message": "bad schema"}}
-            state.jobs[name] = {
-                **body,
-                "status": {"state": "DONE", **(error if state.fail else {})},
-            }
-            state.rows = state.rows if state.fail else 1
-            return 200, state.jobs[name]
+            state.jobs[job] = done(body, state.fail and "bad schema")
+            if not state.fail:
+                state.tables[load["destinationTable"]["tableId"]] = {"numRows": 1}
+            return 200, state.jobs[job]
+        if method == "POST":
+            state.tables[body["tableReference"]["tableId"]] = body
+            return 200, body
         if "/jobs/" in path:
-            return 200, state.jobs[path.rpartition("/")[2]]
-        names = {"projectId": "my-project", "datasetId": "recs"}
+            return 200, state.jobs[name]
         if path.endswith("/projects/my-project/datasets/recs"):
-            return 200, {"datasetReference": names, "location": "EU"}
-        if path.endswith("/recs/tables/scores") and state.rows:
-            return 200, {"tableReference": {**names, "tableId": "scores"}, "numRows": state.rows}
+            return 200, {"datasetReference": dataset, "location": "EU"}
+        if "/recs/tables/" in path and name in state.tables:
+            table = state.tables.pop(name) if method == "DELETE" else state.tables[name]
+            return 200, {"tableReference": dataset | {"tableId": name}, "type": "TABLE", **table}
         return 404, {"error": {"code": 404, "message": "Not found"}}
 
     with json_api(answer) as port:
@@ -48,11 +66,18 @@ def bigquery(monkeypatch):
 @pytest.mark.parametrize(
     ("overwrite", "mode"), [(None, "WRITE_EMPTY"), (True, "WRITE_TRUNCATE_DATA")]
 )
-def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode):
+def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode, monkeypatch):
+    if overwrite:
+        skip_beam(monkeypatch)
     cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite, buckets=2)
     [job] = bigquery.jobs.values()
     load = job["configuration"]["load"]
     [pattern] = load.pop("sourceUris")
+    [trial] = bigquery.trials
+    assert trial.load | {"destinationTable": load["destinationTable"]} == load
+    assert trial.columns == read_remote(gcs_job["output"]).schema
+    assert list(bigquery.tables) == ["scores"]
+    assert sorted(load.pop("decimalTargetTypes")) == ["BIGNUMERIC", "NUMERIC", "STRING"]
     may_change = ["ALLOW_FIELD_ADDITION", "ALLOW_FIELD_RELAXATION"]
     assert load.pop("schemaUpdateOptions", None) == (overwrite and may_change)
     assert load == {
@@ -104,44 +129,89 @@ def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery, monkeypatch)
 
 def test_a_few_rows_do_not_replace_many_through_a_new_folder(gcs_job, bigquery, monkeypatch):
     skip_beam(monkeypatch)
-    bigquery.rows = 100_000
+    bigquery.tables["scores"] = {"numRows": 100_000}
     assert "would be lost" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
     assert bigquery.jobs == {}
 
 
-def test_faults_are_found_before_any_work(job, gcs_job, bigquery):
-    assert "gs://" in refusal("score", **job, bigquery_table=TABLE)
-    assert "project:dataset.table" in refusal("score", **gcs_job, bigquery_table="scores")
-    assert "Not found" in refusal("score", **gcs_job, bigquery_table="my-project:typo.scores")
-    bigquery.rows = 5
-    assert "--overwrite" in refusal("score", **gcs_job, bigquery_table=TABLE)
+def test_a_day_is_loaded_beside_the_others(gcs_job, bigquery, monkeypatch):
+    skip_beam(monkeypatch)
+    cli("score", **gcs_job, bigquery_table=f"{TABLE}$20240130")
+    bigquery.tables["scores"] = {"numRows": 100_000, "timePartitioning": {"type": "DAY"}}
+    gcs_job["output"] += "-next"
+    assert "$20240130 already holds" in refusal(
+        "score", **gcs_job, bigquery_table=f"{TABLE}$20240130"
+    )
+    cli("score", **gcs_job, bigquery_table=f"{TABLE}$20240131")
+
+    loads = [job["configuration"]["load"] for job in bigquery.jobs.values()]
+    targets = [load["destinationTable"]["tableId"] for load in loads]
+    assert targets == ["scores$20240130", "scores$20240131"]
+    assert [load.get("timePartitioning") for load in loads] == [{"type": "DAY"}, None]
+    assert bigquery.trials[-1].twin["timePartitioning"] == {"type": "DAY"}
+
+
+SCORE_AS_TEXT = {"name": "score", "type": "STRING", "policyTags": {"names": ["secret"]}}
+
+
+@pytest.mark.parametrize(
+    ("name", "table", "message"),
+    [
+        ("scores", {}, "project:dataset.table"),
+        ("my-project:typo.scores", {}, "Not found"),
+        (TABLE, {"numRows": 5}, "--overwrite"),
+        (TABLE, {"schema": {"fields": [SCORE_AS_TEXT]}}, "score has changed type"),
+        (TABLE, {"type": "VIEW"}, "Name a plain table"),
+        (TABLE, {"timePartitioning": {"type": "DAY"}}, "would replace them all"),
+        (f"{TABLE}$20240230", {}, "is no day"),
+        (f"{TABLE}$20240131", {}, "no daily partitions"),
+        (f"{TABLE}$20240131", {"timePartitioning": {"type": "HOUR"}}, "no daily"),
+        (f"{TABLE}$20240131", {"timePartitioning": {"type": "DAY", "field": "at"}}, "no daily"),
+    ],
+)
+def test_faults_are_found_before_any_work(gcs_job, bigquery, name, table, message, monkeypatch):
+    skip_beam(monkeypatch)
+    bigquery.tables["scores"] = table
+    assert message in refusal("score", **gcs_job, bigquery_table=name)
     assert names(gcs_job["output"]) == []
-    assert bigquery.jobs == {}
+    assert (bigquery.jobs, bigquery.tables) == ({}, {"scores": table})
+    assert "secret" not in str(bigquery.trials)
 
 
-def with_times(gcs_job, shop, tmp_path, nanoseconds):
-    rows = len(shop["candidates"])
+def test_a_local_folder_and_a_dot_in_a_name_are_refused(job, gcs_job, bigquery):
+    assert "gs://" in refusal("score", **job, bigquery_table=TABLE)
+    assert "no '.'" in refusal("score", **gcs_job, bigquery_table=TABLE, column="score=p.click")
+    assert names(gcs_job["output"]) == []
+
+
+def with_columns(gcs_job, shop, tmp_path, nanoseconds):
+    rows, users = len(shop["candidates"]), shop["candidates"]["user_id"].cast(pa.uint64())
     times = pa.array([nanoseconds] * rows, pa.timestamp("ns", "Europe/Paris"))
-    nested = pa.array([[{"at": nanoseconds}]] * rows, pa.list_(pa.struct({"at": times.type})))
-    table = replace(shop["candidates"], sent=times, visits=nested)
+    visit = pa.struct({"at": times.type, "hash": pa.uint64()})
+    nested = pa.array([[{"at": nanoseconds, "hash": 2**64 - 1}]] * rows, pa.list_(visit))
+    items = shop["candidates"]["item_id"].cast(pa.uint64())
+    table = replace(shop["candidates"], user_id=users, item_id=items, sent=times, visits=nested)
     file = write(tmp_path, timed=table)["timed"]
     return {**gcs_job, "candidates": upload(file, f"{gcs_job['output']}-timed")}
 
 
 @pytest.mark.parametrize("top_users", [None, 2])
-def test_nanoseconds_are_written_as_microseconds(gcs_job, bigquery, shop, tmp_path, top_users):
-    job = with_times(gcs_job, shop, tmp_path, 1_700_000_000_123_456_000)
+def test_types_that_bigquery_lacks_keep_their_values(gcs_job, bigquery, shop, tmp_path, top_users):
+    job = with_columns(gcs_job, shop, tmp_path, 1_700_000_000_123_456_000)
     said = cli("score", **job, bigquery_table=TABLE, top_users=top_users).output
-    assert "'sent' in microseconds" in said
+    assert "'sent' as timestamp[us" in said
     table = read_remote(job["output"])
     for time in (table["sent"][0], table["visits"][0][0]["at"]):
         assert time.type == pa.timestamp("us", "Europe/Paris")
         assert time.value == 1_700_000_000_123_456
+    assert table["visits"][0][0]["hash"] == pa.scalar(Decimal(2**64 - 1))
+    given = shop["candidates"].take(table["row"])
+    assert table["user_id"] == given["user_id"].cast(pa.decimal128(20, 0))
 
 
 def test_a_time_is_never_rounded(gcs_job, bigquery, shop, tmp_path, monkeypatch):
     skip_beam(monkeypatch)
-    job = with_times(gcs_job, shop, tmp_path, 1_700_000_000_123_456_789)
+    job = with_columns(gcs_job, shop, tmp_path, 1_700_000_000_123_456_789)
     assert "Round it" in refusal("score", **job, bigquery_table=TABLE)
     assert "_SUCCESS" not in names(job["output"])
     assert bigquery.jobs == {}

@@ -13,7 +13,12 @@ from types import SimpleNamespace
 
 import click
 import pytest
-from apache_beam.options.pipeline_options import DebugOptions, PipelineOptions, WorkerOptions
+from apache_beam.options.pipeline_options import (
+    DebugOptions,
+    GoogleCloudOptions,
+    PipelineOptions,
+    WorkerOptions,
+)
 from apache_beam.portability.api import beam_runner_api_pb2
 from apache_beam.runners.portability.fn_api_runner import FnApiRunner
 from google.cloud.dataflow_v1beta3 import AutoscalingAlgorithm
@@ -24,6 +29,7 @@ from dien_batch.cli._scoring import score
 from dien_batch.pipeline import _reads
 from dien_batch.pipeline.runners import _dataflow
 from dien_batch.pipeline.runners._remote import build_worker_wheel
+from dien_batch.scoring import Hardware
 from dien_batch.scoring.engines import _devices
 
 from cloud import BUCKET, json_api, names, read_remote, upload
@@ -33,6 +39,8 @@ IMAGE = "example.invalid/dien-worker:1"
 L4 = "worker_accelerator=type:nvidia-l4;count:1;install-nvidia-driver:latest"
 H100 = L4.replace("l4", "h100-80gb")
 FLEX_START = "provisioning_model:FLEX_START"
+MPS, PRIME = "use_nvidia_mps", "--dataflow_service_options=enable_prime"
+HINT = L4.removeprefix("worker_")
 ONE_PROCESS = "no_use_multiple_sdk_containers"
 JOBS = ROOT / "beam_jobs"
 
@@ -66,8 +74,8 @@ def dataflow(tmp_path):
 
 def submit(dataflow, job, *words, **values):
     values = {**job, "device": None, **values}
-    output = cli("score", *dataflow.flags, "--no_wait_until_finish", *words, **values).output
-    assert "2024-job" in output
+    dataflow.said = cli("score", *dataflow.flags, "--no_wait_until_finish", *words, **values).output
+    assert "2024-job" in dataflow.said
     environment = dataflow.requests[-1]["environment"]
     return environment, environment["workerPools"][0]
 
@@ -77,9 +85,13 @@ def staged(dataflow, pattern):
     return file
 
 
+def staged_graph(dataflow):
+    return beam_runner_api_pb2.Pipeline.FromString(staged(dataflow, "pipeline.pb").read_bytes())
+
+
 def run_staged_graph(dataflow):
     """As the workers would, with nothing of the launcher's left."""
-    graph = beam_runner_api_pb2.Pipeline.FromString(staged(dataflow, "pipeline.pb").read_bytes())
+    graph = staged_graph(dataflow)
     for environment in graph.components.environments.values():
         environment.urn, environment.payload = "beam:env:embedded_python:v1", b""
         del environment.dependencies[:]
@@ -97,6 +109,8 @@ def test_gpu_fills_in_the_request(dataflow, gcs_job, monkeypatch):
     environment, pool = submit(dataflow, gcs_job, f"--sdk_container_image={IMAGE}", gpu="nvidia-l4")
     assert environment["serviceOptions"] == [L4]
     assert ONE_PROCESS in environment["experiments"]
+    assert pool["autoscalingSettings"]["maxNumWorkers"] == 8
+    assert "GPU workers: at most 8, each with 1 x nvidia-l4" in dataflow.said
     assert (pool["machineType"], pool["diskSizeGb"]) == ("g2-standard-8", 50)
     assert [image["containerImage"] for image in pool["sdkHarnessContainerImages"]] == [IMAGE]
     assert wheel_requirements(dataflow) == []
@@ -106,7 +120,7 @@ def test_gpu_fills_in_the_request(dataflow, gcs_job, monkeypatch):
 
 
 def test_explicit_options_win(dataflow, gcs_job):
-    own = "worker_accelerator=type:nvidia-tesla-t4;count:2;install-nvidia-driver;use_nvidia_mps"
+    own = "worker_accelerator=type:nvidia-tesla-t4;count:1;install-nvidia-driver;use_nvidia_mps"
     environment, pool = submit(
         dataflow,
         gcs_job,
@@ -119,6 +133,53 @@ def test_explicit_options_win(dataflow, gcs_job):
     assert environment["serviceOptions"] == [own]
     assert ONE_PROCESS not in environment["experiments"]
     assert (pool["machineType"], pool["diskSizeGb"]) == ("custom-12-65536", 200)
+
+
+def test_prime_gets_its_cards_as_a_hint(dataflow, gcs_job):
+    words = f"--sdk_container_image={IMAGE}", PRIME
+    environment, pool = submit(dataflow, gcs_job, *words, gpu="nvidia-l4")
+    assert (environment["serviceOptions"], pool.get("machineType")) == (["enable_prime"], None)
+    hints = [
+        each.resource_hints for each in staged_graph(dataflow).components.environments.values()
+    ]
+    assert hints == [{"beam:resources:accelerator:v1": HINT.partition("=")[2].encode()}]
+
+
+def planned(given, gpu, megabytes=1):
+    """The runner, as it is just before it submits."""
+    words = ["--project=p", "--region=r", "--temp_location=t", f"--sdk_container_image={IMAGE}"]
+    runner = _dataflow.DataflowRunner([*words, *given.split()], Hardware(), gpu)
+    runner.fit_workers(megabytes * 10**6)
+    return runner
+
+
+@pytest.mark.parametrize(
+    ("gpu", "given", "most"),
+    [
+        (None, "", None),
+        (None, f"--resource_hints={HINT}", 8),
+        ("nvidia-l4:4", "", 2),
+        ("nvidia-l4", "--num_workers=20", 20),
+        ("nvidia-l4", "--max_num_workers=50", 50),
+    ],
+)
+def test_gpu_workers_have_a_limit(gpu, given, most):
+    runner = planned(given, gpu)
+    assert runner.options.view_as(WorkerOptions).max_num_workers == most
+    assert runner.hardware.device == ("cuda" if most else "auto")
+    assert runner.workers == 8 * (most or 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "megabytes", "ending"),
+    [("", 400, [MPS]), ("", 900, []), (f"--experiments={ONE_PROCESS}", 1, [])],
+)
+def test_an_h100_is_fed_by_several_processes_if_it_holds_them(given, megabytes, ending):
+    options = planned(f"{given} --num_workers=1", "nvidia-h100-80gb", megabytes).options
+    assert options.view_as(GoogleCloudOptions).dataflow_service_options == [
+        ";".join([H100, *ending, FLEX_START])
+    ]
+    assert bool(options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS)) != bool(ending)
 
 
 @pytest.mark.parametrize(("count", "is_flex"), [(4, True), (8, False)])
@@ -220,6 +281,10 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
             ],
             "several processes",
         ),
+        (["IMAGE", f"--dataflow_service_options={L4};{MPS}".replace(":1", ":2")], "one card"),
+        (["IMAGE", PRIME, f"--resource_hints={HINT};{MPS}"], "not in Prime"),
+        (["IMAGE", PRIME, f"--dataflow_service_options={L4}"], "a hint too"),
+        ([f"--resource_hints={HINT}"], "--sdk_container_image"),
         (["--gpu=nvidia-l4", "--runner=DirectRunner"], "--device cuda"),
         (["--gpu=nvidia-l4:2", "IMAGE", "--machine_type=g2-standard-8"], "Use g2-standard-24"),
         (["--gpu=nvidia-a100-80gb", "IMAGE", "--machine_type=a2-highgpu-1g"], "a2-ultragpu-1g"),
@@ -302,6 +367,10 @@ def test_the_documented_commands_pass_whole_words(shell, tmp_path):
     assert not [word for call in calls for word in call if " " in word]
     jobs = [call for call in calls if call[:2] == ["python", "beam_jobs/score.py"]]
     assert {"--runner=DataflowRunner" in call for call in jobs} == {True}
+    account = "--service_account_email=dien-workers@my-project.iam.gserviceaccount.com"
+    assert {account in call for call in jobs} == {True}
+    [grant] = [call for call in calls if "--role=roles/storage.objectAdmin" in call]
+    assert "gs://my-project-dien" in grant
     images = [call for call in calls if "beam_jobs/Dockerfile" in call]
     assert {f"PYTHON_VERSION=3.{sys.version_info.minor}" in call for call in images} == {True}
 

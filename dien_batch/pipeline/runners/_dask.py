@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from importlib.metadata import version
+from pkgutil import resolve_name
 
 import apache_beam as beam
 import dask
@@ -20,14 +21,18 @@ from distributed import Client, KilledWorker, LocalCluster
 from distributed.comm import CommClosedError
 
 from dien_batch._errors import DienError
+from dien_batch._formats import checksum
 from dien_batch._storage import Location
 from dien_batch._terminal import without_warnings
 from dien_batch.pipeline.runners._base import Runner, silenced
+from dien_batch.pipeline.runners._remote import package_sources
 from dien_batch.scoring import Hardware, cpu_cores
 
 _TIMEOUT_SECONDS = 30
 # Their objects travel as pickles.
 _PACKAGES = "dien-batch", "apache-beam"
+# Two commits may share a version. And a process that outlived an upgrade reports the new one.
+_CODE = checksum(b"".join(package_sources().values()))[:12]
 
 
 class DaskRunner(Runner):
@@ -144,12 +149,13 @@ def _require_same_versions(client: Client) -> None:
     # Only the standard library's functions, which travel by name: ours may be missing there.
     questions: dict[str, Callable[[], str]] = {"Python": sysconfig.get_python_version}
     questions |= {name: partial(version, name) for name in _PACKAGES}
+    questions["dien-batch code"] = partial(resolve_name, f"{__name__}:_CODE")
     for name, ask in questions.items():
         answers = client.run(ask, on_error="return")
         answers = {f"worker at {worker}": answer for worker, answer in answers.items()}
         try:
             answers["scheduler"] = client.run_on_scheduler(ask)
-        except ImportError as error:
+        except (ImportError, AttributeError) as error:
             answers["scheduler"] = error
         for who, answer in answers.items():
             if answer != ask():

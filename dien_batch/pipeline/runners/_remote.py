@@ -27,10 +27,13 @@ class RemoteRunner(Runner):
 
     def __init__(self, flags: Sequence[str], hardware: Hardware) -> None:
         super().__init__(flags, hardware)
-        workers = self.options.view_as(WorkerOptions)
-        self.workers = 8 * (workers.max_num_workers or workers.num_workers or 2)
+        self.workers = self._count_workers()
         template = self.options.view_as(GoogleCloudOptions).template_location
         self.waits = not (template or self.options.view_as(StandardOptions).no_wait_until_finish)
+
+    def _count_workers(self) -> int:
+        machines = self.options.view_as(WorkerOptions)
+        return 8 * (machines.max_num_workers or machines.num_workers or 2)
 
     @contextmanager
     def pipeline(self) -> Iterator[beam.Pipeline]:
@@ -41,6 +44,11 @@ class RemoteRunner(Runner):
             setup.extra_packages = [str(wheel), *(setup.extra_packages or [])]
             with super().pipeline() as pipeline:
                 yield pipeline
+
+
+def package_sources() -> dict[str, bytes]:
+    files = _PACKAGE.rglob("*.py")
+    return dict(sorted((f.relative_to(_PACKAGE.parent).as_posix(), f.read_bytes()) for f in files))
 
 
 def build_worker_wheel(folder: Path, with_requirements: bool) -> Path:
@@ -55,8 +63,8 @@ def build_worker_wheel(folder: Path, with_requirements: bool) -> Path:
         metadata += "".join(f"Requires-Dist: {name}=={pin}\n" for name, pin in pins.items())
     file = folder / f"dien_batch-{version('dien-batch')}-py3-none-any.whl"
     with WheelFile(file, "w") as wheel:
-        for source in sorted(_PACKAGE.rglob("*.py")):
-            wheel.writestr(source.relative_to(_PACKAGE.parent).as_posix(), source.read_bytes())
+        for name, code in package_sources().items():
+            wheel.writestr(name, code)
         wheel.writestr(f"{wheel.dist_info_path}/METADATA", metadata)
         tags = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
         wheel.writestr(f"{wheel.dist_info_path}/WHEEL", tags)

@@ -21,7 +21,7 @@ class Sink(ABC):
     overwrite: bool
 
     def fit(self, plan: Plan) -> Plan:
-        """The plan, with columns of types that this output can hold."""
+        """The plan, with columns of types that this output can hold. Refuse any others."""
         return plan
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:

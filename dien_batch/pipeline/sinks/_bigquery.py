@@ -1,13 +1,17 @@
 """Loading the Parquet parts into BigQuery, with one load job that a retry does not repeat."""
 
+import io
+import json
 import logging
 import os
 import re
+import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from datetime import date
 from itertools import count
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -16,6 +20,7 @@ from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
+from dien_batch.pipeline.sinks._bigquery_columns import loadable
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
 from dien_batch.pipeline.sinks._staging import Staging
 from dien_batch.scoring import Counts, Summary
@@ -23,7 +28,9 @@ from dien_batch.scoring import Counts, Summary
 if TYPE_CHECKING:
     from google.cloud import bigquery
 
-_NAME = re.compile(r"(?P<project>[\w.:-]+)[:.](?P<dataset>\w+)\.(?P<table>[\w -]+)")
+_NAME = re.compile(
+    r"(?P<project>[\w.:-]+)[:.](?P<dataset>\w+)\.(?P<table>[\w -]+)(?P<day>\$\d{8})?"
+)
 _log = logging.getLogger(__name__)
 
 
@@ -33,6 +40,8 @@ class BigQueryTable(ParquetFolder):
 
     dataset: str
     table: str
+    day: str
+    """Such as "$20240131" for that day's partition; empty for the whole table."""
     job_project: str
     """Runs the load job, and needs no rights in the table's project beyond the dataset."""
 
@@ -42,29 +51,38 @@ class BigQueryTable(ParquetFolder):
     ) -> "BigQueryTable":
         match = _NAME.fullmatch(name)
         if match is None:
-            raise DienError(f"--bigquery-table {name!r} should look like project:dataset.table.")
+            raise DienError(
+                f"--bigquery-table {name!r} should look like project:dataset.table, or for one day "
+                "like project:dataset.table$20240131."
+            )
+        if day := match["day"] or "":
+            try:
+                date.fromisoformat(day[1:])
+            except ValueError:
+                raise DienError(f"{day} in --bigquery-table is no day. Give $YYYYMMDD.") from None
         if not folder.origin.startswith("gs://"):
             raise DienError("BigQuery loads from Cloud Storage. Give a gs:// folder as --output.")
         dataset = f"{match['project']}.{match['dataset']}"
         table = f"{dataset}.{match['table']}"
-        return cls(folder, overwrite, dataset, table, project or match["project"])
+        return cls(folder, overwrite, dataset, table, day, project or match["project"])
+
+    @property
+    def target(self) -> str:
+        return self.table + self.day
 
     def fit(self, plan: Plan) -> Plan:
-        """The same plan, with times in a unit that BigQuery loads as TIMESTAMP."""
-        schema = plan.output_schemas["scored"]
-        fine = {i: field for i, field in enumerate(schema) if "timestamp[ns" in str(field.type)}
-        if not fine:
+        given = plan.output_schemas["scored"]
+        schema = pa.schema(map(loadable, given), given.metadata)
+        self._try_load(schema)
+        if schema == given:
             return plan
-        for index, field in fine.items():
-            _log.warning(
-                f"Writing the times of {field.name!r} in microseconds: BigQuery would load "
-                "nanoseconds as integers. The job fails if that would change a time."
-            )
-            schema = schema.set(index, _in_microseconds(field))
+        for old, new in zip(given, schema, strict=True):
+            if old != new:
+                _log.warning(f"Writing {new.name!r} as {new.type}: BigQuery has no {old.type}.")
         return replace(
             plan,
             output_schemas={**plan.output_schemas, "scored": schema},
-            fingerprint=checksum(f"{plan.fingerprint} in microseconds".encode()),
+            fingerprint=checksum(f"{plan.fingerprint} for BigQuery".encode()),
         )
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
@@ -78,11 +96,9 @@ class BigQueryTable(ParquetFolder):
 
     def check(self, fingerprint: str) -> Staging:
         staging = super().check(fingerprint)
-        with self._client() as client:
-            client.get_dataset(self.dataset)
         # A job that is resumed may have filled the table itself.
         if not (self.overwrite or staging.resumed) and self._rows():
-            raise DienError(f"{self.table} already holds rows. Add --overwrite to replace them.")
+            raise DienError(f"{self.target} already holds rows. Add --overwrite to replace them.")
         return staging
 
     def replaced(self, new: Counts) -> Summary | None:
@@ -94,27 +110,19 @@ class BigQueryTable(ParquetFolder):
 
     def before_commit(self, staging: Staging) -> None:
         parts = str(self.folder / f"part-*-dien-{staging.token}.parquet")
-        name = f"dien_batch_{staging.token}_{checksum(f'{self.table} {parts}'.encode())[:16]}"
+        name = f"dien_batch_{staging.token}_{checksum(f'{self.target} {parts}'.encode())[:16]}"
         staging.require_claim()
         with self._client() as client:
             from google.api_core.exceptions import Conflict
-            from google.cloud import bigquery
 
-            config = bigquery.LoadJobConfig(source_format="PARQUET")
-            # WRITE_TRUNCATE would also remove the table's row access policies and policy tags.
-            config.write_disposition = "WRITE_TRUNCATE_DATA" if self.overwrite else "WRITE_EMPTY"
-            if self.overwrite:
-                config.schema_update_options = ["ALLOW_FIELD_ADDITION", "ALLOW_FIELD_RELAXATION"]
-            config.parquet_options = bigquery.ParquetOptions.from_api_repr(
-                {"enableListInference": True}
-            )
+            config = self._load_config()
             location = client.get_dataset(self.dataset).location
             # BigQuery runs an id only once. The next id is tried only if that job failed.
             for attempt in count():
                 job_id = f"{name}_{attempt}"
                 try:
                     job = client.load_table_from_uri(
-                        parts, self.table, job_id=job_id, location=location, job_config=config
+                        parts, self.target, job_id=job_id, location=location, job_config=config
                     )
                 except Conflict:
                     job = client.get_job(job_id, location=location)
@@ -123,13 +131,76 @@ class BigQueryTable(ParquetFolder):
                 job.result()
                 return
 
+    def _try_load(self, schema: pa.Schema) -> None:
+        """Have BigQuery judge the job before it starts: load no rows into a twin of the table."""
+        pq.write_table(schema.empty_table(), file := io.BytesIO())
+        twin = f"{self.dataset}.dien_batch_trial_{secrets.token_hex(8)}"
+        with self._client() as client:
+            from google.api_core.exceptions import GoogleAPIError
+
+            location, table = client.get_dataset(self.dataset).location, self._find(self.table)
+            try:
+                if table:
+                    self._require_same_kind(table)
+                    client.create_table(_twin_of(table, twin))
+                client.load_table_from_file(
+                    file,
+                    twin + self.day,
+                    rewind=True,
+                    size=file.tell(),
+                    location=location,
+                    job_config=self._load_config(),
+                ).result()
+            finally:
+                # Where making it was refused, so is this, and the first refusal says more.
+                with suppress(GoogleAPIError):
+                    client.delete_table(twin)
+
+    def _require_same_kind(self, table: "bigquery.Table") -> None:
+        if table.table_type != "TABLE":
+            raise DienError(f"{self.table} is of the type {table.table_type}. Name a plain table.")
+        days = table.time_partitioning
+        by_load_time = days is not None and days.field is None
+        if by_load_time and not self.day:
+            raise DienError(
+                f"{self.table} has partitions by time, and the job would replace them all. Name "
+                f"one, in single quotes: '{self.table}$YYYYMMDD'."
+            )
+        if self.day and not (by_load_time and days.type_ == "DAY"):
+            raise DienError(
+                f"{self.table} has no daily partitions by ingestion time, so it cannot take "
+                f"{self.day}. Name a new table, which the job makes so."
+            )
+
+    def _load_config(self) -> "bigquery.LoadJobConfig":
+        from google.cloud import bigquery
+
+        config = bigquery.LoadJobConfig(source_format="PARQUET")
+        # WRITE_TRUNCATE would also remove the table's row access policies and policy tags.
+        config.write_disposition = "WRITE_TRUNCATE_DATA" if self.overwrite else "WRITE_EMPTY"
+        if self.overwrite:
+            config.schema_update_options = ["ALLOW_FIELD_ADDITION", "ALLOW_FIELD_RELAXATION"]
+        # Each decimal gets the first that holds all of its type, so that no value is refused.
+        config.decimal_target_types = ["NUMERIC", "BIGNUMERIC", "STRING"]
+        config.parquet_options = bigquery.ParquetOptions.from_api_repr(
+            {"enableListInference": True}
+        )
+        # For a table that exists, it would have to repeat the clustering and the expiry.
+        if self.day and not self._find(self.table):
+            config.time_partitioning = bigquery.TimePartitioning("DAY")
+        return config
+
     def _rows(self) -> int:
+        table = self._find(self.target)
+        return table.num_rows if table else 0
+
+    def _find(self, name: str) -> "bigquery.Table | None":
         with self._client() as client:
             from google.api_core.exceptions import NotFound
 
             with suppress(NotFound):
-                return client.get_table(self.table).num_rows
-        return 0
+                return client.get_table(name)
+        return None
 
     @contextmanager
     def _client(self) -> Iterator["bigquery.Client"]:
@@ -147,13 +218,19 @@ class BigQueryTable(ParquetFolder):
                 yield client
         except (GoogleAPIError, GoogleAuthError) as error:
             raise DienError(
-                f"Cannot load {self.table}: {' '.join(str(error).split())}. Fix that and run the "
+                f"Cannot load {self.target}: {' '.join(str(error).split())}. Fix that and run the "
                 "same command again; parts that are already scored are kept."
             ) from error
 
 
-def _in_microseconds(field: pa.Field) -> pa.Field:
-    # Parquet 2.4 has no nanoseconds, so Arrow changes them at any depth of lists and structs.
-    file = pa.BufferOutputStream()
-    pq.write_metadata(pa.schema([field]), file, version="2.4", use_compliant_nested_type=False)
-    return pq.read_schema(pa.BufferReader(file.getvalue())).field(0)
+def _twin_of(table: "bigquery.Table", name: str) -> "bigquery.Table":
+    """An empty table of the same shape. Policies would need rights of their own."""
+    from google.cloud import bigquery
+
+    def without_policies(entries: dict[str, Any]) -> dict[str, Any]:
+        return {key: entries[key] for key in entries.keys() - {"policyTags", "dataPolicies"}}
+
+    fields = json.dumps([field.to_api_repr() for field in table.schema])
+    twin = bigquery.Table(name, json.loads(fields, object_hook=without_policies))
+    twin.time_partitioning = table.time_partitioning
+    return twin

@@ -1,0 +1,194 @@
+"""Dataflow's GPU workers: filling in what they need, and refusing what cannot work."""
+
+import logging
+from dataclasses import dataclass
+
+from apache_beam.options.pipeline_options import (
+    DebugOptions,
+    GoogleCloudOptions,
+    PipelineOptions,
+    StandardOptions,
+    WorkerOptions,
+)
+
+from dien_batch._errors import DienError, did_you_mean
+
+ONE_PROCESS = "no_use_multiple_sdk_containers"
+# The machine for each number of cards.
+_MACHINES = {
+    "nvidia-l4": {
+        1: "g2-standard-8",
+        2: "g2-standard-24",
+        4: "g2-standard-48",
+        8: "g2-standard-96",
+    },
+    "nvidia-tesla-t4": {1: "n1-standard-8", 2: "n1-standard-16", 4: "n1-standard-32"},
+    "nvidia-tesla-a100": {n: f"a2-highgpu-{n}g" for n in (1, 2, 4, 8)},
+    "nvidia-a100-80gb": {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)},
+    "nvidia-h100-80gb": {n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)},
+}
+_ONE_L4 = {f"g2-standard-{cores}" for cores in (4, 8, 12, 16, 32)}
+_TOO_OLD = ("nvidia-tesla-k80", "nvidia-tesla-p4", "nvidia-tesla-p100", "nvidia-tesla-v100")
+_SERVICE_OPTION, _HINT = "worker_accelerator=", "accelerator="
+_MPS = "use_nvidia_mps"
+_FLEX_START = "provisioning_model:FLEX_START"
+_ONLY_FLEX_START = {f"a3-highgpu-{n}g" for n in (1, 2, 4)}
+_DISK_GB = 50  # the image with CUDA does not fit the default disk
+_MAX_CARDS = 8  # left alone, Dataflow scales a batch job to 2,000 workers
+# The 26 processes of an H100's machine have 3 GB of the card each, for a model and its calls.
+_SHARED_BUNDLE_BYTES = 500e6
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """The cards of one worker."""
+
+    name: str
+    count: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> "Gpu":
+        """From `NAME` or `NAME:COUNT`."""
+        name, _, count = text.partition(":")
+        _refuse_old(name)
+        if name not in _MACHINES:
+            raise DienError(
+                f"--gpu does not know {name!r}.{did_you_mean(name, _MACHINES)} It knows "
+                f"{', '.join(_MACHINES)}; ask for another with --dataflow_service_options."
+            )
+        counts = list(map(str, _MACHINES[name]))
+        if count and count not in counts:
+            raise DienError(f"A worker cannot have {count} of {name}. Choose {', '.join(counts)}.")
+        return cls(name, int(count or 1))
+
+    @property
+    def machine(self) -> str:
+        return _MACHINES[self.name][self.count]
+
+    def ask_for(self, options: PipelineOptions, with_mps: bool = False) -> None:
+        """Put these cards in the options, in the place of any that are there."""
+        tokens = [f"type:{self.name}", f"count:{self.count}", "install-nvidia-driver:latest"]
+        tokens += [_MPS] * with_mps + [_FLEX_START] * (self.machine in _ONLY_FLEX_START)
+        view, name, prefix = (
+            options.view_as(GoogleCloudOptions),
+            "dataflow_service_options",
+            _SERVICE_OPTION,
+        )
+        if _takes_hints(options):
+            view, name, prefix = options.view_as(StandardOptions), "resource_hints", _HINT
+        others = [each for each in getattr(view, name) or [] if not each.startswith(prefix)]
+        setattr(view, name, [*others, prefix + ";".join(tokens)])
+
+
+def accelerator(options: PipelineOptions) -> dict[str, str]:
+    """The settings in `type:NAME;count:N;...`, if the options ask for cards."""
+    for option in (*_service_options(options), *options.view_as(StandardOptions).resource_hints):
+        if option.startswith(_SERVICE_OPTION) and _takes_hints(options):
+            raise DienError(
+                "With Dataflow Prime or resource hints, cards are a hint too. In place of "
+                f"worker_accelerator, give --gpu or --resource_hints={_HINT}type:..."
+            )
+        if option.startswith((_SERVICE_OPTION, _HINT)):
+            tokens = option.partition("=")[2].split(";")
+            return dict(token.partition(":")[::2] for token in tokens)
+    return {}
+
+
+def has_mps(options: PipelineOptions) -> bool:
+    return _MPS in accelerator(options)
+
+
+def is_prime(options: PipelineOptions) -> bool:
+    """Prime chooses the machines itself."""
+    return "enable_prime" in _service_options(options)
+
+
+def configure_gpu_workers(options: PipelineOptions) -> None:
+    workers, settings = options.view_as(WorkerOptions), accelerator(options)
+    name, count = settings.get("type", ""), settings.get("count", "1")
+    _refuse_old(name)
+    if not (count.isdecimal() and int(count)):
+        raise DienError(f"A worker cannot have {count!r} cards. Give a count of 1 or more.")
+    if not workers.sdk_container_image:
+        raise DienError(
+            "GPU workers need an image with CUDA. Build beam_jobs/Dockerfile, and give it as "
+            "--sdk_container_image."
+        )
+    if "install-nvidia-driver" not in settings:
+        raise DienError("GPU workers need a driver. Add `;install-nvidia-driver:latest`.")
+    if name in _MACHINES:
+        _choose_machine(options, Gpu.parse(f"{name}:{count}"))
+    workers.disk_size_gb = workers.disk_size_gb or _DISK_GB
+
+    if _MPS in settings and (int(count) > 1 or is_prime(options)):
+        raise DienError(
+            f"Dataflow has {_MPS} only for one card a worker, and not in Prime. Drop it."
+        )
+    if _MPS in settings and options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS):
+        raise DienError(f"{_MPS} needs several processes. Drop it, or {ONE_PROCESS}.")
+
+    most, flag = workers.num_workers, "--num_workers"
+    if not most or workers.autoscaling_algorithm != "NONE":
+        usual = max(_MAX_CARDS // int(count), workers.num_workers or 1)
+        workers.max_num_workers = workers.max_num_workers or usual
+        most, flag = workers.max_num_workers, "--max_num_workers"
+    _log.info(f"GPU workers: at most {most}, each with {count} x {name}. {flag} changes that.")
+
+
+def choose_processes(options: PipelineOptions, ours: Gpu | None, bundle_bytes: int) -> None:
+    """One process feeds a card, but for an H100. `ours` is None if the user's options name it."""
+    debug = options.view_as(DebugOptions)
+    may_share = not (_takes_hints(options) or debug.lookup_experiment(ONE_PROCESS))
+    if ours == Gpu("nvidia-h100-80gb") and may_share and bundle_bytes <= _SHARED_BUNDLE_BYTES:
+        ours.ask_for(options, with_mps=True)
+    if has_mps(options):
+        _log.info("Each card is shared, through MPS, by a process for each vCPU.")
+    else:
+        debug.add_experiment(ONE_PROCESS)
+
+
+def _choose_machine(options: PipelineOptions, gpu: Gpu) -> None:
+    workers = options.view_as(WorkerOptions)
+    if not is_prime(options):
+        workers.machine_type = workers.machine_type or gpu.machine
+    if workers.machine_type and not _fits(workers.machine_type, gpu.machine):
+        raise DienError(
+            f"The machine type {workers.machine_type} does not go with {gpu.count} x {gpu.name}. "
+            f"Use {gpu.machine}, or leave --machine_type out."
+        )
+    if gpu.machine not in _ONLY_FLEX_START:
+        return
+    cause = f"Dataflow gets {gpu.machine} machines only by Flex-start"
+    if ":".join([*accelerator(options).items()][-1]) != _FLEX_START:
+        raise DienError(f"{cause}. End the accelerator with `;{_FLEX_START}`.")
+    if not workers.num_workers:
+        raise DienError(f"{cause}, which has no autoscaling. Add --num_workers.")
+    if workers.autoscaling_algorithm not in (None, "NONE"):
+        raise DienError(f"{cause}, which has no autoscaling. Drop --autoscaling_algorithm.")
+    workers.autoscaling_algorithm = "NONE"
+
+
+def _fits(machine: str, usual: str) -> bool:
+    """Whether a machine has the same cards as the usual one. Only an N1 takes them separately."""
+    if usual.startswith("n1-"):
+        return machine.startswith(("n1-", "custom-"))
+    if usual.startswith("g2-") and machine.startswith("g2-custom-"):
+        return True
+    return machine == usual or {machine, usual} <= _ONE_L4
+
+
+def _takes_hints(options: PipelineOptions) -> bool:
+    """Whether cards must be asked for as a resource hint, and not as a service option."""
+    return is_prime(options) or bool(options.view_as(StandardOptions).resource_hints)
+
+
+def _service_options(options: PipelineOptions) -> list[str]:
+    """Dataflow also takes them as experiments."""
+    given = options.view_as(GoogleCloudOptions).dataflow_service_options or []
+    return [*given, *(options.view_as(DebugOptions).experiments or [])]
+
+
+def _refuse_old(name: str) -> None:
+    if name in _TOO_OLD:
+        raise DienError(f"{name} is too old for the worker image's CUDA libraries. Use nvidia-l4.")
