@@ -13,6 +13,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pyarrow.parquet as pq
+from pyarrow import fs
 
 from dien_batch._storage import Location
 
@@ -101,7 +102,8 @@ def upload(local, uri):
     for file in [local] if local.is_file() else sorted(local.rglob("*")):
         if file.is_file():
             name = "" if file == local else f"/{file.relative_to(local).as_posix()}"
-            Location.parse(uri + name).write_bytes(file.read_bytes())
+            place = Location.parse(uri + name)
+            fs.copy_files(str(file), place.path, destination_filesystem=place.filesystem)
     return uri
 
 

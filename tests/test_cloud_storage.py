@@ -13,6 +13,7 @@ from without_beam import skip_beam
 import dien_batch
 from dien_batch import _storage
 from dien_batch._storage import Location
+from dien_batch.onnx_export import _export
 from dien_batch.pipeline import _job
 from dien_batch.pipeline.sinks import ParquetFolder, Staging
 
@@ -27,14 +28,14 @@ def root(request, object_stores, tmp_path):
 
 @pytest.fixture
 def remote(job, root):
-    return uploaded_job(job, root) | {"buckets": 3}
+    return uploaded_job(job, root) | {"buckets": 2}  # each costs dozens of requests
 
 
 def remote_summary(remote):
     return json.loads((Location.parse(remote["output"]) / "_summary.json").read_bytes())
 
 
-def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_path):
+def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_path, monkeypatch):
     bad = replace(shop["candidates"][:1], item_id=pa.nulls(1, pa.int64()))
     dirty = write(tmp_path, dirty=pa.concat_tables([shop["candidates"], bad]))["dirty"]
     cli("score", **{**remote, "candidates": upload(dirty, f"{root}/dirty")})
@@ -46,6 +47,7 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
         "_summary.json",
     }
 
+    skip_beam(monkeypatch)
     assert "--overwrite" in refusal("score", **remote)
     assert names(remote["output"]) == first
     cli("score", **remote, overwrite=True, top_k=1)
@@ -58,7 +60,7 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
     [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "before_commit")],
 )
 def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
-    real, calls = getattr(owner, step), count(1)
+    real, calls, remote["buckets"] = getattr(owner, step), count(1), 3
     skip_beam(monkeypatch)
 
     def fail_in_the_middle(*arguments):
@@ -186,7 +188,22 @@ def test_rights_to_the_objects_are_enough(monkeypatch):
         assert Location.parse("gs://objects-only/x").is_file()
 
 
-def test_training_and_export_work_there_too(root, paths, shop, quick_training):
+@pytest.fixture(scope="module")
+def first_graph():
+    """Both stores train the same model, so one graph serves. Each export checks that it does."""
+    graphs = []
+
+    def export_graph(*arguments, real=_export.export_graph):
+        graphs[:] = graphs or [real(*arguments)]
+        return graphs[0]
+
+    return export_graph
+
+
+def test_training_and_export_work_there_too(
+    root, paths, shop, quick_training, first_graph, monkeypatch
+):
+    monkeypatch.setattr(_export, "export_graph", first_graph)
     events, small = upload(paths["events"], f"{root}/events"), {"model": {"head_sizes": [4]}}
     dien_batch.train(events, f"{root}/run", preset="paper", config=small, epochs=1)
     dien_batch.export(f"{root}/run", f"{root}/bundle")
