@@ -3,8 +3,9 @@
 The facts are from the CUDA section of docs/OperatorKernels.md in ONNX Runtime's repository, at
 commit 008eeb96, for opset 18 and the four types that a graph of ours may hold. An operator that
 is not listed here counts as having no kernel: look it up there before adding it.
-Max and Min are from the symbols of release 1.32's CUDA provider.
-BatchNormalization has one, but is left out: cuDNN refuses it from 65,536 rows.
+Flatten, Max, Min and Scan are from the symbols of release 1.32's CUDA provider.
+Two have one, but are left out: cuDNN refuses BatchNormalization from 65,536 rows, and Loop makes
+the host wait in each step.
 """
 
 import onnx
@@ -19,7 +20,7 @@ KERNELS = {
     **dict.fromkeys(["Exp", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"], REALS),
     **dict.fromkeys(["Add", "Div", "Mul", "Neg", "ReduceSum", "Sub"], NUMBERS),
     **dict.fromkeys(["Equal", "Greater", "Less"], NUMBERS),
-    **dict.fromkeys(["Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Loop"], ANY),
+    **dict.fromkeys(["Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Scan"], ANY),
     **dict.fromkeys(["Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"], ANY),
     "Unsqueeze": ANY,
     "ConstantOfShape": {TensorProto.INT64},
@@ -46,9 +47,5 @@ def problems(graph, outer_types):
             yield f"{node.op_type} on types {others}"
         if node.op_type == "GRU" and attributes["linear_before_reset"].i != 1:
             yield "GRU with the reset gate before the product"
-        if node.op_type == "Loop":
-            body = attributes["body"].g
-            constants = {tensor.name for tensor in body.initializer}
-            if not node.input[0] or node.input[1] or body.output[0].name not in constants:
-                yield "Loop with a computed condition"
-            yield from problems(body, types)
+        if node.op_type == "Scan":
+            yield from problems(attributes["body"].g, types)

@@ -162,11 +162,17 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
         "steps",
     ]
 
-    loops = [node for node in model.graph.node if node.op_type == "Loop"]
+    scans = [node for node in model.graph.node if node.op_type == "Scan"]
     config = run.config.model
     evolves = "gru" in config.evolution.removesuffix("two_grus")
-    assert len(loops) == evolves + (config.reset_gate == "before")
-    bodies = [node for loop in loops for node in loop.attribute[0].g.node]
+    assert len(scans) == evolves + (config.reset_gate == "before")
+    steps = [onnx.helper.get_node_attr_value(scan, "body") for scan in scans]
+    for step in steps:  # as OpenVINO needs them
+        assert all(each.type.tensor_type.elem_type for each in step.input)
+        own = {each.name for each in [*step.input, *step.initializer]}
+        own |= {name for node in step.node for name in node.output}
+        assert {name for node in step.node for name in node.input} <= own
+    bodies = [node for step in steps for node in step.node]
     assert {node.domain for node in [*model.graph.node, *bodies]} == {""}
     assert "If" not in {node.op_type for node in [*model.graph.node, *bodies]}
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import onnx_ir
 import torch
-from onnx_ir.passes.common import ClearMetadataAndDocStringPass
+from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNodesPass
 
 from dien_batch._terminal import without_warnings
 from dien_batch.model import DIEN
@@ -18,6 +18,7 @@ _EXAMPLE_SIZES = {"users": 2, "steps": 3, "candidates": 5}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _TRANSLATIONS: dict[Any, Any] = {
     torch.ops.dien_batch.extract.default: _scripts.extract,
+    torch.ops.dien_batch.extract_reset_before.default: _scripts.extract_reset_before,
     torch.ops.dien_batch.evolve.default: _scripts.evolve,
     torch.ops.aten.to.dtype: _scripts.to,
     torch.ops.aten.rsub.Scalar: _scripts.subtract_from,
@@ -52,7 +53,7 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
     assert program is not None
     # The exporter notes stack traces on each node, which would publish the user's paths.
     ClearMetadataAndDocStringPass()(program.model)
-    _make_conditions_constant(program.model.graph)
+    _suit_scans_to_openvino(program.model)
     _name_cuts(program.model)
     return program.model_proto.SerializeToString()
 
@@ -80,16 +81,19 @@ def _name_cuts(model: onnx_ir.Model) -> None:
     model.opset_imports.pop(CUT_DOMAIN, None)
 
 
-def _make_conditions_constant(graph: onnx_ir.Graph) -> None:
-    """ONNX Script copies a loop's condition in each step, which a GPU would send to the host.
-
-    Handing the condition through unchanged would do too, but OpenVINO refuses that.
+def _suit_scans_to_openvino(model: onnx_ir.Model) -> None:
+    """It refuses a step that reads weights from the graph around it, and gives an empty result
+    for one whose inputs have no type.
     """
-    for number, loop in enumerate(node for node in graph if node.op_type == "Loop"):
-        body = loop.attributes["body"].as_graph()
-        copy, name = body.outputs[0].producer(), f"go_on_{number}"
-        assert copy is not None
-        true = onnx_ir.tensor(True, onnx_ir.DataType.BOOL, name)
-        body.outputs[0] = onnx_ir.val(name, true.dtype, (), const_value=true)
-        body.register_initializer(body.outputs[0])
-        body.remove(copy, safe=True)
+    for number, scan in enumerate(node for node in model.graph if node.op_type == "Scan"):
+        step, state = scan.attributes["body"].as_graph(), scan.inputs[0]
+        assert state is not None
+        for value in (*step.inputs, *step.outputs):
+            value.type = state.type
+        for weight in model.graph.initializers.values():
+            if uses := [use for use in weight.uses() if use.node.graph is step]:
+                own = onnx_ir.val(f"{weight.name}_{number}", const_value=weight.const_value)
+                step.register_initializer(own)
+                for node, place in uses:
+                    node.replace_input_with(place, own)
+    RemoveUnusedNodesPass()(model)

@@ -5,26 +5,30 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from dien_batch.model import DIEN, Dice, Evolution, Extractor, Head
 from dien_batch.runs import require_exportable_size
 
 CUT_DOMAIN = "dien_batch.cuts"
 
-# The exporter knows these two operators only by shape; `_scripts` says what they compute.
+# The exporter knows these operators only by shape; `_scripts` says what they compute.
+torch.library.define("dien_batch::extract", "(Tensor x, Tensor w, Tensor u, Tensor b) -> Tensor")
+torch.library.register_fake(
+    "dien_batch::extract", lambda x, w, u, b: x.new_empty(*x.shape[:2], u.shape[2])
+)
 torch.library.define(
-    "dien_batch::extract", "(Tensor x, Tensor w, Tensor u, Tensor b, bool reset_before) -> Tensor"
+    "dien_batch::extract_reset_before",
+    "(Tensor x_gates, Tensor x_c, Tensor u_gates, Tensor u_c, Tensor h) -> Tensor",
 )
 torch.library.register_fake(
-    "dien_batch::extract", lambda x, w, u, b, _: x.new_empty(*x.shape[:2], u.shape[2])
+    "dien_batch::extract_reset_before", lambda _, x_c, *__: x_c.new_empty(x_c.shape)
 )
 torch.library.define(
     "dien_batch::evolve",
-    "(Tensor x_r, Tensor x_u, Tensor x_c, Tensor b, Tensor a, Tensor mask, Tensor u, Tensor b_c,"
-    " Tensor h, str kind, bool reset_before, bool has_state_bias) -> Tensor",
+    "(Tensor[] steps, Tensor[] weights, Tensor h, str kind, bool reset_before, bool has_state_bias)"
+    " -> Tensor",
 )
-torch.library.register_fake("dien_batch::evolve", lambda *args: args[8].new_empty(args[8].shape))
+torch.library.register_fake("dien_batch::evolve", lambda _, __, h, *___: h.new_empty(h.shape))
 
 
 @torch.no_grad()
@@ -37,9 +41,11 @@ def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
     vectors = [model.items(chunk) for chunk in torch.arange(items).split(65_536)]
     model.items = nn.Embedding.from_pretrained(torch.cat(vectors))
     extractors = [module for module in model.extractor if isinstance(module, Extractor)]
-    model.extractor = nn.Sequential(*map(_ScriptedExtractor, extractors))
+    model.extractor = nn.Sequential(
+        *((_ScannedExtractor if each.reset_before else _GruExtractor)(each) for each in extractors)
+    )
     if isinstance(model.evolution, Evolution):
-        model.evolution = _ScriptedEvolution(model.evolution)
+        model.evolution = _ScannedEvolution(model.evolution)
     fold_batch_norms(model.head)
     if len(extractors) == 1 and dtype == torch.float32:  # what the fused kernels cover
         _name_cuts(model)
@@ -106,45 +112,69 @@ def _cut(value: Tensor, name: str) -> Tensor:
     )
 
 
-class _ScriptedExtractor(nn.Module):
+class _GruExtractor(nn.Module):
     """`Extractor`, as one call to `_scripts.extract`."""
 
     def __init__(self, extractor: Extractor) -> None:
         super().__init__()
-        self.reset_before = extractor.reset_before
         w_input, w_state, b_input, b_state = map(_onnx_gate_order, extractor.parameters())
         self.weights = nn.ParameterList([w_input, w_state, torch.cat([b_input, b_state], dim=1)])
 
     def forward(self, behaviors: Tensor) -> Tensor:
         by_step = behaviors.transpose(0, 1)
-        states = torch.ops.dien_batch.extract(by_step, *self.weights, self.reset_before)
+        return torch.ops.dien_batch.extract(by_step, *self.weights).transpose(0, 1)
+
+
+class _Scanned(nn.Module):
+    """A recurrent layer's weights as the scripts take them: of the gates r and u, and of c."""
+
+    def __init__(self, W: Tensor, U: Tensor, b: Tensor) -> None:
+        super().__init__()
+        self.size = size = U.shape[1]
+        self.W, self.U, self.b = (
+            nn.ParameterList(part.clone() for part in each.split(2 * size, dim=-1))
+            for each in (W.T, U.T, b)
+        )
+
+    def inputs(self, x: Tensor) -> list[Tensor]:
+        """From [users, steps, width], W x + b: [steps, users, 2 * state], [steps, users, state]."""
+        rows, (users, steps, _) = x.transpose(0, 1).flatten(0, 1), x.shape
+        return [
+            b.addmm(rows, W).view(steps, users, len(b)) for W, b in zip(self.W, self.b, strict=True)
+        ]
+
+
+class _ScannedExtractor(_Scanned):
+    """`Extractor`, as one call to `_scripts.extract_reset_before`."""
+
+    def __init__(self, extractor: Extractor) -> None:
+        W, U, input_bias, state_bias = extractor.parameters()
+        super().__init__(W, U, input_bias + state_bias)
+
+    def forward(self, behaviors: Tensor) -> Tensor:
+        start = behaviors.new_zeros(behaviors.shape[0], self.size)
+        states = torch.ops.dien_batch.extract_reset_before(*self.inputs(behaviors), *self.U, start)
         return states.transpose(0, 1)
 
 
-class _ScriptedEvolution(nn.Module):
+class _ScannedEvolution(_Scanned):
     """`Evolution`, as one call to `_scripts.evolve`."""
 
     def __init__(self, cell: Evolution) -> None:
-        super().__init__()
-        self.cell = cell
+        super().__init__(cell.from_input.weight, cell.from_state.weight, cell.from_input.bias)
+        self.settings = cell.kind, cell.reset_before, cell.state_bias is not None
+        bias = torch.zeros(self.size) if cell.state_bias is None else cell.state_bias
+        self.state_bias = nn.Parameter(bias)
 
     def forward(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
-        cell, (users, candidates, steps), size = self.cell, attention.shape, interests.shape[2]
+        users, candidates, steps = attention.shape
         # In two moves, because ONNX Runtime is quick only at moving one axis.
         by_step = attention.transpose(0, 1).flatten(0, 1).T.reshape(steps, candidates, users, 1)
-        rows = interests.transpose(0, 1).flatten(0, 1)
-        gates = zip(cell.from_input.weight.chunk(3), cell.from_input.bias.chunk(3), strict=True)
         state = torch.ops.dien_batch.evolve(
-            *(functional.linear(rows, *gate).view(steps, users, size) for gate in gates),
-            cell.from_input.bias,
-            by_step,
-            mask.to(interests.dtype).T[..., None],
-            cell.from_state.weight.T,
-            interests.new_zeros(size) if cell.state_bias is None else cell.state_bias,
-            interests.new_zeros(candidates, users, size),
-            cell.kind,
-            cell.reset_before,
-            cell.state_bias is not None,
+            [*self.inputs(interests), by_step, mask.to(interests.dtype).T[..., None]],
+            [*self.U, *self.b, self.state_bias],
+            interests.new_zeros(candidates, users, self.size),
+            *self.settings,
         )
         return state.transpose(0, 1)
 

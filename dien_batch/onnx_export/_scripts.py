@@ -4,9 +4,9 @@
 the few operators of PyTorch that its exporter has no translation for.
 """
 
-from functools import cache
+from collections.abc import Sequence
 
-from onnxscript import BOOL, FLOAT, INT64, OnnxFunction, graph, script
+from onnxscript import FLOAT, graph, script
 from onnxscript import opset18 as op
 
 OPSET = 18
@@ -24,16 +24,11 @@ def transposed(matrix: FLOAT) -> FLOAT:
     return op.Transpose(matrix, perm=[1, 0])
 
 
-def extract(
-    behaviors: FLOAT, input_weight: FLOAT, state_weight: FLOAT, bias: FLOAT, reset_before: bool
-) -> FLOAT:
+def extract(behaviors: FLOAT, input_weight: FLOAT, state_weight: FLOAT, bias: FLOAT) -> FLOAT:
     """`Extractor.forward`, from [steps, users, width] to [steps, users, state].
 
     The weights are in the layout of ONNX's GRU.
     """
-    if reset_before:
-        # ONNX's GRU can do this too, but ONNX Runtime then has no CUDA kernel for it.
-        return _extract_reset_before(behaviors, input_weight, state_weight, bias)
     size = state_weight.shape[2]
     states, _ = op.GRU(
         behaviors, input_weight, state_weight, bias, hidden_size=size, linear_before_reset=1
@@ -42,98 +37,71 @@ def extract(
 
 
 @script(default_opset=op)
-def _extract_reset_before(
-    behaviors: FLOAT, input_weight: FLOAT, state_weight: FLOAT, bias: FLOAT
+def extract_reset_before(
+    inputs_gates: FLOAT, inputs_c: FLOAT, weight_gates: FLOAT, weight_c: FLOAT, start: FLOAT
 ) -> FLOAT:
-    input_bias, state_bias = op.Split(bias, axis=1, num_outputs=2)
-    inputs = op.MatMul(behaviors, op.Transpose(input_weight, perm=[0, 2, 1]))
-    inputs_u, inputs_r, inputs_c = op.Split(
-        inputs + (input_bias + state_bias), axis=2, num_outputs=3
-    )
-    weights = op.Transpose(op.Squeeze(state_weight, [0]), perm=[1, 0])
-    weight_u, weight_r, weight_c = op.Split(weights, axis=1, num_outputs=3)
+    """The same with the reset gate before the product, for which ONNX's GRU has no CUDA kernel.
+
+    It takes W x + b and U in the shapes that `evolve` does, and the first state [users, state].
+    """
 
     @graph()
-    def step(t: INT64, go_on: BOOL, state):
-        reset = op.Sigmoid(op.MatMul(state, weight_r) + op.Gather(inputs_r, t))
-        update = op.Sigmoid(op.MatMul(state, weight_u) + op.Gather(inputs_u, t))
-        proposal = op.Tanh(op.MatMul(reset * state, weight_c) + op.Gather(inputs_c, t))
+    def step(state, x_gates, x_c):
+        gates = op.Sigmoid(op.MatMul(state, weight_gates) + x_gates)
+        reset, update = op.Split(gates, axis=1, num_outputs=2)
+        proposal = op.Tanh(op.MatMul(reset * state, weight_c) + x_c)
         following = (state - proposal) * update + proposal
-        return op.Identity(go_on), following, op.Identity(following)
+        return following, op.Identity(following)
 
-    first = op.Gather(inputs_c, 0)
-    _, states = op.Loop(op.Gather(op.Shape(inputs), 0), None, first - first, body=step)
+    _, states = op.Scan(start, inputs_gates, inputs_c, body=step, num_scan_inputs=2)
     return states
 
 
 def evolve(
-    inputs_r: FLOAT,
-    inputs_u: FLOAT,
-    inputs_c: FLOAT,
-    input_bias: FLOAT,
-    attention: FLOAT,
-    mask: FLOAT,
-    weight: FLOAT,
-    state_bias: FLOAT,
+    steps: Sequence[FLOAT],
+    weights: Sequence[FLOAT],
     start: FLOAT,
     kind: str,
     reset_before: bool,
     has_state_bias: bool,
 ) -> FLOAT:
-    """`Evolution.forward` as one `Loop`.
+    """`Evolution.forward` as one `Scan`. Unlike a `Loop`, it never makes the host wait for a GPU.
 
     Candidates are the outer axis. Each product with U is then one plain matrix product, and
     adding the users' inputs is one long vector addition, whether a user has 1 candidate or 100.
+    The *gates* are r and u side by side, which share one product, sum and sigmoid.
 
     Args:
-        inputs_r, inputs_u, inputs_c: [steps, users, state], each gate's W x + b.
-        input_bias: [3 * state], b.
-        attention: [steps, candidates, users, 1]
-        mask: [steps, users, 1], 0 on padding.
-        weight: [state, 3 * state], U.
-        state_bias: [state], added to Uc h if `has_state_bias`.
+        steps: W x + b of the gates [steps, users, 2 * state] and of c [steps, users, state];
+            attention [steps, candidates, users, 1]; and the mask [steps, users, 1], 0 on padding.
+        weights: U of the gates [state, 2 * state] and of c [state, state]; b of each; and the
+            bias [state] that is added to Uc h if `has_state_bias`.
         start: [candidates, users, state], the first state. The result is the last.
     """
-    loop = _loop(kind, reset_before, has_state_bias)
-    return loop(
-        inputs_r, inputs_u, inputs_c, input_bias, attention, mask, weight, state_bias, start
-    )
-
-
-@cache
-def _loop(kind: str, reset_before: bool, has_state_bias: bool) -> OnnxFunction:
     # An `if` on one of these names is settled here, and leaves no branch in the graph.
     augru, agru, aigru = kind == "augru", kind == "agru", kind == "aigru"
 
     @script(default_opset=op)
-    def loop(
-        inputs_r: FLOAT,
-        inputs_u: FLOAT,
+    def scan(
+        inputs_gates: FLOAT,
         inputs_c: FLOAT,
-        input_bias: FLOAT,
         attention: FLOAT,
         mask: FLOAT,
-        weight: FLOAT,
+        weight_gates: FLOAT,
+        weight_c: FLOAT,
+        bias_gates: FLOAT,
+        bias_c: FLOAT,
         state_bias: FLOAT,
         start: FLOAT,
     ) -> FLOAT:
-        weight_r, weight_u, weight_c = op.Split(weight, axis=1, num_outputs=3)
-        bias_r, bias_u, bias_c = op.Split(input_bias, axis=0, num_outputs=3)
-        ones = op.Unsqueeze(state_bias * 0.0 + 1.0, [0])
-        state = op.Identity(start)
-        for t in range(op.Gather(op.Shape(attention), 0)):
-            # A product with ones spreads a over the state faster than broadcasting does.
-            a = op.MatMul(op.Gather(attention, t), ones)
-            x_r = op.Gather(inputs_r, t)
-            x_u = op.Gather(inputs_u, t)
-            x_c = op.Gather(inputs_c, t)
+        @graph()
+        def step(state, x_gates, x_c, a, is_real):
             if aigru:
-                x_r = a * (x_r - bias_r) + bias_r
-                x_u = a * (x_u - bias_u) + bias_u
+                x_gates = a * (x_gates - bias_gates) + bias_gates
                 x_c = a * (x_c - bias_c) + bias_c
 
-            reset = op.Sigmoid(op.MatMul(state, weight_r) + x_r)
-            update = op.Sigmoid(op.MatMul(state, weight_u) + x_u)
+            gates = op.Sigmoid(op.MatMul(state, weight_gates) + x_gates)
+            reset, update = op.Split(gates, axis=2, num_outputs=2)
             if reset_before:
                 recalled = op.MatMul(reset * state, weight_c)
             elif has_state_bias:
@@ -147,11 +115,11 @@ def _loop(kind: str, reset_before: bool, has_state_bias: bool) -> OnnxFunction:
             elif agru:
                 share = a
             elif aigru:
-                share = update * op.MatMul(op.Gather(mask, t), ones)
+                share = update * is_real
             else:
-                step_mask = op.MatMul(op.Gather(mask, t), ones)
-                share = update * (a - step_mask) + step_mask  # as a is 0 on padding
-            state = (proposal - state) * share + state
-        return state
+                share = update * (a - is_real) + is_real  # as a is 0 on padding
+            return (proposal - state) * share + state
 
-    return loop
+        return op.Scan(start, inputs_gates, inputs_c, attention, mask, body=step, num_scan_inputs=4)
+
+    return scan(*steps, *weights, start)
