@@ -22,6 +22,7 @@ __all__ = [
     "evaluate",
     "export",
     "refresh",
+    "related",
     "score",
     "train",
 ]
@@ -29,7 +30,7 @@ __all__ = [
 if TYPE_CHECKING:
     from dien_batch.evaluation import backtest, evaluate
     from dien_batch.onnx_export import export
-    from dien_batch.pipeline import ScoreCandidates, score
+    from dien_batch.pipeline import ScoreCandidates, related, score
     from dien_batch.scoring import Options, Scorer, Scores, refresh
     from dien_batch.training import train
 else:
@@ -43,6 +44,7 @@ else:
         "evaluate": "evaluation",
         "export": "onnx_export",
         "refresh": "scoring",
+        "related": "pipeline",
         "score": "pipeline",
         "train": "training",
     }

@@ -49,7 +49,7 @@ def test_a_wrong_value_for_training_is_a_clear_error(wrong, paths, tmp_path):
 
 
 def test_each_flag_of_a_command_is_a_keyword_of_its_function():
-    for name in ("train", "export", "score", "backtest", "evaluate"):
+    for name in ("train", "export", "score", "related", "backtest", "evaluate"):
         flags = {flag.name for flag in main.commands[name].params} - {"as_json"}
         assert flags == set(inspect.signature(getattr(dien_batch, name)).parameters)
 

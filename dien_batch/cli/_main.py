@@ -7,11 +7,24 @@ from dien_batch.cli._demo import demo
 from dien_batch.cli._modelling import evaluate, export, refresh, train
 from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
+from dien_batch.cli._related import related
 from dien_batch.cli._scoring import predict, score
 
 
 @click.group(
-    commands=[train, export, refresh, score, predict, backtest, evaluate, prepare, recbole, demo]
+    commands=[
+        train,
+        export,
+        refresh,
+        score,
+        predict,
+        related,
+        backtest,
+        evaluate,
+        prepare,
+        recbole,
+        demo,
+    ]
 )
 @click.version_option(package_name="dien-batch")
 def main() -> None:

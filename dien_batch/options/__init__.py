@@ -5,6 +5,7 @@
 
 from dien_batch.options._backtest import BACKTEST_FLAGS, BacktestOptions
 from dien_batch.options._flags import Flag, flag, flags_of, read_flags, with_keywords
+from dien_batch.options._related import RelatedOptions
 from dien_batch.options._scoring import (
     Devices,
     InputLimits,
@@ -31,6 +32,7 @@ __all__ = [
     "Options",
     "ReadOptions",
     "RefreshOptions",
+    "RelatedOptions",
     "Request",
     "TrainLimits",
     "TrainOptions",

@@ -1,5 +1,6 @@
 """Declaring an option as a field of a `Settings` class, and taking it as a keyword."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping
@@ -46,6 +47,11 @@ def flag(
     declared = Field(default, description=help, ge=low, le=high, **field)
     declared.metadata.append(Flag(default, help, metavar, spellings, example, low, high))
     return declared
+
+
+def same_flag(group: type[Settings], name: str) -> Any:
+    """A field that is another group's option."""
+    return copy.deepcopy(group.model_fields[name])
 
 
 def flags_of(*groups: type[Settings]) -> dict[str, Flag]:

@@ -4,7 +4,8 @@ from dien_batch._terminal import without_warnings
 
 # On import, Beam warns about cloud libraries that this job may never need.
 with without_warnings():
+    from dien_batch.pipeline._related import related
     from dien_batch.pipeline._score import score
     from dien_batch.pipeline._transform import ScoreCandidates
 
-__all__ = ["ScoreCandidates", "score"]
+__all__ = ["ScoreCandidates", "related", "score"]

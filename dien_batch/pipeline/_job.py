@@ -7,6 +7,7 @@ from contextlib import contextmanager, suppress
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
+from dien_batch.options import ListTables
 from dien_batch.pipeline._buckets import SharedModel
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import list_reads
@@ -31,13 +32,7 @@ def run_job(
     started: float,
 ) -> Summary | None:
     """Check all that can be checked, then run the job. None if the launcher is not to wait."""
-    tables = (
-        request.candidates,
-        request.histories,
-        request.users,
-        request.available,
-        request.exclude,
-    )
+    tables = [getattr(request, role) for role in ("candidates", *ListTables.model_fields)]
     for place in (model, *tables, request.output):
         if place is not None:
             runner.require_reachable(Location.parse(place))
@@ -62,7 +57,7 @@ def run_job(
 
     with (
         runner.pipeline() as pipeline,
-        _claimed(sink, plan, runner) as staging,
+        claimed(sink, plan.fingerprint, runner.is_on_this_machine) as staging,
         _spill_folder(staging, plan, runner) as spill_folder,
     ):
         (staging.own / READS).write_bytes(list_reads(inputs))
@@ -96,9 +91,9 @@ def run_job(
 
 
 @contextmanager
-def _claimed(sink: Sink, plan: Plan, runner: Runner) -> Iterator[Staging]:
+def claimed(sink: Sink, fingerprint: str, is_on_this_machine: bool) -> Iterator[Staging]:
     """Hold the output for this job. However the job ends, leave a whole table there."""
-    staging = sink.check(plan.fingerprint)
+    staging = sink.check(fingerprint)
     staging.claim()
     try:
         sink.repair(staging)
@@ -106,7 +101,7 @@ def _claimed(sink: Sink, plan: Plan, runner: Runner) -> Iterator[Staging]:
     except BaseException as error:
         staging.writers.stop()
         is_failure = isinstance(error, DienError | OSError)
-        if not (is_failure or runner.is_on_this_machine):
+        if not (is_failure or is_on_this_machine):
             raise  # such as Ctrl-C, while the workers go on
         with suppress(OSError):
             (staging.own / _SHUFFLE).delete_folder()

@@ -6,7 +6,7 @@ from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, Weight
 from dien_batch.retrieval._outliers import counted_events, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Drops, Query
-from dien_batch.retrieval._retriever import Retriever, baseline_lists, baseline_values
+from dien_batch.retrieval._retriever import Retriever, baseline_lists, baseline_values, full_lists
 from dien_batch.retrieval._sources import Latest, Popular
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._vectors import ItemVectors
@@ -33,6 +33,7 @@ __all__ = [
     "baseline_values",
     "counted_events",
     "describe_outliers",
+    "full_lists",
     "related_items",
     "walk_lists",
 ]

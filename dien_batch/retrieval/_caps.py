@@ -69,8 +69,8 @@ class ItemCaps:
 
     @classmethod
     def of(cls, caps: Sequence[Cap], k: int, by_popularity: Indices, query: Query) -> "ItemCaps":
-        assert query.eligible is not None
-        items = by_popularity[query.eligible[by_popularity]]
+        items = by_popularity[by_popularity != UNKNOWN]
+        items = items if query.eligible is None else items[query.eligible[items]]
         kinds = np.zeros(len(items), np.int64)
         longest = k
         for values, limit in (cap.of(items) for cap in caps):

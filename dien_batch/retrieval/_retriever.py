@@ -19,7 +19,7 @@ from dien_batch.tables import Floats, Vocabulary
 _NEAREST, _COVISITED, _OWN, _POPULAR = 120, 60, 100, 25
 _LIST_LENGTH = 25
 _SMALL_CATALOG = 1000
-_CAPPED_DEPTH = 20  # under caps, a baseline looks this many lists deep
+_CAPPED_DEPTHS = 3, 20  # under caps, a source is first searched this many lists deep, then that
 _NO_VALUE = 1e-12  # below any that a source gives
 
 
@@ -91,17 +91,20 @@ def baseline_lists(
         "recent": Latest(),
         "covisitation": Covisited(statistics.covisitation),
     }
-    if not caps:
-        return {
-            name: gather([(source, k), (popular, k)], query).first(k)
-            for name, source in sources.items()
-        }
+    rules = ItemCaps.of(caps, k, popular.order, query)
+    return {name: full_lists(source, query, rules) for name, source in sources.items()}
 
-    rules, lists = ItemCaps.of(caps, k, popular.order, query), {}
-    for name, source in sources.items():
-        lists[name] = rules.apply(source.best(query, _CAPPED_DEPTH * k))
-        while len((more := rules.additions(query, lists[name])).rows):
-            lists[name] = rules.apply(Pairs.merge([lists[name], more]))
+
+def full_lists(source: Source, query: Query, rules: ItemCaps) -> Pairs:
+    """A source's best that the caps allow, and then popular items until nothing can be added."""
+    lists = rules.apply(source.best(query, rules.k * (_CAPPED_DEPTHS[0] if rules.caps else 1)))
+    if rules.caps:  # a deep search is costly, so it is only for the lists that need it
+        is_short = np.bincount(lists.rows, minlength=len(query)) < rules.longest
+        short = np.flatnonzero(is_short)
+        rows, items = rules.apply(source.best(query[short], rules.k * _CAPPED_DEPTHS[1]))
+        lists = Pairs.merge([lists.where(~is_short[lists.rows]), Pairs(short[rows], items)])
+    while len((more := rules.additions(query, lists)).rows):
+        lists = rules.apply(Pairs.merge([lists, more]))
     return lists
 
 

@@ -34,6 +34,7 @@ from dien_batch.scoring.engines._devices import (
     cpu_cores,
     open_on_cpu,
 )
+from dien_batch.scoring.related._lists import RelatedLists
 from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
 from dien_batch.scoring.steps._cohort import Cohort
@@ -65,6 +66,7 @@ __all__ = [
     "Parity",
     "Precision",
     "Probes",
+    "RelatedLists",
     "Request",
     "Scorer",
     "Scores",

@@ -14,6 +14,7 @@ from dien_batch.options import Options
 from dien_batch.retrieval import Cap
 from dien_batch.tables import (
     UNKNOWN,
+    Encoders,
     Indices,
     KeyedTable,
     Mask,
@@ -44,6 +45,13 @@ class Stock:
     eligible: Mask
     caps: list[Cap]
     boosts: np.ndarray | None = None
+
+    @classmethod
+    def whole(cls, encoders: Encoders) -> "Stock":
+        """Without `--available`: all of a model's items that have not left the catalog."""
+        eligible = np.ones(encoders.items.size, bool)
+        eligible[UNKNOWN] = eligible[encoders.retired] = False
+        return cls(eligible, [])
 
 
 @dataclass(frozen=True)

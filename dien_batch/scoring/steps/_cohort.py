@@ -128,9 +128,7 @@ class Cohort:
                 places = self.translate(offered, np.arange(offered.size), catalog)
                 stock = self.available.stock(store, places, catalog.size, self.options.max_per)
             else:
-                stock = Stock(
-                    ~np.isin(np.arange(catalog.size), np.append(UNKNOWN, self.encoders.retired)), []
-                )
+                stock = Stock.whole(self.encoders)
             self._stock = store, stock
         return self._stock[1]
 

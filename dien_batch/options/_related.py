@@ -1,0 +1,24 @@
+"""What users can ask of `related`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import PositiveInt
+
+from dien_batch._config import Settings
+from dien_batch.options._flags import flag, same_flag
+from dien_batch.options._scoring import Options, Request
+
+
+class RelatedOptions(Settings):
+    """The lists of a product page."""
+
+    kind: Literal["similar", "together"] = flag(
+        ..., "Substitutes for an item, or what is taken with it."
+    )
+    top_k: int = flag(..., "The length of each item's list.", "K", low=1)
+    available: Any = flag(None, "List only the items of this table.", "P")
+    max_per: Mapping[str, PositiveInt] = same_flag(Options, "max_per")
+    columns: Mapping[str, str] = same_flag(Options, "columns")
+    max_shrinkage: float | None = same_flag(Options, "max_shrinkage")
+    overwrite: bool = same_flag(Request, "overwrite")

@@ -1,0 +1,1 @@
+"""Lists for items, and not for users."""

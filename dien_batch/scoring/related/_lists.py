@@ -1,0 +1,73 @@
+"""Each item's list of related ones, under the rules that a user's list obeys."""
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
+from dien_batch.options import Options
+from dien_batch.retrieval import ItemCaps, Query, full_lists
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.bundle._bundle import Bundle
+from dien_batch.scoring.related._kinds import KINDS
+from dien_batch.scoring.rules._available import Available, Stock
+from dien_batch.scoring.steps._select import count_short
+from dien_batch.tables import Histories, Indices, positions_in_groups, readable, restore_ids
+
+_BLOCK_ROWS = 50_000
+
+
+class RelatedLists:
+    """Every item of the catalog gets one, in stock or not: a sold-out page needs it most."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        kind: str,
+        options: Options,
+        columns: Columns,
+        available: Available | None,
+    ) -> None:
+        assert options.top_k
+        encoders, self._k, self._columns = bundle.encoders, options.top_k, columns
+        catalog, stock = encoders.items, Stock.whole(encoders)
+        has_page, self._ids = stock.eligible, readable(catalog.ids)
+        for name in options.max_per.keys() - (available.values if available else ()):
+            raise DienError(
+                f"--max-per names {name!r}, which is no column of --available. Check its "
+                "spelling, or give --available a table of item_id and that column."
+            )
+        if available:
+            available.check_against(catalog)
+            places = available.items.translation_to(catalog)
+            stock = available.stock(0, places, catalog.size, options.max_per)
+            self._ids = restore_ids(catalog.ids, available.id_type)
+        self._kind = KINDS[kind](bundle.retriever, stock.eligible)
+        assert bundle.retriever
+
+        # Each item is a user who has had only that item, and must not get it again.
+        items = np.arange(catalog.size)
+        histories = Histories(catalog, catalog, items[1:], None, {}, np.append(0, items), 0)
+        eligible = stock.eligible & self._kind.is_described
+        self._query = Query(histories, items, items, eligible, exclude_seen=True)
+        popular = bundle.retriever.statistics.by_popularity
+        self._caps = ItemCaps.of(stock.caps, self._k, popular, self._query)
+        pages = np.flatnonzero(has_page | stock.eligible)
+        self.blocks = np.array_split(pages, len(pages) * self._k // _BLOCK_ROWS + 1)
+        """Of items, each to be given to `make`, on any thread."""
+
+    def make(self, block: Indices) -> tuple[pa.Table, Counts]:
+        """`item_id`, `related_id`, `score` and `rank`, by item and rank."""
+        query = self._query[block[self._kind.is_described[block]]]
+        rows, others = full_lists(self._kind, query, self._caps)
+        scores = self._kind.scores(query.users[rows], others)
+        order = np.lexsort((-scores, rows))  # which puts the items that filled a list in place
+        ranks = positions_in_groups(rows).astype(np.int32) + 1
+        columns = {
+            self._columns.item_id: self._ids.take(query.users[rows] - 1),
+            "related_id": self._ids.take(others[order] - 1),
+            self._columns.score: scores[order],
+            self._columns.rank: ranks,
+        }
+        short = count_short(ranks, self._k, len(block))
+        return pa.table(columns), Counts(len(rows), len(rows), short_lists=short)

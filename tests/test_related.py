@@ -1,0 +1,113 @@
+"""`related`: substitutes and complements, their rules, and how they are published."""
+
+import dataclasses
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import dien_batch
+from dien_batch._storage import Location
+from dien_batch.scoring import Bundle
+
+from helpers import ROOT, cli, refusal, summary, visible, write
+
+ITEMS = np.arange(1200)
+
+
+@pytest.fixture(scope="module")
+def loaded(aisles):
+    return Bundle.load(Location.parse(aisles["bundle"]))
+
+
+@pytest.fixture
+def related(aisles, tmp_path):
+    def lists(kind, top_k, **flags):
+        output = tmp_path / "out"
+        dien_batch.related(
+            aisles["bundle"], output, kind=kind, top_k=top_k, overwrite=True, **flags
+        )
+        return pd.read_parquet(output)
+
+    return lists
+
+
+def pretend(monkeypatch, bundle, **retriever):
+    changed = dataclasses.replace(
+        bundle, retriever=dataclasses.replace(bundle.retriever, **retriever)
+    )
+    monkeypatch.setattr(Bundle, "load", lambda _: changed)
+
+
+def test_similar_items_have_the_largest_cosines_among_those_in_stock(related, loaded):
+    lists = related("similar", 3, available={"item_id": ITEMS[::2]})
+    assert lists.columns.tolist() == ["item_id", "related_id", "score", "rank"]
+    ids = np.array(loaded.encoders.items.ids.to_pylist()).astype(int)
+    vectors = loaded.retriever.vectors.vectors[1:, :-1].astype(float)[np.argsort(ids)]
+    cosines = vectors @ vectors.T - 9 * np.eye(1200) - 9 * (ITEMS % 2)
+    lists = lists.sort_values(["item_id", "rank"])
+    np.testing.assert_allclose(lists.score, -np.sort(-cosines)[:, :3].ravel(), atol=1e-3)
+    np.testing.assert_allclose(lists.score, cosines[lists.item_id, lists.related_id], atol=1e-3)
+
+
+def test_an_item_without_events_is_similar_to_those_of_its_aisle(related, aisles):
+    new = np.setdiff1d(ITEMS, pd.read_parquet(aisles["events"]).item_id)
+    lists = related("similar", 5).astype({"item_id": int, "related_id": int})
+    lists = lists[lists.item_id.isin(new)]
+    assert len(lists) == 5 * len(new) > 0
+    assert np.mean(lists.item_id // 20 == lists.related_id // 20) > 0.9
+
+
+def test_items_that_nothing_describes_are_no_substitutes(related, loaded, monkeypatch):
+    vectors = loaded.retriever.vectors.vectors.copy()
+    vectors[1:3] = vectors[0]  # the items "0" and "1"
+    pretend(
+        monkeypatch, loaded, vectors=dataclasses.replace(loaded.retriever.vectors, vectors=vectors)
+    )
+    lists = related("similar", 2)
+    assert len(lists) == 2 * 1198
+    assert not {"0", "1"} & {*lists.item_id, *lists.related_id}
+
+
+@pytest.mark.parametrize("kind", ["similar", "together"])
+@pytest.mark.parametrize(("caps", "length"), [({}, 6), ({"aisle": 1}, 6), ({"side": 2}, 4)])
+def test_lists_obey_stock_and_caps_and_are_full(kind, caps, length, related, tmp_path):
+    stock = pd.DataFrame({"item_id": ITEMS, "aisle": ITEMS // 20, "side": ITEMS // 600})[::7]
+    lists = related(kind, 6, available=stock, max_per=caps)
+    assert len(lists.drop_duplicates(["item_id", "related_id"])) == 1200 * length
+    assert summary(tmp_path / "out")["counts"]["short_lists"] == 1200 * (length < 6)
+    assert lists.groupby("item_id").score.is_monotonic_decreasing.all()
+    listed = lists.merge(stock.rename(columns={"item_id": "related_id"}))
+    assert len(listed.query("item_id != related_id")) == len(lists)
+    for name, limit in caps.items():
+        assert listed.groupby(["item_id", name]).size().max() == limit
+
+
+def test_it_publishes_as_score_does(aisles, tmp_path):
+    output = tmp_path / "out"
+    flags = {"model": aisles["bundle"], "kind": "together", "top_k": 5, "output": output}
+    assert "6,000" in cli("related", **flags).output
+    before = visible(output)
+    assert {"_SUCCESS", "_summary.json"} < set(before)
+    assert "Add --overwrite" in refusal("related", **flags)
+    flags |= write(tmp_path, available={"item_id": [1]}) | {"overwrite": True}
+    assert "--max-shrinkage" in refusal("related", **flags)
+    assert visible(output) == before
+    cli("related", **flags, max_shrinkage=1)
+    assert len(pd.read_parquet(output)) == 1199
+    assert not (output / "_unfinished").exists()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model": ROOT / "tests/formats/1/bundle"}, "no item vectors"),
+        ({"model": ROOT / "tests/formats/1/bundle", "kind": "together"}, "has not counted"),
+        ({"max_per": "aisle=1"}, "no column of --available"),
+        ({"available": {"item_id": ["sku-1"]}}, "knows none"),
+    ],
+)
+def test_what_cannot_be_listed_is_explained(changes, message, aisles, tmp_path):
+    flags = {"model": aisles["bundle"], "kind": "similar", "top_k": 5, "output": tmp_path / "out"}
+    tables = write(tmp_path, **{name: x for name, x in changes.items() if isinstance(x, dict)})
+    assert message in refusal("related", **flags | changes | tables)
