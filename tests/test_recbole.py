@@ -255,6 +255,10 @@ def test_what_cannot_be_carried_over_is_refused_by_name(films, tmp_path):
     maximum = train("DIEN", films, pooling_mode="max", **FEW_USERS)
     assert "'class' has empty lists" in importing(maximum.file)
     assert "DIN" in importing(train("DIN", films, **FEW_USERS).file)
+    torch.save(
+        {"config": Config(DIEN, "films"), "state_dict": {}, "other_parameter": {}}, "old.pth"
+    )
+    assert "save_run" in importing("old.pth")
     Path("cut.pth").write_bytes(b"PK\x03\x04")
     assert "not a whole RecBole checkpoint" in importing("cut.pth")
     assert not Path("run").exists()

@@ -56,7 +56,10 @@ def _load(file: Path) -> Run:
         ) from error
     if model_class is DIEN:
         if not others:
-            raise DienError(f"{file} holds no ids. Load it in RecBole, and call its `save_run`.")
+            raise DienError(
+                f"{file} holds no ids, as it is from dien-batch 0.1.0. Load it with "
+                "`Trainer.resume_checkpoint`, and call the model's `save_run`."
+            )
         return run_of(settings, state, **others)
 
     from recbole.model.sequential_recommender.dien import DIEN as RecBoleDIEN
