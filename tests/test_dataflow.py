@@ -15,7 +15,6 @@ import click
 import pytest
 from apache_beam.options.pipeline_options import (
     DebugOptions,
-    GoogleCloudOptions,
     PipelineOptions,
     WorkerOptions,
 )
@@ -168,18 +167,6 @@ def test_gpu_workers_have_a_limit(gpu, given, most):
     assert runner.options.view_as(WorkerOptions).max_num_workers == most
     assert runner.hardware.device == ("cuda" if most else "auto")
     assert runner.workers == 8 * (most or 2)
-
-
-@pytest.mark.parametrize(
-    ("given", "megabytes", "ending"),
-    [("", 400, [MPS]), ("", 900, []), (f"--experiments={ONE_PROCESS}", 1, [])],
-)
-def test_an_h100_is_fed_by_several_processes_if_it_holds_them(given, megabytes, ending):
-    options = planned(f"{given} --num_workers=1", "nvidia-h100-80gb", megabytes).options
-    assert options.view_as(GoogleCloudOptions).dataflow_service_options == [
-        ";".join([H100, *ending, FLEX_START])
-    ]
-    assert bool(options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS)) != bool(ending)
 
 
 @pytest.mark.parametrize(("count", "is_flex"), [(4, True), (8, False)])

@@ -20,7 +20,6 @@ from dien_batch.pipeline.runners._dataflow_gpus import (
     ONE_PROCESS,
     Gpu,
     accelerator,
-    choose_processes,
     configure_gpu_workers,
     has_mps,
     is_prime,
@@ -44,9 +43,8 @@ class DataflowRunner(RemoteRunner):
     def __init__(self, flags: Sequence[str], hardware: Hardware, gpu: str | None) -> None:
         super().__init__(flags, hardware)
         cards = None if gpu is None else Gpu.parse(gpu)
-        self._gpu = None if accelerator(self.options) else cards
-        if self._gpu:
-            self._gpu.ask_for(self.options)
+        if cards and not accelerator(self.options):
+            cards.ask_for(self.options)
         self.hardware = replace(hardware, device=_configure(self.options, hardware.device))
         self.workers = self._count_workers()  # GPU workers now have a limit
 
@@ -62,8 +60,6 @@ class DataflowRunner(RemoteRunner):
             )
 
     def fit_workers(self, bundle_bytes: int) -> None:
-        if self.hardware.requires_gpu:
-            choose_processes(self.options, self._gpu, bundle_bytes)
         fit_workers(self.options, bundle_bytes)
 
     def _run(self, pipeline: beam.Pipeline) -> None:

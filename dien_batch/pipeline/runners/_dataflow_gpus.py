@@ -35,8 +35,6 @@ _FLEX_START = "provisioning_model:FLEX_START"
 _ONLY_FLEX_START = {f"a3-highgpu-{n}g" for n in (1, 2, 4)}
 _DISK_GB = 50  # the image with CUDA does not fit the default disk
 _MAX_CARDS = 8  # left alone, Dataflow scales a batch job to 2,000 workers
-# The 26 processes of an H100's machine have 3 GB of the card each, for a model and its calls.
-_SHARED_BUNDLE_BYTES = 500e6
 _log = logging.getLogger(__name__)
 
 
@@ -66,10 +64,10 @@ class Gpu:
     def machine(self) -> str:
         return _MACHINES[self.name][self.count]
 
-    def ask_for(self, options: PipelineOptions, with_mps: bool = False) -> None:
+    def ask_for(self, options: PipelineOptions) -> None:
         """Put these cards in the options, in the place of any that are there."""
         tokens = [f"type:{self.name}", f"count:{self.count}", "install-nvidia-driver:latest"]
-        tokens += [_MPS] * with_mps + [_FLEX_START] * (self.machine in _ONLY_FLEX_START)
+        tokens += [_FLEX_START] * (self.machine in _ONLY_FLEX_START)
         view, name, prefix = (
             options.view_as(GoogleCloudOptions),
             "dataflow_service_options",
@@ -127,6 +125,8 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
         )
     if _MPS in settings and options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS):
         raise DienError(f"{_MPS} needs several processes. Drop it, or {ONE_PROCESS}.")
+    if _MPS not in settings:
+        options.view_as(DebugOptions).add_experiment(ONE_PROCESS)
 
     most, flag = workers.num_workers, "--num_workers"
     if not most or workers.autoscaling_algorithm != "NONE":
@@ -134,18 +134,6 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
         workers.max_num_workers = workers.max_num_workers or usual
         most, flag = workers.max_num_workers, "--max_num_workers"
     _log.info(f"GPU workers: at most {most}, each with {count} x {name}. {flag} changes that.")
-
-
-def choose_processes(options: PipelineOptions, ours: Gpu | None, bundle_bytes: int) -> None:
-    """One process feeds a card, but for an H100. `ours` is None if the user's options name it."""
-    debug = options.view_as(DebugOptions)
-    may_share = not (_takes_hints(options) or debug.lookup_experiment(ONE_PROCESS))
-    if ours == Gpu("nvidia-h100-80gb") and may_share and bundle_bytes <= _SHARED_BUNDLE_BYTES:
-        ours.ask_for(options, with_mps=True)
-    if has_mps(options):
-        _log.info("Each card is shared, through MPS, by a process for each vCPU.")
-    else:
-        debug.add_experiment(ONE_PROCESS)
 
 
 def _choose_machine(options: PipelineOptions, gpu: Gpu) -> None:
