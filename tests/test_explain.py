@@ -62,7 +62,7 @@ def test_an_item_comes_with_its_latest_event_before_the_cut_off(rich, tmp_path, 
         assert sum(entry.pop("weight") for entry in row["explanation"]) == pytest.approx(
             1, abs=1e-5
         )
-        for entry in row["explanation"]:
+        for entry in (entry for entry in row["explanation"] if entry["item_id"] is not None):
             assert entry == latest[row["user_id"], entry["item_id"]] | {"reason": entry["reason"]}
 
 
@@ -96,9 +96,24 @@ def test_attention_gets_no_credit_for_what_the_counts_did(aisles):
         [{"item_id": related, "weight": 1, "reason": "covisitation"}]
     ]
     assert explained(run, "seen", [best, related], history) == [
-        [],
+        [{"item_id": None, "weight": 1, "reason": "popular"}],
         [{"item_id": related, "weight": 1, "reason": "seen"}],
     ]
+
+
+def test_an_item_is_called_popular_or_trending_only_if_it_is(aisles):
+    run = Run.load(Location.parse(aisles["run"]))
+    counts = np.append(0, np.arange(1200, 0, -1)).astype(np.float32)
+    recent = np.where(np.arange(1201) == 900, 1000, counts)
+    run = replace(run, statistics=replace(run.statistics, counts=counts, recent_counts=recent))
+    items = [int(item) for item in run.catalog.items.decode(np.array([1, 900, 500, 7])).to_pylist()]
+
+    def reasons(history):
+        rows = explained(run, "seen", items[:3], pa.scalar(history, pa.list_(pa.int64())))
+        return [[entry["reason"] for entry in row] for row in rows]
+
+    assert reasons(items[3:]) == [["popular"], ["trending"], ["attention"]]
+    assert reasons([]) == [["popular"], ["trending"], []]
 
 
 def test_an_event_feature_may_be_named_like_a_field(rich, tmp_path):

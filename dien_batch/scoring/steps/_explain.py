@@ -1,4 +1,4 @@
-"""The step that says which items of a history each score rests on."""
+"""The step that says what each score rests on: items of the history, or else other users."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from scipy.special import logit
 
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
@@ -22,8 +23,12 @@ from dien_batch.tables import (
     restore_ids,
 )
 
-_REASONS = ("attention", "covisitation", "seen", "popularity")
-_ATTENTION, _COVISITATION, _SEEN, _POPULARITY = range(4)
+_REASONS = ("seen", "covisitation", "trending", "popular", "attention")
+_SEEN, _COVISITATION, _TRENDING, _POPULAR, _ATTENTION = range(5)
+_LEAST_GAIN = np.log(1.1)  # in logits
+_POPULAR_SHARE = 0.1  # of the items, by their recent events
+_TRENDING_RATIO = 2  # of an item's share of the recent events to its share of all
+_NO_EVENT = -1
 
 
 class _Credits(NamedTuple):
@@ -45,16 +50,21 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     rows, places = engine.distinct(batch.rows)
     reasons = _main_reasons(engine, cohort, rows)
     parts = [_strongest(cohort, part, count) for part in _credits(engine, cohort, rows, reasons)]
+    others = np.flatnonzero(np.isin(reasons, [_TRENDING, _POPULAR]))
+    parts.append(
+        _Credits(others, np.full(len(others), _NO_EVENT), np.ones(len(others), np.float32))
+    )
     credits = _Credits(*map(np.concatenate, zip(*parts, strict=True)))
 
     sizes = np.bincount(credits.rows, minlength=len(rows))
     owners, steps = expand_groups(sizes[places])
     by_row = np.argsort(credits.rows, kind="stable")
     chosen = by_row[(sizes.cumsum() - sizes)[places[owners]] + steps]
-    events = credits.events[chosen]
+    events = pa.array(credits.events[chosen], mask=credits.events[chosen] == _NO_EVENT)
+    items = pa.array(cohort.histories.events).take(events).fill_null(UNKNOWN).to_numpy()
     fields = {
         "item_id": restore_ids(
-            cohort.items.decode(cohort.histories.events[events]),
+            cohort.items.decode(items),
             cohort.layout.item_type(cohort.table.schema),
         ),
         "weight": credits.weights[chosen],
@@ -69,9 +79,10 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
 
 
 def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
-    """[rows]: which of `_REASONS` lifts each logit most above that of an item picked by chance.
+    """[rows]: the first of `_REASONS` that holds. They go from the plainest fact to the vaguest.
 
-    The model is asked with no signal of the pair, then with co-visitation, then with all.
+    A fact about the user must also raise the score. So the model is asked with no signal of the
+    pair, then with co-visitation, then with all.
     """
     if "covisitation" not in engine.encoders.signals:
         return np.full(len(rows), _ATTENTION)
@@ -85,24 +96,26 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
 
     def logits(signals: Floats) -> np.ndarray:
         scores = engine.values("scores", replace(rows, signals=signals), cohort.histories)
-        scores = scores.astype(np.float64).clip(1e-30, 1 - 1e-9)
-        return np.log(scores / (1 - scores))
+        return logit(scores.astype(np.float64).clip(1e-30, 1 - 1e-9))
 
     network = logits(rows.signals * ~of_pair)
     covisited = logits(rows.signals * (~of_pair | of_others))
+    is_seen = rows.signals[:, names.index("seen")] > 0
     items = np.where(rows.items < len(statistics.counts), rows.items, UNKNOWN)
-    share = statistics.log_shares[items, 0]
-    popularity = (share + np.log(len(statistics.counts))) * (not cohort.options.without_popularity)
-    gains = np.column_stack(
-        [network - share, covisited - network, logits(rows.signals) - covisited, popularity]
-    )
-    gains[~rows.signals[:, of_others].any(axis=1), _COVISITATION] = -np.inf
-    gains[rows.signals[:, names.index("seen")] == 0, _SEEN] = -np.inf
-    return gains.argmax(axis=1)
+    counts, recent = statistics.counts[items], statistics.recent_counts[items]
+    recent = recent * (not cohort.options.without_popularity)
+    usual, high = np.quantile(statistics.recent_counts, [0.5, 1 - _POPULAR_SHARE])
+    holds = [
+        is_seen & (cohort.options.only_seen or logits(rows.signals) > covisited),
+        covisited - network > _LEAST_GAIN,
+        recent > np.maximum(_TRENDING_RATIO * counts, usual),
+        recent > high,
+    ]
+    return np.select(holds, range(len(holds)), _ATTENTION)
 
 
 def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> Iterator[_Credits]:
-    """All credits of a row come together. A row that popularity explains has none."""
+    """Of the rows that their history explains. All credits of a row come together."""
     own = np.flatnonzero(reasons == _SEEN)
     row, events = cohort.histories.latest_sightings(
         rows.users[own], rows.items[own], rows.ends[own], 1
