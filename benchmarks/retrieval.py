@@ -2,10 +2,12 @@
 
 python benchmarks/retrieval.py exhaustive BUNDLE DATA
 python benchmarks/retrieval.py catalog
+python benchmarks/retrieval.py related
 """
 
 import json
 import tempfile
+from itertools import product
 from pathlib import Path
 from statistics import median
 
@@ -69,6 +71,20 @@ def catalog(rounds: int) -> None:
         click.echo(
             f"| {items:,} | {seconds:.0f} | {1000 * seconds / _USERS:.2f} | {peak / 1e9:.1f} |"
         )
+
+
+@main.command()
+def related() -> None:
+    """`related` for a million items, with and without a cap. Linux only."""
+    with tempfile.TemporaryDirectory() as work:
+        folder = Path(work)
+        _prepare(folder, 1_000_000)
+        flags = f"--model={folder / 'bundle'}", f"--output={folder / 'lists'}", "--top-k=10"
+        capped = f"--available={folder / 'items.parquet'}", "--max-per=category=2"
+        for kind, rules in product(["similar", "together"], [(), capped]):
+            usage = run_command("related", *flags, f"--kind={kind}", *rules, "--overwrite")
+            cost = f"{usage.seconds:.0f} s, {usage.peak_bytes / 1e9:.1f} GB"
+            click.echo(f"{kind}{', capped' * bool(rules)}: {cost}")
 
 
 def _prepare(folder: Path, items: int) -> None:

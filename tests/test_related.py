@@ -4,13 +4,17 @@ import dataclasses
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 import dien_batch
+from dien_batch._config import Columns
 from dien_batch._storage import Location
+from dien_batch.retrieval import ItemStatistics
 from dien_batch.scoring import Bundle
+from dien_batch.tables import Clock, EventColumns, Histories
 
-from helpers import ROOT, cli, refusal, summary, visible, write
+from helpers import DAY, ROOT, START, cli, refusal, summary, visible, write
 
 ITEMS = np.arange(1200)
 
@@ -67,6 +71,30 @@ def test_items_that_nothing_describes_are_no_substitutes(related, loaded, monkey
     lists = related("similar", 2)
     assert len(lists) == 2 * 1198
     assert not {"0", "1"} & {*lists.item_id, *lists.related_id}
+
+
+@pytest.mark.parametrize("seconds_apart", [0, 60])
+def test_together_is_a_complement_and_not_what_everybody_takes(
+    seconds_apart, related, loaded, monkeypatch
+):
+    """Every order has a bag, item 0. Each lamp comes with its bulb in every third order, and a day
+    later its buyer orders something else.
+    """
+    orders = np.arange(600)
+    lamps = 1 + orders % 20
+    rows = [(orders, 0 * orders, 0), (orders, lamps, 1), (orders[::3], 100 + lamps[::3], 2)]
+    times = START + np.timedelta64(seconds_apart, "s") * np.arange(3)
+    parts = [pd.DataFrame({"user_id": u, "item_id": i, "timestamp": times[t]}) for u, i, t in rows]
+    later = [part.assign(timestamp=START + DAY) for part in (parts[0], parts[1])]
+    events = pa.table(pd.concat([*parts, later[0], later[1].assign(item_id=200 + lamps)]))
+    log = Histories.read(events, EventColumns.find(events.schema, Columns(), "events"), Clock())
+    catalog = loaded.encoders.items
+    statistics = ItemStatistics.count(log.indexed_by(catalog), catalog.size, np.arange(len(events)))
+    pretend(monkeypatch, loaded, statistics=ItemStatistics.from_files(statistics.to_files()))
+
+    best = related("together", 1).astype({"item_id": int, "related_id": int}).set_index("item_id")
+    assert best.related_id[range(1, 21)].tolist() == list(range(101, 121))
+    np.testing.assert_allclose(best.score[range(1, 21)], 0.2, atol=0.1)
 
 
 @pytest.mark.parametrize("kind", ["similar", "together"])

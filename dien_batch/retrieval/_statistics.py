@@ -12,13 +12,18 @@ from scipy import sparse
 from dien_batch.retrieval._counters import Counters, Counting
 from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs
 from dien_batch.retrieval._outliers import counted_events
+from dien_batch.retrieval._together import count_together
 from dien_batch.tables import UNKNOWN, Clock, Floats, Histories, Indices, Mask, Timing, Vocabulary
 
 _NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
 _RECENT_SHARE = 0.1  # recent counts halve in the time that this share of the latest events took
 _COUNTERS_FILE = "counters.arrow"
 _COUNTS_FILE = "popularity.parquet"
-_PAIR_FILES = {"covisitation": "covisitation.parquet", "transitions": "transitions.parquet"}
+_PAIR_FILES = {
+    "covisitation": "covisitation.parquet",
+    "transitions": "transitions.parquet",
+    "together": "together.parquet",
+}
 
 
 @dataclass(frozen=True)
@@ -33,6 +38,8 @@ class ItemStatistics:
     """[items, items]: how strongly the column's item occurs near the row's."""
     transitions: sparse.csr_array
     """[items, items]: how strongly the column's item comes right after the row's."""
+    together: sparse.csr_array
+    """[items, items]: how much likelier the column's item is in a visit with the row's."""
     counters: Counters | None = None
     """What the two counts are read from. A model that was trained before they existed has none."""
 
@@ -48,6 +55,7 @@ class ItemStatistics:
         items = np.where(items < size, items, UNKNOWN)
         return replace(
             statistics,
+            together=count_together(histories, chosen, size),
             covisitation=count_pairs(users, items, statistics.counts, COVISITATION),
             transitions=count_pairs(users, items, statistics.counts, TRANSITIONS),
         )
@@ -64,12 +72,12 @@ class ItemStatistics:
             counts[1:known], recent[1:known] = decayed[:, -1], decayed[:, -2]
             recent *= counts.sum() / (recent.sum() or 1)
         no_pairs = sparse.csr_array((size, size), dtype=np.float32)
-        return cls(counts, recent, no_pairs, no_pairs, counters)
+        return cls(counts, recent, no_pairs, no_pairs, no_pairs, counters)
 
     def refreshed(self, counters: Counters, catalog: Vocabulary) -> "ItemStatistics":
         """With the counts of later counters. The pairs stay as they were."""
         counted = ItemStatistics.of_counters(counters, catalog, catalog.size)
-        counted = replace(counted, covisitation=self.covisitation, transitions=self.transitions)
+        counted = replace(counted, **{name: getattr(self, name) for name in _PAIR_FILES})
         return counted.with_typical_counts()
 
     def with_typical_counts(self, is_new: Mask | None = None) -> "ItemStatistics":
@@ -105,7 +113,7 @@ class ItemStatistics:
 
         counts, is_new = np.zeros((2, size), np.float32), np.ones(size, bool)
         counts[:, places], is_new[places] = (self.counts, self.recent_counts), False
-        matrices = moved(self.covisitation), moved(self.transitions)
+        matrices = moved(self.covisitation), moved(self.transitions), moved(self.together)
         return ItemStatistics(counts[0], counts[1], *matrices, self.counters).with_typical_counts(
             is_new
         )
@@ -126,7 +134,10 @@ class ItemStatistics:
         counts, recent_counts = _from_parquet(files[_COUNTS_FILE])
         matrices = {}
         for name, file in _PAIR_FILES.items():
-            sources, targets, weights = _from_parquet(files[file])
+            no_pairs: list[np.ndarray] = [
+                np.empty(0, np.float32)
+            ] * 3  # `together`, before format 3
+            sources, targets, weights = _from_parquet(files[file]) if file in files else no_pairs
             matrices[name] = _matrix(sources, targets, weights, len(counts))
         counters = Counters.from_arrow(files[_COUNTERS_FILE]) if _COUNTERS_FILE in files else None
         return cls(counts, recent_counts, **matrices, counters=counters)
