@@ -17,7 +17,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from dien_batch.scoring import open_on_cpu
+from dien_batch.scoring import open_session
 
 from loads import CATEGORIES, ITEMS
 
@@ -136,7 +136,7 @@ PEERS = {
 def _rechub_session(steps: int) -> Any:
     with tempfile.TemporaryDirectory() as folder:
         export_rechub(Path(folder, "peer.onnx"), steps)
-        return open_on_cpu(Path(folder, "peer.onnx").read_bytes())
+        return open_session(Path(folder, "peer.onnx").read_bytes())
 
 
 @cache

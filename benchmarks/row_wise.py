@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from apache_beam.ml.inference.base import KeyedModelHandler, ModelHandler, RunInference
 from apache_beam.options.pipeline_options import PipelineOptions
 
-from dien_batch.scoring import open_on_cpu
+from dien_batch.scoring import open_session
 
 from in_memory import CORES
 from peers import Batch
@@ -29,7 +29,7 @@ class _Handler(ModelHandler):
         self._graph, self._batch_size = graph, batch_size
 
     def load_model(self) -> Any:
-        return open_on_cpu(self._graph.read_bytes())
+        return open_session(self._graph.read_bytes())
 
     def batch_elements_kwargs(self) -> dict[str, int]:
         return {"min_batch_size": self._batch_size, "max_batch_size": self._batch_size}

@@ -8,23 +8,26 @@ version's other files are listed beside the new one, so that whoever moves it up
 
 import hashlib
 import json
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Self
 
-import pyarrow as pa
 from pydantic import ValidationError
 
 from dien_batch._config import Settings, first_problem
 from dien_batch._errors import DienError
+from dien_batch._mapping import ChecksumError, map_checked
 from dien_batch._storage import Location
 from dien_batch._upgrades import Upgrade
 
 _STAGING = ".unfinished"
 _FIRST = "first-version"  # marks that the folder held nothing before, so nothing needs --overwrite
 _OUTDATED = "outdated.json"
+# Their readers take views and no copies, so all processes can share a large one.
+_MAPPED, _MAPPED_BYTES = (".arrow", ".npy"), 16 << 20
 # Ours although no manifest may list them: the report, and what earlier releases left behind.
 _UNLISTED = re.compile(
     r"report\.html|checkpoint\.safetensors|(item|profile|context|event)-\d+\.parquet"
@@ -75,15 +78,15 @@ class Manifest(Settings):
 
     @classmethod
     def _read_file(cls, folder: Location, fields: Mapping[str, Any], name: str) -> bytes:
-        """An Arrow file on a disk is mapped, so that a worker's processes share it."""
-        file = cls._find(folder, name)
-        if not file.is_file():
+        file, expected = cls._find(folder, name), fields["checksums"][name]
+        if not (info := file.info()).is_file:
             raise cls._damaged(folder, f"{name} is missing")
-        is_mapped = name.endswith(".arrow") and not file.origin
-        data = pa.memory_map(file.path).read_buffer() if is_mapped else file.read_bytes()
-        if checksum(data) != fields["checksums"][name]:
-            raise cls._damaged(folder, f"{name} does not match its checksum")
-        return data
+        if name.endswith(_MAPPED) and info.size > _MAPPED_BYTES and os.name == "posix":
+            with suppress(ChecksumError):
+                return map_checked(file, expected)
+        elif checksum(data := file.read_bytes()) == expected:
+            return data
+        raise cls._damaged(folder, f"{name} does not match its checksum")
 
     @classmethod
     def check_destination(cls, folder: Location, overwrite: bool) -> None:

@@ -13,9 +13,9 @@ import torch
 
 import dien_batch
 from dien_batch.scoring import Engine
-from dien_batch.scoring.engines import _base, _devices
+from dien_batch.scoring.engines import _base, _devices, _onnx
 from dien_batch.scoring.engines._onnx import GpuEngine
-from dien_batch.tables import Rows
+from dien_batch.tables import Rows, random_inputs
 
 from helpers import (
     RICH_FEATURES,
@@ -36,13 +36,14 @@ CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 def gpus(monkeypatch):
     """Two pretended GPUs that compute on the CPU, with switches for their faults."""
     state = SimpleNamespace(sessions=[], provider=CUDA, error=0, capacity=np.inf, on_run=None)
+    state.uploads = []
     monkeypatch.setattr(GpuEngine, "max_cells", 4096)  # a CPU would take a while over a real call
     real = onnxruntime.InferenceSession
 
     class Session:
         def __init__(self, graph, options, providers, **_):
             self.inner, self.calls = real(graph, options, [CPU]), 0
-            self.settings = None if providers == [CPU] else providers[0][1]
+            self.settings = None if providers[0] == CPU else providers[0][1]
             self.get_inputs, self.get_outputs = self.inner.get_inputs, self.inner.get_outputs
             state.sessions.append(self)
 
@@ -50,14 +51,19 @@ def gpus(monkeypatch):
             return [state.provider]
 
         def run(self, outputs, inputs):
-            if self.calls and inputs["candidates"].size > state.capacity:
-                raise RuntimeError("BFCArena: Failed to allocate memory for requested buffer")
+            if self.calls and np.size(inputs.get("candidates")) > state.capacity:
+                raise RuntimeError("Available memory of 8 is smaller than requested bytes of 9")
             if state.on_run:
                 state.on_run(inputs)
             self.calls += 1
             return [output + state.error for output in self.inner.run(outputs, inputs)]
 
+    def upload(table, _, gpu):
+        state.uploads.append(gpu)
+        return table
+
     monkeypatch.setattr(_devices, "gpu_count", lambda: 2)
+    monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", upload)
     monkeypatch.setattr(onnxruntime, "InferenceSession", Session)
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [CUDA, CPU])
@@ -96,12 +102,51 @@ def test_workers_of_one_process_share_one_session(job, gpus, many_buckets):
 @pytest.mark.parametrize("tf32", [None, True])
 def test_each_gpu_gets_one_session_and_a_share(job, clean, gpus, many_buckets, tf32):
     cli("score", "--direct_num_workers=3", **{**job, "device": "cuda"}, allow_tf32=tf32)
+    limit = pytest.approx(4e9, rel=1e-3)
     assert [session.settings for session in gpus.sessions] == [
-        {"device_id": gpu, "use_tf32": int(bool(tf32))} for gpu in (0, 1)
+        {"device_id": gpu, "use_tf32": int(bool(tf32)), "gpu_mem_limit": limit} for gpu in (0, 1)
     ]
     assert min(session.calls for session in gpus.sessions) > 2
     assert summary(job["output"])["device"] == "cuda"
     assert_same_scores(job["output"], clean)
+
+
+def test_retrieval_has_its_own_part_and_a_gpu_one_copy_of_the_items(aisles, gpus):
+    def lists(scorer):
+        events = pq.read_table(aisles["events"])[:80]
+        return scorer.score(None, events, options=dien_batch.Options(top_k=3)).scored["item_id"]
+
+    on_gpus = dien_batch.Scorer(aisles["bundle"], device="cuda")
+    assert gpus.uploads == [0, 1]
+    assert sum(session.settings["gpu_mem_limit"] for session in gpus.sessions[:2]) < 6e9
+    with_candidates = []
+    gpus.on_run = lambda inputs: with_candidates.append("candidates" in inputs)
+    found = lists(on_gpus)
+    assert with_candidates[:2] == [False, True]
+    assert found == lists(dien_batch.Scorer(aisles["bundle"], device="cpu"))
+
+
+def test_embeddings_that_a_gpu_cannot_hold_are_named(aisles, gpus, monkeypatch):
+    def refuse(*_):
+        raise RuntimeError("CUDA failure 2: out of memory")
+
+    monkeypatch.setattr(onnxruntime.OrtValue, "ortvalue_from_numpy", refuse)
+    with pytest.raises(dien_batch.DienError, match=r"GB of embeddings: CUDA failure 2.* fp16"):
+        dien_batch.Scorer(aisles["bundle"], device="cuda")
+
+
+def test_the_probe_finds_what_fits_and_calls_grow_again(bundle, gpus, monkeypatch):
+    gpus.capacity = 3000
+    engine = dien_batch.Scorer(bundle, device="cuda")._engine
+    assert engine.max_cells == 2048
+
+    gpus.capacity = np.inf
+    monkeypatch.setattr(_onnx, "_CALLS_BEFORE_GROWING", 10)
+    inputs, sizes = random_inputs(engine.encoders.inputs, 1, 1, 1, np.random.default_rng(0)), []
+    for _ in range(30):
+        engine.compute("scores", inputs)
+        sizes.append(engine.max_cells)
+    assert (sizes[0], sizes[-1]) == (2048, 4096)
 
 
 def test_calls_are_halved_when_memory_runs_out(full_model, shop, gpus):
@@ -120,17 +165,21 @@ def test_calls_are_halved_when_memory_runs_out(full_model, shop, gpus):
         scorer.score(*tables)
 
 
-def test_a_call_stays_within_cudnns_rows_and_32_bit_counts(bundle, scorer):
+@pytest.mark.parametrize(("steps", "each"), [(1, 1), (50, 1), (50, 100), (500, 100), (999, 70_000)])
+def test_no_call_is_larger_than_the_probe_or_than_cudnn_takes(steps, each, scorer):
     engine = GpuEngine.__new__(GpuEngine)
     Engine.__init__(engine, scorer._engine.encoders, None)
-    for steps, each in [(1, 1), (50, 100), (500, 100), (1000, 70_000)]:
-        users = np.arange(140_000) // each
-        ends, lengths = np.full((2, len(users)), steps)
-        none, events = np.empty((len(users), 0), int), {"item": np.ones(steps, int)}
-        rows = Rows(events, users, ends, lengths, lengths * 0, none, none)
-        largest = max(grid.size for grid, _ in engine._calls(rows, None))
-        assert min(60_000, 3_500_000 // steps) < largest < 65_536
-        assert largest * steps * 80 < 2**31  # MLP attention's first layer
+    users = np.arange(140_000) // each
+    ends, lengths = np.full((2, len(users)), steps)
+    none, events = np.empty((len(users), 0), int), {"item": np.ones(steps, int)}
+    rows = Rows(events, users, ends, lengths, lengths * 0, none, none)
+    grids = [grid for grid, _ in engine._calls(rows, None)]
+    assert len(np.unique(np.concatenate([grid.ravel() for grid in grids]))) == len(users)
+
+    cells = engine.cells_of_a_call(steps)
+    assert min(60_000, 3_500_000 // steps) < cells < 65_536
+    assert cells * steps * 80 < 2**31  # MLP attention's first layer
+    assert 0.8 * cells < max(max(grid.size, 32 * len(grid)) for grid in grids) <= cells
 
 
 def test_a_fault_in_large_calls_shows_before_any_work(job, gpus):

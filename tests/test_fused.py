@@ -17,7 +17,7 @@ import dien_batch
 from dien_batch._storage import Location
 from dien_batch.kernel import Target, _functions, _machine
 from dien_batch.kernel._program import Program
-from dien_batch.scoring import Bundle, Hardware, open_engine
+from dien_batch.scoring import Bundle, FusedSettings, Graph, Hardware, open_engine
 from dien_batch.tables import pack_grids
 
 from helpers import ROOT, assert_same_scores, cli, summary
@@ -74,19 +74,29 @@ def test_a_score_is_the_same_in_any_lane_call_and_thread(scorer, shop, clean):
         assert all(pool.map(alone, range(1, 40)))
 
 
-def test_memory_holds_one_copy_of_a_large_table(aisles):
+def test_no_part_holds_a_large_table(aisles):
     bundle = Bundle.load(Location.parse(aisles["bundle"]))
     [table] = bundle.fused.tables(bundle.graph).values()
     assert table.shape == (1201, 64)
-    assert np.shares_memory(table, np.frombuffer(bundle.graph, np.uint8))
     assert sum(map(len, bundle.fused.parts)) < table.nbytes / 3
 
 
-def test_onnx_runtime_has_its_own_copy_and_so_lets_the_file_go(aisles):
+def test_a_table_inside_the_graph_is_viewed_there_as_released_bundles_need(aisles):
     bundle = Bundle.load(Location.parse(aisles["bundle"]))
-    holders = sys.getrefcount(bundle.graph)
-    engine = open_engine(bundle, Hardware("cpu", engine="onnxruntime"))
-    holders_now = sys.getrefcount(bundle.graph)
+    [(name, table)] = bundle.graph.tables.items()
+    inside = Graph({"model.onnx": b"before" + table.tobytes() + b"after"})
+    places = {"tables": {name: {"offset": 6, "shape": table.shape}}}
+    settings = FusedSettings.model_validate(bundle.fused.settings.model_dump() | places)
+    earlier = replace(bundle, graph=inside, fused=replace(bundle.fused, settings=settings))
+    assert np.shares_memory(earlier.fused.tables(inside)[name], np.frombuffer(inside.model, "B"))
+    assert open_engine(earlier, Hardware("cpu")).name == "fused"  # so it passed its probes
+
+
+def test_onnx_runtime_has_its_own_copy_and_so_lets_the_file_go(bundle):
+    loaded = Bundle.load(Location.parse(bundle))
+    holders = sys.getrefcount(loaded.graph.whole)
+    engine = open_engine(loaded, Hardware("cpu", engine="onnxruntime"))
+    holders_now = sys.getrefcount(loaded.graph.whole)
     assert (engine.name, holders_now) == ("onnxruntime", holders)
 
 

@@ -93,13 +93,14 @@ def test_export(overwrite, plain_model, full_model, tmp_path, monkeypatch):
     opened = []
     for _ in each_kill(command, folder, overwrite and full_model / "bundle"):
         with suppress(*[] if overwrite else [DienError]):
-            opened.append(Bundle.load(Location.parse(folder)).graph)
+            opened.append(Bundle.load(Location.parse(folder)).graph.model)
         if not is_over(folder, ".unfinished"):
             command()
         assert Bundle.load(Location.parse(folder)).manifest == new.manifest
         assert not any(name.startswith(".") for name in visible(folder))
-    assert opened == [old.graph] * opened.count(old.graph) + [new.graph] * opened.count(new.graph)
-    assert set(opened) == ({old.graph, new.graph} if overwrite else {new.graph})
+    before, after = old.graph.model, new.graph.model
+    assert opened == [before] * opened.count(before) + [after] * opened.count(after)
+    assert set(opened) == ({before, after} if overwrite else {after})
 
 
 @with_and_without_overwrite

@@ -13,7 +13,7 @@ from dien_batch.model._auxiliary import MLPLoss
 from dien_batch.model._head import Dice
 from dien_batch.model._interest_layers import Evolution
 from dien_batch.runs._run import Run
-from dien_batch.scoring.engines._devices import open_on_cpu
+from dien_batch.scoring.engines._devices import open_session
 from dien_batch.tables.columns._ids import canonical_ids
 from dien_batch.tables.columns._vocabulary import Vocabulary
 from dien_batch.training._trainer import Trainer
@@ -115,7 +115,7 @@ def test_large_ids_and_indices_never_pass_through_floats():
 
 
 def test_the_export_is_not_traced_to_one_length(bundle, plain_model):
-    session = open_on_cpu((bundle / "model.onnx").read_bytes())
+    session = open_session((bundle / "model.onnx").read_bytes())
     assert [value.type for value in session.get_inputs()] == ["tensor(int64)"] * 3
     steps = 25 * MAX_HISTORY
     history = np.random.default_rng(0).integers(20, size=(1, steps))

@@ -94,10 +94,10 @@ def test_the_suite_has_every_evolution():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_onnx_pytorch_and_the_equations_agree(variant, shape):
-    run, _, session, _ = variant
+    run, _, in_onnx, _ = variant
     inputs = inputs_for(run, *SHAPES[shape])
     for name, expected in NumpyDIEN(run).grid(**inputs).items():
-        from_torch, from_onnx = run.compute(name, inputs), session.run([name], inputs)[0]
+        from_torch, from_onnx = run.compute(name, inputs), in_onnx(name, inputs)
         np.testing.assert_allclose(from_onnx, from_torch, atol=1e-5, rtol=0)
         np.testing.assert_allclose(from_torch, expected, atol=1e-5, rtol=0)
         np.testing.assert_allclose(from_onnx, expected, atol=1e-5, rtol=0)
@@ -135,12 +135,12 @@ def test_the_compared_scores_spread_and_follow_the_history(variant):
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_score_ignores_padding_and_other_rows(variant, seed):
-    run, _, session, _ = variant
+    run, _, in_onnx, _ = variant
     rng = np.random.default_rng(seed)
     lengths = rng.integers(12, size=6).tolist()
     inputs = inputs_for(run, [*lengths, 20], 7, seed)  # padding holds random items
-    for compute in (lambda x: run.compute("scores", x), lambda x: session.run(["scores"], x)[0]):
-        together = compute(inputs)
+    for compute in (run.compute, in_onnx):
+        together = compute("scores", inputs)
         for user, length in enumerate(lengths):
             column = rng.integers(7)
             alone = {name: array[[user]] for name, array in inputs.items()}
@@ -148,15 +148,15 @@ def test_a_score_ignores_padding_and_other_rows(variant, seed):
                 alone[name] = alone[name][:, : max(length, 1)]
             for name in {"candidates", "context", "signals"} & set(alone):
                 alone[name] = alone[name][:, [column]]
-            assert compute(alone)[0, 0] == pytest.approx(together[user, column], abs=3e-6)
+            assert compute("scores", alone)[0, 0] == pytest.approx(together[user, column], abs=3e-6)
 
 
 def test_the_graph_is_standard_dynamic_and_private(variant):
     run, graph, *_ = variant
-    model = onnx.load_from_string(graph)
+    model = onnx.load_from_string(graph.whole)
     onnx.checker.check_model(model, full_check=True)
     assert not model.functions
-    assert str(ROOT).encode() not in graph
+    assert not any(str(ROOT).encode() in data for data in graph.files.values())
     assert [axis.dim_param for axis in model.graph.input[0].type.tensor_type.shape.dim] == [
         "users",
         "steps",
@@ -177,18 +177,27 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
     assert "If" not in {node.op_type for node in [*model.graph.node, *bodies]}
 
 
+def test_the_interest_vector_has_a_part_without_the_evolving_layer(variant):
+    run, graph, *_ = variant
+    assert (graph.interest is not None) == ("interest" in run.encoders.outputs)
+    if graph.interest:
+        part = onnx.load_from_string(graph.interest).graph
+        assert not {node.op_type for node in part.node} & {"Scan", "Softmax"}
+        assert "candidates" not in [each.name for each in part.input]
+
+
 def test_every_operator_has_a_cuda_kernel(variant):
-    assert without_cuda_kernel(variant[1]) == []
+    assert without_cuda_kernel(variant[1].whole) == []
 
 
 @pytest.mark.parametrize("name", ["paper", "default", "reference", "pooled"])
 def test_fp16_is_close_and_has_cuda_kernels_too(name, paths):
     run, _ = variant_run(name, paths)
     half = export_graph(run.model, run.encoders, "fp16")
-    assert without_cuda_kernel(half) == []
+    assert without_cuda_kernel(half.whole) == []
     inputs = inputs_for(run, *SHAPES["mixed"])
     for output in run.encoders.outputs:
-        actual = open_on_cpu(half).run([output], inputs)[0]
+        actual = open_on_cpu(half)(output, inputs)
         assert actual.dtype == np.float32
         np.testing.assert_allclose(actual, run.compute(output, inputs), atol=1e-2, rtol=0)
 
@@ -221,9 +230,9 @@ def test_it_trains_and_every_weight_takes_part(variant):
 def test_on_a_gpu_onnx_agrees_with_pytorch(variant, precision, tolerance):
     run, *_ = variant
     graph = export_graph(run.model, run.encoders, precision)
-    sessions = Hardware("cuda").open_gpu_sessions(graph)
-    full_size = [([50] * 655, 100), ([1] * GpuEngine.max_cells, 1), ([500] * 83, 100)]
-    for shape in [*SHAPES.values(), *full_size]:
+    gpu, *_ = Hardware("cuda").open_on_gpus(graph)
+    large = [([50] * 160, 100), ([1] * 2047, GpuEngine.user_cells), ([500] * 16, 100)]
+    for shape in [*SHAPES.values(), *large]:
         inputs = inputs_for(run, *shape)
-        scores = sessions[0].run(["scores"], inputs)[0]
+        scores = gpu("scores", inputs)
         np.testing.assert_allclose(scores, run.compute("scores", inputs), atol=tolerance, rtol=0)

@@ -14,7 +14,6 @@ import torch
 import dien_batch
 from dien_batch._config import PRESETS
 from dien_batch._storage import Location
-from dien_batch.runs import _size
 from dien_batch.runs._run import Run
 from dien_batch.tables import Clock
 from dien_batch.training import Dataset, Sources, Trainer, _train
@@ -117,8 +116,6 @@ def test_what_would_fail_after_training_is_refused_before_it(training, tmp_path,
     monkeypatch.setattr(Trainer, "fit", None)
     under_a_file = {"output": training["config"] / "run"}
     assert "Cannot write" in refusal("train", **training | under_a_file)
-    monkeypatch.setattr(_size, "_MAX_EMBEDDING_BYTES", 400)
-    assert "an ONNX file holds 2" in refusal("train", **training)
 
 
 def test_a_warm_start_keeps_the_features_of_a_run_that_listed_none(paths, tmp_path):

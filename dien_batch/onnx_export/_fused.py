@@ -1,7 +1,6 @@
 """What the fused engine needs: the graph cut into parts, and the weights of what is cut out."""
 
 import copy
-from collections.abc import Sequence
 
 import onnx
 import torch
@@ -9,22 +8,21 @@ from onnx.utils import Extractor as GraphExtractor
 from torch import Tensor, nn
 
 from dien_batch.model import DIEN, Evolution
+from dien_batch.onnx_export._files import part
 from dien_batch.onnx_export._modules import fold_batch_norms
-from dien_batch.scoring import Fused, FusedSettings, TablePlace
+from dien_batch.scoring import Fused, FusedSettings, Graph
 from dien_batch.tables import Arrays
 
 _INTO_INTEREST = "behaviors", "mask", "targets", "bias"
 _FROM_INTEREST = "interests", "attention", "evolved"
-_SHARED_BYTES = 1 << 16  # a smaller table is simply copied into each part
 
 
-def cut_graph(model: DIEN, graph: bytes) -> Fused | None:
+def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
     """None if the kernels do not cover the model, in which case its graph has no cuts."""
-    proto = onnx.load_from_string(graph)
+    proto = onnx.load_from_string(graph.whole)
     values = {name for node in proto.graph.node for name in node.output}
     if not values >= set(_FROM_INTEREST):
         return None
-    tables = _take_out_tables(proto.graph, graph)
     extractor, known = GraphExtractor(proto), [each.name for each in proto.graph.input]
     stages = [
         ([name for name in _INTO_INTEREST if name in values], _FROM_INTEREST),
@@ -33,35 +31,13 @@ def cut_graph(model: DIEN, graph: bytes) -> Fused | None:
     ]
     parts = []
     for outputs, from_kernel in stages:
-        parts.append(_part(extractor, known, outputs))
+        parts.append(part(extractor, known, outputs))
         known += [*outputs, *from_kernel]
     settings = {
         "evolution": model.config.evolution,
         "reset_before": model.config.reset_gate == "before",
-        "tables": tables,
     }
     return Fused(FusedSettings.model_validate(settings), parts, _kernel_weights(model))
-
-
-def _take_out_tables(graph: onnx.GraphProto, data: bytes) -> dict[str, TablePlace]:
-    """Turn the large embedding tables into inputs, and say where they lie in the graph's `data`."""
-    gathered = {node.input[0] for node in graph.node if node.op_type == "Gather"}
-    places = {}
-    for table in [each for each in graph.initializer if each.name in gathered]:
-        if len(raw := table.raw_data) > _SHARED_BYTES:
-            places[table.name] = TablePlace(offset=data.index(raw), shape=tuple(table.dims))
-            graph.input.append(
-                onnx.helper.make_tensor_value_info(table.name, table.data_type, table.dims)
-            )
-            graph.initializer.remove(table)
-    return places
-
-
-def _part(extractor: GraphExtractor, known: list[str], outputs: Sequence[str]) -> bytes:
-    nodes = extractor.extract_model(known, list(outputs)).graph.node
-    used = {name for node in nodes for name in node.input}
-    inputs = [name for name in known if name in used]
-    return extractor.extract_model(inputs, list(outputs)).SerializeToString()
 
 
 @torch.no_grad()

@@ -9,8 +9,9 @@ from onnx_ir.passes.common import ClearMetadataAndDocStringPass, RemoveUnusedNod
 from dien_batch._terminal import without_warnings
 from dien_batch.model import DIEN
 from dien_batch.onnx_export import _scripts
+from dien_batch.onnx_export._files import to_files
 from dien_batch.onnx_export._modules import CUT_DOMAIN, exportable_copy
-from dien_batch.scoring import Precision
+from dien_batch.scoring import Graph, Precision
 from dien_batch.tables import Encoders
 
 # An axis stays dynamic only if its example size is above 1.
@@ -26,7 +27,7 @@ _TRANSLATIONS: dict[Any, Any] = {
 }
 
 
-def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32") -> bytes:
+def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32") -> Graph:
     axes: dict[str | int, Any] = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     example, dynamic = {}, {}
     for each in encoders.inputs:
@@ -55,7 +56,7 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
     ClearMetadataAndDocStringPass()(program.model)
     _suit_scans_to_openvino(program.model)
     _name_cuts(program.model)
-    return program.model_proto.SerializeToString()
+    return to_files(program.model)
 
 
 class _ByName(torch.nn.Module):

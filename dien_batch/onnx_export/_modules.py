@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch.model import DIEN, Dice, Evolution, Extractor, Head
-from dien_batch.runs import require_exportable_size
 
 CUT_DOMAIN = "dien_batch.cuts"
 
@@ -34,12 +33,13 @@ torch.library.register_fake("dien_batch::evolve", lambda _, __, h, *___: h.new_e
 @torch.no_grad()
 def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
     """The same network and the same `forward`, with some parts swapped."""
-    require_exportable_size(model, dtype)
     model = copy.deepcopy(model).eval()
     items = len(model.items.get_buffer("codes"))
     # Features are folded into one table, so that scoring looks up nothing but item ids.
-    vectors = [model.items(chunk) for chunk in torch.arange(items).split(65_536)]
-    model.items = nn.Embedding.from_pretrained(torch.cat(vectors))
+    vectors = torch.empty(items, model.width, dtype=dtype)
+    for chunk in torch.arange(items).split(65_536):
+        vectors[chunk] = model.items(chunk).to(dtype)
+    model.items = nn.Embedding.from_pretrained(vectors)
     extractors = [module for module in model.extractor if isinstance(module, Extractor)]
     model.extractor = nn.Sequential(
         *((_ScannedExtractor if each.reset_before else _GruExtractor)(each) for each in extractors)

@@ -4,7 +4,7 @@ They are stored as plain arrays and not as a Faiss index, so that a bundle outli
 that library. Faiss is imported on first use: scoring given candidates never needs it.
 """
 
-import io
+import threading
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dien_batch._config import TEMPERATURE
+from dien_batch._mapping import to_npy, view_npy
 from dien_batch.tables import Floats, Indices
 
 # Up to here a search compares every item. Beyond, only those of the nearest clusters.
@@ -25,6 +26,7 @@ _FILES = {
     "centroids": "cluster-centroids.npy",
     "clusters": "item-clusters.npy",
 }
+_building = threading.Lock()  # from Python 3.12, `cached_property` has no lock of its own
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,16 @@ class ItemVectors:
         """[queries, count] items by falling inner product, and UNKNOWN where there are no more."""
         import faiss
 
-        faiss.omp_set_num_threads(1)  # for this thread; each core has its own work already
-        # Faiss numbers the known items from 0, and marks a missing result with -1.
-        return self._index.search(queries, count)[1] + 1
+        # Each core has its own work already. PyTorch shares this thread's setting, so put it back.
+        threads = faiss.omp_get_max_threads()
+        faiss.omp_set_num_threads(1)
+        try:
+            with _building:
+                index = self._index
+            # Faiss numbers the known items from 0, and marks a missing result with -1.
+            return index.search(queries, count)[1] + 1
+        finally:
+            faiss.omp_set_num_threads(threads)
 
     @cached_property
     def _index(self) -> Any:
@@ -93,18 +102,14 @@ class ItemVectors:
         return index
 
     def to_files(self) -> dict[str, bytes]:
-        files = {}
-        for name, file in _FILES.items():
-            np.save(stream := io.BytesIO(), getattr(self, name))
-            files[file] = stream.getvalue()
-        return files
+        return {file: to_npy(getattr(self, name)) for name, file in _FILES.items()}
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "ItemVectors | None":
         """None for a model that has no interest vector."""
         if _FILES["vectors"] not in files:
             return None
-        return cls(**{name: np.load(io.BytesIO(files[file])) for name, file in _FILES.items()})
+        return cls(**{name: view_npy(files[file]) for name, file in _FILES.items()})
 
 
 def _popularity(counts: Floats) -> np.ndarray:

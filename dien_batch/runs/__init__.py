@@ -3,7 +3,6 @@
 from dien_batch.runs._assemble import EmbeddedField, assemble_run
 from dien_batch.runs._engine import TorchEngine
 from dien_batch.runs._run import CHECKPOINT, Epoch, Run, RunManifest, build_model, item_vectors
-from dien_batch.runs._size import require_exportable_size
 
 __all__ = [
     "CHECKPOINT",
@@ -15,5 +14,4 @@ __all__ = [
     "assemble_run",
     "build_model",
     "item_vectors",
-    "require_exportable_size",
 ]

@@ -23,9 +23,10 @@ from dien_batch.scoring.bundle._bundle import (
     Precision,
     write_bundle,
 )
-from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings, TablePlace
+from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
+from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings
 from dien_batch.scoring.bundle._probes import Probes, largest_difference
-from dien_batch.scoring.engines._base import Engine
+from dien_batch.scoring.engines._base import DryRunEngine, Engine
 from dien_batch.scoring.engines._choice import open_engine
 from dien_batch.scoring.engines._devices import (
     Device,
@@ -33,6 +34,7 @@ from dien_batch.scoring.engines._devices import (
     Hardware,
     cpu_cores,
     open_on_cpu,
+    open_session,
 )
 from dien_batch.scoring.related._lists import RelatedLists
 from dien_batch.scoring.rules._available import Available
@@ -45,18 +47,24 @@ from dien_batch.scoring.steps._weigh import activity
 
 __all__ = [
     "DROPPED",
+    "INTEREST_PART",
+    "MODEL",
     "PRIORITY",
+    "TABLE_PREFIX",
     "TOLERANCES",
+    "WHOLE_PART",
     "Available",
     "Bundle",
     "BundleManifest",
     "Cohort",
     "Counts",
     "Device",
+    "DryRunEngine",
     "Engine",
     "EngineChoice",
     "Fused",
     "FusedSettings",
+    "Graph",
     "Hardware",
     "JobTables",
     "Limits",
@@ -71,7 +79,6 @@ __all__ = [
     "Scorer",
     "Scores",
     "Summary",
-    "TablePlace",
     "activity",
     "check_call",
     "check_catalog",
@@ -88,6 +95,7 @@ __all__ = [
     "open_engine",
     "open_exclude",
     "open_on_cpu",
+    "open_session",
     "open_users",
     "predict_files",
     "query_for",

@@ -8,7 +8,7 @@ import torch
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
-from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model, require_exportable_size
+from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model
 from dien_batch.tables import Clock, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
@@ -62,7 +62,6 @@ def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, dev
     data, config = task.data, task.config
     torch.manual_seed(config.training.seed)
     model = build_model(config.model, data.catalog, data.encoders)
-    require_exportable_size(model)
     if earlier:
         copy_weights(earlier, model, data)
     task.prepare(model.to(device))

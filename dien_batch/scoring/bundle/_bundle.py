@@ -9,6 +9,7 @@ from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch._upgrades import BUNDLE_UPGRADES
 from dien_batch.retrieval import Retriever
+from dien_batch.scoring.bundle._graph import MODEL, Graph
 from dien_batch.scoring.bundle._kernel_parts import Fused
 from dien_batch.scoring.bundle._probes import Probes
 from dien_batch.tables import Description, Encoders, Shape
@@ -16,7 +17,6 @@ from dien_batch.tables import Description, Encoders, Shape
 Precision = Literal["fp32", "fp16"]
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
 """How far a probability may be from PyTorch's."""
-_GRAPH = "model.onnx"
 _PROBES = "probes.json"
 _FUSED = "fused.npz"
 
@@ -51,7 +51,7 @@ class BundleManifest(Manifest, Description):
 
     @property
     def model_checksum(self) -> str:
-        return self.checksums[_GRAPH]
+        return self.checksums[MODEL]
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Bundle:
     """A bundle in memory, checked against its checksums."""
 
     manifest: BundleManifest
-    graph: bytes
+    graph: Graph
     encoders: Encoders
     probes: Probes
     retriever: Retriever | None
@@ -78,7 +78,7 @@ class Bundle:
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
         return cls(
             manifest,
-            files[_GRAPH],
+            Graph.from_files(files),
             encoders,
             probes,
             Retriever.from_files(files),
@@ -89,7 +89,7 @@ class Bundle:
 
 def write_bundle(
     folder: Location,
-    graph: bytes,
+    graph: Graph,
     fused: Fused | None,
     encoders: Encoders,
     probes: Probes,
@@ -99,7 +99,7 @@ def write_bundle(
     latest_event: str | None,
     trained_on: Sequence[int],
 ) -> None:
-    files = {_GRAPH: graph, _PROBES: probes.to_json(), **encoders.to_files()}
+    files = {**graph.files, _PROBES: probes.to_json(), **encoders.to_files()}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
     BundleManifest.write(
         folder,

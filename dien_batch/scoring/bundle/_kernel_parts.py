@@ -2,18 +2,18 @@
 
     inputs -> part 0 -> interest kernel -> part 1 -> head kernel -> part 2 -> outputs
 
-The parts are cut from `model.onnx` at export. They hold no embedding table: each takes those as
-inputs, which are views into the bytes of `model.onnx`, so that memory holds one copy.
+The parts are cut from `model.onnx` at export, and take its large embedding tables as inputs.
 """
 
 import io
-import math
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
+from pydantic import Field
 
 from dien_batch._config import Settings
+from dien_batch.scoring.bundle._graph import Graph
 from dien_batch.tables import Arrays
 
 
@@ -31,7 +31,8 @@ class FusedSettings(Settings):
     """Of the parts' cuts and the weights' names."""
     evolution: Literal["augru", "augru_reference", "agru", "aigru"]
     reset_before: bool
-    tables: dict[str, TablePlace]
+    tables: dict[str, TablePlace] = Field(default_factory=dict)
+    """Of a bundle that has no external data."""
 
 
 @dataclass(frozen=True)
@@ -42,9 +43,9 @@ class Fused:
     parts: list[bytes]
     weights: Arrays
 
-    def tables(self, graph: bytes) -> Arrays:
-        return {
-            name: np.frombuffer(graph, "<f4", math.prod(at.shape), at.offset).reshape(at.shape)
+    def tables(self, graph: Graph) -> Arrays:
+        return graph.tables | {
+            name: np.ndarray(at.shape, "<f4", graph.model, at.offset)
             for name, at in self.settings.tables.items()
         }
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from dien_batch._errors import DienError
-from dien_batch.tables import Arrays, Floats, Input
+from dien_batch.tables import CANDIDATES, Arrays, Encoders, Floats, Input
 
 Compute = Callable[[str, Arrays], Floats]
 """From the name of an output and the inputs of a call to that output."""
@@ -34,13 +34,21 @@ class Probes:
             {name: np.array(values, np.float32) for name, values in stored.items()},
         )
 
-    def repeated(self, cells: int) -> "Probes":
-        """The same users again and again, as a call of up to so many users x candidates."""
-        users, candidates = self.inputs["candidates"].shape
-        lines = np.arange(max(cells // candidates, 1)) % users
+    def repeated(self, encoders: Encoders, users: int, candidates: int) -> "Probes":
+        """The same rows again and again, as a call of so many users x candidates."""
+        axes = {each.name: each.axes for each in encoders.inputs} | encoders.outputs
+
+        def grown(name: str, values: np.ndarray) -> np.ndarray:
+            values = values.take(np.arange(users), 0, mode="wrap")
+            return (
+                values.take(np.arange(candidates), 1, mode="wrap")
+                if CANDIDATES in axes[name]
+                else values
+            )
+
         return Probes(
-            {name: values[lines] for name, values in self.inputs.items()},
-            {name: values[lines] for name, values in self.outputs.items()},
+            {name: grown(name, values) for name, values in self.inputs.items()},
+            {name: grown(name, values) for name, values in self.outputs.items()},
         )
 
     def check(self, compute: Compute, where: str, tolerance: float) -> None:

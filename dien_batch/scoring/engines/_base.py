@@ -1,6 +1,7 @@
 """An engine runs the model over rows, in calls of whatever size and shape suit it."""
 
 import copy
+import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -37,6 +38,8 @@ class Engine(ABC):
     """How many users x candidates one call should hold."""
     max_cell_steps: int = sys.maxsize
     """And how many users x candidates x steps."""
+    user_cells: int = 1
+    """A user with fewer candidates counts as so many, for the memory that their history takes."""
     lanes: int = 1
     """How many users it takes at once."""
     width_ratio: float = 1.2
@@ -115,12 +118,16 @@ class Engine(ABC):
     def cells_of_a_call(self, steps: int) -> int:
         return min(self.max_cells, self.max_cell_steps // steps)
 
+    def users_of_a_call(self, cells: int) -> int:
+        return max(cells // self.user_cells, 1)
+
     def _calls(self, rows: Rows, histories: Histories) -> Iterator[tuple[Indices, Arrays]]:
         rows = self.with_signals(rows, histories)
         inputs, groups = self.encoders.inputs, rows.history_numbers()
         cells = self.cells_of_a_call(int(rows.lengths.max(initial=1)))
         for grid in pack_grids(groups, rows.lengths, cells, self.width_ratio, self.lanes):
-            yield grid, encode_inputs(inputs, rows, grid)
+            for part in np.array_split(grid, math.ceil(len(grid) / self.users_of_a_call(cells))):
+                yield part, encode_inputs(inputs, rows, part)
 
 
 class DryRunEngine(Engine):

@@ -12,8 +12,8 @@ _log = logging.getLogger(__name__)
 
 def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
     """Any number of threads may use the engine at once."""
-    if sessions := hardware.open_gpu_sessions(bundle.graph):
-        return GpuEngine(bundle, sessions, hardware.allow_tf32)
+    if gpus := hardware.open_on_gpus(bundle.graph):
+        return GpuEngine(bundle, gpus, hardware.allow_tf32)
     if hardware.engine == "onnxruntime":
         return CpuEngine(bundle)
     if bundle.fused is None:

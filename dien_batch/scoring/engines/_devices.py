@@ -5,7 +5,7 @@ import logging
 import os
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,11 +14,17 @@ from typing import Any, Literal, get_args
 import onnxruntime as ort
 
 from dien_batch._errors import DienError
+from dien_batch.scoring.bundle._graph import Graph
+from dien_batch.scoring.bundle._probes import Compute
+from dien_batch.tables import Arrays, Floats
 
 Device = Literal["auto", "cpu", "cuda"]
 EngineChoice = Literal["auto", "onnxruntime"]
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+# What the calls of one process may take on a GPU. ONNX Runtime never gives memory back. These also
+# keep every tensor below the 2^31 elements that CUDA kernels can count.
+_WHOLE_BYTES, _INTEREST_BYTES = 4_000_000_000, 1_500_000_000
 _log = logging.getLogger(__name__)
 
 
@@ -42,8 +48,8 @@ class Hardware:
     def requires_gpu(self) -> bool:
         return self.device == "cuda"
 
-    def open_gpu_sessions(self, graph: bytes) -> list[ort.InferenceSession]:
-        """One session for each visible GPU; none if the CPU is to score."""
+    def open_on_gpus(self, graph: Graph) -> list[Compute]:
+        """One for each visible GPU; none if the CPU is to score."""
         gpus = 0 if self.device == "cpu" else gpu_count()
         if gpus:
             try:
@@ -61,31 +67,77 @@ class Hardware:
             _log.info("Scoring on the CPU: no NVIDIA GPU is visible.")
         return []
 
-    def _open_on_gpu(self, graph: bytes, gpu: int) -> ort.InferenceSession:
+    def _open_on_gpu(self, graph: Graph, gpu: int) -> Compute:
         fix = (
-            "It needs the `cuda` extra, NVIDIA driver 580 or newer, and a T4 or a later card. "
-            "Install them, or use --device cpu. For an older driver, see docs/gpu.md."
+            "It needs the `cuda` extra, NVIDIA driver 580 or newer, and one of the cards in "
+            "docs/gpu.md, which also helps with an older driver. Install them, or use --device cpu."
         )
         if _CUDA not in ort.get_available_providers():
             raise DienError(f"This build of ONNX Runtime has no CUDA provider. {fix}")
         with redirect_stdout(None):  # it prints a line for each library that it cannot find
             ort.preload_dlls()
         ort.set_default_logger_severity(_FATAL_ONLY)  # we report a failure ourselves, once
-        providers = [(_CUDA, {"device_id": gpu, "use_tf32": int(self.allow_tf32)})]
-        try:
-            session = _open(graph, providers)
-        except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
-            cause = " ".join(str(error).split())
-            raise DienError(f"ONNX Runtime could not start CUDA: {cause}. {fix}") from error
-        # Without its libraries, ONNX Runtime only logs and carries on with the CPU.
-        if session.get_providers()[0] != _CUDA:
-            raise DienError(f"ONNX Runtime could not load CUDA and cuDNN. {fix}")
+
+        def open_part(part: bytes, memory: int) -> Part:
+            limit = memory + len(part)  # its weights count too
+            settings = {"device_id": gpu, "use_tf32": int(self.allow_tf32), "gpu_mem_limit": limit}
+            try:
+                session = open_session(part, [(_CUDA, settings)])
+            except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
+                cause = " ".join(str(error).split())
+                raise DienError(f"ONNX Runtime could not start CUDA: {cause}. {fix}") from error
+            # Without its libraries, ONNX Runtime only logs and carries on with the CPU.
+            if session.get_providers()[0] != _CUDA:
+                raise DienError(f"ONNX Runtime could not load CUDA and cuDNN. {fix}")
+            return Part(session)
+
+        parts = [open_part(graph.interest, _INTEREST_BYTES)] if graph.interest else []
+        parts.append(open_part(graph.whole, _WHOLE_BYTES))
+        compute = _computing(parts, _uploaded(graph.tables, gpu))
         _log.info("Scoring on GPU %d.", gpu)
-        return session
+        return compute
 
 
-def open_on_cpu(graph: bytes) -> ort.InferenceSession:
-    return _open(graph, ["CPUExecutionProvider"])
+class Part:
+    """A part of a graph, which takes the inputs that it needs from the values at hand."""
+
+    def __init__(self, session: ort.InferenceSession) -> None:
+        self._session = session
+        self.inputs = [each.name for each in session.get_inputs()]
+        self.outputs = [each.name for each in session.get_outputs()]
+
+    def __call__(self, values: Mapping[str, Any], outputs: Sequence[str] = ()) -> Arrays:
+        outputs = outputs or self.outputs
+        results = self._session.run(outputs, {name: values[name] for name in self.inputs})
+        return dict(zip(outputs, results, strict=True))
+
+
+def open_on_cpu(graph: Graph) -> Compute:
+    parts = [Part(open_session(part)) for part in (graph.interest, graph.whole) if part]
+    return _computing(parts, graph.tables)
+
+
+def _computing(parts: Sequence[Part], tables: Mapping[str, Any]) -> Compute:
+    """An output comes from the first of the parts that has it."""
+
+    def compute(output: str, inputs: Arrays) -> Floats:
+        part = next(part for part in parts if output in part.outputs)
+        return part({**tables, **inputs}, [output])[output]
+
+    return compute
+
+
+def _uploaded(tables: Arrays, gpu: int) -> dict[str, ort.OrtValue]:
+    try:
+        return {
+            name: ort.OrtValue.ortvalue_from_numpy(x, "cuda", gpu) for name, x in tables.items()
+        }
+    except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
+        size, cause = sum(x.nbytes for x in tables.values()), " ".join(str(error).split())
+        raise DienError(
+            f"GPU {gpu} did not take {size / 1e9:.1f} GB of embeddings: {cause}. Stop what else "
+            "runs on it, export with --precision fp16, or use --device cpu."
+        ) from error
 
 
 def cpu_cores() -> int:
@@ -103,12 +155,14 @@ def gpu_count() -> int:
     return 0 if failed else count.value
 
 
-def _open(graph: bytes, providers: Sequence[Any]) -> ort.InferenceSession:
+def open_session(
+    graph: bytes, providers: Sequence[Any] = ("CPUExecutionProvider",)
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
     # The operators are too small to share out, so cores are used by one call on each.
     options.intra_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
-    # A session that is given bytes keeps them, which is a second copy of the embeddings.
+    # A session that is given bytes keeps them, which is a second copy of its weights.
     with tempfile.TemporaryDirectory(prefix="dien-graph-") as folder:
         (file := Path(folder, "model.onnx")).write_bytes(graph)
         return ort.InferenceSession(file, options, providers, enable_fallback=False)

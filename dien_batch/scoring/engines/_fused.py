@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dien_batch.kernel import Cell, Target, head_kernel, interest_kernel
 from dien_batch.scoring.bundle._bundle import TOLERANCES, Bundle
 from dien_batch.scoring.engines._base import Engine
-from dien_batch.scoring.engines._devices import open_on_cpu
+from dien_batch.scoring.engines._devices import Part, open_session
 from dien_batch.tables import Arrays, Floats
 
 
@@ -18,7 +18,8 @@ class FusedEngine(Engine):
         super().__init__(bundle.encoders, bundle.retriever)
         assert bundle.fused
         settings, weights = bundle.fused.settings, bundle.fused.weights
-        target, parts = Target.of_this_machine(), list(map(_Part, bundle.fused.parts))
+        target = Target.of_this_machine()
+        parts = [Part(open_session(part)) for part in bundle.fused.parts]
         cell = Cell(settings.evolution, settings.reset_before)
         used = {name for part in parts for name in (*part.inputs, *part.outputs)}
         self._stages: list[Callable[[Arrays], Arrays]] = [
@@ -38,16 +39,3 @@ class FusedEngine(Engine):
         while output not in values:
             values |= next(stages)(values)
         return values[output]
-
-
-class _Part:
-    """A part of the graph, which takes what it needs from the values so far."""
-
-    def __init__(self, graph: bytes) -> None:
-        self._session = open_on_cpu(graph)
-        self.inputs = [each.name for each in self._session.get_inputs()]
-        self.outputs = [each.name for each in self._session.get_outputs()]
-
-    def __call__(self, values: Arrays) -> Arrays:
-        results = self._session.run(self.outputs, {name: values[name] for name in self.inputs})
-        return dict(zip(self.outputs, results, strict=True))

@@ -1,0 +1,48 @@
+"""A bundle's ONNX files.
+
+`model.onnx` has its large embedding tables as external data, which any runtime reads. Our engines
+run parts of it that take those tables as inputs instead. So all parts share one copy on a GPU, and
+all of a machine's processes share one in its memory.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from dien_batch._mapping import view_npy
+from dien_batch.tables import Arrays
+
+MODEL, WHOLE_PART, INTEREST_PART = "model.onnx", "part-whole.onnx", "part-interest.onnx"
+TABLE_PREFIX = "embedding-"
+
+
+@dataclass(frozen=True)
+class Graph:
+    files: Mapping[str, bytes]
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes]) -> "Graph":
+        starts = MODEL, WHOLE_PART, INTEREST_PART, TABLE_PREFIX
+        return cls({name: data for name, data in files.items() if name.startswith(starts)})
+
+    @property
+    def model(self) -> bytes:
+        return self.files[MODEL]
+
+    @property
+    def whole(self) -> bytes:
+        """The part with every output. A model without external data is that itself."""
+        return self.files.get(WHOLE_PART, self.model)
+
+    @property
+    def interest(self) -> bytes | None:
+        """The part for that output alone. ONNX Runtime runs all nodes, whatever it is asked for."""
+        return self.files.get(INTEREST_PART)
+
+    @property
+    def tables(self) -> Arrays:
+        """By the name of the file, which is also that of the parts' input."""
+        return {
+            name: view_npy(data)
+            for name, data in self.files.items()
+            if name.startswith(TABLE_PREFIX)
+        }
