@@ -22,6 +22,8 @@ Device = Literal["auto", "cpu", "cuda"]
 EngineChoice = Literal["auto", "onnxruntime"]
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
+# It is for convolutions, and crashes on some fp16 graphs (microsoft/onnxruntime#28392).
+_SKIPPED_OPTIMIZERS = ["NchwcTransformer"]
 # What the calls of one process may take on a GPU. ONNX Runtime never gives memory back. These also
 # keep every tensor below the 2^31 elements that CUDA kernels can count.
 _WHOLE_BYTES, _INTEREST_BYTES = 4_000_000_000, 1_500_000_000
@@ -165,4 +167,6 @@ def open_session(
     # A session that is given bytes keeps them, which is a second copy of its weights.
     with tempfile.TemporaryDirectory(prefix="dien-graph-") as folder:
         (file := Path(folder, "model.onnx")).write_bytes(graph)
-        return ort.InferenceSession(file, options, providers, enable_fallback=False)
+        return ort.InferenceSession(
+            file, options, providers, enable_fallback=False, disabled_optimizers=_SKIPPED_OPTIMIZERS
+        )
