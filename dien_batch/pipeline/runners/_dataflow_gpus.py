@@ -30,6 +30,7 @@ _MACHINES = {
 _ONE_L4 = {f"g2-standard-{cores}" for cores in (4, 8, 12, 16, 32)}
 _TOO_OLD = ("nvidia-tesla-k80", "nvidia-tesla-p4", "nvidia-tesla-p100", "nvidia-tesla-v100")
 _SERVICE_OPTION, _HINT = "worker_accelerator=", "accelerator="
+_DRIVER = "install-nvidia-driver:latest"
 _MPS = "use_nvidia_mps"
 _FLEX_START = "provisioning_model:FLEX_START"
 _ONLY_FLEX_START = {f"a3-highgpu-{n}g" for n in (1, 2, 4)}
@@ -65,18 +66,14 @@ class Gpu:
         return _MACHINES[self.name][self.count]
 
     def ask_for(self, options: PipelineOptions) -> None:
-        """Put these cards in the options, in the place of any that are there."""
-        tokens = [f"type:{self.name}", f"count:{self.count}", "install-nvidia-driver:latest"]
-        tokens += [_FLEX_START] * (self.machine in _ONLY_FLEX_START)
-        view, name, prefix = (
-            options.view_as(GoogleCloudOptions),
-            "dataflow_service_options",
-            _SERVICE_OPTION,
-        )
+        cloud, standard = options.view_as(GoogleCloudOptions), options.view_as(StandardOptions)
+        cards = f"type:{self.name};count:{self.count};{_DRIVER}"
+        cards += f";{_FLEX_START}" if self.machine in _ONLY_FLEX_START else ""
         if _takes_hints(options):
-            view, name, prefix = options.view_as(StandardOptions), "resource_hints", _HINT
-        others = [each for each in getattr(view, name) or [] if not each.startswith(prefix)]
-        setattr(view, name, [*others, prefix + ";".join(tokens)])
+            standard.resource_hints = [*standard.resource_hints, _HINT + cards]
+        else:
+            given = cloud.dataflow_service_options or []
+            cloud.dataflow_service_options = [*given, _SERVICE_OPTION + cards]
 
 
 def accelerator(options: PipelineOptions) -> dict[str, str]:
@@ -114,7 +111,7 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
             "--sdk_container_image."
         )
     if "install-nvidia-driver" not in settings:
-        raise DienError("GPU workers need a driver. Add `;install-nvidia-driver:latest`.")
+        raise DienError(f"GPU workers need a driver. Add `;{_DRIVER}`.")
     if name in _MACHINES:
         _choose_machine(options, Gpu.parse(f"{name}:{count}"))
     workers.disk_size_gb = workers.disk_size_gb or _DISK_GB
