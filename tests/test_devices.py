@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import dien_batch
+from dien_batch.cli import _gpu_report
 from dien_batch.scoring import Engine
 from dien_batch.scoring.engines import _base, _devices, _onnx
 from dien_batch.scoring.engines._onnx import GpuEngine
@@ -41,8 +42,8 @@ def gpus(monkeypatch):
     real = onnxruntime.InferenceSession
 
     class Session:
-        def __init__(self, graph, options, providers, **_):
-            self.inner, self.calls = real(graph, options, [CPU]), 0
+        def __init__(self, graph, options, providers, **more):
+            self.inner, self.calls = real(graph, options, [CPU], **more), 0
             self.settings = None if providers[0] == CPU else providers[0][1]
             self.get_inputs, self.get_outputs = self.inner.get_inputs, self.inner.get_outputs
             state.sessions.append(self)
@@ -254,6 +255,24 @@ def test_an_fp16_bundle_records_its_error_and_scores(plain_model, job, clean, tm
     cli("score", **{**job, "model": half})
     assert pq.read_table(job["output"]).schema == clean.schema
     assert_same_scores(job["output"], clean, manifest["parity"]["tolerance"])
+
+
+def test_check_gpu_says_what_is_right_and_how_fast(gpus, quick_training, monkeypatch):
+    monkeypatch.setattr(_gpu_report, "_USERS", 50)
+    lines = cli("check-gpu", seconds=0).output.splitlines()
+    findings = {line[:22].strip(): line[22:] for line in lines}
+    assert findings["driver"].startswith("ok, and sees 2")
+    assert "the install and the probe rows are ok" in findings["GPU, fp32"]
+    for name in ("GPU, TF32", "GPU, fp16", "CPU, fused", "the feed alone"):
+        assert int(findings[name].split()[0].replace(",", "")) > 0
+    assert {session.settings["use_tf32"] for session in gpus.sessions if session.settings} == {0, 1}
+    assert "limit" in findings
+
+
+def test_check_gpu_names_a_missing_card_before_any_work(monkeypatch):
+    monkeypatch.setattr(_devices, "gpu_count", lambda: 0)
+    monkeypatch.setattr(dien_batch, "train", None)
+    assert "No NVIDIA GPU" in refusal("check-gpu")
 
 
 def test_changed_probes_count_as_damage(bundle, job, tmp_path):

@@ -4,6 +4,7 @@ import click
 
 from dien_batch.cli._backtest import backtest
 from dien_batch.cli._demo import demo
+from dien_batch.cli._gpu import check_gpu
 from dien_batch.cli._modelling import evaluate, export, refresh, train
 from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
@@ -24,6 +25,7 @@ from dien_batch.cli._scoring import predict, score
         prepare,
         recbole,
         demo,
+        check_gpu,
     ]
 )
 @click.version_option(package_name="dien-batch")

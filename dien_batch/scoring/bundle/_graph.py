@@ -17,6 +17,8 @@ TABLE_PREFIX = "embedding-"
 
 @dataclass(frozen=True)
 class Graph:
+    """`model.onnx`, its tables and its parts, by the names of their files."""
+
     files: Mapping[str, bytes]
 
     @classmethod

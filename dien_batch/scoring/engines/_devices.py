@@ -50,24 +50,27 @@ class Hardware:
     def requires_gpu(self) -> bool:
         return self.device == "cuda"
 
-    def open_on_gpus(self, graph: Graph) -> list[Compute]:
-        """One for each visible GPU; none if the CPU is to score."""
+    def count_gpus(self) -> int:
+        """The visible ones, if any are wanted."""
         gpus = 0 if self.device == "cpu" else gpu_count()
-        if gpus:
-            try:
-                return [self._open_on_gpu(graph, gpu) for gpu in range(gpus)]
-            except DienError as error:
-                if self.requires_gpu:
-                    raise
-                _log.warning("Scoring on the CPU. %s", error)
-        elif self.requires_gpu:
+        if not gpus and self.requires_gpu:
             raise DienError(
                 "No NVIDIA GPU is visible. Check `nvidia-smi` and CUDA_VISIBLE_DEVICES, "
                 "or use --device cpu."
             )
-        elif self.device == "auto":
+        if not gpus and self.device == "auto":
             _log.info("Scoring on the CPU: no NVIDIA GPU is visible.")
-        return []
+        return gpus
+
+    def open_on_gpus(self, graph: Graph) -> list[Compute]:
+        """One for each visible GPU; none if the CPU is to score."""
+        try:
+            return [self._open_on_gpu(graph, gpu) for gpu in range(self.count_gpus())]
+        except DienError as error:
+            if self.requires_gpu:
+                raise
+            _log.warning("Scoring on the CPU. %s", error)
+            return []
 
     def _open_on_gpu(self, graph: Graph, gpu: int) -> Compute:
         fix = (
