@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+import tempfile
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -137,12 +138,20 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """Write a file that appears whole or not at all, even with two writers at once."""
-        temporary = self.parent._temporary()
+        # A move on an object store is a copy and many requests, and an upload is atomic anyway.
+        uploads = self.origin.startswith(_OBJECT_STORES)
+        temporary = (Location.parse(tempfile.gettempdir()) if uploads else self.parent)._temporary()
         try:
             self.parent.make_folder()
-            with self.filesystem.open_output_stream(temporary.path, compression=None) as stream:
+            with temporary.filesystem.open_output_stream(
+                temporary.path, compression=None
+            ) as stream:
                 yield stream
-            temporary.move_to(self)
+            if uploads:
+                fs.copy_files(temporary.path, self.path, temporary.filesystem, self.filesystem)
+                temporary.delete()
+            else:
+                temporary.move_to(self)
         except BaseException as error:
             with suppress(OSError):
                 temporary.delete()

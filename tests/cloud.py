@@ -13,7 +13,6 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pyarrow.parquet as pq
-from pyarrow import fs
 
 from dien_batch._storage import Location
 
@@ -102,8 +101,7 @@ def upload(local, uri):
     for file in [local] if local.is_file() else sorted(local.rglob("*")):
         if file.is_file():
             name = "" if file == local else f"/{file.relative_to(local).as_posix()}"
-            place = Location.parse(uri + name)
-            fs.copy_files(str(file), place.path, destination_filesystem=place.filesystem)
+            Location.parse(uri + name).write_bytes(file.read_bytes())
     return uri
 
 

@@ -3,6 +3,7 @@
 import json
 import pickle
 import socket
+from contextlib import suppress
 from functools import partial
 from itertools import count
 
@@ -121,6 +122,16 @@ def test_faults_are_named_and_other_files_are_spared(remote, root):
     Location.parse(f"{remote['output']}/notes.txt").write_bytes(b"mine")
     assert "notes.txt" in refusal("score", **remote, overwrite=True)
     assert names(remote["output"]) == ["notes.txt"]
+
+
+def test_a_file_is_uploaded_whole_or_not_at_all(root, monkeypatch):
+    monkeypatch.setattr(Location, "move_to", lambda *_: pytest.fail("a move takes many requests"))
+    file = Location.parse(f"{root}/a.gz")
+    file.write_bytes(b"earlier")
+    with suppress(KeyboardInterrupt), file.create() as stream:
+        stream.write(b"half")
+        raise KeyboardInterrupt
+    assert (names(root), file.read_bytes()) == (["a.gz"], b"earlier")
 
 
 def test_folders_are_listed_without_marker_objects(root, tmp_path):
