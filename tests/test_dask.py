@@ -7,7 +7,8 @@ import sys
 import pytest
 from loopback import isolated
 
-from dien_batch.pipeline.runners import _flags
+from dien_batch.pipeline.runners import _dask, _flags
+from dien_batch.scoring import Hardware
 
 from helpers import ROOT, refusal
 
@@ -45,6 +46,15 @@ def test_without_dask_the_extra_is_named(job, monkeypatch):
 def test_a_wrong_flag_is_refused_before_any_work(words, cause, job):
     assert cause in refusal("score", "--runner=DaskRunner", *words, **job)
     assert not job["output"].exists()
+
+
+@pytest.mark.parametrize(
+    ("device", "gpus", "processes"), [("auto", 2, 1), ("auto", 0, 4), ("cpu", 2, 4)]
+)
+def test_a_local_cluster_loads_the_model_onto_a_gpu_once(device, gpus, processes, monkeypatch):
+    monkeypatch.setattr(_dask, "cpu_cores", lambda: 4)
+    monkeypatch.setattr(_dask, "gpu_count", lambda: gpus)
+    assert _dask.DaskRunner([], Hardware(device))._local_processes() == processes
 
 
 def test_beams_s3_flags_are_refused(job):

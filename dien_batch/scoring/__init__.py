@@ -33,6 +33,7 @@ from dien_batch.scoring.engines._devices import (
     EngineChoice,
     Hardware,
     cpu_cores,
+    gpu_count,
     open_on_cpu,
     open_session,
 )
@@ -87,6 +88,7 @@ __all__ = [
     "counted_log",
     "cpu_cores",
     "event_mix",
+    "gpu_count",
     "in_groups",
     "largest_difference",
     "make_summary",

@@ -26,7 +26,7 @@ from dien_batch._storage import Location
 from dien_batch._terminal import without_warnings
 from dien_batch.pipeline.runners._base import Runner, silenced
 from dien_batch.pipeline.runners._remote import package_sources
-from dien_batch.scoring import Hardware, cpu_cores
+from dien_batch.scoring import Hardware, cpu_cores, gpu_count
 
 _TIMEOUT_SECONDS = 30
 # Their objects travel as pickles.
@@ -75,13 +75,16 @@ class DaskRunner(Runner):
                     "which they have credentials."
                 )
 
+    def _local_processes(self) -> int:
+        """One if GPUs will score, since each process loads the model onto each of them."""
+        return 1 if self.hardware.device != "cpu" and gpu_count() else self._threads
+
     def _run(self, pipeline: beam.Pipeline) -> None:
         options = pipeline.options.view_as(DaskOptions)
         options.npartitions, options.partition_size = None, 1
         with silenced("distributed.client"), ExitStack() as stack:
             if self.is_on_this_machine:
-                # One process, so that the GPUs hold the model once.
-                processes = 1 if self.hardware.requires_gpu else self._threads
+                processes = self._local_processes()
                 cluster = _local_cluster(processes, self._threads // processes)
                 options.address = stack.enter_context(cluster)
             # Any other setting would have the workers shuffle through their own disks.
