@@ -15,6 +15,7 @@ import click
 import pytest
 from apache_beam.options.pipeline_options import (
     DebugOptions,
+    GoogleCloudOptions,
     PipelineOptions,
     WorkerOptions,
 )
@@ -24,6 +25,7 @@ from google.cloud.dataflow_v1beta3 import AutoscalingAlgorithm
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
+from dien_batch import DienError
 from dien_batch.cli._scoring import score
 from dien_batch.pipeline import _reads
 from dien_batch.pipeline.runners import _dataflow
@@ -118,20 +120,27 @@ def test_gpu_fills_in_the_request(dataflow, gcs_job, monkeypatch):
         run_staged_graph(dataflow)  # a GPU job's worker never settles for the CPU
 
 
-def test_explicit_options_win(dataflow, gcs_job):
+def test_explicit_options_win(dataflow, gcs_job, monkeypatch):
     own = "worker_accelerator=type:nvidia-tesla-t4;count:1;install-nvidia-driver;use_nvidia_mps"
     environment, pool = submit(
         dataflow,
         gcs_job,
         f"--sdk_container_image={IMAGE}",
         f"--dataflow_service_options={own}",
-        "--machine_type=custom-12-65536",
+        "--machine_type=custom-6-32768",
         "--disk_size_gb=200",
         gpu="nvidia-l4",
     )
     assert environment["serviceOptions"] == [own]
     assert ONE_PROCESS not in environment["experiments"]
-    assert (pool["machineType"], pool["diskSizeGb"]) == ("custom-12-65536", 200)
+    assert (pool["machineType"], pool["diskSizeGb"]) == ("custom-6-32768", 200)
+
+    def fail(hardware, *_):
+        raise DienError(f"each has {hardware.gpu_bytes / 1e9:.1f} GB")
+
+    monkeypatch.setattr(Hardware, "open_on_gpus", fail)
+    with pytest.raises(Exception, match=r"each has 1\.7 GB"):  # 16 / 6, less CUDA's own
+        run_staged_graph(dataflow)
 
 
 def test_prime_gets_its_cards_as_a_hint(dataflow, gcs_job):
@@ -167,6 +176,18 @@ def test_gpu_workers_have_a_limit(gpu, given, most):
     assert runner.options.view_as(WorkerOptions).max_num_workers == most
     assert runner.hardware.device == ("cuda" if most else "auto")
     assert runner.workers == 8 * (most or 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "megabytes", "mps"),
+    [("", 400, [MPS]), ("", 1500, []), (f"--experiments={ONE_PROCESS}", 1, [])],
+)
+def test_an_h100_is_fed_by_several_processes_if_it_holds_them(given, megabytes, mps):
+    runner = planned(f"{given} --num_workers=1", "nvidia-h100-80gb", megabytes)
+    asked = runner.options.view_as(GoogleCloudOptions).dataflow_service_options
+    assert asked == [";".join([H100, *mps, FLEX_START])]
+    assert bool(runner.options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS)) != bool(mps)
+    assert 1e9 < runner.hardware.gpu_bytes <= ((80 / 26 - 1.4) * 1e9 if mps else 6e9)
 
 
 @pytest.mark.parametrize(("count", "is_flex"), [(4, True), (8, False)])
@@ -269,6 +290,10 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
             "several processes",
         ),
         (["IMAGE", f"--dataflow_service_options={L4};{MPS}".replace(":1", ":2")], "one card"),
+        (
+            ["IMAGE", f"--dataflow_service_options={L4};{MPS}", "--machine_type=g2-standard-32"],
+            "no room",
+        ),
         (["IMAGE", PRIME, f"--resource_hints={HINT};{MPS}"], "not in Prime"),
         (["IMAGE", PRIME, f"--dataflow_service_options={L4}"], "a hint too"),
         ([f"--resource_hints={HINT}"], "--sdk_container_image"),

@@ -46,8 +46,8 @@ def run_job(
             raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
     plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
     plan = sink.fit(plan)
-    shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
     runner.fit_workers(bundle.nbytes)
+    shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
     del bundle  # workers load their own, and it may be large
     if runner.is_in_this_process and runner.hardware.requires_gpu:
         shared_model.acquire()

@@ -23,6 +23,7 @@ from dien_batch.pipeline.runners._dataflow_gpus import (
     configure_gpu_workers,
     has_mps,
     is_prime,
+    share_card,
 )
 from dien_batch.pipeline.runners._remote import RemoteRunner
 from dien_batch.scoring import Device, Hardware
@@ -43,8 +44,9 @@ class DataflowRunner(RemoteRunner):
     def __init__(self, flags: Sequence[str], hardware: Hardware, gpu: str | None) -> None:
         super().__init__(flags, hardware)
         cards = None if gpu is None else Gpu.parse(gpu)
-        if cards and not accelerator(self.options):
-            cards.ask_for(self.options)
+        self._gpu = None if accelerator(self.options) else cards
+        if self._gpu:
+            self._gpu.ask_for(self.options)
         self.hardware = replace(hardware, device=_configure(self.options, hardware.device))
         self.workers = self._count_workers()  # GPU workers now have a limit
 
@@ -60,6 +62,9 @@ class DataflowRunner(RemoteRunner):
             )
 
     def fit_workers(self, bundle_bytes: int) -> None:
+        if self.hardware.requires_gpu:
+            gpu_bytes = share_card(self.options, self._gpu, bundle_bytes)
+            self.hardware = replace(self.hardware, gpu_bytes=gpu_bytes)
         fit_workers(self.options, bundle_bytes)
 
     def _run(self, pipeline: beam.Pipeline) -> None:

@@ -1,6 +1,7 @@
 """Dataflow's GPU workers: filling in what they need, and refusing what cannot work."""
 
 import logging
+import re
 from dataclasses import dataclass
 
 from apache_beam.options.pipeline_options import (
@@ -12,6 +13,7 @@ from apache_beam.options.pipeline_options import (
 )
 
 from dien_batch._errors import DienError, did_you_mean
+from dien_batch.scoring import Hardware
 
 ONE_PROCESS = "no_use_multiple_sdk_containers"
 # The machine for each number of cards.
@@ -27,6 +29,15 @@ _MACHINES = {
     "nvidia-a100-80gb": {n: f"a2-ultragpu-{n}g" for n in (1, 2, 4, 8)},
     "nvidia-h100-80gb": {n: f"a3-highgpu-{n}g" for n in (1, 2, 4, 8)},
 }
+_CARD_GB = {
+    "nvidia-l4": 24,
+    "nvidia-tesla-t4": 16,
+    "nvidia-tesla-a100": 40,
+    "nvidia-a100-80gb": 80,
+    "nvidia-h100-80gb": 80,
+}
+_VCPUS = {"a2-highgpu-1g": 12, "a2-ultragpu-1g": 12, "a3-highgpu-1g": 26}  # other names tell
+_CUDA_GB, _LEAST_CALLS_GB = 1, 1  # of the card, for each process
 _ONE_L4 = {f"g2-standard-{cores}" for cores in (4, 8, 12, 16, 32)}
 _TOO_OLD = ("nvidia-tesla-k80", "nvidia-tesla-p4", "nvidia-tesla-p100", "nvidia-tesla-v100")
 _SERVICE_OPTION, _HINT = "worker_accelerator=", "accelerator="
@@ -122,8 +133,6 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
         )
     if _MPS in settings and options.view_as(DebugOptions).lookup_experiment(ONE_PROCESS):
         raise DienError(f"{_MPS} needs several processes. Drop it, or {ONE_PROCESS}.")
-    if _MPS not in settings:
-        options.view_as(DebugOptions).add_experiment(ONE_PROCESS)
 
     most, flag = workers.num_workers, "--num_workers"
     if not most or workers.autoscaling_algorithm != "NONE":
@@ -131,6 +140,40 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
         workers.max_num_workers = workers.max_num_workers or usual
         most, flag = workers.max_num_workers, "--max_num_workers"
     _log.info(f"GPU workers: at most {most}, each with {count} x {name}. {flag} changes that.")
+
+
+def share_card(options: PipelineOptions, ours: Gpu | None, bundle_bytes: int) -> int:
+    """Choose a worker's processes, and return the bytes of a card that each has for its calls.
+
+    Args:
+        ours: the cards, unless the user's own options name them.
+    """
+    cloud, debug = options.view_as(GoogleCloudOptions), options.view_as(DebugOptions)
+    spare_gb = _card_gb_for_each_vcpu(options) - _CUDA_GB - bundle_bytes / 1e9
+    may_share = not (_takes_hints(options) or debug.lookup_experiment(ONE_PROCESS))
+    # One process feeds any other card.
+    if ours == Gpu("nvidia-h100-80gb") and may_share and spare_gb >= _LEAST_CALLS_GB:
+        cloud.dataflow_service_options = [
+            each.replace(_DRIVER, f"{_DRIVER};{_MPS}") for each in cloud.dataflow_service_options
+        ]
+    if not has_mps(options):
+        debug.add_experiment(ONE_PROCESS)
+        return Hardware.gpu_bytes
+    if spare_gb < _LEAST_CALLS_GB:
+        raise DienError(
+            f"With {_MPS}, the card would hold this bundle once for each vCPU, and has no room "
+            "for that. Drop it, or give a --machine_type with fewer vCPUs."
+        )
+    _log.info("A process for each vCPU shares the card, through MPS.")
+    return int(min(spare_gb * 1e9, Hardware.gpu_bytes))
+
+
+def _card_gb_for_each_vcpu(options: PipelineOptions) -> float:
+    """Endless for a card that is not known."""
+    machine = options.view_as(WorkerOptions).machine_type or ""
+    named = re.search(r"(?:custom|standard|highmem|highcpu)-(\d+)", machine)
+    vcpus = int(named[1]) if named else _VCPUS.get(machine, 1)
+    return _CARD_GB.get(accelerator(options).get("type", ""), float("inf")) / vcpus
 
 
 def _choose_machine(options: PipelineOptions, gpu: Gpu) -> None:

@@ -39,6 +39,8 @@ class Hardware:
     """TF32 keeps 10 bits of each factor, far too few to stay within 1e-5 of PyTorch."""
     engine: EngineChoice = "auto"
     """What runs a bundle on a CPU."""
+    gpu_bytes: int = _WHOLE_BYTES + _INTEREST_BYTES
+    """For one process's calls on a card. Less, where many processes share it."""
 
     def __post_init__(self) -> None:
         if self.device not in get_args(Device):
@@ -84,7 +86,8 @@ class Hardware:
         ort.set_default_logger_severity(_FATAL_ONLY)  # we report a failure ourselves, once
 
         def open_part(part: bytes, memory: int) -> Part:
-            limit = memory + len(part)  # its weights count too
+            share = memory * self.gpu_bytes // Hardware.gpu_bytes
+            limit = share + len(part)  # its weights count too
             settings = {"device_id": gpu, "use_tf32": int(self.allow_tf32), "gpu_mem_limit": limit}
             try:
                 session = open_session(part, [(_CUDA, settings)])
