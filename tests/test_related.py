@@ -10,8 +10,9 @@ import pytest
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
-from dien_batch.retrieval import ItemStatistics
+from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors
 from dien_batch.scoring import Bundle
+from dien_batch.scoring.related import _kinds
 from dien_batch.tables import Clock, EventColumns, Histories
 
 from helpers import DAY, ROOT, START, cli, refusal, summary, visible, write
@@ -52,6 +53,19 @@ def test_similar_items_have_the_largest_cosines_among_those_in_stock(related, lo
     lists = lists.sort_values(["item_id", "rank"])
     np.testing.assert_allclose(lists.score, -np.sort(-cosines)[:, :3].ravel(), atol=1e-3)
     np.testing.assert_allclose(lists.score, cosines[lists.item_id, lists.related_id], atol=1e-3)
+
+
+def test_a_large_catalog_is_searched_by_clusters(related, loaded, monkeypatch):
+    stock = {"item_id": ITEMS[::2]}
+    exact = related("similar", 3, available=stock)
+    monkeypatch.setattr(_vectors, "_EXACT_ITEMS", 100)
+    monkeypatch.setattr(_kinds, "_COMPARED_ITEMS", 150)
+    directions = loaded.retriever.vectors.vectors[:, :-1].astype(np.float32)
+    pretend(
+        monkeypatch, loaded, vectors=ItemVectors.of(directions, loaded.retriever.statistics.counts)
+    )
+    found = related("similar", 3, available=stock)
+    assert len(found.merge(exact, on=["item_id", "related_id"])) > 0.95 * len(exact)
 
 
 def test_an_item_without_events_is_similar_to_those_of_its_aisle(related, aisles):

@@ -1,6 +1,7 @@
 """The rules that shape a list, against the same rules applied plainly to every pair's score."""
 
 from collections import Counter
+from dataclasses import replace
 
 import apache_beam as beam
 import numpy as np
@@ -15,9 +16,10 @@ from hypothesis import strategies as st
 
 import dien_batch
 from dien_batch import DienError, Options
+from dien_batch._storage import Location
 from dien_batch.pipeline import _buckets, _reads, _stages
 from dien_batch.retrieval import Cap, walk_lists
-from dien_batch.scoring import DROPPED
+from dien_batch.scoring import DROPPED, Bundle, Cohort, activity, users_by_store
 from dien_batch.scoring.steps import _candidates
 
 from helpers import COLD_USER, ITEMS, START, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
@@ -308,6 +310,20 @@ def test_items_whose_boost_is_zero_come_last_by_their_score(scorer, shop):
     assert listed(boost="margin") == [4, *(item for item in listed() if item != 4)]
 
 
+def test_a_scorer_refuses_rules_that_match_nothing_unless_it_has_few_users(scorer, shop, caplog):
+    def lists(events, exclude=None, **options):
+        return scorer.score(None, events, options=Options(top_k=1, **options), exclude=exclude)
+
+    strangers = {"user_id": ["u1"], "item_id": [1]}
+    with pytest.raises(DienError, match="users of the exclude table match nothing"):
+        lists(shop["events"], strangers)
+    with pytest.raises(DienError, match="nobody was active"):
+        lists(shop["events"], active_since="2025-01-01")
+    assert len(lists(shop["events"][:1], strangers).scored) == 1
+    assert len(lists(shop["events"][:1], active_since="2025-01-01").scored) == 0
+    assert not caplog.text
+
+
 def test_an_event_without_a_time_can_be_bought_again(scorer):
     events = {"user_id": [1, 1, 2], "item_id": [4, 5, 6], "timestamp": [0, None, None]}
     scored = scorer.score(None, events, options=Options(top_k=5, only_seen=True)).scored
@@ -321,7 +337,7 @@ def test_an_audience_is_ranked_by_score_times_activity(rich, tmp_path):
     rows = scorer.score(None, **tables, options=plain).scored.to_pandas()
     assert rows.groupby("item_id").score.is_monotonic_decreasing.all()
 
-    half_life = pd.Timedelta(seconds=scorer._engine.encoders.timing.edges[-1])
+    half_life = pd.Timedelta(days=7)  # the shortest, since the log has only twelve days
     activity = (2 ** ((events.timestamp - START) / half_life)).groupby(events.user_id).sum()
     worth = (rows.score * rows.user_id.map(activity)).groupby(rows.item_id)
     expected = rows.assign(rank=worth.rank(ascending=False).astype("int32")).query("rank <= 7")
@@ -332,6 +348,16 @@ def test_an_audience_is_ranked_by_score_times_activity(rich, tmp_path):
         {"by": ["item_id", "rank"], "ignore_index": True},
     )
     pd.testing.assert_frame_equal(actual.sort_values(**order), expected.sort_values(**order))
+
+
+def test_a_stray_time_makes_nobody_active(rich):
+    """Both users have the same items, but one has ten times as many events."""
+    times = np.array(["2024-01-10", "2200-01-01", *["2024-01-10"] * 20], "datetime64[us]")
+    events = pa.table({"user_id": [1] * 2 + [2] * 20, "item_id": [3] * 22, "timestamp": times})
+    bundle = Bundle.load(Location.parse(rich["bundle"]))
+    cohort = Cohort(replace(bundle.encoders, event=(), actions=()), Options(), events, None)
+    stray, loyal = activity(cohort, users_by_store(cohort)[0], bundle.retriever.statistics.counters)
+    assert 5 < loyal / stray < 11
 
 
 def test_the_backtest_keeps_every_method_to_the_rules(aisles):

@@ -181,7 +181,7 @@ class Publish(Step[Job]):
         arrived = {
             "candidates": counts.rows_read,
             "histories": counts.history_rows,
-            "exclude": counts.exclude_rows,
+            "exclude": counts.exclude_totals["rows"],
         }
         for role, read in arrived.items():
             expected = job.plan.input_rows.get(role, read)

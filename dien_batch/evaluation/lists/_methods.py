@@ -142,7 +142,7 @@ class Methods:
             for users in in_groups(everybody, int(cohort.stock(everybody.users).eligible.sum())):
                 pairs, values = baseline_values(self.data.statistics, query_for(cohort, users))
                 rows = self._rows(cohort, users.users)[pairs.rows]
-                events = activity(cohort, users)[pairs.rows]
+                events = activity(cohort, users, self.data.statistics.counters)[pairs.rows]
                 for name, value in values.items():
                     yield name, self._best([_Entries(rows, pairs.items, value * events)])
 

@@ -47,9 +47,10 @@ class Counts:
     rows_without_counters: int = 0
     """Scored without them, since they were counted past the row's cut-off."""
     history_rows: int = 0
-    exclude_rows: int = 0
-    exclude_ids: Counter[str] = field(default_factory=Counter)
-    """Each cohort's distinct "users" and "items" in that table, and how many were "found ..."."""
+    exclude_totals: Counter[str] = field(default_factory=Counter)
+    exclude_matches: Counter[str] = field(default_factory=Counter)
+    """Of that table's "users" and "items", how many the job has; of its "rows", how many have both
+    ids. Items count once in each cohort."""
     events: int = 0
     """Those that are usable, and before --as-of."""
     skipped_events: int = 0

@@ -35,10 +35,7 @@ def check_counts(
     usual = {**(replaced or {}).get("rates", {}), **in_training}
     measures = [*_measures(counts, usual), *(_losses(counts, replaced) if replaced else ())]
     refuse_any("Nothing was published", (each for each in measures if fails(each, limits)))
-    if options.active_since and counts.events and _nobody_is_active(counts):
-        raise DienError(
-            "Nothing was published: nobody was active since --active-since. Give an earlier time."
-        )
+    _check_activity("Nothing was published", counts, options)
     if options.as_of and counts.history_rows and not (counts.users or "candidates" in counts.rules):
         raise DienError("Nothing was published: no event is before --as-of. Give a later time.")
 
@@ -53,6 +50,7 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
     # Users without history point to wrong ids only if histories are left over on the other side.
     cases = dict.fromkeys(["unknown_events", "stale"], counts.users_with_events)
     cases["cold_users"] = min(counts.users, counts.users_without_rows)
+    cases["unmatched_exclusions"] = counts.users
     for measure in _measures(counts, in_training):
         limit = measure.default_limit()
         far = 3 * limit if measure.check == "stale" else (limit + 2) / 3
@@ -63,6 +61,8 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
         elif measure.value > limit and not (has_few_users and _is_chance_for_few(measure)):
             _log.warning("%s", _warning(measure))
     refuse_any("The scores would be wrong", failed)
+    if counts.users_with_events >= _ENOUGH_CASES:
+        _check_activity("Nothing was scored", counts, options)
 
 
 def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
@@ -118,12 +118,10 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
         yield measure("padded_users", users, counts.users_with_events, repr(filler))
     yield measure("missing_users", counts.users_without_profile, counts.users)
     yield measure("no_stock", counts.users_without_stock, counts.users)
-    for side in ("users", "items"):
-        total, found = counts.exclude_ids[side], counts.exclude_ids[f"found {side}"]
+    for side, total in counts.exclude_totals.items():
+        found = counts.exclude_matches[side]
         if side == "users":  # the table may be of far more users than the job
             total = min(total, max(counts.users, counts.users_with_events))
-        elif counts.exclude_rows and not counts.exclude_ids["users"] * total:
-            total, found, side = counts.exclude_rows, 0, "rows"  # one of its columns is empty
         yield measure("unmatched_exclusions", max(total - found, 0), total, side, f"exclude {side}")
     for key, total in counts.values.items():
         group, _, name = key.partition(".")
@@ -204,11 +202,13 @@ def _is_chance_for_few(measure: Measure) -> bool:
     ]
 
 
-def _nobody_is_active(counts: Counts) -> bool:
-    if "candidates" in counts.rules:
-        reached = counts.rows_read - counts.rows_rejected - counts.dropped["unavailable"]
-        return 0 < counts.dropped["inactive"] == reached
-    return not counts.users
+def _check_activity(outcome: str, counts: Counts, options: Options) -> None:
+    reached = counts.rows_read - counts.rows_rejected - counts.dropped["unavailable"]
+    is_nobody = 0 < counts.dropped["inactive"] == reached or not (
+        counts.users or "candidates" in counts.rules
+    )
+    if options.active_since and counts.events and is_nobody:
+        raise DienError(f"{outcome}: nobody was active since --active-since. Give an earlier time.")
 
 
 def _warning(measure: Measure) -> str:

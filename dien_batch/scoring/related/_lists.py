@@ -53,11 +53,12 @@ class RelatedLists:
         popular = bundle.retriever.statistics.by_popularity
         self._caps = ItemCaps.of(stock.caps, self._k, popular, self._query)
         pages = np.flatnonzero(has_page | stock.eligible)
+        pages = pages[np.argsort(self._kind.groups[pages], kind="stable")]
         self.blocks = np.array_split(pages, len(pages) * self._k // _BLOCK_ROWS + 1)
         """Of items, each to be given to `make`, on any thread."""
 
     def make(self, block: Indices) -> tuple[pa.Table, Counts]:
-        """`item_id`, `related_id`, `score` and `rank`, by item and rank."""
+        """`item_id`, `related_id`, `score` and `rank`."""
         query = self._query[block[self._kind.is_described[block]]]
         rows, others = full_lists(self._kind, query, self._caps)
         scores = self._kind.scores(query.users[rows], others)

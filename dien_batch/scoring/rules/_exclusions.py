@@ -15,6 +15,7 @@ class Exclusions:
     """One cohort's rows of `--exclude`. That table is joined by user, as the histories are."""
 
     rows: int
+    usable_rows: int
     users: Vocabulary
     items: Vocabulary
     pairs: Indices
@@ -32,7 +33,7 @@ class Exclusions:
             for name in cls.needed(table.schema, columns)
         )
         pairs = (user * items.size + item)[(user != UNKNOWN) & (item != UNKNOWN)]
-        return cls(len(table), users, items, np.unique(pairs))
+        return cls(len(table), len(pairs), users, items, np.unique(pairs))
 
     @cached_property
     def most_of_one_user(self) -> int:

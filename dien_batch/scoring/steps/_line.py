@@ -47,7 +47,7 @@ def score_cohort(
     batches = (tally.read(*each) for each in choose_candidates(engine, cohort, given))
     batches = (apply_rules(cohort, batch) for batch in batches)
     batches = (score(engine, cohort, batch) for batch in batches)
-    batches = (weigh(cohort, batch) for batch in batches)
+    batches = (weigh(engine, cohort, batch) for batch in batches)
     batches = (fill_up(engine, cohort, batch) for batch in batches)
     for batch in select(cohort, batches):
         table = to_table(cohort, explain(engine, cohort, batch))
@@ -100,5 +100,5 @@ def fill_up(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
         if len(more) == 0:
             return batch
         cohort.counts.rows_read += len(more)
-        batch = Batch.concat([batch, weigh(cohort, score(engine, cohort, more))])
+        batch = Batch.concat([batch, weigh(engine, cohort, score(engine, cohort, more))])
         listed = best_rows(cohort, batch, Counts())

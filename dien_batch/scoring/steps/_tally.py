@@ -43,9 +43,8 @@ class Tally:
         self._lists: list[pa.Table] = []
         self._rejected: list[pa.Table] = []
         # For each user of the histories, where the events that any of their rows sees end.
-        self._reach = (
-            cohort.histories.starts[:-1] if is_given else cohort.histories.starts[1:]
-        ).copy()
+        starts = cohort.histories.starts
+        self._reach = np.array(starts[:-1] if is_given else starts[1:])
         self._has_cutoffs = False
 
     def read(self, batch: Batch, rejected: pa.Table | None) -> Batch:
@@ -122,17 +121,19 @@ class Tally:
         cohort, counts, pairs = self._cohort, self._counts, self._cohort.exclusions
         if pairs is None:
             return
-        counts.exclude_rows = pairs.rows
-        for side, own, known in (
-            ("users", pairs.users, cohort.users),
-            ("items", pairs.items, cohort.items),
-        ):
-            is_found = known.encode(own.ids) != UNKNOWN
-            counts.exclude_ids.update({side: len(is_found), f"found {side}": int(is_found.sum())})
-            others = known.decode(np.arange(1, min(known.size, 4)))
-            self._add_examples(
-                f"exclude {side}", {"those": own.ids.filter(~is_found), "the job's": others}
+        counts.exclude_totals["rows"], counts.exclude_matches["rows"] = (
+            pairs.rows,
+            pairs.usable_rows,
+        )
+        for side in ("users", "items"):
+            ids, known = getattr(pairs, side).ids, getattr(cohort, side)
+            unknown = ids.filter(known.encode(ids) == UNKNOWN)
+            counts.exclude_totals[side], counts.exclude_matches[side] = (
+                len(ids),
+                len(ids) - len(unknown),
             )
+            others = known.decode(np.arange(1, min(known.size, 4)))
+            self._add_examples(f"exclude {side}", {"those": unknown, "the job's": others})
 
     def _count_events(self) -> None:
         cohort, counts, histories = self._cohort, self._counts, self._cohort.histories

@@ -4,16 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
+from dien_batch.retrieval import Counters
+from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.rules._available import read_boosts
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import rule_column
 from dien_batch.tables import NO_MOMENT, Rows
 
-_STRAY_HALF_LIVES = 30  # an event that is so long after training has a wrong time
+_SHORTEST_HALF_LIFE = 7 * 86_400
+_STRAY_HALF_LIVES = 52  # an event that is so long after the latest count has a wrong time
 
 
-def weigh(cohort: Cohort, batch: Batch) -> Batch:
+def weigh(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     """Multiply each row's priority by its boost, and in an audience by its user's activity."""
     options, priority = cohort.options, batch.priority
     assert priority is not None
@@ -21,30 +24,31 @@ def weigh(cohort: Cohort, batch: Batch) -> Batch:
         priority = priority * _boosts(cohort, batch, options.boost)
     # A next-item score is a share of what the user will take, however little that is.
     if options.top_users and cohort.encoders.task == "next_item" and not options.without_activity:
-        priority = priority * activity(cohort, batch.rows)
+        priority = priority * activity(cohort, batch.rows, engine.counters)
     return replace(batch, priority=priority)
 
 
-def activity(cohort: Cohort, rows: Rows) -> np.ndarray:
+def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarray:
     """[rows]: in proportion to the events that the user is expected to have.
 
-    It is their past events, which count half after about half the time that a user stays.
+    It is their past events. With a clock, those count half after half of a loyal user's time.
     """
     histories, timing = cohort.histories, cohort.encoders.timing
     starts = histories.starts[histories.known_users(rows.users)]
-    if timing is None or histories.times is None or rows.moments is None:
+    if not (timing and timing.seconds_per_unit and histories.times) or rows.moments is None:
         return rows.ends - starts
+    # One time for all cohorts, so that their users can be compared.
+    origin = counters.watermark if counters else timing.typical_number * timing.seconds_per_unit
 
     def growth(times: np.ndarray) -> np.ndarray:
-        """From one fixed time, so that the users of all cohorts can be compared."""
-        half_lives = (times - timing.typical_time) / timing.edges[-1]
-        return 2 ** np.where(np.abs(half_lives) < _STRAY_HALF_LIVES, half_lives, 0)
+        half_lives = (times - origin) / max(timing.edges[-1], _SHORTEST_HALF_LIFE)
+        return 2 ** np.where(half_lives < _STRAY_HALF_LIVES, half_lives, 0).clip(min=-500)
 
     # Each history is summed by itself, so that equal ones tie exactly in any cohort.
     _, firsts, places = np.unique(rows.ends * (rows.ends > starts), True, True)
     bounds = np.column_stack([starts[firsts], rows.ends[firsts]]).ravel()
     sums = np.add.reduceat(np.append(growth(rows.events["time"]), 0), bounds)[::2]
-    moments = np.where(rows.moments == NO_MOMENT, timing.typical_time, rows.moments)
+    moments = np.where(rows.moments == NO_MOMENT, origin, rows.moments)
     return sums[places] * (rows.ends > starts) / growth(moments)
 
 

@@ -63,11 +63,6 @@ class Timing(Settings):
         )
 
     @property
-    def typical_time(self) -> float:
-        """On the scale of training."""
-        return self.typical_number * (self.seconds_per_unit or 1)
-
-    @property
     def gap_size(self) -> int:
         """The number of indices that a gap may have."""
         return len(self.edges) + 2
