@@ -21,6 +21,7 @@ PathLike = str | os.PathLike[str]
 _TEMPORARY = re.compile(r"\.dien-[0-9a-f]{32}\.tmp")
 _OBJECT_STORES = ("gs://", "s3://")
 _GCS = "gs://"
+_SCHEMES = {"gcs": "gs", "s3a": "s3"}
 _FIRST_ANSWER_SECONDS = 10
 
 
@@ -41,7 +42,7 @@ class Location:
     def parse(cls, where: PathLike) -> "Location":
         if not isinstance(where, str | os.PathLike):
             raise DienError(f"A path is needed here, not a {type(where).__name__}.")
-        text = os.fspath(where).removeprefix("file://")
+        text = re.sub("^file:(//|(?=/))", "", os.fspath(where))  # Hadoop writes file:/path
         if not text:
             raise DienError("A path is empty. Is a shell variable unset?")
         if re.search("[\ud800-\udfff]", text):  # how Python holds the bytes of such a name
@@ -53,7 +54,7 @@ class Location:
             return cls("", (path.resolve() if ".." in path.parts else path).as_posix())
         # The path is taken as it is: in an object's name, `?`, `#` and `%` are plain characters.
         host, *names = rest.split("/")
-        origin = f"{'gs' if scheme == 'gcs' else scheme}://{host}"
+        origin = f"{_SCHEMES.get(scheme, scheme)}://{host}"
         return cls(origin, posixpath.join(_connect(origin)[1], *filter(None, names)))
 
     def __str__(self) -> str:

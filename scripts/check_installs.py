@@ -24,7 +24,7 @@ RESOLVE = [
 
 def installs(python: str, folder: Path) -> Iterator[tuple[str, str, list[Path]]]:
     """The name, requirements and constraints of each."""
-    extras = ["", "[gcp]", "[cuda]", "[dask]", "[dev]"]
+    extras = ["", "[gcp]", "[cuda]", "[dask]", "[delta,iceberg]", "[dev]"]
     if python == "3.11":
         extras += ["[recbole]", "[benchmark]"]
     for extra in extras:

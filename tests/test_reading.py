@@ -70,7 +70,7 @@ def test_files_that_are_not_their_table_are_refused_by_any_path(mark, cause, pat
 
 
 @pytest.mark.parametrize("path", ["t", "t/data", "t/data/day=1", "t/**/*.pq", "t/d*/*/*.pq"])
-def test_an_iceberg_table_is_refused_by_any_path(path, tmp_path):
+def test_a_damaged_iceberg_table_is_refused_by_any_path(path, tmp_path):
     lay_out(tmp_path, "t/data/day=1/a.pq", "t/metadata/v1.metadata.json")
     with pytest.raises(DienError, match="Iceberg table"):
         names_in(tmp_path / path)

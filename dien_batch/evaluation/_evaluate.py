@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch._storage import Location, PathLike
+from dien_batch._storage import PathLike
 from dien_batch.evaluation._metrics import Metrics, probability_metrics, ranking_metrics
 from dien_batch.tables import (
     UNKNOWN,
@@ -20,6 +20,7 @@ from dien_batch.tables import (
     read_labels,
     read_summary,
     require_column,
+    table_location,
 )
 
 _log = logging.getLogger(__name__)
@@ -35,7 +36,7 @@ def evaluate(
     """The metrics that `dien-batch evaluate --json` prints; None where one is not defined."""
     if k < 1:
         raise DienError(f"k must be at least 1, not {k}.")
-    summary = read_summary(Location.parse(scored)) or {}
+    summary = read_summary(table_location(scored)) or {}
     names = Columns(**summary.get("columns", {})).updated(columns or {}, "--column")
     source = ParquetTable.open(scored, "scored")
     keys = "user_id", "label", "score"

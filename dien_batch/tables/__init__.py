@@ -75,6 +75,8 @@ from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
 from dien_batch.tables.events._ticks import surely_before
+from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
+from dien_batch.tables.lakehouse._iceberg import table_location
 from dien_batch.tables.parquet._memory import Table, TableLike, open_table, to_arrow
 from dien_batch.tables.parquet._scored import (
     FORMAT_VERSION,
@@ -89,6 +91,7 @@ from dien_batch.tables.parquet._table import ParquetTable
 
 __all__ = [
     "CANDIDATES",
+    "DELTA_LOG",
     "FORMAT_VERSION",
     "HISTORY",
     "ITEM_KINDS",
@@ -168,8 +171,10 @@ __all__ = [
     "scramble",
     "split_inputs",
     "surely_before",
+    "table_location",
     "time_as_text",
     "to_arrow",
+    "using_delta",
     "windows",
     "with_types",
     "with_wide_codes",

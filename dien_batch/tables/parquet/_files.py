@@ -15,7 +15,7 @@ from pyarrow import fs
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
-from dien_batch.tables.parquet._writers import is_hidden, require_whole
+from dien_batch.tables.parquet._writers import is_hidden, marks_above, require_no_log, require_whole
 
 _WILDCARD = re.compile(r"[*?[]")
 _PLAIN_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
@@ -26,6 +26,7 @@ def find_files(location: Location, role: str) -> tuple[Location, list[fs.FileInf
     """The folder that the table starts in, and its data files in path order."""
     table = f"The {role} table {location}"
     if location.is_file():
+        require_no_log(table, location, marks_above(location))
         return location.parent, [location.info()]
     # A name that exists is taken as it is, even if it looks like a glob.
     root, pattern = location, list[str]()

@@ -1,9 +1,11 @@
 """Reading a part of one Parquet file, in the schema of its whole table."""
 
 import base64
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import itemgetter
 
@@ -38,16 +40,21 @@ class Split:
     rows: int
     nbytes: int
     """Uncompressed, by the footer."""
+    names: dict[str, str] | None
+    """What the file calls the table's columns, where a log says so."""
+    deleted: str
+    """Which of its `rows` are no longer in the table, from `pack_deleted`."""
 
     def read(self, schema: pa.Schema) -> Iterator[pa.Table]:
         """The columns of `schema`, in batches of bounded size however large a row group is."""
         self._require_unchanged()
         with open_parquet(self.file) as parquet:
             own_schema = parquet.schema_arrow
-            found = {name: find_column(own_schema, name) for name in schema.names}
+            find = partial(find_column, own_schema) if self.names is None else self.names.get
+            found = {name: find(name) for name in schema.names}
             stored = {name: own for name, own in found.items() if own is not None}
             indexes = range_indexes(parquet)
-            row = self.first_row
+            row, deleted = self.first_row, _unpack_deleted(self.deleted)
             for batch in self._batches(parquet, list(stored.values())):
                 columns = []
                 for field in schema:
@@ -61,8 +68,12 @@ class Split:
                     columns.append(
                         column if column.type == field.type else self._cast(column, field)
                     )
+                table = pa.table(columns, schema=schema)
+                if deleted is not None:
+                    table = table.filter(~deleted[row - self.first_row :][: len(batch)])
                 row += len(batch)
-                yield pa.table(columns, schema=schema)
+                if len(table):
+                    yield table
         self._require_unchanged()
 
     def _batches(self, parquet: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
@@ -89,6 +100,20 @@ class Split:
                 f"{self.file} was changed or removed while it was in use. "
                 "Run again once the table's files stop changing."
             )
+
+
+def pack_deleted(deleted: np.ndarray | None, first_row: int, rows: int) -> str:
+    """A bit for each row of a split, as short text, since splits are stored as JSON."""
+    if deleted is None:
+        return ""
+    bits = np.isin(np.arange(first_row, first_row + rows), deleted)
+    return base64.b64encode(zlib.compress(np.packbits(bits).tobytes())).decode()
+
+
+def _unpack_deleted(text: str) -> np.ndarray | None:
+    if not text:
+        return None
+    return np.unpackbits(np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)) > 0
 
 
 @contextmanager

@@ -1,4 +1,7 @@
-"""A Parquet table of many files: checked from its footers, then read in independent splits."""
+"""A Parquet table of many files: checked from its footers, then read in independent splits.
+
+Its files are those of a folder, or those of one snapshot of a Delta or Iceberg table.
+"""
 
 import hashlib
 from collections import defaultdict
@@ -6,7 +9,9 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import fs
@@ -15,6 +20,9 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._types import plain_type, with_wide_codes
+from dien_batch.tables.lakehouse._delta import delta_snapshot
+from dien_batch.tables.lakehouse._iceberg import iceberg_snapshot, table_location
+from dien_batch.tables.lakehouse._snapshot import DataFile, Snapshot
 from dien_batch.tables.parquet._drift import common_type
 from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type
 from dien_batch.tables.parquet._splits import (
@@ -22,6 +30,7 @@ from dien_batch.tables.parquet._splits import (
     file_schema,
     leaf_names,
     open_parquet,
+    pack_deleted,
     range_indexes,
     version_of,
 )
@@ -40,10 +49,14 @@ class _File:
     entries: dict[str, int]
     """For each column of lists, their entries. An empty list counts as one."""
     footer_checksum: str
+    names: dict[str, str] | None = None
+    """What it calls the table's columns, where a log says so."""
+    deleted: np.ndarray | None = None
 
     @property
     def rows(self) -> int:
-        return sum(rows for rows, _ in self.row_groups)
+        gone = 0 if self.deleted is None else len(self.deleted)
+        return sum(rows for rows, _ in self.row_groups) - gone
 
 
 @dataclass(frozen=True)
@@ -57,10 +70,14 @@ class ParquetTable:
     files: list[_File]
     conflicts: dict[str, str] = field(default_factory=dict)
     """What is wrong with each column that has no one type. It matters only if that is read."""
+    snapshot: dict[str, Any] | None = None
+    """Of a Delta or Iceberg table: its `format`, its `version`, and a `path` that names that."""
 
     @classmethod
     def open(cls, where: PathLike, role: str) -> "ParquetTable":
-        location = Location.parse(where)
+        location = table_location(where)
+        if snapshot := delta_snapshot(location) or iceberg_snapshot(location):
+            return cls._of_snapshot(snapshot, role)
         root, infos = find_files(location, role)
         with ThreadPoolExecutor(16) as pool:
             files = list(pool.map(lambda info: _read_footer(root, info), infos))
@@ -68,6 +85,15 @@ class ParquetTable:
         files = [file for file in files if file.rows] or files[:1]
         schema, conflicts = _common_schema(files, role)
         return cls(role, location, schema, files, conflicts)
+
+    @classmethod
+    def _of_snapshot(cls, snapshot: Snapshot, role: str) -> "ParquetTable":
+        # In path order, so that the same version is always read alike.
+        listed, conflicts = sorted(snapshot.files, key=lambda x: x.location.path), dict[str, str]()
+        with ThreadPoolExecutor(16) as pool:
+            files = list(pool.map(lambda file: _as_logged(snapshot, file, conflicts), listed))
+        facts = {name: getattr(snapshot, name) for name in ("format", "version", "path")}
+        return cls(role, snapshot.root, snapshot.schema, files, conflicts, facts)
 
     @property
     def rows(self) -> int:
@@ -85,13 +111,16 @@ class ParquetTable:
 
     def versions(self) -> list[tuple[str, int, int, str]]:
         """Path, size, time and footer of each file, to tell whether the table changed."""
+        # A commit may delete rows or rename columns, and touch no file.
+        logged = self.snapshot["path"] if self.snapshot else ""
         return [
-            (str(file.location), file.info.size, file.info.mtime_ns, file.footer_checksum)
+            (str(file.location), file.info.size, file.info.mtime_ns, file.footer_checksum + logged)
             for file in self.files
         ]
 
     def require_in_every_file(self, names: Sequence[str]) -> None:
-        for file in self.files:
+        # By a log, a column that was added later is null in the earlier files.
+        for file in () if self.snapshot else self.files:
             for name in names:
                 if name not in file.partition and find_column(file.schema, name) is None:
                     raise DienError(
@@ -123,6 +152,8 @@ class ParquetTable:
                         first_row,
                         rows,
                         nbytes,
+                        file.names,
+                        pack_deleted(file.deleted, first_row, rows),
                     )
                     start, first_row, rows, nbytes = stop, first_row + rows, 0, 0
 
@@ -154,6 +185,38 @@ def _read_footer(root: Location, info: fs.FileInfo) -> _File:
         raise DienError(f"{location} repeats a column name in {schema.names}. Rename one.")
     checksum = hashlib.sha256(footer.getvalue()).hexdigest()
     return _File(location, info, schema, hive_partition(root, info.path), sizes, entries, checksum)
+
+
+def _as_logged(snapshot: Snapshot, logged: DataFile, conflicts: dict[str, str]) -> _File:
+    """A file as its table's log says to read it. Unreadable columns are added to `conflicts`."""
+    if not (info := logged.location.info()).is_file:
+        raise DienError(
+            f"{logged.location} is missing from {snapshot.path}. If the table was vacuumed, read "
+            "a later version. If not, restore that file."
+        )
+    file = _read_footer(logged.location.parent, info)
+    stored = snapshot.stored(snapshot.columns, list(file.schema))
+    if not stored and not logged.constants:
+        raise DienError(f"{file.location} has none of its table's columns. Rewrite the table.")
+    for name, own in stored.items():
+        if not snapshot.has_same_names(snapshot.columns.field(name).type, own.type):
+            conflicts[name] = (
+                f"The fields inside column {name!r} have other names in {file.location}, and "
+                "dien-batch applies a column mapping only to whole columns. Give a copy of the "
+                "table without that column, or with its fields as columns."
+            )
+    lacking = {name: value for name, value in logged.constants.items() if name not in stored}
+    return replace(
+        file,
+        partition={name: value.cast(pa.string()).as_py() for name, value in lacking.items()},
+        entries={
+            name.casefold(): file.entries[key]
+            for name, own in stored.items()
+            if (key := own.name.casefold()) in file.entries
+        },
+        names={name: own.name for name, own in stored.items()},
+        deleted=logged.deleted,
+    )
 
 
 def _common_schema(files: Sequence[_File], role: str) -> tuple[pa.Schema, dict[str, str]]:

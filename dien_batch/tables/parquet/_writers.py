@@ -2,8 +2,9 @@
 
 import posixpath
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from itertools import product
 
 from pyarrow import fs
 
@@ -11,11 +12,12 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location
 
 _SUCCESS = "_SUCCESS"
-_LOGS = {
-    "a Delta": re.compile(r"/_delta_log$"),
-    "a Hudi": re.compile(r"/\.hoodie$"),
-    "an Iceberg": re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$"),
-}
+_BY_ITS_FOLDER = "give the table's own folder, {}, and nothing in it or above it"
+_LOGS = [
+    ("a Delta", re.compile(r"/_delta_log$"), _BY_ITS_FOLDER),
+    ("a Hudi", re.compile(r"/\.hoodie$"), "export {} as plain Parquet first"),
+    ("an Iceberg", re.compile(r"/metadata/[^/]*\.metadata\.json(\.gz)?$"), _BY_ITS_FOLDER),
+]
 # Where Spark, Hive, Hadoop on S3, Beam and this package's job keep what they have not committed.
 _STAGING = re.compile(r"_temporary$|\.spark-staging|\.hive-staging|__magic|beam-temp-|_unfinished$")
 _PART = re.compile(r"^part-|\.(parquet|parq|pq)$|^[^=]*[0-9]{6}(_[0-9]+)?$", re.IGNORECASE)
@@ -31,14 +33,8 @@ def require_whole(
         table: what messages call it.
         marks: all that lies in the table's folders, hidden or not.
     """
-    marks = [*marks, *_marks_above(root)]
-    for kind, log in _LOGS.items():
-        for mark in marks:
-            if log.search(mark.path):
-                raise DienError(
-                    f"{table} is, or is part of, {kind} table: see {root.at(mark.path)}. Its files "
-                    "also hold deleted rows, so export it as plain Parquet first."
-                )
+    marks = [*marks, *marks_above(root)]
+    require_no_log(table, root, marks)
     finished = {posixpath.dirname(x.path): x.mtime_ns for x in marks if x.base_name == _SUCCESS}
     for mark in (mark for mark in marks if _STAGING.match(mark.base_name)):
         folder = posixpath.dirname(mark.path)
@@ -58,12 +54,22 @@ def require_whole(
             )
 
 
+def require_no_log(table: str, root: Location, marks: Iterable[fs.FileInfo]) -> None:
+    """Refuse files of which only a log can tell whether they still count."""
+    for mark, (kind, log, fix) in product(marks, _LOGS):
+        if found := log.search(mark.path):
+            raise DienError(
+                f"{table} takes files of {kind} table: see {root.at(mark.path)}. They also hold "
+                f"deleted rows, so {fix.format(root.at(mark.path[: found.start()]))}."
+            )
+
+
 def is_hidden(name: str) -> bool:
     # As in Spark, a leading underscore hides a name unless it is a partition.
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
-def _marks_above(root: Location) -> Iterator[fs.FileInfo]:
+def marks_above(root: Location) -> Iterator[fs.FileInfo]:
     """Those of a larger table that this folder is a part of. They are looked up, not listed."""
     in_partition = True
     while (folder := root.parent).path not in (root.path, "/") and not is_hidden(root.name):

@@ -1,0 +1,84 @@
+"""One version of a table, as its log describes it. The files are then read like any others."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location
+from dien_batch.tables.columns._types import is_list, map_children
+
+FIELD_ID = b"PARQUET:field_id"
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """A file of that version."""
+
+    location: Location
+    constants: dict[str, pa.Scalar]
+    """The values of columns that the file may lack, such as its partition."""
+    deleted: np.ndarray | None
+    """The numbers of its rows that are no longer in the table."""
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """All that is needed to read that version, without the library that found it."""
+
+    format: Literal["delta", "iceberg"]
+    version: int | None
+    """Delta's version, or the id of Iceberg's snapshot if there is one."""
+    path: str
+    """Names this version, whatever is committed later."""
+    root: Location
+    columns: pa.Schema
+    """With the log's ids and stored names as metadata."""
+    files: list[DataFile]
+    is_same: Callable[[pa.Field, pa.Field], bool]
+    """Whether a file's field holds one of the table's. A name may since have gone to another."""
+
+    @property
+    def schema(self) -> pa.Schema:
+        return pa.schema(_bare(pa.struct(self.columns)))
+
+    def stored(self, columns: Iterable[pa.Field], own: Iterable[pa.Field]) -> dict[str, pa.Field]:
+        """For each column that a file has, its field there."""
+        return {x.name: field for x in columns for field in own if self.is_same(x, field)}
+
+    def has_same_names(self, dtype: pa.DataType, own: pa.DataType) -> bool:
+        """Whether a cast, which matches the fields of structs by name, gets them right."""
+        if pa.types.is_map(dtype) and pa.types.is_map(own):
+            inner = [(dtype.key_type, own.key_type), (dtype.item_type, own.item_type)]
+        elif is_list(dtype) and is_list(own):
+            inner = [(dtype.value_type, own.value_type)]
+        elif pa.types.is_struct(dtype) and pa.types.is_struct(own):
+            stored = self.stored(dtype, own)
+            if stored != {field.name: field for field in own if field.name in dtype.names}:
+                return False
+            inner = [(dtype.field(name).type, field.type) for name, field in stored.items()]
+        else:
+            inner = []
+        return all(self.has_same_names(*types) for types in inner)
+
+
+def mark(field: pa.Field, key: bytes) -> str | None:
+    value = (field.metadata or {}).get(key)
+    return None if value is None else value.decode()
+
+
+def require_extra(extra: str, library: str, what: str) -> None:
+    if find_spec(library) is None:
+        raise DienError(f"{what} needs {library}. Install dien-batch with its `{extra}` extra.")
+
+
+def _bare(dtype: pa.DataType) -> pa.DataType:
+    """Without the log's metadata, and with room for the nulls of a column that was added."""
+    dtype = map_children(dtype, _bare)
+    if pa.types.is_struct(dtype):
+        return pa.struct((field.name, field.type) for field in dtype)
+    return pa.large_list(dtype.value_type) if is_list(dtype) else dtype
