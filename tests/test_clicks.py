@@ -19,7 +19,7 @@ from dien_batch._config import CLICK_DEFAULT
 from dien_batch._storage import Location
 from dien_batch.options import TrainOptions
 from dien_batch.runs import Run, TorchEngine
-from dien_batch.scoring import Cohort, Scores, counted_log
+from dien_batch.scoring import Bundle, Cohort, Scores, counted_log
 from dien_batch.signals import with_signals
 from dien_batch.training import _train, choose_task
 from dien_batch.training._settings import choose_settings
@@ -142,6 +142,20 @@ def test_a_stray_time_does_not_hold_up_later_refreshes(site, tmp_path):
         events = pa.concat_tables([between(LOG, 0, hours), stray])
         added = dien_batch.refresh(source, tmp_path / str(hours), events=events)
         assert added == len(between(LOG, hours - 12, hours))
+
+
+@pytest.mark.parametrize("as_of", [at(100), None])
+def test_events_that_reach_the_log_after_a_refresh_count_in_the_next(as_of, site, tmp_path):
+    bundle, lagging = site / "bundle", tmp_path / "lagging"
+    dien_batch.refresh(bundle, lagging, events=between(LOG, 0, 55), as_of=at(100))
+    added = dien_batch.refresh(lagging, tmp_path / "whole", events=LOG, as_of=as_of)
+    assert added == len(between(LOG, 55, 72))
+    dien_batch.refresh(bundle, tmp_path / "once", events=LOG, as_of=at(100))
+    whole, once = (
+        Bundle.load(Location.parse(tmp_path / x)).retriever.statistics.counters
+        for x in ("whole", "once")
+    )
+    np.testing.assert_allclose(whole.read(once.items.ids).counts, once.counts, 1e-5, 1e-6)
 
 
 def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):

@@ -65,8 +65,8 @@ def test_a_replay_sees_only_the_events_before_each_watermark(events, asked):
 def test_refreshing_many_times_equals_counting_once(events, watermarks):
     counters = Counters.count(COUNTING, log_of(events), watermarks[0])
     for watermark in watermarks[1:]:
-        # Each refresh gets only what the cap needs: the events from the watermark's period on.
-        start = counters.watermark // 10 * 10
+        # Each refresh gets only what the cap needs: the events from the last one's period on.
+        start = max(counters.last_counted, 0) // 10 * 10
         if later := [each for each in events if each[2] >= start]:
             counters = Counters.from_arrow(counters.refreshed(log_of(later), watermark).to_arrow())
     reading = counters.read(ids(*range(6)))

@@ -174,7 +174,7 @@ class Counters:
     def count(
         cls, counting: Counting, log: CountedLog, watermark: float, since: float = -np.inf
     ) -> "Counters":
-        """Of the events after an earlier watermark, `since`, and up to this one."""
+        """Of the events after `since`, and up to the watermark."""
         is_counted = (log.times > since) & (log.times <= watermark)
         log = CountedLog(log.item_ids, *(each[is_counted] for each in log[1:]))
         items = np.unique(log.items)
@@ -183,7 +183,12 @@ class Counters:
 
     def refreshed(self, log: CountedLog, watermark: float) -> "Counters":
         """At a later watermark. The log may repeat events that are counted already."""
-        return self + Counters.count(self.counting, log, watermark, since=self.watermark)
+        return self + Counters.count(self.counting, log, watermark, since=self.last_counted)
+
+    @property
+    def last_counted(self) -> float:
+        """The latest event's time. A log that lagged may yet bring more before the watermark."""
+        return float(self.latest.max(initial=-np.inf))
 
     def __add__(self, other: "Counters") -> "Counters":
         """Of two sets of events, at the later of their watermarks."""

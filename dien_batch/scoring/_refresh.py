@@ -64,7 +64,7 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     histories = _read_since(table.select(layout.names), layout, clock, encoders, counters)
     log = counted_log(encoders, counters, histories)
     watermark = _watermark(encoders, counters, log, as_of)
-    is_added = (log.times > counters.watermark) & (log.times <= watermark)
+    is_added = (log.times > counters.last_counted) & (log.times <= watermark)
     _check(encoders, counters, histories, log, is_added)
 
     files |= retriever.refreshed(counters.refreshed(log, watermark), encoders.items).to_files()
@@ -83,12 +83,12 @@ def counted_log(encoders: Encoders, counters: Counters, histories: Histories) ->
 def _read_since(
     table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
 ) -> Histories:
-    """Holds only the events from the watermark's period on, which the cap on each user needs."""
+    """Holds only the events from the last counted one's period on, for the cap on each user."""
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
     assert encoders.timing
     period, parts = counters.counting.period, [plain_table(table.schema.empty_table())]
-    start = (counters.watermark - counters.counting.tick) // period * period
+    start = (counters.last_counted - counters.counting.tick) // period * period
     has_older = False
     for batch in map(plain_table, table.batches()):
         if not layout.in_lists:
@@ -102,11 +102,11 @@ def _read_since(
     histories = Histories.read(pa.concat_tables(parts), layout, clock)
     if histories.times and len(histories.events) and not has_older:
         first = float(encoders.timing.read(histories.times).min())
-        if first - counters.watermark > period:
+        if first - counters.last_counted > period:
             raise DienError(
-                f"The bundle has counted up to {encoders.timing.show(counters.watermark)}, and the "
-                f"events only start at {encoders.timing.show(first)}, so those in between would "
-                "never count. Give the events from the bundle's last day on, or the whole log."
+                f"The bundle's last event is at {encoders.timing.show(counters.last_counted)}, and "
+                f"the events only start at {encoders.timing.show(first)}, so any in between would "
+                "never count. Give the events from that last one's day on, or the whole log."
             )
     return histories
 
@@ -124,7 +124,7 @@ def _watermark(
             f"The bundle has counted events up to {timing.show(counters.watermark)}, which is "
             "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
         )
-    latest = log.times[log.times <= watermark].max(initial=counters.latest.max())
+    latest = log.times[log.times <= watermark].max(initial=counters.last_counted)
     if watermark - latest > silence:
         raise DienError(
             f"The events end at {timing.show(latest)}, over {_LONGEST_SILENCE} days before "

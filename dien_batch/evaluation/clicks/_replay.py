@@ -131,8 +131,8 @@ def _periods(
     times = log.times[order]
     for part in split_by(moments):
         start = float(moments[part[0]])
-        if start > counters.watermark:
-            added = order[slice(*times.searchsorted([counters.watermark, start], "right"))]
+        if start >= counters.watermark:
+            added = order[slice(*times.searchsorted([counters.last_counted, start], "right"))]
             new = CountedLog(log.item_ids, *(column[added] for column in log[1:]))
             counters = counters.refreshed(new, start)
             engine = engine.with_counters(counters)
