@@ -164,6 +164,19 @@ def test_a_model_that_has_seen_the_samples_is_not_trusted(model, feed, tmp_path)
     assert re.search("answers have been seen.*--as-of", shown.stderr.splitlines()[-1])
 
 
+def test_sampled_negatives_are_not_trusted_until_their_rate_is_given(result, model, feed):
+    is_kept = feed["label"].to_numpy() | (np.random.default_rng(0).random(len(feed)) < 0.3)
+    tables = {"samples": feed.filter(is_kept), "histories": feed, "as_of": AS_OF}
+    (reason,) = dien_batch.backtest(model, **tables)["warnings"]
+    assert "--negative-rate" in reason
+    weighted = dien_batch.backtest(model, **tables, negative_rate=0.3)
+    assert weighted["trusted"]
+    for key in ("calibration", "log_loss"):
+        expected = result["methods"]["model"][key]
+        assert weighted["methods"]["model"][key] == pytest.approx(expected, rel=0.06)
+    assert dien_batch.backtest(model, **tables, negative_rate=1, max_users=30)["trusted"]
+
+
 def test_a_bundle_refreshed_past_the_samples_is_not_trusted(model, feed, tmp_path):
     dien_batch.refresh(model, tmp_path / "new", events=feed)
     (reason,) = dien_batch.backtest(tmp_path / "new", samples=feed, as_of=AS_OF)["warnings"]
@@ -238,6 +251,8 @@ def test_fingerprints_tell_held_out_samples_from_training_ones(bundle, monkeypat
         ({"samples": None, "by": "device"}, "--by is for a backtest of clicks"),
         ({"samples": None}, "Give --histories"),
         ({"ignore_time": True}, "would see its own label"),
+        ({"negative_rate": 0.1}, "Give that log as --histories"),
+        ({"negative_rate": 0}, "above 0"),
         ({"column": "label=clicked"}, "'clicked'"),
     ],
 )

@@ -205,7 +205,7 @@ def test_usual_shares_are_those_that_a_later_job_would_meet():
         "rejected": 0,
         "longest_pause": 0.5 / 24,
     }
-    assert rates == pytest.approx(expected, rel=0.1)
+    assert rates == pytest.approx(expected | {"positives": 0.3}, rel=0.1)
 
 
 def with_a_bot(table):

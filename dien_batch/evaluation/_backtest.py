@@ -29,7 +29,7 @@ _OF_LISTS = (
     "lists",
     *(name for name in ListOptions.model_fields if name != "context"),
 )
-_OF_CLICKS = "group_by", "by", "ignore_time"
+_OF_CLICKS = "group_by", "by", "ignore_time", "negative_rate"
 _log = logging.getLogger(__name__)
 
 

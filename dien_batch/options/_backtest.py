@@ -17,6 +17,9 @@ class BacktestOptions(ListTables):
     group_by: str | None = flag(None, "Take grouped AUC within each request of a user.", "COLUMN")
     by: str | None = flag(None, "Repeat the figures for each value of a column.", "COLUMN")
     ignore_time: bool = flag(False, "Do not cut histories at the samples' times.")
+    negative_rate: float | None = flag(
+        None, "The share of the negatives that the samples have kept.", "SHARE", low=0, high=1
+    )
     against: Any = flag(None, "Another model. Fail if --model is clearly worse.", "BUNDLE")
     lists: Any = flag(None, "Also judge lists made elsewhere: user_id, item_id and rank.", "P")
     k: int = flag(10, "The length of each list.", "K", low=1, spellings=("-k", "--k", "--top-k"))

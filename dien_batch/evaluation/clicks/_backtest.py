@@ -13,7 +13,7 @@ from dien_batch.evaluation.clicks._figures import compare_clicks
 from dien_batch.evaluation.clicks._impressions import Impressions, split_by
 from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.evaluation.clicks._report import render_clicks
-from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks
+from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks, find_missing_negatives
 from dien_batch.evaluation.clicks._worth import feature_worth, rows_to_shuffle
 from dien_batch.options import BacktestOptions
 from dien_batch.scoring import require_same_kind_of_log
@@ -41,6 +41,8 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
                 f"--{name} gives the chance of being a user's next item, and not of a click. Judge "
                 "its lists with --as-of or --truth, or train a click model with --samples."
             )
+    if own.negative_rate == 0:
+        raise DienError("--negative-rate is the share of the negatives kept. Give one above 0.")
     samples, encoders = open_table(own.samples, "samples"), setup.model.encoders
     log = _log_table(samples, setup, own)
     shown = Impressions.read(samples, setup, own)
@@ -59,7 +61,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
     ) -> dict[str, Any]:
         chosen = {name: each[rows] for name, each in scores.items()}
         within = None if groups is None else groups[rows]
-        return compare_clicks(labels[rows], chosen, shown.users[rows], within)
+        return compare_clicks(labels[rows], chosen, shown.users[rows], within, shown.weights[rows])
 
     further = {}
     for label in encoders.labels[1:]:
@@ -77,6 +79,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
         "truth_period": period_of(shown.times, timing),
         "scored_every": None if own.ignore_time else encoders.scored_every,
         "group_by": own.group_by,
+        "negative_rate": own.negative_rate or 1,
         "users_with_truth": shown.users_with_truth,
         "rows_skipped": shown.skipped,
         **figures(np.arange(len(shown))),
@@ -89,12 +92,15 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
         "worth": feature_worth(model, shown, groups),
     }
     gains = result["differences"].get("against", {})
+    doubts = find_doubts(setup, shown, replays)
+    if own.negative_rate is None and not doubts:
+        doubts = find_missing_negatives(setup, shown, result)
     return Findings(
         result,
         is_worse=any(gain["model"] == "worse" for gain in gains.values()),
         leaks=find_leaks(setup, shown, replays, own.ignore_time),
-        doubts=find_doubts(setup, shown, replays),
-        render=lambda whole: render_clicks(whole, shown.labels, scores),
+        doubts=doubts,
+        render=lambda whole: render_clicks(whole, shown, scores),
     )
 
 
@@ -107,6 +113,11 @@ def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
         raise DienError("--model was trained with a table of events. Give it as --histories.")
     elif own.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")
+    elif (own.negative_rate or 1) < 1:
+        raise DienError(
+            "With few negatives, the samples are not the log that a job counts from. Give that "
+            "log as --histories."
+        )
     else:
         table = samples
     require_same_kind_of_log(table, encoders, setup.columns)

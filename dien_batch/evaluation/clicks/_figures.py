@@ -25,6 +25,7 @@ def compare_clicks(
     scores: Mapping[str, np.ndarray],
     users: Indices,
     groups: Indices | None = None,
+    weights: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Each method's `CLICK_METRICS`, and the first method's minus each other's.
 
@@ -34,6 +35,7 @@ def compare_clicks(
         users: [rows]: any integers that tell users apart. The intervals are over users.
         groups: [rows]: likewise for a user's requests. `grouped_auc` is the mean AUC within them,
             or else within users, weighted by their rows.
+        weights: [rows]: how many impressions each stands for, in log loss and calibration.
 
     Returns:
         `rows`, `users` and `positives`; under `methods`, each one's figures and their `intervals`;
@@ -43,7 +45,8 @@ def compare_clicks(
     labels = labels.astype(bool)
     distinct, users = np.unique(users, return_inverse=True)
     groups = users if groups is None else _pair_numbers(users, groups)
-    estimates = {name: _estimates(labels, each, users, groups) for name, each in scores.items()}
+    weights = np.ones(len(labels)) if weights is None else weights
+    estimates = {name: _estimates(labels, x, users, groups, weights) for name, x in scores.items()}
     model, *others = estimates
     return {
         "rows": len(labels),
@@ -72,7 +75,7 @@ def click_verdicts(figures: Mapping[str, Any]) -> list[str]:
 
 
 def _estimates(
-    labels: Mask, scores: np.ndarray, users: Indices, groups: Indices
+    labels: Mask, scores: np.ndarray, users: Indices, groups: Indices, weights: np.ndarray
 ) -> dict[str, Estimate]:
     """The figures that are defined. Their errors are first-order, so nothing is resampled."""
 
@@ -90,9 +93,9 @@ def _estimates(
         if (has_pairs := ~np.isnan(shares)).any():
             estimates["grouped_auc"] = ratio(np.nan_to_num(shares), has_pairs)
     if len(labels):
-        estimates["log_loss"] = ratio(log_losses(labels, scores), np.ones(len(labels)))
+        estimates["log_loss"] = ratio(weights * log_losses(labels, scores), weights)
     if labels.any():
-        estimates["calibration"] = ratio(scores, labels)
+        estimates["calibration"] = ratio(weights * scores, weights * labels)
     return estimates
 
 

@@ -43,6 +43,8 @@ class Impressions:
     users: Indices
     """Numbers that tell the users apart."""
     labels: Mask
+    weights: np.ndarray
+    """How many impressions each stands for, if negatives were left out."""
     times: Times | None
     skipped: int
     """Rows without a usable user, item, label or time."""
@@ -87,12 +89,14 @@ class Impressions:
         ids, users = Vocabulary.encoding(pc.if_else(usable, user_ids, None))
         chosen = np.argsort(lottery(ids.ids), kind="stable")[: own.max_users] + 1
         rows = np.flatnonzero(np.isin(users, chosen))
+        is_positive = labels.take(rows).to_numpy()
         return cls(
             table.take(rows),
             user_ids.take(rows),
             item_ids.take(rows),
             users[rows],
-            labels.take(rows).to_numpy(),
+            is_positive,
+            np.where(is_positive, 1, 1 / (own.negative_rate or 1)),
             times and times.take(rows),
             skipped,
             len(ids.ids),

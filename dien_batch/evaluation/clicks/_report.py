@@ -10,7 +10,8 @@ from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period
 from dien_batch.evaluation._wording import COLORS, METHODS
 from dien_batch.evaluation.clicks._figures import CLICK_METRICS, COMPARED, click_verdicts
-from dien_batch.tables import Floats, Mask
+from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.tables import Floats
 
 
 def describe_clicks(result: Mapping[str, Any]) -> list[str]:
@@ -24,6 +25,8 @@ def describe_clicks(result: Mapping[str, Any]) -> list[str]:
         seen = f"Each row saw what a job at the start of its {every / 3600:g}-hour period saw."
     else:
         seen = "Each row saw its user's events up to its own time."
+    if result["negative_rate"] < 1:
+        seen += f" Each negative stands for {1 / result['negative_rate']:g}."
     return [
         f"{result['rows']:,} impressions of {users}, {result['positives']:,} of them positive.",
         describe_period(result["truth_period"]),
@@ -31,7 +34,9 @@ def describe_clicks(result: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def render_clicks(result: Mapping[str, Any], labels: Mask, scores: Mapping[str, Floats]) -> str:
+def render_clicks(
+    result: Mapping[str, Any], shown: Impressions, scores: Mapping[str, Floats]
+) -> str:
     over_time = ("calibration", "auc") if len(result["by_time"]) > 1 else ()
     return render_page(
         "dien_batch.evaluation.clicks",
@@ -46,15 +51,15 @@ def render_clicks(result: Mapping[str, Any], labels: Mask, scores: Mapping[str, 
         compared=COMPARED,
         # A report is passed around, and a value that one user alone has may name them.
         by={value: part for value, part in result["by"].items() if part["users"] > 1},
-        charts=[_calibration(labels, scores), *(_over_time(result, key) for key in over_time)],
+        charts=[_calibration(shown, scores), *(_over_time(result, key) for key in over_time)],
     )
 
 
-def _calibration(labels: Mask, scores: Mapping[str, Floats]) -> str:
+def _calibration(shown: Impressions, scores: Mapping[str, Floats]) -> str:
     axes = new_axes("Calibration, in tenths of the rows", "predicted", "observed")
     axes.axline((0, 0), slope=1, color="black", linestyle=":")
     for name, values in scores.items():
-        predicted, observed, _ = calibration_curve(labels, values)
+        predicted, observed, _ = calibration_curve(shown.labels, values, shown.weights)
         axes.plot(predicted, observed, ".-", color=COLORS[name], label=METHODS[name])
     axes.legend(frameon=False)
     return as_svg(axes)

@@ -1,6 +1,7 @@
 """Why a backtest of clicks may not be trusted. Each reason is a cause and its fix, as sentences."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from dien_batch.tables import Histories, example_ids
 
 _FEW, _NEARLY_ALL = 0.05, 0.95
 _ENOUGH_POSITIVES = 20
+_MOST_EXPECTED = 0.9  # of the positives
+_HIGH_ODDS = 1.6  # times training's. Keeping half of the negatives doubles them
 
 
 def find_leaks(
@@ -53,6 +56,23 @@ def find_doubts(setup: Setup, shown: Impressions, replays: Mapping[str, Replay])
                     "without them. Give the bundle as it was before `refresh`, or a later --as-of."
                 )
     return doubts
+
+
+def find_missing_negatives(
+    setup: Setup, shown: Impressions, figures: Mapping[str, Any]
+) -> list[str]:
+    """Far more positives than training had, unless the model expects them, as of a good slot."""
+    usual, rate = setup.model.encoders.unknown_rates.get("positives"), shown.labels.mean()
+    if usual is None or rate * (1 - usual) <= _HIGH_ODDS * usual * (1 - rate):
+        return []
+    model = figures["methods"]["model"]
+    if model["calibration"] > _MOST_EXPECTED or model["intervals"]["calibration"][1] >= 1:
+        return []
+    return [
+        f"{rate:.1%} of the samples are positive, where training's impressions had {usual:.1%}, so "
+        "negatives seem to be left out, which spoils log loss and calibration. Give all "
+        "impressions, or the share kept as --negative-rate, which is 1 if they are all there."
+    ]
 
 
 def _is_later(shown: Impressions, setup: Setup, name: str) -> bool:

@@ -37,7 +37,8 @@ def feature_worth(replay: Replay, shown: Impressions, groups: Indices | None) ->
     for name, rows in _shuffled(replay.kept_rows, replay.engine.encoders):
         scores[name] = scores_of(rows)
     groups = None if groups is None else groups[kept]
-    gains = compare_clicks(shown.labels[kept], scores, shown.users[kept], groups)["differences"]
+    labels, users, weights = shown.labels[kept], shown.users[kept], shown.weights[kept]
+    gains = compare_clicks(labels, scores, users, groups, weights)["differences"]
     ranked = sorted(gains.items(), key=lambda pair: pair[1]["log_loss"]["mean"])
     return {"rows": len(kept), "features": dict(ranked)}
 

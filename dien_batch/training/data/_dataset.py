@@ -165,6 +165,9 @@ class Dataset:
             rows = rows_at(histories.ends_before(histories.known_users(rows.users), starts), starts)
             _require_histories(rows)
         rates = usual_rates(tables, histories, rows, encoders)
+        if samples.labels is not None:
+            positives, negatives = (np.sum(samples.labels[:, 0] == value) for value in (1, 0))
+            rates["positives"] = positives / (positives + negatives / config.training.negative_rate)
         encoders = replace(encoders, scored_every=period, unknown_rates=rates)
         data = cls(
             catalog,
