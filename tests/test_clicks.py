@@ -18,15 +18,18 @@ from dien_batch import Options, Scorer
 from dien_batch._config import CLICK_DEFAULT
 from dien_batch._storage import Location
 from dien_batch.options import TrainOptions
-from dien_batch.runs import Run, TorchEngine
+from dien_batch.runs import Run, TorchEngine, build_model
 from dien_batch.scoring import Bundle, Cohort, Scores, counted_log
 from dien_batch.signals import with_signals
-from dien_batch.training import _train, choose_task
+from dien_batch.tables import Clock
+from dien_batch.training import Dataset, Sources, _train, choose_task
 from dien_batch.training._settings import choose_settings
+from dien_batch.training._warm_start import copy_weights
 from dien_batch.training.clicks._examples import ExampleMaker
+from dien_batch.training.clicks._impressions import Impressions
 from dien_batch.training.data._batches import Sampler
 
-from helpers import ROOT, cli, read_dataset, refusal, replace, summary, write
+from helpers import ROOT, cli, lively_run, read_dataset, refusal, replace, summary, write
 from news import HOUR, START, news_tables
 
 LOG, ITEMS = news_tables()
@@ -128,6 +131,31 @@ def test_the_unsampled_log_gives_rates_but_its_dropped_negatives_are_no_examples
     data = read_dataset(paths, config)
     maker = ExampleMaker(Sampler(data, 512, "cpu"), data.counted_actions, 0.1)
     assert 0 < maker.other_events <= len(between(LOG, 0, 4.1))
+
+
+@pytest.mark.parametrize(("clicked", "actions"), [("view", (0, 1)), ("click", (1, 3))])
+def test_a_warm_start_counts_an_action_that_is_new(clicked, actions, tmp_path):
+    log = replace(LOG[::10], action=[np.where(LOG[::10]["label"], clicked, "view")])
+    features = {"event": ["action"], "context": []}
+    earlier = lively_run(write(tmp_path, events=log, samples=log), "clicks", features)
+    today = replace(log, action=[np.where(log["shared"], "buy", log["action"])])
+    sources = Sources.open(earlier.config, today, None, None, log)
+    data = Dataset.read(sources, earlier.config, Clock(), Impressions.split, earlier)
+    assert (len(earlier.encoders.actions), len(data.encoders.actions)) == actions
+
+    # The old signals keep their weights, so on the old log it starts with the old scores.
+    model = build_model(earlier.config.model, data.catalog, data.encoders).eval()
+    copy_weights(earlier, model, data)
+    old = Dataset.read(
+        Sources.open(earlier.config, log, None, None, log),
+        earlier.config,
+        Clock(),
+        Impressions.split,
+        warm := changed(earlier, encoders=data.encoders, model=model),
+    )
+    warm, rows = changed(warm, statistics=old.counted_actions), log[:100].drop_columns("timestamp")
+    before, after = (scored(TorchEngine(run), rows, log)["score"] for run in (earlier, warm))
+    np.testing.assert_allclose(after, before, atol=1e-5)
 
 
 def test_a_running_figure_is_no_item_feature(tmp_path):

@@ -1,12 +1,15 @@
 """Starting from an earlier run's weights, in a model whose vocabularies have grown."""
 
 import torch
+from torch import Tensor
 
 from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Run
-from dien_batch.tables import UNKNOWN
+from dien_batch.tables import UNKNOWN, Encoders
 from dien_batch.training.data._dataset import Dataset
+
+_READ_SIGNALS = "standardize.", "head.normalize.", "head.layers.0."
 
 
 def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
@@ -34,6 +37,8 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
     # The blend is fitted anew, and a new value of an event feature may give it one more signal.
     weights |= {name: x for name, x in own.items() if name.startswith("blend.")}
     try:
+        if earlier.encoders.task == data.encoders.task == "click":
+            weights |= _with_new_actions(weights, own, earlier.encoders, data.encoders)
         model.load_state_dict(weights)
     except RuntimeError as error:
         before, now = earlier.config.model.model_dump(), model.config.model_dump()
@@ -42,3 +47,31 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
             f"The run given as --init has a network of another shape: it differs in {changed}. "
             "Leave --preset and those settings out, or train without --init."
         ) from error
+
+
+def _with_new_actions(
+    weights: dict[str, Tensor], own: dict[str, Tensor], before: Encoders, now: Encoders
+) -> dict[str, Tensor]:
+    """The weights that grow with the actions. The new signals start with no say in a score."""
+    added = len(now.actions) - len(before.actions)
+    if not (added > 0 and before.signals):
+        return {}
+    # A signal that counts actions is groups of columns, each of which ends with the actions.
+    is_old: list[bool] = []
+    for name, width in now.signals.items():
+        groups = (width - before.signals.get(name, 0)) // added
+        size = width // max(groups, 1)
+        is_old += [not groups or column % size < size - added for column in range(width)]
+    grown = {}
+    for name in weights.keys() & own.keys():
+        old, new = weights[name], own[name].clone()
+        if name.startswith("head.output."):
+            new[:-added] = old
+        elif name.startswith(_READ_SIGNALS) and old.shape != new.shape:
+            if new.ndim == 2:
+                new.zero_()
+            new[..., [True] * (new.shape[-1] - len(is_old)) + is_old] = old
+        else:
+            continue
+        grown[name] = new
+    return grown

@@ -46,20 +46,18 @@ def choose_actions(
         codes: [events, fields]
         is_latest: [events], those to take the usual rates from.
     """
-    if earlier and earlier.encoders.actions:  # its weights are for its own
-        moved = [
-            old.translation_to(new) for old, new in zip(earlier.encoders.event, fields, strict=True)
-        ]
-        return tuple(
-            each.model_copy(update={"index": int(moved[each.field][each.index])})
-            for each in earlier.encoders.actions
-        )
     actions = []
+    if earlier:  # its own stay first, since its weights are for them
+        for each in earlier.encoders.actions:
+            moved = earlier.encoders.event[each.field].translation_to(fields[each.field])
+            actions.append(each.model_copy(update={"index": int(moved[each.index])}))
+    counted = {(each.field, each.index) for each in actions}
     for number, field in sorted(enumerate(fields), key=lambda each: each[1].size):
         if field.spec.kind == "category" and 2 <= field.size - 1 <= _MOST_VALUES:
             rates = np.bincount(codes[is_latest, number], minlength=field.size) / is_latest.sum()
             counts = np.bincount(codes[:, number], minlength=field.size)[1:]
             for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
                 rate = max(rates[index], _RAREST_USUAL_RATE)
-                actions.append(Action(field=number, index=index, usual_rate=rate))
+                if (number, index) not in counted:
+                    actions.append(Action(field=number, index=index, usual_rate=rate))
     return tuple(actions[:_MOST_ACTIONS])
