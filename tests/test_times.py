@@ -73,6 +73,16 @@ def test_dates_end_at_their_own_zones_midnight_when_the_clocks_change(day):
     assert kept(stamps(day).cast(pa.date32()), cutoffs, clock=Clock(zone="Europe/Paris")) == [0, 1]
 
 
+@pytest.mark.parametrize("form", ["timestamps", "seconds"])
+def test_local_midnights_stored_in_utc_are_dates_once_their_zone_is_named(form):
+    dates = stamps("2024-03-07 23:00Z", "2024-03-08 23:00Z")
+    dates = dates if form == "timestamps" else dates.cast(pa.timestamp("s")).cast(pa.int64())
+    cutoffs = stamps("2024-03-09 12:00Z", "2024-03-09 23:00Z")
+    assert kept(dates, cutoffs, clock=Clock("s", "Europe/Paris")) == [1, 2]
+    with pytest.raises(DienError, match="such as UTC or"):
+        kept(dates, cutoffs, clock=Clock("s", "Paris"))
+
+
 def test_numbers_that_only_count_have_no_tick():
     assert kept([60, 3600, 86_400], [61, 86_400.5]) == [1, 3]
 

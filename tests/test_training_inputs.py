@@ -88,6 +88,27 @@ def test_clicks_logged_before_their_impressions_stop_training(seconds):
         read(early(EVENTS, seconds), SAMPLES)
 
 
+def test_so_do_clicks_dated_at_a_local_midnight_in_utc():
+    samples = SAMPLES.assign(timestamp=SAMPLES.timestamp.dt.tz_localize("Asia/Tokyo"))
+    dates = clicks(samples).timestamp.dt.normalize().dt.tz_convert("UTC")
+    with pytest.raises(DienError, match=r"their own click.*--time-zone"):
+        read(clicks(samples).assign(timestamp=dates), samples)
+
+
+@pytest.mark.parametrize("form", ["%y%m%d", "%y%m%d%H", "%y%m%d%H%M", "%y%m%d%H%M%S"])
+def test_dates_without_their_century_are_refused(form):
+    times = START + 50 * (EVENTS.timestamp - START)
+    with pytest.raises(DienError, match="a year of two digits"):
+        read(EVENTS.assign(timestamp=times.dt.strftime(form).astype(int)))
+
+
+@pytest.mark.parametrize(
+    ("first", "step"), [(240_101, 1), (1_701_010_000, 1), (1_701_010_800, 3600)]
+)
+def test_counters_and_seconds_that_pass_through_such_digits_are_not(first, step):
+    read(SAMPLES[KEYS].assign(timestamp=first + step * (SAMPLES.index % 31)))
+
+
 def test_so_do_impressions_logged_early_with_their_action():
     events = early(SAMPLES.rename(columns={"label": "action"}), 1.5)
     with pytest.raises(DienError, match="their own click in their history"):

@@ -23,6 +23,7 @@ from dien_batch.tables.columns._schemas import (
     flag_column,
     require_column,
 )
+from dien_batch.tables.columns._time_forms import require_century
 from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
 from dien_batch.tables.columns._types import (
     is_list,
@@ -166,6 +167,7 @@ __all__ = [
     "read_summary",
     "readable",
     "rechunk",
+    "require_century",
     "require_column",
     "restore_ids",
     "scramble",

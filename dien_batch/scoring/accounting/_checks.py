@@ -124,7 +124,8 @@ CHECKS = {
         0.1,
         "of the positives have their own click in their history, where the model would find it",
         "Check that both tables have one clock and one zone, or give each click the time of its "
-        "impression. Under --ignore-time, give only events from before the samples",
+        "impression. For local dates stored in UTC, give --time-zone. Under --ignore-time, give "
+        "only events from before the samples",
     ),
 }
 

@@ -20,6 +20,7 @@ _DATES = {
     "dates and seconds as digits": (1970e10, 2100e10),
 }
 _MOSTLY = 0.9  # a counter that passes through two of these sizes has more than a tenth outside them
+_SAMPLED, _ENOUGH_DATES = 10_000, 30
 _DIGITS = (8, 10, 12, 14)  # YYYYMMDD, and then HH, MM and SS
 
 
@@ -63,6 +64,32 @@ def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
         return None
     stamps = days.astype("datetime64[s]") + (3600 * hour + 60 * minute + second)
     return pa.array(stamps, mask=~is_date)
+
+
+def require_century(column: pa.ChunkedArray, name: str) -> None:
+    """Refuse a log of dates such as 240131, whose gaps would be wrong as numbers.
+
+    A few times could be a counter's, so only training can tell, from the whole log. Reading them as
+    dates would be a guess, since the year may as well come last.
+    """
+    numbers = column.drop_null().to_numpy()
+    numbers = np.unique(numbers[:: len(numbers) // _SAMPLED + 1])
+    numbers = numbers[numbers > 0]
+    if len(numbers) < _ENOUGH_DATES or not 1e5 <= numbers[-1] < 1e12:
+        return
+    scale = 100 ** np.ceil(np.log10(numbers[-1] + 1) / 2)
+
+    def share_of_dates(values: np.ndarray) -> float:
+        dates = digits_as_dates(20 * scale + values)
+        return 0 if dates is None else 1 - dates.null_count / len(dates)
+
+    # A counter also fills the holes between one month's end and the next one's start.
+    between = np.linspace(numbers[0], numbers[-1], _SAMPLED).round()
+    if share_of_dates(numbers) == 1 and share_of_dates(between) < _MOSTLY:
+        raise DienError(
+            f"The times in {name} seem to be dates with a year of two digits, such as "
+            f"{numbers[-1]:.0f}. Write them as timestamps, or with the whole year first: 20240131."
+        )
 
 
 def _require_one_unit(

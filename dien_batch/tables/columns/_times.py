@@ -127,7 +127,7 @@ class Clock:
     unit: TimeUnit | None = None
     """Of plain numbers, counted from 1970 UTC."""
     zone: str | None = None
-    """Of times without one."""
+    """Of times without one. Those in UTC are shown in it, so that their days start there."""
 
     def __post_init__(self) -> None:
         if self.unit not in (None, *_NANOSECONDS):
@@ -150,21 +150,25 @@ class Clock:
             _check_unit(times, self.unit)
             counts = _nanoseconds(times.values.fill_null(0).to_numpy(), self.unit)
             missing = times.values.is_null().to_numpy()
-            return Times(
-                name, pa.chunked_array([pa.array(counts, pa.timestamp("ns", "UTC"), missing)])
-            )
-        if times.kind is _Kind.LOCAL and self.zone:
-            try:
+            instants = pa.array(counts, pa.timestamp("ns", "UTC"), missing)
+            times = Times(name, pa.chunked_array([instants]))
+        if not self.zone or times.are_numbers or times.zone not in (None, "UTC"):
+            return times
+        # Writers store any instant in UTC, a local midnight too. Its zone shows that it is a date.
+        try:
+            if times.zone:
+                zoned = times.values.cast(pa.timestamp(times.values.type.unit, self.zone))
+                pc.local_timestamp(zoned[:1])  # a cast takes any name for a zone
+            else:
                 zoned = pc.assume_timezone(
                     times.values, self.zone, ambiguous="latest", nonexistent="latest"
                 )
-            except pa.ArrowInvalid as error:
-                raise DienError(
-                    f"Cannot read {name} in the zone {self.zone!r}. "
-                    "Give --time-zone a name such as UTC or Europe/Paris."
-                ) from error
-            return Times(name, zoned)
-        return times
+        except pa.ArrowInvalid as error:
+            raise DienError(
+                f"Cannot read {name} in the zone {self.zone!r}. "
+                "Give --time-zone a name such as UTC or Europe/Paris."
+            ) from error
+        return Times(name, zoned)
 
 
 def seconds_per_unit(number: float) -> float | None:

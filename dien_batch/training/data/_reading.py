@@ -26,6 +26,7 @@ from dien_batch.tables import (
     example_ids,
     padded_histories,
     padding_problem,
+    require_century,
     require_column,
     surely_before,
 )
@@ -144,6 +145,8 @@ def _read_events(
         padded = padded_histories(histories, config.model.max_history, histories.items.size)
         if problem := padding_problem(padded, len(histories.users.ids)):
             raise DienError(f"Cannot train: {problem}.")
+    if histories.times and histories.times.are_numbers and not config.training.ignore_time:
+        require_century(histories.times.values, histories.times.name)
     if config.training.ignore_time:
         histories = replace(histories, times=None)
     elif sources.samples and histories.times is None:
