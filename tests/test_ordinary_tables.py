@@ -11,7 +11,7 @@ import pytest
 
 from dien_batch import DienError, Options
 from dien_batch.pipeline import _buckets, _plan, _stages
-from dien_batch.tables import ParquetTable
+from dien_batch.tables import ParquetTable, open_table
 
 from helpers import assert_same_scores, cli, replace, summary, write
 
@@ -163,3 +163,11 @@ def test_escape_codes_in_a_name_do_not_reach_the_terminal(job, shop, tmp_path):
     )
     shown = cli("predict", job.pop("model"), **job, column=f"item_id={name}").output
     assert r"missing id\x1b[2J" in shown
+
+
+def test_ids_of_128_bits_are_refused_with_their_fix(tmp_path):
+    frame = pl.DataFrame({"user_id": pl.Series([1, 2**100], dtype=pl.Int128)})
+    frame.write_parquet(tmp_path / "events.parquet")
+    for source in (frame, tmp_path / "events.parquet"):
+        with pytest.raises(DienError, match=r"Int128.* text"):
+            open_table(source, "events")

@@ -111,5 +111,6 @@ def _explained(table: TableLike, role: str) -> Iterator[None]:
     except _NOT_CONVERTIBLE as error:
         raise DienError(
             f"Cannot read the {role} table, a {type(table).__name__}: {error}. Give an Arrow, "
-            "pandas or Polars table, with values of one type in each column."
+            "pandas or Polars table, with values of one type in each column. Cast a type that "
+            "Arrow lacks, such as Polars' Int128, to text."
         ) from error

@@ -137,6 +137,8 @@ def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
             )
     except (pa.ArrowException, OSError, UnicodeError) as error:
         fix = "Check that you may read it. If it is damaged, rewrite it or leave it out."
+        if isinstance(error, pa.ArrowNotImplementedError):
+            fix = "Arrow lacks one of its types, such as Polars' Int128. Write that column as text."
         raise DienError(f"Cannot read {file}: {error}. {fix}") from error
 
 
