@@ -127,8 +127,8 @@ def test_the_unsampled_log_gives_rates_but_its_dropped_negatives_are_no_examples
     is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.1)
     paths = write(tmp_path, events=LOG, samples=between(LOG.filter(is_kept == 1), 4, 72))
     config = choose_settings(TrainOptions(**paths, negative_rate=0.1), {}, None)
-    assert config.features.event == ("label",)
     data = read_dataset(paths, config)
+    assert data.encoders.event_columns == ["label"]
     maker = ExampleMaker(Sampler(data, 512, "cpu"), data.counted_actions, 0.1)
     assert 0 < maker.other_events <= len(between(LOG, 0, 4.1))
 

@@ -57,9 +57,7 @@ def user_activity(facts: Facts) -> Floats:
 
 
 def user_rates(facts: Facts) -> Floats:
-    """For each action, the user's rate against the one that training saw. It is over all their
-    events: rates of the latest few made a user's scores swing from day to day, for no gain.
-    """
+    """For each action, the user's rate over all their events, against the one that training saw."""
     return _user_lifts(facts)[_pasts(facts).of_rows]
 
 

@@ -9,14 +9,6 @@ from dien_batch._config import CLICK_DEFAULT, PRESETS, Config, read_toml
 from dien_batch._errors import DienError
 from dien_batch.options import TrainOptions
 from dien_batch.runs import Run
-from dien_batch.tables import (
-    EventColumns,
-    TableLike,
-    count_unclicked,
-    find_column,
-    is_list,
-    open_table,
-)
 from dien_batch.training._task import Task
 from dien_batch.training.clicks._events import EventClicks
 from dien_batch.training.clicks._impressions import Impressions
@@ -50,30 +42,7 @@ def choose_settings(
         config = config.updated({"features": {"context": context}}, "the run given as --init")
     if options.events is None and config.training.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --events.")
-    # In a log of impressions, the labels are the actions.
-    actions, features = labels or (config.columns.label,), config.features
-    if options.events is not None:
-        is_open = config.model.signals and not (earlier or features.event)
-        actions = _labels_of_impressions(options.events, actions, config) if is_open else ()
-    changes = {
-        key: tuple(dict.fromkeys([*actions, *getattr(features, key)]))
-        for key in ("event", "categorical")
-    }
-    return config.updated({"features": changes}, "the config")
-
-
-def _labels_of_impressions(
-    events: TableLike, labels: tuple[str, ...], config: Config
-) -> tuple[str, ...]:
-    """Those that the events have, if the first shows that they are not all clicks."""
-    table = open_table(events, "events")
-    first = find_column(table.schema, labels[0])
-    in_lists = EventColumns.find(table.schema, config.columns, table.role).in_lists
-    if first is None or in_lists != is_list(table.schema.field(first).type):
-        return ()
-    if not count_unclicked(table.select([first]).read()[first]):
-        return ()
-    return tuple(name for name in labels if find_column(table.schema, name))
+    return config
 
 
 def choose_task(config: Config, has_labels: bool) -> type[Task]:

@@ -44,7 +44,9 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
         folder.require_writable()
     else:
         RunManifest.check_destination(folder, options.overwrite)
-    sources = Sources.open(config, events, options.items, options.users, options.samples)
+    tables = events, options.items, options.users, options.samples
+    sources = Sources.open(config, *tables, is_warm_start=earlier is not None)
+    config = sources.config
     clock = Clock(reading.time_unit, reading.time_zone)
     until = (
         None if options.until is None else clock.parse(str(time_as_text(options.until)), "--until")

@@ -66,7 +66,7 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
 
 
 def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
-    """For no rows, and for whatever passed only because a flag accepted it."""
+    """For no rows, for most rows going without counters, and for what only a flag let pass."""
     warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
     if counts.rows_without_counters > counts.rows_read / 2:
         warnings.append(

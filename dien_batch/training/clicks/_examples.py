@@ -24,6 +24,7 @@ from dien_batch.tables import (
     positions_in_groups,
 )
 from dien_batch.training.data._batches import Group, Sampler, hide_some_times
+from dien_batch.training.data._dataset import events_before
 
 _EXACT_SHARE, _NO_MOMENT_SHARE = 0.15, 0.1
 _STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
@@ -196,12 +197,10 @@ class ExampleMaker:
         data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
         if not data.encoders.actions:
             return np.empty(0, np.int64)
-        events, histories, times = data.earlier_events, data.histories, data.samples.times
-        if self._lacks_negatives and times:
+        events, histories = data.earlier_events, data.histories
+        if self._lacks_negatives:
             # In the samples' own days, the other events are just the negatives that were dropped.
-            first = times.take(np.array([times.floats().argmin()]))
-            ends = histories.ends_before(np.arange(histories.users.size), first)
-            events = events[events < ends[histories.owners[events]]]
+            events = events_before(histories, data.samples, np.arange(len(data.rows)))
         pairs = histories.owners[events] * size + histories.events[events]
         events = events[~np.isin(pairs, data.rows.users * size + data.rows.items)]
         actions = data.rows.events["actions"][events]

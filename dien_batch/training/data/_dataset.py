@@ -116,7 +116,7 @@ class Dataset:
             period,
         )
         training, validation = split(log, config.training)
-        earlier_events = _events_before(histories, samples, validation)
+        earlier_events = events_before(histories, samples, validation)
 
         used_items, item_counts = _count_items(log, training, earlier_events, config.model)
         catalog, encoders = _learn_fields(
@@ -288,12 +288,13 @@ def _learn_fields(
     )
 
 
-def _events_before(histories: Histories, samples: Samples, validation: Indices) -> Indices:
+def events_before(histories: Histories, samples: Samples, chosen: Indices) -> Indices:
+    """The positions of the events before all of the chosen impressions."""
     if samples.labels is None:
         return np.empty(0, np.int64)
     if samples.times is None:
         return np.arange(len(histories.events))
-    first = samples.times.take(validation[[samples.times.floats()[validation].argmin()]])
+    first = samples.times.take(chosen[[samples.times.floats()[chosen].argmin()]])
     ends = histories.ends_before(np.arange(histories.users.size), first)
     return np.flatnonzero(np.arange(len(histories.events)) < ends[histories.owners])
 

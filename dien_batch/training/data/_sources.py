@@ -42,6 +42,8 @@ _log = logging.getLogger(__name__)
 class Sources:
     """The training tables, each narrowed to the columns that the config asks for."""
 
+    config: Config
+    """As given, but in a log of impressions the labels are among the event features."""
     events: Table
     items: Table | None
     users: Table | None
@@ -60,10 +62,16 @@ class Sources:
         items: TableLike | None,
         users: TableLike | None,
         samples: TableLike | None,
+        is_warm_start: bool = False,
     ) -> "Sources":
-        """Without events, the samples are the log too."""
-        features = config.features
+        """Without events, the samples are the log too. A warm start keeps its event features."""
         log = open_table(samples, "samples") if events is None else open_table(events, "events")
+        labels = config.training.labels or (config.columns.label,)
+        if events is None:
+            config = _with_actions(config, labels)
+        elif config.model.signals and not (is_warm_start or config.features.event):
+            config = _with_actions(config, _labels_of_impressions(log, labels, config))
+        features = config.features
         given = {"items": items, "users": users, "samples": samples}
         tables = {role: open_table(x, role) for role, x in given.items() if x is not None}
 
@@ -86,6 +94,7 @@ class Sources:
         if events is not None:
             _say_unused(log, layout.names)
         return cls(
+            config,
             log.select(layout.names),
             _narrow(tables, "items", of_items, features.item is None, config),
             _narrow(tables, "users", features.user or (), features.user is None, config),
@@ -94,6 +103,25 @@ class Sources:
             of_events,
             borrowed,
         )
+
+
+def _with_actions(config: Config, names: Sequence[str]) -> Config:
+    changes = {
+        key: tuple(dict.fromkeys([*names, *getattr(config.features, key)]))
+        for key in ("event", "categorical")
+    }
+    return config.updated({"features": changes}, "the config")
+
+
+def _labels_of_impressions(log: Table, labels: Sequence[str], config: Config) -> list[str]:
+    """Those that the events have, if the first shows that they are not all clicks."""
+    first = find_column(log.schema, labels[0])
+    in_lists = EventColumns.find(log.schema, config.columns, log.role).in_lists
+    if first is None or in_lists != is_list(log.schema.field(first).type):
+        return []
+    if not count_unclicked(_values(log, first)):
+        return []
+    return [name for name in labels if find_column(log.schema, name)]
 
 
 def _narrow(
