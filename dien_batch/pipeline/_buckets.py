@@ -1,6 +1,7 @@
 """Joining and scoring one bucket of users, with a model that each process loads once."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
 import apache_beam as beam
@@ -56,14 +57,14 @@ def make_pieces(
         yield bucket, Piece(role, position, layout.count(rows) if layout else 0, serialize(rows))
 
 
-def group_pieces(pieces: beam.PCollection) -> beam.PCollection:
+def group_pieces(pieces: beam.PCollection, step: Callable[[], AbstractContextManager[None]]) -> beam.PCollection:
     """The join: all pieces of a bucket together, once no bucket has proved too large."""
     # Empty, but the grouping waits for it. For a side input, Dask would read all tables again.
     checked = (
         pieces
         | "CountEvents" >> beam.MapTuple(lambda bucket, piece: (bucket, piece.events))
         | "SumEvents" >> beam.CombinePerKey(sum)
-        | "CheckSizes" >> beam.FlatMap(_check_size)
+        | "CheckSizes" >> beam.FlatMap(_check_size, step)
     )
     return (pieces, checked) | "AwaitCheck" >> beam.Flatten() | "GroupByBucket" >> beam.GroupByKey()
 
@@ -98,11 +99,14 @@ def score_bucket(
     return cohort.counts, score_cohort(engine, cohort, chunks, bool(options.top_users))
 
 
-def _check_size(element: tuple[int, int]) -> Iterable[tuple[int, Piece]]:
-    if element[1] > MAX_BUCKET_EVENTS:
-        raise DienError(
-            f"One bucket of users has {element[1]:,} events, and the limit is "
-            f"{MAX_BUCKET_EVENTS:,}. If one user has most of them, remove bots and placeholder ids "
-            "from the histories. If not, give more --buckets."
-        )
+def _check_size(
+    element: tuple[int, int], step: Callable[[], AbstractContextManager[None]]
+) -> Iterable[tuple[int, Piece]]:
+    with step():
+        if element[1] > MAX_BUCKET_EVENTS:
+            raise DienError(
+                f"One bucket of users has {element[1]:,} events, and the limit is "
+                f"{MAX_BUCKET_EVENTS:,}. If one user has most of them, remove bots and placeholder "
+                "ids from the histories. If not, give more --buckets."
+            )
     return ()

@@ -4,6 +4,7 @@ import json
 import math
 from dataclasses import dataclass
 from importlib.metadata import version
+from typing import Any
 
 import pyarrow as pa
 
@@ -32,6 +33,8 @@ class Plan:
     buckets: int
     item_groups: int
     """Of the second shuffle, which only --top-users has."""
+    snapshots: dict[str, dict[str, Any]]
+    """Of the inputs that are Delta or Iceberg tables."""
     fingerprint: str
     """Equal for two jobs only if the finished parts of one serve the other."""
 
@@ -76,6 +79,7 @@ class Plan:
             nbytes,
             buckets,
             min(math.ceil(best_rows / _BUCKET_ROWS[0]), buckets),
+            inputs.snapshots,
             checksum(json.dumps(job, sort_keys=True).encode()),
         )
 

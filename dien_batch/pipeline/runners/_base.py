@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import apache_beam as beam
@@ -57,6 +57,9 @@ class Runner:
 
     def fit_workers(self, bundle_bytes: int) -> None:
         """Where the job chooses its machines, choose such as hold the model."""
+
+    def install(self, versions: Mapping[str, str]) -> None:
+        """Where the job sets up its workers, give them these libraries too."""
 
     def partitions(self, buckets: int) -> int:
         """How many elements to start from. Most runners divide the work themselves."""

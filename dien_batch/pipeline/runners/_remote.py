@@ -1,7 +1,7 @@
 """Runners that start workers of their own, which get this package as a wheel."""
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
@@ -27,7 +27,7 @@ class RemoteRunner(Runner):
 
     def __init__(self, flags: Sequence[str], hardware: Hardware) -> None:
         super().__init__(flags, hardware)
-        self.workers = self._count_workers()
+        self.workers, self._libraries = self._count_workers(), dict[str, str]()
         template = self.options.view_as(GoogleCloudOptions).template_location
         self.waits = not (template or self.options.view_as(StandardOptions).no_wait_until_finish)
 
@@ -35,11 +35,14 @@ class RemoteRunner(Runner):
         machines = self.options.view_as(WorkerOptions)
         return 8 * (machines.max_num_workers or machines.num_workers or 2)
 
+    def install(self, versions: Mapping[str, str]) -> None:
+        self._libraries |= versions
+
     @contextmanager
     def pipeline(self) -> Iterator[beam.Pipeline]:
         with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
             stock_image = not self.options.view_as(WorkerOptions).sdk_container_image
-            wheel = build_worker_wheel(Path(folder), with_requirements=stock_image)
+            wheel = build_worker_wheel(Path(folder), stock_image, **self._libraries)
             setup = self.options.view_as(SetupOptions)
             setup.extra_packages = [str(wheel), *(setup.extra_packages or [])]
             with super().pipeline() as pipeline:
@@ -51,14 +54,14 @@ def package_sources() -> dict[str, bytes]:
     return dict(sorted((f.relative_to(_PACKAGE.parent).as_posix(), f.read_bytes()) for f in files))
 
 
-def build_worker_wheel(folder: Path, with_requirements: bool) -> Path:
+def build_worker_wheel(folder: Path, with_requirements: bool, **pins: str) -> Path:
     """The launcher's code. A user's image has the requirements, and its workers may be offline."""
     from wheel.wheelfile import WheelFile
 
     metadata = f"Metadata-Version: 2.1\nName: dien-batch\nVersion: {version('dien-batch')}\n"
     if with_requirements:
         # Beam's own image has Beam, and the rest must read what this process pickles.
-        pins = {name: version(name) for name in _REQUIREMENTS}
+        pins |= {name: version(name) for name in _REQUIREMENTS}
         pins["onnxruntime"] = onnxruntime.__version__
         metadata += "".join(f"Requires-Dist: {name}=={pin}\n" for name, pin in pins.items())
     file = folder / f"dien_batch-{version('dien-batch')}-py3-none-any.whl"

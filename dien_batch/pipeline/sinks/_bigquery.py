@@ -2,13 +2,12 @@
 
 import io
 import json
-import logging
 import os
 import re
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import date
 from itertools import count
 from typing import TYPE_CHECKING, Any
@@ -20,7 +19,7 @@ from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location
 from dien_batch.pipeline._plan import Plan
-from dien_batch.pipeline.sinks._bigquery_columns import loadable
+from dien_batch.pipeline.sinks._columns import for_bigquery
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
 from dien_batch.pipeline.sinks._staging import Staging
 from dien_batch.scoring import Counts, Summary
@@ -31,7 +30,6 @@ if TYPE_CHECKING:
 _NAME = re.compile(
     r"(?P<project>[\w.:-]+)[:.](?P<dataset>\w+)\.(?P<table>[\w -]+)(?P<day>\$\d{8})?"
 )
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -71,28 +69,9 @@ class BigQueryTable(ParquetFolder):
         return self.table + self.day
 
     def fit(self, plan: Plan) -> Plan:
-        given = plan.output_schemas["scored"]
-        schema = pa.schema(map(loadable, given), given.metadata)
-        self._try_load(schema)
-        if schema == given:
-            return plan
-        for old, new in zip(given, schema, strict=True):
-            if old != new:
-                _log.warning(f"Writing {new.name!r} as {new.type}: BigQuery has no {old.type}.")
-        return replace(
-            plan,
-            output_schemas={**plan.output_schemas, "scored": schema},
-            fingerprint=checksum(f"{plan.fingerprint} for BigQuery".encode()),
-        )
-
-    def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
-        try:
-            return super().cast(table, schema)
-        except pa.ArrowInvalid as error:
-            raise DienError(
-                f"A time is finer than the microseconds that BigQuery keeps ({error}). Round it in "
-                "the input, or store it as an integer, or drop --bigquery-table."
-            ) from error
+        plan = self._retyped(plan, for_bigquery, "BigQuery")
+        self._try_load(plan.output_schemas["scored"])
+        return plan
 
     def check(self, fingerprint: str) -> Staging:
         staging = super().check(fingerprint)

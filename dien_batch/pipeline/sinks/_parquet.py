@@ -11,13 +11,12 @@ the folder, which then takes its place.
 
 import json
 import re
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from contextlib import suppress
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline.sinks._base import Sink
+from dien_batch.pipeline.sinks._base import Sink, in_parallel
 from dien_batch.pipeline.sinks._staging import Part, Staging, read_json
 from dien_batch.pipeline.sinks._swap import swapped, undo_swaps
 from dien_batch.scoring import Summary
@@ -34,20 +33,13 @@ class ParquetFolder(Sink):
 
     def check(self, fingerprint: str) -> Staging:
         folder = self.folder
-        if folder.is_file():
-            raise DienError(f"{folder} is a file. Give a folder as --output.")
         undo_swaps(folder)
-        for name in (entry.base_name for entry in folder.entries()):
-            if not (name.startswith(("_", ".")) or any(kind.fullmatch(name) for kind in _KINDS)):
-                raise DienError(
-                    f"{folder} holds {name!r}, which dien-batch did not write and will not "
-                    "delete. Move it away, or choose another --output."
-                )
+        self._require_only(*_KINDS)
         staging, (parts, barriers) = Staging.open(folder, fingerprint), _files(folder)
         has_parts = set(parts.values()) - {staging.token, *barriers.values()}
         has_marks = any((folder / name).exists() for name in (SUCCESS, SUMMARY))
         if not self.overwrite and (has_parts or (has_marks and not staging.resumed)):
-            raise DienError(f"{folder} already holds a result. Add --overwrite to replace it.")
+            raise self._needs_overwrite()
         folder.require_writable()
         folder.clear_temporaries()
         return staging
@@ -92,7 +84,7 @@ class ParquetFolder(Sink):
         staging.require_claim()
         (staging.own / "barrier").move_to(barrier)
         (folder / SUCCESS).delete()
-        _in_parallel(add, parts)
+        in_parallel(add, parts)
         self.before_commit(staging)
         if not barrier.exists():
             raise DienError(f"The new parts were taken out of {folder} again. Run the job again.")
@@ -108,7 +100,7 @@ def _settle(folder: Location, staging: Staging) -> None:
     for barrier, new in barriers.items():
         is_committed = summary.get("token") == new
         losers = [(file,) for file, token in parts.items() if (token != new) == is_committed]
-        _in_parallel(Location.delete, losers)
+        in_parallel(Location.delete, losers)
         barrier.delete()
     if barriers and not (folder / REJECTED).entries():
         (folder / REJECTED).delete_folder()
@@ -124,8 +116,3 @@ def _files(folder: Location) -> list[dict[Location, str]]:
         {folder.at(e.path): match[1] for e in entries if (match := kind.fullmatch(e.base_name))}
         for kind in _KINDS
     ]
-
-
-def _in_parallel(action: Callable[..., None], calls: Iterable[tuple[object, ...]]) -> None:
-    with ThreadPoolExecutor(16) as pool:  # an object store takes a while over each file
-        list(pool.map(lambda arguments: action(*arguments), calls))

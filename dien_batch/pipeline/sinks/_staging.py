@@ -1,6 +1,7 @@
 """A job's unfinished work, kept in its output folder where readers do not look.
 
     _unfinished/job.json            the job's token, and which attempt at it may publish
+    _unfinished/TOKEN.snapshots     the versions of Delta and Iceberg tables that the job reads
     _unfinished/attempt-ID/         that attempt's list of reads, its shuffle, and its summary
     _unfinished/00003-TOKEN.scored  bucket 3's part; also `.rejected`, or `.best` for --top-users
     _unfinished/00003-TOKEN.json    its receipt, written last
@@ -11,6 +12,7 @@ attempt that was overtaken cannot publish, wherever it stalled.
 
 import json
 import secrets
+import time
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
@@ -27,6 +29,7 @@ from dien_batch.tables import WORK
 
 Part = Outcome | Literal["best"]
 _CLAIM = "job.json"
+_PINNED_SECONDS = 12 * 3600  # so that the next night's job is no rerun of this night's
 
 
 @dataclass(frozen=True)
@@ -74,6 +77,25 @@ class Staging:
         for entry in self.folder.entries():
             if entry.base_name != _CLAIM and self.token not in entry.base_name:
                 _remove(self.folder.at(entry.path))
+
+    def pin(self, snapshots: dict[str, dict[str, Any]]) -> None:
+        """Note what the job reads, for a rerun."""
+        file = self.folder / f"{self.token}.snapshots"
+        if snapshots and not file.exists():
+            pins = {"fingerprint": self.fingerprint, "time": time.time(), "snapshots": snapshots}
+            file.write_bytes(json.dumps(pins).encode())
+
+    def unpin(self) -> None:
+        if self.claimant() == self.attempt:
+            (self.folder / f"{self.token}.snapshots").delete()
+
+    @staticmethod
+    def pinned(output: Location) -> tuple[str, dict[str, dict[str, Any]]] | None:
+        """The fingerprint and the snapshots of a job on this output that began lately."""
+        token = read_json(output / WORK / _CLAIM).get("token")
+        pins = read_json(output / WORK / f"{token}.snapshots") if token else {}
+        is_recent = time.time() - pins.get("time", 0) < _PINNED_SECONDS
+        return (pins["fingerprint"], pins["snapshots"]) if is_recent else None
 
     def claimant(self) -> str | None:
         """The attempt that may publish. None once a job has published and cleared up."""

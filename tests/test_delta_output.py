@@ -1,0 +1,223 @@
+"""--output-format delta, and reruns over inputs that have versions."""
+
+import json
+import shutil
+import threading
+import time
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from itertools import count
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from deltalake import DeltaTable, write_deltalake
+from test_kills import WRITES, KilledError, before_write, each_kill
+from without_beam import skip_beam
+
+import dien_batch
+from dien_batch import DienError
+from dien_batch._storage import Location
+from dien_batch.pipeline import _stages
+from dien_batch.pipeline.sinks._delta import DeltaOutput
+from dien_batch.tables import using_delta
+
+from cloud import BUCKET
+from helpers import assert_same_scores, refusal, replace, summary, write
+
+
+@pytest.fixture
+def job(job, shop, tmp_path, monkeypatch):
+    """With one row to reject. The commit counts as one of the job's writes."""
+    skip_beam(monkeypatch)
+    monkeypatch.setitem(WRITES, DeltaOutput, ["_commit"])
+    monkeypatch.setattr(DeltaOutput, "name", "commit", raising=False)
+    monkeypatch.setattr(DeltaOutput, "exists", lambda _: True, raising=False)
+    unusable = replace(shop["candidates"][:1], item_id=pa.nulls(1, pa.int64()))
+    given = write(tmp_path, candidates=pa.concat_tables([shop["candidates"], unusable]))
+    return job | given | {"buckets": 2, "output_format": "delta"}
+
+
+def read(where):
+    with using_delta(Location.parse(where)) as (uri, options):
+        return pa.table(DeltaTable(uri, storage_options=options).scan())
+
+
+def assert_whole(folder, result):
+    assert len(read(folder)) == result["counts"]["rows_written"]
+    assert summary(folder) == result
+    assert [len(pq.read_table(file)) for file in (folder / "_rejected").iterdir()] == [1]
+    assert (folder / "_SUCCESS").exists()
+    assert not (folder / "_unfinished").exists()
+
+
+@contextmanager
+def polled(where):
+    """Gives the numbers of rows that a reader gets meanwhile, or its errors."""
+    seen, done = [], threading.Event()
+
+    def poll():
+        while not done.wait(0.02):
+            try:
+                seen.append(len(read(where)))
+            except DienError as error:
+                seen.append(error)
+
+    (reader := threading.Thread(target=poll)).start()
+    try:
+        yield seen
+    finally:
+        done.set()
+        reader.join()
+
+
+def test_a_result_is_one_commit_and_is_checked_against_the_last(job, clean, tmp_path):
+    folder = job["output"]
+    assert_whole(folder, first := dien_batch.score(**job))
+    assert_same_scores(read(folder), clean)
+    assert "--overwrite" in refusal("score", **job)
+    assert "--output-format" in refusal("score", **job | {"output_format": "parquet"})
+
+    DeltaTable(folder).optimize.compact()
+    fewer = write(tmp_path / "fewer", candidates=pq.read_table(job["candidates"])[:100])
+    assert "--max-shrinkage" in refusal("score", **job | fewer, overwrite=True)
+    assert summary(folder) == first
+    assert_whole(folder, dien_batch.score(**job, top_k=1, overwrite=True))
+    assert DeltaTable(folder).version() == 2
+    assert "rank" in read(folder).column_names
+    assert_same_scores(pa.table(DeltaTable(folder, 0).scan()), clean)
+
+
+@pytest.mark.parametrize("overwrite", [False, True])
+def test_a_kill_at_any_write_leaves_a_whole_table(overwrite, job, clean, tmp_path):
+    folder, earlier, seen = job["output"], tmp_path / "earlier", set()
+    old = dien_batch.score(**job | {"output": earlier}, top_k=1)["counts"]["rows_written"]
+
+    def command():
+        return dien_batch.score(**job, overwrite=overwrite)
+
+    for _ in each_kill(command, folder, overwrite and earlier):
+        seen.add(len(read(folder)) if (folder / "_delta_log").exists() else None)
+        assert_whole(folder, command())
+    assert seen == {old if overwrite else None, len(clean)}
+
+
+def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(job):
+    job, folder = job | {"overwrite": True, "buckets": 1}, job["output"]
+    for number in count(2):
+        shutil.rmtree(folder, ignore_errors=True)
+        dien_batch.score(**job, top_k=1) if number % 2 else None
+        later = {}
+
+        def overtake(is_now, later=later):
+            if is_now:
+                patch.undo()
+                later.update(dien_batch.score(**job, top_k=2))
+
+        with pytest.MonkeyPatch.context() as patch:
+            before_write(patch, number, overtake)
+            if "A later job has taken over" not in _outcome(job):
+                assert number > 8
+                return
+        assert_whole(folder, later)
+
+
+def _outcome(job):
+    try:
+        return json.dumps(dien_batch.score(**job))
+    except DienError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize("method", ["_added", "_commit"])
+def test_a_twin_of_the_publishing_step_commits_nothing(method, job, monkeypatch):
+    publish, real = DeltaOutput.publish, getattr(DeltaOutput, method)
+
+    def with_a_twin(*call):
+        def after_the_twin(*arguments):
+            monkeypatch.setattr(DeltaOutput, method, real)
+            publish(*call)
+            return real(*arguments)
+
+        monkeypatch.setattr(DeltaOutput, method, after_the_twin)
+        publish(*call)
+
+    dien_batch.score(**job, top_k=1)
+    monkeypatch.setattr(DeltaOutput, "publish", with_a_twin)
+    assert_whole(job["output"], dien_batch.score(**job | {"buckets": 1}, overwrite=True))
+    assert DeltaTable(job["output"]).version() == 1
+
+
+def test_a_reader_on_s3_gets_only_whole_results(object_stores, job, clean):
+    job |= {"output": f"s3://{BUCKET}/delta-output", "overwrite": True}
+    old = dien_batch.score(**job, top_k=1)["counts"]["rows_written"]
+    with polled(job["output"]) as seen:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(DeltaOutput, "_commit", _killed)
+            with pytest.raises(KilledError):
+                dien_batch.score(**job)
+        assert dien_batch.score(**job)["reused_buckets"] == 2
+    seen.append(len(read(job["output"])))
+    assert seen == [old] * seen.count(old) + [len(clean)] * seen.count(len(clean))
+    assert {old, len(clean)} == set(seen)
+
+
+def _killed(*_):
+    raise KilledError
+
+
+def test_types_that_delta_lacks_keep_their_values(job, shop, tmp_path):
+    moment, given = datetime(2024, 1, 31, 9, tzinfo=UTC), shop["candidates"]
+    values = {
+        "byte": pa.scalar(255, pa.uint8()),
+        "hash": pa.scalar(2**64 - 1, pa.uint64()),
+        "at": pa.scalar(moment, pa.timestamp("s", "Europe/Paris")),
+        "local": pa.scalar(moment.replace(tzinfo=None), pa.timestamp("ns")),
+        "pair": pa.scalar([1, 2**32 - 1], pa.list_(pa.uint32(), 2)),
+        "kind": pa.scalar("a", pa.dictionary(pa.int8(), pa.string())),
+        "nothing": pa.scalar(None),
+    }
+    for name, value in values.items():
+        given = given.append_column(name, pa.repeat(value, len(given)))
+    dien_batch.score(**job)
+    dien_batch.score(**job | write(tmp_path / "a", candidates=given), overwrite=True)
+    (row,) = read(job["output"]).select(list(values))[:1].to_pylist()
+    assert row == {name: value.as_py() for name, value in values.items()}
+
+    given = given.append_column("wait", pa.repeat(pa.scalar(1, pa.duration("s")), len(given)))
+    assert "'wait'" in refusal("score", **job | write(tmp_path / "b", candidates=given))
+
+
+def test_outputs_that_are_not_the_jobs_to_replace(job, shop, tmp_path):
+    def refused(name):
+        return refusal("score", **job | {"output": tmp_path / name}, overwrite=True)
+
+    dien_batch.score(**job | {"output": tmp_path / "parquet", "output_format": "parquet"})
+    write_deltalake(tmp_path / "theirs", shop["candidates"])
+    write_deltalake(tmp_path / "parted", shop["candidates"][:0], partition_by="row")
+    assert "--output-format" in refused("parquet")
+    assert "did not write" in refused("theirs")
+    assert "partition column 'row'" in refused("parted")
+    assert "Drop --output-format" in refusal("score", **job, bigquery_table="p:d.t")
+
+
+@pytest.mark.parametrize("since", ["nothing", "a night", "a refusal", "an option", "a vacuum"])
+def test_only_a_rerun_reads_the_earlier_snapshot(since, job, shop, tmp_path, monkeypatch):
+    log = job["histories"] = tmp_path / "log"
+    write_deltalake(log, shop["events"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_stages.Publish, "process", _killed)
+        with pytest.raises(KilledError):
+            dien_batch.score(**job)
+    if since == "a refusal":
+        refusal("score", **job, max_cold_users=0)
+    DeltaTable(log).delete("item_id = 5")
+    if since == "a night":
+        monkeypatch.setattr(time, "time", lambda now=time.time: now() + 86_400)
+    if since == "a vacuum":
+        DeltaTable(log).vacuum(0, dry_run=False, enforce_retention_duration=False)
+
+    result = dien_batch.score(**job, exclude_seen=since == "an option")
+    version, reused = (0, 2) if since == "nothing" else (DeltaTable(log).version(), 0)
+    facts = {"format": "delta", "version": version, "path": f"{log}@v{version}"}
+    assert (result["snapshots"], result["reused_buckets"]) == ({"histories": facts}, reused)
