@@ -106,7 +106,8 @@ def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(job):
     job, folder = job | {"overwrite": True, "buckets": 1}, job["output"]
     for number in count(2):
         shutil.rmtree(folder, ignore_errors=True)
-        dien_batch.score(**job, top_k=1) if number % 2 else None
+        if number % 2:
+            dien_batch.score(**job, top_k=1)
         later = {}
 
         def overtake(is_now, later=later):
@@ -201,7 +202,9 @@ def test_outputs_that_are_not_the_jobs_to_replace(job, shop, tmp_path):
     assert "Drop --output-format" in refusal("score", **job, bigquery_table="p:d.t")
 
 
-@pytest.mark.parametrize("since", ["nothing", "a night", "a refusal", "an option", "a vacuum"])
+@pytest.mark.parametrize(
+    "since", ["nothing", "a night", "a refusal", "an option", "a name", "a vacuum"]
+)
 def test_only_a_rerun_reads_the_earlier_snapshot(since, job, shop, tmp_path, monkeypatch):
     log = job["histories"] = tmp_path / "log"
     write_deltalake(log, shop["events"])
@@ -214,10 +217,13 @@ def test_only_a_rerun_reads_the_earlier_snapshot(since, job, shop, tmp_path, mon
     DeltaTable(log).delete("item_id = 5")
     if since == "a night":
         monkeypatch.setattr(time, "time", lambda now=time.time: now() + 86_400)
+    if since == "a name":
+        job["histories"] = f"{log}@v1"
     if since == "a vacuum":
         DeltaTable(log).vacuum(0, dry_run=False, enforce_retention_duration=False)
 
     result = dien_batch.score(**job, exclude_seen=since == "an option")
     version, reused = (0, 2) if since == "nothing" else (DeltaTable(log).version(), 0)
     facts = {"format": "delta", "version": version, "path": f"{log}@v{version}"}
-    assert (result["snapshots"], result["reused_buckets"]) == ({"histories": facts}, reused)
+    assert facts.items() <= result["snapshots"]["histories"].items()
+    assert result["reused_buckets"] == reused

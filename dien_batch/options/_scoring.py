@@ -175,7 +175,12 @@ class JobOptions(Settings):
         None, "On Dataflow, each worker's cards, such as nvidia-l4.", "NAME[:COUNT]"
     )
     bigquery_table: str | None = flag(
-        None, "Load the result into this BigQuery table as well.", "PROJECT:DATASET.TABLE"
+        None,
+        "Load the result into this BigQuery table as well, or with table$YYYYMMDD into one day.",
+        "PROJECT:DATASET.TABLE",
+    )
+    output_format: Literal["parquet", "delta"] = flag(
+        "parquet", "A folder of Parquet, or a Delta table that one commit replaces."
     )
     buckets: int | None = flag(
         None, "How many groups of users; planned if not given.", "N", low=1, high=100_000

@@ -57,7 +57,9 @@ def make_pieces(
         yield bucket, Piece(role, position, layout.count(rows) if layout else 0, serialize(rows))
 
 
-def group_pieces(pieces: beam.PCollection, step: Callable[[], AbstractContextManager[None]]) -> beam.PCollection:
+def group_pieces(
+    pieces: beam.PCollection, step: Callable[[], AbstractContextManager[None]]
+) -> beam.PCollection:
     """The join: all pieces of a bucket together, once no bucket has proved too large."""
     # Empty, but the grouping waits for it. For a side input, Dask would read all tables again.
     checked = (

@@ -67,7 +67,7 @@ class Graph(ABC):
 
     def score(self, pieces: beam.PCollection, **side_inputs: Any) -> beam.PCollection:
         scoring = beam.ParDo(ScoreBucket(self), **side_inputs)
-        results = group_pieces(pieces) | "ScoreBucket" >> scoring
+        results = group_pieces(pieces, self.step) | "ScoreBucket" >> scoring
         if not self.options.top_users:
             return results
         merged = (

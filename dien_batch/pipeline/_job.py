@@ -1,5 +1,6 @@
 """Launching the scoring job."""
 
+import logging
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -7,7 +8,7 @@ from contextlib import contextmanager, suppress
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
-from dien_batch.options import ListTables
+from dien_batch.options import JobOptions, ListTables
 from dien_batch.pipeline._buckets import SharedModel
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import list_reads
@@ -16,43 +17,39 @@ from dien_batch.pipeline._stages import AVAILABLE, READS, Job
 from dien_batch.pipeline.runners import Runner
 from dien_batch.pipeline.sinks import Sink, Staging, choose_sink
 from dien_batch.scoring import Bundle, JobTables, Request, Summary
-from dien_batch.tables import plain_table
+from dien_batch.tables import WORK, plain_table, table_location
 
 # Beyond this, the local runner shuffles references to batches on disk, so memory stays flat.
 _SPILL_BYTES = 64 << 20
 _SHUFFLE = "shuffle"
+_log = logging.getLogger(__name__)
 
 
 def run_job(
     model: PathLike,
     request: Request,
     runner: Runner,
-    bigquery_table: str | None,
-    buckets: int | None,
+    job: JobOptions,
     started: float,
 ) -> Summary | None:
     """Check all that can be checked, then run the job. None if the launcher is not to wait."""
     tables = [getattr(request, role) for role in ("candidates", *ListTables.model_fields)]
     for place in (model, *tables, request.output):
         if place is not None:
-            runner.require_reachable(Location.parse(place))
+            runner.require_reachable(table_location(place))
     folder = Location.parse(request.output)
-    sink = choose_sink(folder, request.overwrite, bigquery_table, runner.project)
+    sink = choose_sink(folder, request.overwrite, job, runner.project)
 
     bundle = Bundle.load(Location.parse(model))
-    inputs = JobTables.open(bundle.encoders, request)
-    for table in inputs.tables:
-        if table.holds(folder):
-            raise DienError(f"{folder} overlaps the {table.role} table. Choose another --output.")
-    plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
-    plan = sink.fit(plan)
+    inputs, plan = _plan(bundle, request, runner, sink, job.buckets)
+    runner.install(sink.requirements())
     runner.fit_workers(bundle.nbytes)
     shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
     del bundle  # workers load their own, and it may be large
     if runner.is_in_this_process and runner.hardware.requires_gpu:
         shared_model.acquire()
     runner.require_shared(
-        [Location.parse(model), *(table.files[0].location for table in inputs.by_user)]
+        [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
     )
 
     with (
@@ -60,6 +57,7 @@ def run_job(
         claimed(sink, plan.fingerprint, runner.is_on_this_machine) as staging,
         _spill_folder(staging, plan, runner) as spill_folder,
     ):
+        staging.pin(plan.snapshots)
         (staging.own / READS).write_bytes(list_reads(inputs))
         runner.require_shared([staging.own / READS])
         if inputs.available:
@@ -88,6 +86,38 @@ def run_job(
         staging.require_claim()
         raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
     return summary
+
+
+def _plan(
+    bundle: Bundle, request: Request, runner: Runner, sink: Sink, buckets: int | None
+) -> tuple[JobTables, Plan]:
+    """Over the tables as they are now; a rerun's, over the snapshots that the job began with."""
+
+    def over(**paths: str) -> tuple[JobTables, Plan]:
+        inputs = JobTables.open(bundle.encoders, request.model_copy(update=paths))
+        for table in inputs.tables:
+            if table.holds(sink.folder):
+                raise DienError(
+                    f"{sink.folder} overlaps the {table.role} table. Choose another --output."
+                )
+        plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
+        return inputs, sink.fit(plan)
+
+    latest, plan = over()
+    fingerprint, pinned = Staging.pinned(sink.folder)
+    moved = {
+        role: then["path"]
+        for role, now in plan.snapshots.items()
+        if (then := pinned.get(role, now)) != now and then["source"] == now["source"]
+    }
+    with suppress(DienError):  # the snapshots may have expired
+        if moved and (earlier := over(**moved))[1].fingerprint == fingerprint:
+            _log.warning(
+                f"Going on with {', '.join(moved.values())}, which the stopped job read. To read "
+                f"the latest versions, delete {sink.folder / WORK}."
+            )
+            return earlier
+    return latest, plan
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
-from dien_batch.options import Options, RelatedOptions, read_flags, with_keywords
+from dien_batch.options import JobOptions, Options, RelatedOptions, read_flags, with_keywords
 from dien_batch.pipeline._job import claimed
 from dien_batch.pipeline.sinks import Part, choose_sink
 from dien_batch.scoring import (
@@ -44,7 +44,7 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
         if isinstance(table, ParquetTable) and table.holds(folder):
             raise DienError(f"{folder} overlaps the available table. Choose another --output.")
         available = Available.read(table.read(), columns, options)
-    sink, parts = choose_sink(folder, own.overwrite, None, None), list[Counts]()
+    sink, parts = choose_sink(folder, own.overwrite, JobOptions(), None), list[Counts]()
     fingerprint = secrets.token_hex()  # there are no finished parts to reuse
     sink.check(fingerprint)
     lists = RelatedLists(bundle, own.kind, options, columns, available)

@@ -39,4 +39,4 @@ def score(
     hardware = Hardware(**dict(read_flags(Devices, flags)))
     own_flags = ["--model", "--output", *(x.spellings[0] for x in flags_of(*_GROUPS).values())]
     runner = Runner.from_flags(beam_options, own_flags, hardware, job.gpu)
-    return run_job(model, request, runner, job.bigquery_table, job.buckets, started)
+    return run_job(model, request, runner, job, started)

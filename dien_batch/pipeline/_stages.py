@@ -109,7 +109,9 @@ class Job(Graph):
         """Once the launcher has stopped its threads, Beam would only log their errors."""
         try:
             yield
-        except Exception:
+        except Exception as error:
+            if isinstance(error, DienError):  # the fix may be a new version of an input
+                self.staging.unpin()
             if not self.staging.writers.stopped:
                 raise
 
@@ -206,6 +208,7 @@ class Publish(Step[Job]):
             model_checksum=job.model.manifest.model_checksum,
             columns=job.columns.model_dump(),
             options=job.options.model_dump(exclude={"columns"}),
+            snapshots=job.plan.snapshots,
             buckets=len(receipts),
             reused_buckets=sum(receipt.reused for receipt in receipts),
             token=job.staging.token,

@@ -2,7 +2,7 @@
 
 import logging
 from dataclasses import dataclass
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import pyarrow as pa
 
@@ -73,6 +73,10 @@ class JobTables:
     def by_user(self) -> list[ParquetTable]:
         """Those that are joined."""
         return [*filter(None, [self.candidates, self.histories, self.users, self.exclude])]
+
+    @property
+    def snapshots(self) -> dict[str, dict[str, Any]]:
+        return {table.role: table.snapshot for table in self.tables if table.snapshot}
 
     def read_available(self, options: Options) -> Available | None:
         if self.available is None:

@@ -57,7 +57,14 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     with show_progress("Scoring", share_done):
         result = Scores.collect(engine, cohort, given)
     check_counts(counts, options, options, in_training, _replaced(scored, result.scored.schema))
-    summary = make_summary(counts, started, in_training, device=engine.device, engine=engine.name)
+    summary = make_summary(
+        counts,
+        started,
+        in_training,
+        device=engine.device,
+        engine=engine.name,
+        snapshots=inputs.snapshots,
+    )
     stored = {key: summary[key] for key in ("counts", "rules", "rates")}
     _write(result.scored, scored, {_SUMMARY_KEY: json.dumps(stored)})
     if len(result.rejected):

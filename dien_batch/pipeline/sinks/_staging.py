@@ -90,12 +90,12 @@ class Staging:
             (self.folder / f"{self.token}.snapshots").delete()
 
     @staticmethod
-    def pinned(output: Location) -> tuple[str, dict[str, dict[str, Any]]] | None:
+    def pinned(output: Location) -> tuple[str, dict[str, dict[str, Any]]]:
         """The fingerprint and the snapshots of a job on this output that began lately."""
         token = read_json(output / WORK / _CLAIM).get("token")
         pins = read_json(output / WORK / f"{token}.snapshots") if token else {}
         is_recent = time.time() - pins.get("time", 0) < _PINNED_SECONDS
-        return (pins["fingerprint"], pins["snapshots"]) if is_recent else None
+        return (pins["fingerprint"], pins["snapshots"]) if is_recent else ("", {})
 
     def claimant(self) -> str | None:
         """The attempt that may publish. None once a job has published and cleared up."""

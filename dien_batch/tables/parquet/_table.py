@@ -71,13 +71,13 @@ class ParquetTable:
     conflicts: dict[str, str] = field(default_factory=dict)
     """What is wrong with each column that has no one type. It matters only if that is read."""
     snapshot: dict[str, Any] | None = None
-    """Of a Delta or Iceberg table: its `format`, its `version`, and a `path` that names that."""
+    """Of a Delta or Iceberg table: its `source`, `format`, `version`, and that one's `path`."""
 
     @classmethod
     def open(cls, where: PathLike, role: str) -> "ParquetTable":
         location = table_location(where)
         if snapshot := delta_snapshot(location) or iceberg_snapshot(location):
-            return cls._of_snapshot(snapshot, role)
+            return cls._of_snapshot(snapshot, str(where if "://" in str(where) else location), role)
         root, infos = find_files(location, role)
         with ThreadPoolExecutor(16) as pool:
             files = list(pool.map(lambda info: _read_footer(root, info), infos))
@@ -87,12 +87,13 @@ class ParquetTable:
         return cls(role, location, schema, files, conflicts)
 
     @classmethod
-    def _of_snapshot(cls, snapshot: Snapshot, role: str) -> "ParquetTable":
+    def _of_snapshot(cls, snapshot: Snapshot, source: str, role: str) -> "ParquetTable":
         # In path order, so that the same version is always read alike.
         listed, conflicts = sorted(snapshot.files, key=lambda x: x.location.path), dict[str, str]()
         with ThreadPoolExecutor(16) as pool:
             files = list(pool.map(lambda file: _as_logged(snapshot, file, conflicts), listed))
         facts = {name: getattr(snapshot, name) for name in ("format", "version", "path")}
+        facts["source"] = source
         return cls(role, snapshot.root, snapshot.schema, files, conflicts, facts)
 
     @property
