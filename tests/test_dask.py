@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 
+import apache_beam as beam
 import pytest
+from apache_beam.runners.dask.dask_runner import DaskRunner
 from loopback import isolated
 
+from dien_batch import DienError, ScoreCandidates
 from dien_batch.pipeline.runners import _dask, _flags
 from dien_batch.scoring import Hardware
 
@@ -55,6 +58,12 @@ def test_a_local_cluster_loads_the_model_onto_a_gpu_once(device, gpus, processes
     monkeypatch.setattr(_dask, "cpu_cores", lambda: 4)
     monkeypatch.setattr(_dask, "gpu_count", lambda: gpus)
     assert _dask.DaskRunner([], Hardware(device))._local_processes() == processes
+
+
+def test_the_transform_is_refused_as_it_is_applied(bundle):
+    histories = beam.Pipeline(DaskRunner()) | beam.Create([])
+    with pytest.raises(DienError, match="last branch"):
+        {"histories": histories} | ScoreCandidates(bundle)
 
 
 def test_beams_s3_flags_are_refused(job):

@@ -62,6 +62,12 @@ class ScoreCandidates(beam.PTransform):
     def expand(self, tables: Any) -> Any:  # Beam warns about any hint for a dict of collections
         if not isinstance(tables, Mapping) or "histories" not in tables or set(tables) - _ROLES:
             raise DienError('Apply ScoreCandidates to {"candidates": ..., "histories": ...}.')
+        if type(tables["histories"].pipeline.runner).__name__ == "DaskRunner":
+            raise DienError(
+                "Beam's Dask runner computes only a pipeline's last branch, so it would skip the "
+                "checks of ScoreCandidates. Write the tables as Parquet and call dien_batch.score "
+                'with beam_options=["--runner=DaskRunner"], or choose another runner.'
+            )
         self._options.require_tables(tables.get("users"), tables.get("available"))
         columns = self._model.manifest.columns.updated(self._options.columns, "columns")
         tables, available = dict(tables), None
