@@ -94,7 +94,7 @@ def _prepare(folder: Path, items: int) -> None:
     write_items(folder / "items.parquet", items)
     sources = Sources.open(config, histories, folder / "items.parquet", None, None)
     data = Dataset.read(sources, config, Clock(), choose_task(config, False).split)
-    statistics = data.statistics(with_held_out=True).with_typical_counts()
+    statistics = data.statistics().with_typical_counts()
     model = build_model(config.model, data.catalog, data.encoders).eval()
     Run(config, data.catalog, data.encoders, model, [], 0, statistics).save(
         Location.parse(folder / "run")

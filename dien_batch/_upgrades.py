@@ -21,6 +21,10 @@ _SINCE_3: Fields = {
     "scored_every": 0,
     "baseline": [],
     "trained_on": [],
+    "basket_size": 1,
+    "usual_wait": None,
+    "blend_size": 16,
+    "has_comeback": True,
 }
 _CONFIG_SINCE_2: Fields = {
     "features": {"event": [], "text": []},

@@ -9,7 +9,7 @@ import json
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -54,6 +54,10 @@ def score(
     if history.times and history.moment is not None and history.moment <= max(history.times):
         raise SystemExit("--as-of must be after every event. Leave the later events out.")
 
+    if manifest.get("usual_wait") is not None and history.times and history.moment is None:
+        watermark = watermark_of(pa.ipc.open_file(bundle / "counters.arrow").read_all())
+        later = history.times[-1] + manifest["usual_wait"]
+        history = replace(history, moment=watermark if history.times[-1] < watermark else later)
     steps = encode_steps(bundle, manifest, history)
     length = min(len(history.items), manifest["max_history"])
     inputs = {
@@ -119,36 +123,76 @@ def next_item_signals(
     candidates: np.ndarray,
 ) -> list[Any]:
     """The columns of the input `signals`."""
-    newest_first = steps["history"][::-1]
-    covisitation = related(bundle / "covisitation.parquet", newest_first[:16], 0.6, candidates)
-    transition = related(bundle / "transitions.parquet", newest_first[:4], 0.3, candidates)
+    newest_first, names = steps["history"][::-1], manifest.get("signals", ())
+    ages = np.arange(len(newest_first))  # in baskets
+    if manifest.get("basket_size", 1) > 1 and history.times:
+        ages = np.unique(-np.array(history.times[::-1]), return_inverse=True)[1]
+    sizes, latest = np.bincount(ages)[ages], np.arange(len(ages)) < 1000
+
+    def related(name: str, baskets: int, decay: float) -> np.ndarray:
+        """[items]: the sum over the events of their weight times that from their item."""
+        pairs = pq.read_table(bundle / f"{name}.parquet")
+        sources, targets, weights = (column.to_numpy() for column in pairs.columns)
+        size = pq.read_metadata(bundle / "items.parquet").num_rows + 1
+        own = np.bincount(newest_first, latest * (ages < baskets) * decay**ages / sizes**0.5, size)
+        return np.bincount(targets, own[sources] * weights, size)
+
     same = (candidates[:, None] == newest_first) & (newest_first != 0)
-    seen = same.any(axis=1)
-    age = seen * (same.cumsum(axis=1) == 0).sum(axis=1)
+    seen, sightings = same.any(axis=1), same & (same.cumsum(axis=1) <= 32)
+    age = (same & (same.cumsum(axis=1) == 1)) @ ages
+    counts = pq.read_table(bundle / "popularity.parquet")
     columns: list[Any] = []
-    if "popularity" in manifest.get("signals", ()):
-        for counts in pq.read_table(bundle / "popularity.parquet").columns:
-            smoothed = counts.to_numpy().astype(float) + 1
-            columns.append(np.log(smoothed / smoothed.sum())[candidates])
+    for name in ("count", "recent_count") if "popularity" in names else ():
+        smoothed = counts[name].to_numpy().astype(float) + 1
+        columns.append(np.log(smoothed / smoothed.sum())[candidates])
     columns += [
-        np.log1p(100 * covisitation),
-        np.log1p(100 * transition),
+        np.log1p(100 * related("covisitation", 16, 0.6)[candidates]),
+        np.log1p(100 * related("transitions", 4, 0.3)[candidates]),
         seen,
         np.log1p(same.sum(axis=1)),
         np.log1p(age),
         seen & (age == 0),
         np.log1p(min(len(newest_first), manifest["max_history"])),
     ]
-    sightings = same & (same.cumsum(axis=1) <= 32)
+    of_time = []
     if timing := manifest.get("timing"):
-        columns += time_signals(history, sightings, timing["typical_gap"])
+        of_time = time_signals(history, sightings, timing["typical_gap"])
+    columns += of_time[:4]
     for number, spec in enumerate(manifest.get("event_fields", [])):
         values = pq.read_metadata(bundle / f"event-{number}.parquet").num_rows
         values = len(spec["edges"]) + 1 if spec["kind"] == "number" else values
         for value in range(1, values + 1) if values <= 16 else ():
             matching = sightings & (steps["events"][::-1, number] == value)
             columns.append(np.log1p(matching.sum(axis=1)))
-    return columns
+    if "frequency" not in names:  # format 2 ends here
+        return columns
+
+    if "taste" in names:
+        tastes = related("tastes", 50, 0.9)
+        columns.append(np.log1p(30 * tastes[candidates] / (tastes.max() or 1)))
+    columns.append(counts["repeat_lift"].to_numpy()[candidates])
+    columns += trend_signals(bundle, candidates)[: None if timing else 1]
+    baskets, events = len(set(ages)), len(ages)
+    columns += [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)]
+    columns += [np.log1p(sightings @ decay**ages) for decay in (0.5, 0.8, 0.95)]
+    since = (sightings * (ages + 1)).max(axis=1, initial=0)
+    columns += list(
+        np.log1p([same.sum(axis=1) / (baskets + 1), sightings.sum(axis=1) / (since + 1)])
+    )
+    return columns + of_time[4:]
+
+
+def trend_signals(bundle: Path, candidates: np.ndarray) -> list[Any]:
+    """`is_new`, `trend` and `launch`."""
+    counters = pa.ipc.open_file(bundle / "counters.arrow").read_all()
+    half_lives = json.loads(counters.schema.metadata[b"counting"])["half_lives"]
+    items = pq.read_table(bundle / "items.parquet")
+    ids = items["id"].take(pc.index_in(pa.array(candidates), items["index"].cast(pa.int64())))
+    counts, totals, has_events, ages = read_counters(counters, ids)
+    expected = counts[:, -1] * totals[:-1, 0] / totals[-1]
+    trend = np.log((counts[:, :-1, 0] + 1) / (expected + 1))
+    launch = 1 / (1 + has_events * np.array(ages) / [[half_lives[-1]], [half_lives[0]]])
+    return [~has_events, *trend.T, *launch]
 
 
 def click_signals(
@@ -199,24 +243,29 @@ def counter_signals(
     def log_age(ages: Any) -> Any:
         return np.log1p(np.clip(ages, 0, half_lives[-1]) / half_lives[0])
 
-    flat = pc.list_flatten(counters["counts"], recursive=True).to_numpy().astype(float)
-    everything = flat.reshape(len(counters), len(half_lives) + 1, -1)
-    rows = pc.index_in(pa.array(candidates, counters["id"].type), counters["id"])
-    has_events, rows = rows.is_valid().to_numpy(False), rows.fill_null(0).to_numpy()
-    counts, totals = everything[rows] * has_events[:, None, None], everything.sum(axis=0)
+    counts, totals, has_events, ages = read_counters(counters, pa.array(candidates))
     usual = (totals[:, 1:] + 1) / (totals[:, :1] + 2)
-    ages = [
-        watermark_of(counters) - counters[name].to_numpy()[rows] for name in ("first", "latest")
-    ]
     return [
         1,
         log_age(moment - watermark_of(counters)),
         *np.log1p(counts[..., 0]).T,
         *np.log1p(10_000 * counts[..., 0] / (totals[:, 0] + 10)).T,
-        *lift(counts[..., 1:], counts[..., :1], usual, 10).reshape(len(rows), -1).T,
+        *lift(counts[..., 1:], counts[..., :1], usual, 10).reshape(len(counts), -1).T,
         has_events,
         *(has_events * log_age(age) for age in ages),
     ]
+
+
+def read_counters(counters: pa.Table, ids: pa.Array) -> tuple[Any, Any, Any, Any]:
+    """The items' counts, the totals, which items have events, and their first and latest's ages."""
+    flat = pc.list_flatten(counters["counts"], recursive=True).to_numpy().astype(float)
+    everything = flat.reshape(len(counters), counters["counts"].type.list_size, -1)
+    rows = pc.index_in(ids.cast(counters["id"].type), counters["id"])
+    has_events, rows = rows.is_valid().to_numpy(False), rows.fill_null(0).to_numpy()
+    ages = [
+        watermark_of(counters) - counters[name].to_numpy()[rows] for name in ("first", "latest")
+    ]
+    return everything[rows] * has_events[:, None, None], everything.sum(axis=0), has_events, ages
 
 
 def watermark_of(counters: pa.Table) -> float:
@@ -237,18 +286,10 @@ def time_signals(history: History, sightings: np.ndarray, typical_gap: float) ->
     ages, seen = ages + wait, sightings.any(axis=1)
     latest = sightings & (sightings.cumsum(axis=1) == 1)
     recency = np.log(np.where(seen, sightings @ (1 + ages) ** -0.7, 1))
-    return [np.log1p(latest @ ages), recency, has_moment, np.log1p(wait)]
-
-
-def related(file: Path, newest_first: np.ndarray, decay: float, items: np.ndarray) -> np.ndarray:
-    """For each item, the sum over the events of decay ** age * weight(event's item, item)."""
-    pairs = pq.read_table(file)
-    sources, targets, weights = (pairs[name].to_numpy() for name in ("source", "target", "weight"))
-    values = np.zeros(len(items))
-    for age, source in enumerate(newest_first):
-        own = sources == source
-        values += decay**age * ((items[:, None] == targets[own]) @ weights[own])
-    return values
+    earliest = (sightings * ages).max(axis=1, initial=0)
+    rhythm = (earliest - latest @ ages) / (sightings.sum(axis=1) - 1).clip(min=1)
+    overdue = [rhythm > 0, (rhythm > 0) * (np.log1p(latest @ ages) - np.log1p(rhythm))]
+    return [np.log1p(latest @ ages), recency, has_moment, np.log1p(wait), *overdue]
 
 
 def look_up(vocabulary_file: Path, ids: Sequence[str | None]) -> np.ndarray:

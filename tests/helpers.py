@@ -145,9 +145,7 @@ def lively_run(paths, preset="paper", features=None, training=None, **model):
     config = (CLICK_DEFAULT if preset == "clicks" else PRESETS[preset]).updated(changes, "the test")
     data = read_dataset(paths, config)
     torch.manual_seed(0)
-    statistics = (
-        data.counted_actions if config.model.signals else data.statistics(with_held_out=True)
-    )
+    statistics = data.counted_actions if config.model.signals else data.statistics()
     network = build_model(config.model, data.catalog, data.encoders).eval()
     for name, tensor in network.state_dict().items():
         if "running_var" in name:

@@ -26,6 +26,7 @@ class NumpyDIEN:
             run.encoders.task == "next_item",
             len(run.encoders.labels) or 1,
         )
+        self.basket_size, self.signals = run.encoders.basket_size, run.encoders.signal_columns[2:]
         self.similarity = self.next_item or self.config.similarity
         self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
 
@@ -99,7 +100,7 @@ class NumpyDIEN:
     def interest(self, e, h, profile, added, ages):
         vector = np.zeros(self.config.embedding_size)
         if e:
-            weights = 1 / np.arange(len(e), 0, -1)
+            weights = 1 / (np.arange(len(e))[::-1] + self.basket_size)
             if "interest.weigh_event.weight" in self.w:
                 weights *= factor(np.array(added) @ self.w["interest.weigh_event.weight"][0])
             if ages is not None:
@@ -124,6 +125,10 @@ class NumpyDIEN:
                 seen, wait = signals[2], signals[10]
                 share = self.w["blend.comeback.is_fitted"][0] * seen * sigmoid(2 * (wait - 3))
                 lift += share * (self.linear("blend.comeback.linear", x)[0] - popularity[0] - lift)
+            if "is_new" in self.signals:
+                share = signals[self.signals.index("is_new")] * (1 - signals[2])
+                slope, shift = (self.w[f"blend.newcomer.{name}"][0] for name in ("slope", "shift"))
+                lift += share * (slope * affinity + shift - lift)
         lift -= 30 * (item == 0)
         return sigmoid(lift), lift + popularity[0]
 

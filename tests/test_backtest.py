@@ -120,7 +120,7 @@ def test_the_figures_are_those_of_the_jobs_own_lists(
     lists = {user: items for user, items in lists.items() if user in past}
     result = figures(**options)
 
-    assert set(result["methods"]) == {"model", "popular", "recent", "covisitation"}
+    assert set(result["methods"]) == {"model", "popular", "recent", "frequent", "covisitation"}
     assert result["users"] == len(truth)
     model = result["methods"]["model"]
     for name, expected in plain_metrics(lists, truth, 4).items():

@@ -67,6 +67,32 @@ def test_dien_beats_pooling_where_only_the_order_tells(tmp_path):
     assert aucs["pooled"] < 0.55
 
 
+def test_the_augru_follows_two_interleaved_interests(tmp_path):
+    """Users browse two of four aisles in turns. In each, they want what follows their latest."""
+    rng = np.random.default_rng(0)
+    aisles = rng.permuted(np.tile(np.arange(4), (USERS, 1)), axis=1)[:, :2]
+    turns = rng.permuted(np.tile([0, 0, 0, 1, 1, 1], (USERS, 1)), axis=1)
+    shelves = rng.permuted(np.tile(np.arange(3), (USERS, 2, 1)), axis=2)
+    user, step = np.divmod(np.arange(6 * USERS), 6)
+    turn, place = turns.ravel(), np.where(turns, turns.cumsum(1), (1 - turns).cumsum(1)).ravel() - 1
+    items = 3 * aisles[user, turn] + shelves[user, turn, place]
+    events = {"user_id": user, "item_id": items, "timestamp": step}
+    samples = {**events, "timestamp": np.full(len(user), 100)}
+    wanted = shelves[user, turn, place] == (shelves[user, turn, 2] + 1) % 3
+    samples, held_out = split({**samples, "label": wanted})
+    aucs = {
+        evolution: fit_and_judge(
+            tmp_path / evolution,
+            {"events": events, "samples": samples},
+            held_out,
+            f"evolution = '{evolution}'\nsignals = false\ntime = false\ndropout = 0",
+        )["auc"]
+        for evolution in ("augru", "pooled")
+    }
+    assert aucs["augru"] > 0.95
+    assert aucs["pooled"] < 0.9  # it sees the very last behavior, and so gets one aisle right
+
+
 @pytest.mark.parametrize("source", ["profile", "context"])
 def test_a_feature_is_learned_and_scores_are_calibrated(source, tmp_path):
     rng = np.random.default_rng(0)

@@ -54,7 +54,7 @@ def test_the_model_beats_every_baseline_and_training_says_so(aisles):
     result = dien_batch.backtest(
         aisles["bundle"], histories=aisles["events"], truth=aisles["held_out"], exclude_seen=True
     )
-    assert [gain["model"] for gain in result["ndcg_differences"].values()] == ["better"] * 3
+    assert [gain["model"] for gain in result["ndcg_differences"].values()] == ["better"] * 4
     report = (aisles["run"] / "report.html").read_text()
     assert "No baseline has a better NDCG" in report
     assert "co-visitation" in report

@@ -6,6 +6,7 @@ from typing import get_args
 import numpy as np
 import onnx
 import pytest
+import torch
 from llvmlite import binding as llvm
 
 from dien_batch._config import Evolution
@@ -212,7 +213,8 @@ def test_it_trains_and_every_weight_takes_part(variant):
     trainer, moved = Trainer.start(model.train(), 0.01), set()
     batches = list(islice(task.batches(np.random.default_rng(0)), 3))
     losses = []
-    for batch in 2 * batches:
+    for seed, batch in 2 * list(enumerate(batches)):
+        torch.manual_seed(seed)  # so that both rounds hide the same values
         losses.append(trainer.step(task.loss(model, batch)))
         for name, weight in model.named_parameters():
             if weight.grad is not None and weight.grad.to_dense().abs().max() > 1e-7:

@@ -3,7 +3,6 @@
 import dataclasses
 import re
 import shutil
-from collections import Counter
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +20,6 @@ from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import few_threads
 from dien_batch.training.data._batches import Popularity, Sampler
 from dien_batch.training.next_item import _blending
-from dien_batch.training.next_item._sequences import SequenceSampler
 from dien_batch.training.next_item._task import NextItem
 
 from helpers import (
@@ -196,26 +194,10 @@ def test_a_warm_start_is_validated_on_events_that_it_has_not_learned(tmp_path):
     assert data.latest_event == "7"
 
 
-def test_sequences_make_each_training_event_a_target_once(paths):
-    config = PRESETS["default"].updated({"model": {"max_history": 4}}, "the test")
-    data = read_dataset({"events": paths["events"]}, config)
-    pairs = Counter()
-    for batch in SequenceSampler(Sampler(data, 64, "cpu")).batches(np.random.default_rng(0)):
-        for group in batch.groups:
-            items = batch.items[group.history].numpy()
-            assert items.shape[1] <= 5
-            for row, step in group.is_target.nonzero().tolist():
-                pairs[items[row, step - 1] if step else None, items[row, step]] += 1
-    events, earlier = data.histories.events, data.samples.earlier
-    assert pairs == Counter(
-        (events[i - 1] if earlier[i] else None, events[i]) for i in data.training
-    )
-
-
 def test_held_out_events_are_counted_only_after_validation(paths):
     data = read_dataset({"events": paths["events"]}, PRESETS["default"])
-    assert data.statistics(with_held_out=False).counts.sum() == len(data.training)
-    assert data.statistics(with_held_out=True).counts.sum() == len(data.histories.events)
+    assert data.statistics_of(data.training).counts.sum() == len(data.training)
+    assert data.statistics().counts.sum() == len(data.histories.events)
 
 
 def test_training_says_plainly_when_the_model_loses(tmp_path):

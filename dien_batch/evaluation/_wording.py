@@ -10,6 +10,7 @@ METHODS = {
     "active": "most active",
     "popular": "most popular",
     "recent": "latest seen",
+    "frequent": "most frequent",
     "covisitation": "co-visitation",
     "rates": "counted rates",
 }
@@ -20,6 +21,7 @@ COLORS = {
     "active": "#999999",
     "popular": "#999999",
     "recent": "#2a9d6f",
+    "frequent": "#c2455e",
     "covisitation": "#e08a1e",
     "rates": "#e08a1e",
 }

@@ -9,7 +9,6 @@ from dien_batch.model._head import exact_sigmoid
 
 NETWORK_EVIDENCE = ("affinity", "correction")
 """The first columns of the evidence. The input `signals` follows them."""
-_HIDDEN = 16
 _PAUSE = 3.0  # the log of a wait of 20 typical gaps
 _UNKNOWN_PENALTY = 30.0  # in logits: below any item that the model knows
 
@@ -17,25 +16,23 @@ _UNKNOWN_PENALTY = 30.0  # in logits: below any item that the model knows
 class Blend(nn.Module):
     """Adjusts the network's lift by a small MLP over all evidence. Untrained, it adds nothing.
 
-    It is fitted on held-out events, never with the network: on its own training events the network
-    is too sure, and co-visitation has counted the very answer.
+    It is fitted apart from the network, which is too sure of its own training events.
     """
 
     center: Tensor
     scale: Tensor
 
-    def __init__(self, signals: Sequence[str], is_linear: bool = False) -> None:
-        """With `is_linear` the MLP is not run. It stays untrained, and so would add nothing."""
+    def __init__(self, signals: Sequence[str], hidden: int, has_comeback: bool = False) -> None:
         super().__init__()
-        self.is_linear = is_linear
         names = [*NETWORK_EVIDENCE, *signals]
         size, self.popularity = len(names), names.index("popularity")
         self.register_buffer("center", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
         self.linear = nn.Linear(size, 1)
-        self.hidden = nn.Linear(size, _HIDDEN)
-        self.output = nn.Linear(_HIDDEN, 1, bias=False)
-        self.comeback = Comeback(names) if "wait" in names else None
+        self.hidden = nn.Linear(size, hidden)
+        self.output = nn.Linear(hidden, 1, bias=False)
+        self.comeback = Comeback(names) if has_comeback and "wait" in names else None
+        self.newcomer = Newcomer(names) if "is_new" in names else None
         for weight in (*self.linear.parameters(), *self.output.parameters()):
             nn.init.zeros_(weight)
 
@@ -60,24 +57,44 @@ class Blend(nn.Module):
 
     def adjustment(self, evidence: Tensor) -> Tensor:
         inputs = (evidence - self.center) * self.scale
-        logits = self.linear(inputs)
-        if not self.is_linear:
-            logits = logits + self.output(torch.tanh(self.hidden(inputs)))
-        logits = logits[..., 0]
-        if self.comeback is None:
-            return logits
-        instead = self.comeback(inputs) - self._unadjusted(evidence)
-        return logits + self.comeback.share(evidence) * (instead - logits)
+        logits = (self.linear(inputs) + self.output(torch.tanh(self.hidden(inputs))))[..., 0]
+        if self.comeback is not None:
+            instead = self.comeback(inputs) - self._unadjusted(evidence)
+            logits = logits + self.comeback.share(evidence) * (instead - logits)
+        if self.newcomer is not None:
+            logits = logits + self.newcomer.share(evidence) * (self.newcomer(evidence) - logits)
+        return logits
 
     def _unadjusted(self, evidence: Tensor) -> Tensor:
         return evidence[..., 0] + evidence[..., 1] + evidence[..., self.popularity]
 
 
+class Newcomer(nn.Module):
+    """The adjustment of an item without events, whose lift is then `slope` x affinity + `shift`.
+
+    That nobody took it beside other items says nothing against it, so the counts are left out.
+    """
+
+    slope: Tensor
+    shift: Tensor
+
+    def __init__(self, evidence: Sequence[str]) -> None:
+        super().__init__()
+        self.is_new, self.seen = evidence.index("is_new"), evidence.index("seen")
+        self.register_buffer("slope", torch.ones(1))
+        self.register_buffer("shift", torch.zeros(1))
+
+    def forward(self, evidence: Tensor) -> Tensor:
+        return (self.slope - 1) * evidence[..., 0] - evidence[..., 1] + self.shift
+
+    def share(self, evidence: Tensor) -> Tensor:
+        return evidence[..., self.is_new] * (1 - evidence[..., self.seen])
+
+
 class Comeback(nn.Module):
     """The logit of an item that the user already has, long after their latest event.
 
-    Within a visit the latest events decide, but after a pause it is what the user kept coming back
-    to. Few held-out events follow a pause, so this is linear, and is fitted on training events too.
+    Nothing trains this. It is part of the score of runs that were stored in format 2.
     """
 
     is_fitted: Tensor

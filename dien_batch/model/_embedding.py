@@ -122,9 +122,12 @@ class ItemEmbedding(nn.Module):
         distinct, places = items.unique(return_inverse=True)
         return self.fields.dropout(functional.embedding(places, self.added(distinct)))
 
-    def added(self, items: Tensor) -> Tensor:
-        """With `adds_fields`, the vectors before dropout."""
-        total = torch.stack(self.fields.vectors(self._codes(items))).sum(dim=0)
+    def added(self, items: Tensor, as_new: bool = False) -> Tensor:
+        """With `adds_fields`, the vectors before dropout. `as_new` hides the ids."""
+        codes = self._codes(items)
+        if as_new:
+            codes[..., 0] = 0
+        total = torch.stack(self.fields.vectors(codes)).sum(dim=0)
         return ITEM_LENGTH * functional.normalize(total, dim=-1)
 
     def _codes(self, items: Tensor) -> Tensor:

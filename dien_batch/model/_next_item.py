@@ -29,8 +29,9 @@ class NextItemDIEN(DIEN):
             config.embedding_size * len(sizes.profile),
             has_events=self.events is not None,
             has_time=self.ages is not None,
+            basket_size=sizes.basket_size,
         )
-        self.blend = Blend(sizes.signals)
+        self.blend = Blend(sizes.signals, sizes.blend_size, sizes.has_comeback)
 
     def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
         """
@@ -73,13 +74,20 @@ class Interest(nn.Module):
     """The user's vector: the last state, a mean of the behaviors, the profile and the wait.
 
     A behavior's weight is 1 / its age in events, times what is learned for its age in time and
-    for its features.
+    for its features. The order within a basket means nothing, so ages start at `basket_size`.
     """
 
     def __init__(
-        self, state: int, width: int, profile_width: int, has_events: bool, has_time: bool
+        self,
+        state: int,
+        width: int,
+        profile_width: int,
+        has_events: bool,
+        has_time: bool,
+        basket_size: float,
     ) -> None:
         super().__init__()
+        self.basket_size = basket_size
         self.project = nn.Linear(state, width)
         self.of_profile = nn.Linear(profile_width, width, bias=False) if profile_width else None
         self.of_wait = nn.Linear(Ages.WAIT_SIZE, width, bias=False) if has_time else None
@@ -108,7 +116,7 @@ class Interest(nn.Module):
         """
         age = lengths[..., None] - torch.arange(behaviors.shape[1], device=behaviors.device)
         is_past, is_last = (age > 0).to(behaviors.dtype), (age == 1).to(behaviors.dtype)
-        weights = is_past / (age.to(behaviors.dtype) * is_past + (1 - is_past))
+        weights = is_past / ((age.to(behaviors.dtype) - 1) * is_past + self.basket_size)
         if self.weigh_event is not None:
             weights = weights * _factor(self.weigh_event(events).transpose(1, 2))
         if recency is not None:

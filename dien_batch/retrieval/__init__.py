@@ -2,17 +2,26 @@
 
 from dien_batch.retrieval._caps import Cap, ItemCaps, walk_lists
 from dien_batch.retrieval._counters import CountedLog, Counters, Counting, Reading
-from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, Weighting, related_items
+from dien_batch.retrieval._covisitation import (
+    COVISITATION,
+    TASTE,
+    TRANSITIONS,
+    Weighting,
+    related_items,
+    weighted_history,
+)
 from dien_batch.retrieval._outliers import counted_events, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Drops, Query
 from dien_batch.retrieval._retriever import Retriever, baseline_lists, baseline_values, full_lists
 from dien_batch.retrieval._sources import Latest, Popular
 from dien_batch.retrieval._statistics import ItemStatistics
+from dien_batch.retrieval._together import count_together
 from dien_batch.retrieval._vectors import ItemVectors
 
 __all__ = [
     "COVISITATION",
+    "TASTE",
     "TRANSITIONS",
     "Cap",
     "CountedLog",
@@ -31,9 +40,11 @@ __all__ = [
     "Weighting",
     "baseline_lists",
     "baseline_values",
+    "count_together",
     "counted_events",
     "describe_outliers",
     "full_lists",
     "related_items",
     "walk_lists",
+    "weighted_history",
 ]

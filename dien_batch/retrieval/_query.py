@@ -8,6 +8,8 @@ import numpy as np
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.tables import Histories, Indices, Mask, best_in_groups, expand_groups
 
+MAX_OWN_EVENTS = 1000
+"""Of one user, at most so many events are read for candidates and co-visitation."""
 Drops = Callable[[Indices, Indices, Indices], Mask]
 """A rule's test: which rows to drop, by their user, their item and where their history ends."""
 
@@ -40,9 +42,21 @@ class Query:
 
     def latest_events(self, limit: int) -> tuple[Indices, Indices, Indices]:
         """The row, the age in events and the item of each row's latest events, the newest first."""
-        lengths = self.ends - self.histories.starts[self.histories.known_users(self.users)]
-        rows, ages = expand_groups(np.minimum(lengths, limit))
+        rows, ages = expand_groups(np.minimum(self.ends - self._starts, limit))
         return rows, ages, self.histories.events[self.ends[rows] - 1 - ages]
+
+    def latest_baskets(self, limit: int) -> tuple[Indices, Indices, Indices]:
+        """The row, the age in baskets and the position of each event in a row's latest baskets."""
+        histories = self.histories
+        oldest = histories.basket_starts[(histories.baskets[self.ends] - limit).clip(min=0)]
+        lengths = self.ends - np.maximum(oldest, self._starts)
+        rows, back = expand_groups(np.minimum(lengths, MAX_OWN_EVENTS))
+        events = self.ends[rows] - 1 - back
+        return rows, histories.ages(events, self.ends[rows]), events
+
+    @property
+    def _starts(self) -> Indices:
+        return self.histories.starts[self.histories.known_users(self.users)]
 
     def own_items(self) -> Pairs:
         return Pairs(*self.histories.seen_items(self.users, self.ends))

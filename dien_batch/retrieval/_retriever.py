@@ -8,6 +8,7 @@ import numpy as np
 
 from dien_batch.retrieval._caps import Cap, ItemCaps
 from dien_batch.retrieval._counters import Counters
+from dien_batch.retrieval._frequent import Frequent
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Query
 from dien_batch.retrieval._sources import Covisited, Latest, Nearest, Popular, Source, gather
@@ -16,7 +17,7 @@ from dien_batch.retrieval._vectors import ItemVectors
 from dien_batch.tables import Floats, Vocabulary
 
 # How many items each source gives, for lists of up to `_LIST_LENGTH`. Longer lists get multiples.
-_NEAREST, _COVISITED, _OWN, _POPULAR = 120, 60, 100, 25
+_NEAREST, _COVISITED, _LATEST, _FREQUENT, _POPULAR = 120, 60, 40, 100, 40
 _LIST_LENGTH = 25
 _SMALL_CATALOG = 1000
 _CAPPED_DEPTHS = 3, 20  # under caps, a source is first searched this many lists deep, then that
@@ -33,7 +34,8 @@ class Retriever:
 
     def candidates_each(self, k: int) -> int:
         """At most how many items a user gets, for a list of `k`."""
-        return (_NEAREST + _COVISITED + _OWN + _POPULAR) * math.ceil(k / _LIST_LENGTH)
+        each = _NEAREST + _COVISITED + _LATEST + _FREQUENT + _POPULAR
+        return each * math.ceil(k / _LIST_LENGTH)
 
     def is_worthwhile(self, k: int, items: int) -> bool:
         """If not, so few `items` may be listed that they are better scored whole."""
@@ -53,7 +55,8 @@ class Retriever:
             counts = [(covisited, _COVISITED + _NEAREST)]
         else:
             counts = [(Nearest(self.vectors, user_vectors), _NEAREST), (covisited, _COVISITED)]
-        counts += [(Latest(), _OWN), (popular, _POPULAR)]
+        frequent = Frequent(self.statistics.recent_counts)
+        counts += [(Latest(), _LATEST), (frequent, _FREQUENT), (popular, _POPULAR)]
         multiple = share * math.ceil(k / _LIST_LENGTH)
         return gather([(source, round(count * multiple)) for source, count in counts], query)
 
@@ -89,6 +92,7 @@ def baseline_lists(
     sources: dict[str, Source] = {
         "popular": popular,
         "recent": Latest(),
+        "frequent": Frequent.fit(statistics.recent_counts, query, k),
         "covisitation": Covisited(statistics.covisitation),
     }
     rules = ItemCaps.of(caps, k, popular.order, query)
@@ -120,7 +124,11 @@ def baseline_values(
     pairs = Pairs(np.arange(len(query)).repeat(len(items)), np.tile(items, len(query)))
     pairs = pairs.where(query.allows(*pairs))
     values = {"active": np.ones(len(pairs.rows))}
-    sources = {"recent": Latest(), "covisitation": Covisited(statistics.covisitation)}
+    sources = {
+        "recent": Latest(),
+        "frequent": Frequent(statistics.recent_counts),
+        "covisitation": Covisited(statistics.covisitation),
+    }
     for name, source in sources.items():
         values[name] = pairs.look_up(*source.values(query)) + _NO_VALUE
     return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}

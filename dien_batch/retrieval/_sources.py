@@ -10,11 +10,10 @@ from scipy import sparse
 
 from dien_batch.retrieval._covisitation import COVISITATION, related_items
 from dien_batch.retrieval._pairs import Pairs
-from dien_batch.retrieval._query import Query
+from dien_batch.retrieval._query import MAX_OWN_EVENTS, Query
 from dien_batch.retrieval._vectors import ItemVectors
 from dien_batch.tables import UNKNOWN, Floats, Indices, positions_in_groups
 
-_OWN_EVENTS = 1000
 # A search for more than this finds little that is near, and popular items fill the list.
 _MAX_NEAREST = 8192
 _BOOSTED_DEPTH = 4  # a boost may lift items that are so many times further down
@@ -72,7 +71,7 @@ class Latest(Valued):
     """The user's own items, the latest first."""
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        rows, _, items = query.latest_events(0 if query.exclude_seen else _OWN_EVENTS)
+        rows, _, items = query.latest_events(0 if query.exclude_seen else MAX_OWN_EVENTS)
         return _by_rank(Pairs(rows, items).distinct())
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,20 +11,18 @@ import pyarrow.parquet as pq
 from scipy import sparse
 
 from dien_batch.retrieval._counters import Counters, Counting
-from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs
+from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs, count_tastes
 from dien_batch.retrieval._outliers import counted_events
-from dien_batch.retrieval._together import count_together
 from dien_batch.tables import UNKNOWN, Clock, Floats, Histories, Indices, Mask, Timing, Vocabulary
 
 _NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
 _RECENT_SHARE = 0.1  # recent counts halve in the time that this share of the latest events took
+_PRIOR_REPEATS = 3
+_LEAST_BASKET = 2  # events, on average. In a sequence, an item's neighbors tell more than tastes.
+_TASTE_HALF_LIVES = 3  # in those of the recent counts
 _COUNTERS_FILE = "counters.arrow"
 _COUNTS_FILE = "popularity.parquet"
-_PAIR_FILES = {
-    "covisitation": "covisitation.parquet",
-    "transitions": "transitions.parquet",
-    "together": "together.parquet",
-}
+_PAIRS = "covisitation", "transitions", "tastes", "together"
 
 
 @dataclass(frozen=True)
@@ -38,26 +37,40 @@ class ItemStatistics:
     """[items, items]: how strongly the column's item occurs near the row's."""
     transitions: sparse.csr_array
     """[items, items]: how strongly the column's item comes right after the row's."""
-    together: sparse.csr_array
-    """[items, items]: how much likelier the column's item is in a visit with the row's."""
     counters: Counters | None = None
     """What the two counts are read from. A model that was trained before they existed has none."""
+    repeat_lifts: Floats | None = None
+    """[items]: the log of how much more often than most items each is taken again by one user."""
+    tastes: sparse.csr_array | None = None
+    """[items, items]: how alike two items' recent users are. Only for a log of baskets."""
+    together: sparse.csr_array | None = None
+    """[items, items]: how much likelier the column's item is in a visit with the row's."""
 
     @classmethod
-    def count(cls, histories: Histories, size: int, chosen: Indices) -> "ItemStatistics":
+    def count(
+        cls, histories: Histories, size: int, chosen: Indices, counting: Counting | None = None
+    ) -> "ItemStatistics":
         """Over the events at the sorted positions `chosen`, for a catalog of `size` indices.
 
-        Outliers' events do not count.
+        Outliers' events do not count. Counts over different parts of a log share a `counting`.
         """
         chosen = chosen[counted_events(histories.owners[chosen], histories.events[chosen])]
-        statistics = cls.of_counters(_count_popularity(histories, chosen), histories.items, size)
+        times, has_clock = _times(histories)
+        counters = _count_popularity(histories, times, has_clock, chosen, counting)
+        statistics = cls.of_counters(counters, histories.items, size)
         items, users = histories.events[chosen], histories.owners[chosen]
-        items = np.where(items < size, items, UNKNOWN)
+        events = users, histories.baskets[chosen], np.where(items < size, items, UNKNOWN)
+        tastes = None
+        if counters and len(times) >= _LEAST_BASKET * histories.baskets[-1]:
+            half_life = _TASTE_HALF_LIVES * counters.counting.half_lives[-1]
+            weights = np.exp2(-(counters.watermark - times[chosen]).clip(min=0) / half_life)
+            tastes = count_tastes(users, events[2], weights.astype(np.float32), size)
         return replace(
             statistics,
-            together=count_together(histories, chosen, size),
-            covisitation=count_pairs(users, items, statistics.counts, COVISITATION),
-            transitions=count_pairs(users, items, statistics.counts, TRANSITIONS),
+            covisitation=count_pairs(*events, statistics.counts, COVISITATION),
+            transitions=count_pairs(*events, statistics.counts, TRANSITIONS),
+            repeat_lifts=_repeat_lifts(*events, size),
+            tastes=tastes,
         )
 
     @classmethod
@@ -72,13 +85,13 @@ class ItemStatistics:
             counts[1:known], recent[1:known] = decayed[:, -1], decayed[:, -2]
             recent *= counts.sum() / (recent.sum() or 1)
         no_pairs = sparse.csr_array((size, size), dtype=np.float32)
-        return cls(counts, recent, no_pairs, no_pairs, no_pairs, counters)
+        return cls(counts, recent, no_pairs, no_pairs, counters)
 
     def refreshed(self, counters: Counters, catalog: Vocabulary) -> "ItemStatistics":
-        """With the counts of later counters. The pairs stay as they were."""
+        """With the counts of later counters. The pairs and repeats stay as they were."""
         counted = ItemStatistics.of_counters(counters, catalog, catalog.size)
-        counted = replace(counted, **{name: getattr(self, name) for name in _PAIR_FILES})
-        return counted.with_typical_counts()
+        counts = {"counts": counted.counts, "recent_counts": counted.recent_counts}
+        return replace(self, **counts, counters=counters).with_typical_counts()
 
     def with_typical_counts(self, is_new: Mask | None = None) -> "ItemStatistics":
         """That nobody has taken a new item yet says nothing against it, so it counts as a typical
@@ -113,16 +126,24 @@ class ItemStatistics:
 
         counts, is_new = np.zeros((2, size), np.float32), np.ones(size, bool)
         counts[:, places], is_new[places] = (self.counts, self.recent_counts), False
-        matrices = moved(self.covisitation), moved(self.transitions), moved(self.together)
-        return ItemStatistics(counts[0], counts[1], *matrices, self.counters).with_typical_counts(
-            is_new
+        lifts = None
+        if self.repeat_lifts is not None:
+            lifts = np.zeros(size, np.float32)
+            lifts[places] = self.repeat_lifts
+        matrices: dict[str, Any] = {name: moved(pairs) for name, pairs in self._pairs.items()}
+        larger = replace(
+            self, counts=counts[0], recent_counts=counts[1], repeat_lifts=lifts, **matrices
         )
+        return larger.with_typical_counts(is_new)
 
     def to_files(self) -> dict[str, bytes]:
         tables = {_COUNTS_FILE: {"count": self.counts, "recent_count": self.recent_counts}}
-        for name, file in _PAIR_FILES.items():
-            pairs = getattr(self, name).tocoo()
-            tables[file] = {"source": pairs.row, "target": pairs.col, "weight": pairs.data}
+        if self.repeat_lifts is not None:
+            tables[_COUNTS_FILE]["repeat_lift"] = self.repeat_lifts
+        for name, matrix in self._pairs.items():
+            pairs = matrix.tocoo()
+            columns = {"source": pairs.row, "target": pairs.col, "weight": pairs.data}
+            tables[f"{name}.parquet"] = columns
         files = {file: _to_parquet(columns) for file, columns in tables.items()}
         return files | ({_COUNTERS_FILE: self.counters.to_arrow()} if self.counters else {})
 
@@ -131,32 +152,58 @@ class ItemStatistics:
         """None for a model that was stored without them."""
         if _COUNTS_FILE not in files:
             return None
-        counts, recent_counts = _from_parquet(files[_COUNTS_FILE])
-        matrices = {}
-        for name, file in _PAIR_FILES.items():
-            no_pairs: list[np.ndarray] = [
-                np.empty(0, np.float32)
-            ] * 3  # `together`, before format 3
-            sources, targets, weights = _from_parquet(files[file]) if file in files else no_pairs
-            matrices[name] = _matrix(sources, targets, weights, len(counts))
-        counters = Counters.from_arrow(files[_COUNTERS_FILE]) if _COUNTERS_FILE in files else None
-        return cls(counts, recent_counts, **matrices, counters=counters)
+        counts, recent_counts, *lifts = _from_parquet(files[_COUNTS_FILE])
+        parts: dict[str, Any] = {"repeat_lifts": next(iter(lifts), None)}
+        for name in _PAIRS:
+            if f"{name}.parquet" in files:
+                sources, targets, weights = _from_parquet(files[f"{name}.parquet"])
+                parts[name] = _matrix(sources, targets, weights, len(counts))
+        if _COUNTERS_FILE in files:
+            parts["counters"] = Counters.from_arrow(files[_COUNTERS_FILE])
+        return cls(counts, recent_counts, **parts)
+
+    @property
+    def _pairs(self) -> dict[str, sparse.csr_array]:
+        return {name: pairs for name in _PAIRS if (pairs := getattr(self, name)) is not None}
 
 
-def _count_popularity(histories: Histories, chosen: Indices) -> Counters | None:
-    """Counters of one half-life, on the scale of time that a model of this log has."""
+def _times(histories: Histories) -> tuple[np.ndarray, bool]:
+    """[events], on the scale that a model of this log has, and whether they are a clock's."""
+    if timing := Timing.fit(histories, Clock()):
+        assert histories.times
+        return timing.read(histories.times), bool(timing.seconds_per_unit)
+    return histories.times.floats() if histories.times else np.zeros(len(histories.events)), False
+
+
+def _count_popularity(
+    histories: Histories,
+    times: np.ndarray,
+    has_clock: bool,
+    chosen: Indices,
+    counting: Counting | None,
+) -> Counters | None:
+    """Counters with half-lives that follow the log's length."""
     if len(chosen) == 0:
         return None
-    timing, times = Timing.fit(histories, Clock()), np.zeros(len(histories.events))
-    if histories.times:
-        times = timing.read(histories.times) if timing else histories.times.floats()
-    has_clock = bool(timing and timing.seconds_per_unit)
-    counting = Counting.fit(times[chosen], histories.owners[chosen], has_clock)
-    log = counting.log(histories, times, chosen=chosen)
-    watermark = log.end(counting.period)
-    ages = watermark - log.times[log.times < watermark]
-    half_life = float(np.quantile(ages, _RECENT_SHARE)) if len(ages) else 1.0
-    return Counters.count(counting.model_copy(update={"half_lives": (half_life,)}), log, watermark)
+    own = counting or Counting.fit(times[chosen], histories.owners[chosen], has_clock)
+    log = own.log(histories, times, chosen=chosen)
+    watermark = log.end(own.period)
+    if counting is None:
+        ages = watermark - log.times[log.times < watermark]
+        recent = float(np.quantile(ages, _RECENT_SHARE)) if len(ages) else 1.0
+        own = own.model_copy(update={"half_lives": (recent / 9, recent / 3, recent)})
+    return Counters.count(own, log, watermark)
+
+
+def _repeat_lifts(users: Indices, baskets: Indices, items: Indices, size: int) -> Floats:
+    """Each item's baskets that repeat it, over those that items with as many users have."""
+    takers, takings = (
+        np.bincount(np.unique(groups * size + items) % size, minlength=size)
+        for groups in (users, baskets)
+    )
+    expected = takers * (takings.sum() / max(takers.sum(), 1) - 1)
+    lifts = np.log((takings - takers + _PRIOR_REPEATS) / (expected + _PRIOR_REPEATS))
+    return np.where(np.arange(size) == UNKNOWN, 0, lifts).astype(np.float32)
 
 
 def _matrix(sources: Indices, targets: Indices, weights: Floats, size: int) -> sparse.csr_array:

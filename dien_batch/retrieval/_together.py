@@ -25,11 +25,11 @@ _MAX_PAIRS = 10_000_000
 _BLOCK_PAIRS = 5_000_000
 
 
-def count_together(histories: Histories, chosen: Indices, size: int) -> sparse.csr_array:
+def count_together(histories: Histories, size: int) -> sparse.csr_array:
     """[items, items]: the share of the row's item's visits that have the column's, minus the share
     of all visits that do. Each row keeps its largest, if they are above 0.
     """
-    chosen = chosen[histories.events[chosen] < size]
+    chosen = np.flatnonzero(histories.events < size)
     if histories.times is None or len(chosen) == 0:
         return sparse.csr_array((size, size), dtype=np.float32)
     visits, weights = _visits(histories, chosen)

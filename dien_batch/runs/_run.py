@@ -185,6 +185,9 @@ def build_model(config: ModelConfig, catalog: Catalog, encoders: Encoders) -> DI
         signals=encoders.signal_columns,
         labels=len(encoders.labels) or 1,
         actions=len(encoders.actions),
+        basket_size=encoders.basket_size,
+        blend_size=encoders.blend_size,
+        has_comeback=encoders.has_comeback,
     )
     return {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.task](config, sizes)
 

@@ -49,6 +49,14 @@ SIGNALS = {
     "has_moment": Signal(_seen.has_moment, "next_item", "history", "user", True, _FLAG),
     "wait": Signal(_seen.wait, "next_item", "history", "user", True, (0, 8)),
     "seen_as": Signal(_seen.seen_as, "next_item", "history", "pair"),
+    "taste": Signal(_related.taste, "next_item", "statistics", "pair"),
+    "repeat_lift": Signal(_related.repeat_lift, "next_item", "statistics", "item", usual=_LIFT),
+    "is_new": Signal(_items.is_new, "next_item", "statistics", "item", usual=_FLAG),
+    "trend": Signal(_items.trend, "next_item", "statistics", "item", True, _LIFT),
+    "launch": Signal(_items.launch, "next_item", "statistics", "item", True, _FLAG),
+    "habits": Signal(_seen.habits, "next_item", "history", "user"),
+    "frequency": Signal(_seen.frequency, "next_item", "history", "pair", usual=(0, 2)),
+    "overdue": Signal(_seen.overdue, "next_item", "history", "pair", True, _LIFT),
     "freshness": Signal(_items.freshness, "click", "counters", "user", True),
     "item_events": Signal(_items.item_events, "click", "counters", "item", True),
     "item_shares": Signal(_items.item_shares, "click", "counters", "item", True),
@@ -81,6 +89,7 @@ def with_signals(
     rows: Rows, histories: Histories, statistics: ItemStatistics, encoders: Encoders
 ) -> Rows:
     """The rows with their `signals`. Those of one user and history should be neighbors."""
+    rows = _at_next_visit(rows, statistics, encoders)
     values = count_signals(Facts(rows, histories, statistics, encoders), encoders.signals)
     if (too_early := is_before_watermark(rows, statistics, encoders)).any():
         from_counters = [signal.source == "counters" for signal in declared_columns(encoders)]
@@ -114,6 +123,22 @@ def random_signals(encoders: Encoders, shape: tuple[int, ...], rng: np.random.Ge
     values = rng.uniform(low, high, (*shape, len(low)))
     is_zero = (rng.random(values.shape) < 0.5) & (low <= 0) & (high >= 0)
     return np.where(is_zero, 0, values).astype(np.float32)
+
+
+def _at_next_visit(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -> Rows:
+    """A model of the next visit takes the watermark for a missing cut-off. If the user has been
+    there since, it is the usual wait after their latest event.
+    """
+    if encoders.usual_wait is None:
+        return rows
+    assert statistics.counters
+    assert rows.moments is not None
+    moments, watermark = rows.moments.copy(), statistics.counters.watermark
+    missing = np.flatnonzero((moments == NO_MOMENT) & (rows.lengths > 0))
+    latest = np.nan_to_num(rows.events["time"][rows.ends[missing] - 1], nan=NO_MOMENT)
+    is_earlier = (latest < watermark) & (latest != NO_MOMENT)
+    moments[missing] = np.where(is_earlier, watermark, latest + encoders.usual_wait)
+    return replace(rows, moments=moments)
 
 
 def _columns(signal: Signal, facts: Facts) -> np.ndarray:

@@ -2,10 +2,12 @@
 
 import numpy as np
 
-from dien_batch.signals._facts import Facts
-from dien_batch.tables import NO_MOMENT, Floats
+from dien_batch.retrieval import Reading
+from dien_batch.signals._facts import Facts, shared
+from dien_batch.tables import NO_MOMENT, Floats, Indices
 
 _PRIOR_EVENTS = 10
+_TREND_PRIOR = 1
 _SHARE_SCALE = 10_000
 
 
@@ -40,6 +42,29 @@ def item_rates(facts: Facts) -> Floats:
     return rates.reshape(len(rates), rates.shape[1] * rates.shape[2])[places]
 
 
+def is_new(facts: Facts) -> np.ndarray:
+    reading, places = _of_known_items(facts)
+    return np.isinf(reading.first)[places]
+
+
+def trend(facts: Facts) -> Floats:
+    """For each half-life, the item's events against those that its share of all time would give."""
+    reading, places = _of_known_items(facts)
+    counts, totals = reading.counts[..., 0], reading.totals[..., 0]
+    expected = counts[:, -1:] * totals[:, :-1] / totals[:, -1:]
+    return np.log((counts[:, :-1] + _TREND_PRIOR) / (expected + _TREND_PRIOR))[places]
+
+
+def launch(facts: Facts) -> Floats:
+    """How lately the item had its first event, and its latest: 1 for just now, or not yet."""
+    reading, places = _of_known_items(facts)
+    assert facts.statistics.counters
+    ages = reading.watermarks - np.column_stack([reading.first, reading.latest])
+    half_lives = facts.statistics.counters.counting.half_lives
+    ages = np.where(np.isfinite(ages), ages, 0) / [half_lives[-1], half_lives[0]]
+    return (1 / (1 + ages)).astype(np.float32)[places]
+
+
 def item_ages(facts: Facts) -> np.ndarray:
     """Whether the item has any event, and the ages of its first and its latest."""
     reading, places = facts.reading
@@ -53,6 +78,14 @@ def item_ages(facts: Facts) -> np.ndarray:
 def lifts(hits: np.ndarray, events: np.ndarray, usual: np.ndarray, prior_events: float) -> Floats:
     """The log of a rate over the usual one. It is 0 without events, and grows with the evidence."""
     return np.log((hits / usual + prior_events) / (events + prior_events), dtype=np.float32)
+
+
+@shared
+def _of_known_items(facts: Facts) -> tuple[Reading, Indices]:
+    """As `Facts.reading`, for a model to which all unknown items are alike."""
+    assert facts.statistics.counters
+    items, places = np.unique(facts.known_items, return_inverse=True)
+    return facts.statistics.counters.read(facts.encoders.items.decode(items)), places
 
 
 def _log_age(facts: Facts, ages: np.ndarray) -> np.ndarray:

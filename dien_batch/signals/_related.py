@@ -5,16 +5,19 @@ from scipy import sparse
 
 from dien_batch.retrieval import (
     COVISITATION,
+    TASTE,
     TRANSITIONS,
     ItemStatistics,
     Query,
     Weighting,
     related_items,
+    weighted_history,
 )
 from dien_batch.signals._facts import Facts
 from dien_batch.tables import UNKNOWN, Floats, Histories, Indices, Rows
 
 _HISTORIES_AT_ONCE = 4096
+_TASTE_SCALE = 30
 _PAIR_SCALE = 100  # typical values are below 1, where log(1 + x) would be linear
 
 
@@ -30,6 +33,18 @@ def covisitation(facts: Facts) -> Floats:
     return np.log1p(_PAIR_SCALE * _look_up(facts, facts.statistics.covisitation, COVISITATION))
 
 
+def taste(facts: Facts) -> Floats:
+    """Against the user's best item, since a heavy buyer has large sums for all."""
+    if facts.statistics.tastes is None:
+        return np.empty((len(facts.rows), 0), np.float32)
+    return np.log1p(_TASTE_SCALE * _look_up(facts, facts.statistics.tastes, TASTE, relative=True))
+
+
+def repeat_lift(facts: Facts) -> Floats:
+    lifts = facts.statistics.repeat_lifts
+    return np.zeros(len(facts.rows), np.float32) if lifts is None else lifts[facts.known_items]
+
+
 def transition(facts: Facts) -> Floats:
     return np.log1p(_PAIR_SCALE * _look_up(facts, facts.statistics.transitions, TRANSITIONS))
 
@@ -43,16 +58,19 @@ def covisitation_by_event(
     query, terms = Query(histories, rows.users, rows.ends), []
     matrices = (statistics.covisitation, COVISITATION), (statistics.transitions, TRANSITIONS)
     for pairs, weighting in matrices:
-        row, ages, sources = query.latest_events(weighting.history_events)
-        sources = np.where(sources < pairs.shape[0], sources, UNKNOWN)
-        weights = pairs[sources, rows.items[row]] if len(row) else np.empty(0)
-        values = (weighting.history_decay**ages * weights).astype(np.float32)
-        terms.append([x[values > 0] for x in (row, rows.ends[row] - 1 - ages, values)])
+        row, events, shares = weighted_history(query, weighting)
+        sources = np.where(
+            histories.events[events] < pairs.shape[0], histories.events[events], UNKNOWN
+        )
+        values = shares * pairs[sources, rows.items[row]] if len(row) else shares
+        terms.append([x[values > 0] for x in (row, events, values)])
     row, positions, values = map(np.concatenate, zip(*terms, strict=True))
     return row, positions, values
 
 
-def _look_up(facts: Facts, pairs: sparse.csr_array, weighting: Weighting) -> Floats:
+def _look_up(
+    facts: Facts, pairs: sparse.csr_array, weighting: Weighting, relative: bool = False
+) -> Floats:
     """[rows]: each row's entry of `related_items`, which is worked out once for each history."""
     rows, items, histories = facts.rows, facts.known_items, facts.histories
     values = np.zeros(len(rows), np.float32)
@@ -65,4 +83,7 @@ def _look_up(facts: Facts, pairs: sparse.csr_array, weighting: Weighting) -> Flo
         part = slice(*np.searchsorted(history_of, [start, start + _HISTORIES_AT_ONCE]))
         related = related_items(query, pairs, weighting)
         values[wanted[part]] = related[history_of[part] - start, items[wanted[part]]]
+        if relative:
+            best = related.max(axis=1).toarray().ravel()
+            values[wanted[part]] /= np.where(best > 0, best, 1)[history_of[part] - start]
     return values

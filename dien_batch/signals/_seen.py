@@ -7,6 +7,7 @@ from dien_batch.tables import NO_MOMENT, Floats, Indices, Mask, group_starts
 
 _SIGHTINGS = 32
 _FORGETTING = 0.7
+_DECAYS = 0.5, 0.8, 0.95
 _MAX_COUNTED_VALUES = 16
 
 
@@ -28,6 +29,41 @@ def is_latest(facts: Facts) -> Mask:
 
 def history_length(facts: Facts) -> Floats:
     return np.log1p(facts.rows.lengths, dtype=np.float32)
+
+
+def habits(facts: Facts) -> np.ndarray:
+    """The user's baskets and events, and the share of those events that repeat an item."""
+    rows, histories = facts.rows, facts.histories
+    starts = histories.starts[histories.known_users(rows.users)]
+    events, repeats = rows.ends - starts, histories.repeats[rows.ends] - histories.repeats[starts]
+    return np.column_stack([np.log1p(_baskets(facts)), np.log1p(events), repeats / (events + 1)])
+
+
+def frequency(facts: Facts) -> np.ndarray:
+    """The sightings, fading with each later basket at several rates; and their share of the user's
+    baskets, of all and of those since the earliest sighting.
+    """
+    (rows, events), size = _sightings(facts), len(facts.rows)
+    ages = facts.histories.ages(events, facts.rows.ends[rows])
+    faded = [np.log1p(np.bincount(rows, decay**ages, size)) for decay in _DECAYS]
+    counts, since = np.bincount(rows, minlength=size), np.zeros(size)
+    np.maximum.at(since, rows, ages + 1)
+    shares = _count_and_age(facts)[0] / (_baskets(facts) + 1), counts / (since + 1)
+    return np.column_stack([*faded, *np.log1p(shares)])
+
+
+def overdue(facts: Facts) -> np.ndarray:
+    """For an item that the user took at several times: 1, and the log of the time since the latest
+    over the mean time between them.
+    """
+    rows, lapses, values = _sightings(facts)[0], _lapses(facts), np.zeros((len(facts.rows), 2))
+    firsts = group_starts(rows)
+    counts = np.diff(firsts, append=len(rows))
+    rhythms = (lapses[firsts + counts - 1] - lapses[firsts]) / (counts - 1).clip(min=1)
+    again = firsts[rhythms > 0]
+    values[rows[again], 0] = 1
+    values[rows[again], 1] = np.log1p(lapses[again]) - np.log1p(rhythms[rhythms > 0])
+    return values
 
 
 def has_moment(facts: Facts) -> Mask:
@@ -61,6 +97,14 @@ def seen_as(facts: Facts) -> np.ndarray:
             counts = np.bincount(cells, minlength=len(facts.rows) * field.size)
             columns.append(np.log1p(counts.reshape(-1, field.size)[:, 1:], dtype=np.float32))
     return np.hstack(columns)
+
+
+@shared
+def _baskets(facts: Facts) -> Indices:
+    """[rows]: how many the user has."""
+    rows, histories = facts.rows, facts.histories
+    starts = histories.starts[histories.known_users(rows.users)]
+    return histories.baskets[rows.ends] - histories.baskets[starts]
 
 
 @shared

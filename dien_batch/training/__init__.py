@@ -7,12 +7,10 @@ from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group, Sampler
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
-from dien_batch.training.next_item._held_out import HeldOut
 
 __all__ = [
     "Dataset",
     "Group",
-    "HeldOut",
     "Sampler",
     "Sources",
     "Trainer",

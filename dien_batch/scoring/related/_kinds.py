@@ -94,7 +94,8 @@ class Together(Kind):
         self.groups = np.zeros(len(eligible), np.int32)
         totals = statistics.covisitation.sum(axis=1).clip(min=1e-9)
         pairs = sparse.diags_array(_COVISITED_SHARE / totals) @ statistics.covisitation
-        pairs = pairs + statistics.together
+        if statistics.together is not None:
+            pairs = pairs + statistics.together
         trends = (statistics.recent_counts + _SMOOTHING) / (statistics.counts + _SMOOTHING)
         pairs.data *= trends[pairs.indices] ** _TREND_POWER
         pairs.sort_indices()

@@ -69,7 +69,7 @@ class Cohort:
             layout = replace(layout, extras=(*layout.extras, layout.time))
         self.table, self.layout = histories, layout
         before = Histories.read(histories, layout, self.clock, until=self._as_of)
-        self.histories, self.users = before.indexed_by(encoders.items).with_untimed()
+        self.histories, self.users = encoders.index(before).with_untimed()
         self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
         self.profiles = None

@@ -51,6 +51,10 @@ class Description(Settings):
     scored_every: float
     baseline: tuple[float, ...]
     unknown_rates: dict[str, float]
+    basket_size: float
+    usual_wait: float | None
+    blend_size: int
+    has_comeback: bool
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,13 @@ class Encoders:
     """A logistic regression of the first label on the signals alone: its weights, then its bias."""
     retired: Indices = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
     """Items that have left the catalog. Histories still hold them, and lists must not."""
+    basket_size: float = 1
+    """The mean events of a basket in a next-item model's log. At 1, equal times are a sequence."""
+    usual_wait: float | None = None
+    """Of a model that is for the next visit: how long users had been away when a list was made."""
+    blend_size: int = 48
+    has_comeback: bool = False
+    """With `blend_size`, the shape of a next-item model's blend."""
 
     @property
     def event_columns(self) -> list[str]:
@@ -105,6 +116,11 @@ class Encoders:
     @property
     def outputs(self) -> dict[str, Shape]:
         return declare_outputs(self.task, len(self.labels))
+
+    def index(self, histories: Histories) -> Histories:
+        """The histories as the model reads them: by its catalog, and in baskets if it has any."""
+        indexed = histories.indexed_by(self.items)
+        return dataclasses.replace(indexed, has_baskets=self.basket_size > 1)
 
     def encode_events(self, histories: Histories) -> dict[str, np.ndarray]:
         """`Rows.events`, from histories that are indexed by the catalog."""

@@ -5,6 +5,9 @@ A history is a window `[end - length, end)` into that array, never a copy:
     events   a b c | d | e f         `windows` of (end 3, length 2) and (end 4, length 1):
     user     1 1 1 | 2 | 3 3             b c
     starts   0       3   4               d 0    <- padding, on the right
+
+A *basket* is the events of one user at one time, unless a tiebreak orders them. It is a set: its
+events' order in the array is only a hash. In a log without equal times, each event is a basket.
 """
 
 from dataclasses import dataclass, replace
@@ -15,7 +18,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._groups import expand_groups, positions_in_groups
+from dien_batch.tables.columns._groups import expand_groups, group_starts, positions_in_groups
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
@@ -44,6 +47,10 @@ class Histories:
     """The `user` and `item` ids of those that lack only a time."""
     untimed_pairs: Indices | None = None
     """The same as `_pair` numbers, once `with_untimed` has given them indices."""
+    tiebreaks: pa.ChunkedArray | None = None
+    """[events], if the layout names such a column."""
+    has_baskets: bool = True
+    """False for a model that learned none, to which each event is a basket of its own."""
 
     @classmethod
     def read(
@@ -85,7 +92,8 @@ class Histories:
         starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
         times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
         extras = {name: column.take(order) for name, column in extras.items()}
-        return cls(users, items, item[order], times, extras, starts, skipped=0), order
+        tiebreaks = rows["tiebreak"].take(order) if layout.tiebreak else None
+        return cls(users, items, item[order], times, extras, starts, 0, tiebreaks=tiebreaks), order
 
     def indexed_by(self, catalog: Vocabulary) -> "Histories":
         """The same events with a catalog's indices. Items that it lacks are numbered after it."""
@@ -107,6 +115,31 @@ class Histories:
     def owners(self) -> Indices:
         """[events]: the user of each event."""
         return np.repeat(np.arange(self.users.size), np.diff(self.starts))
+
+    @cached_property
+    def baskets(self) -> Indices:
+        """[events + 1]: the number of each event's basket, and then how many there are."""
+        is_first = np.ones(len(self.events) + 1, bool)
+        if self.has_baskets and self.times and len(self.events):
+            is_first[1:-1] = np.diff(self.times.values.to_numpy()).astype(bool)
+            if self.tiebreaks is not None:
+                is_first[1:-1] |= np.diff(pc.rank(self.tiebreaks, tiebreaker="min")) != 0
+            is_first[self.starts] = True
+        return is_first.cumsum() - 1
+
+    @cached_property
+    def basket_starts(self) -> Indices:
+        """[baskets + 1]: basket b has `events[basket_starts[b]:basket_starts[b + 1]]`."""
+        return group_starts(self.baskets)
+
+    def basket_sizes(self, events: Indices) -> Indices:
+        """How many events are in the basket of each."""
+        baskets = self.baskets[events]
+        return self.basket_starts[baskets + 1] - self.basket_starts[baskets]
+
+    def ages(self, events: Indices, ends: Indices) -> Indices:
+        """How many baskets lie between each event's own and the end of a history."""
+        return self.baskets[ends - 1] - self.baskets[events]
 
     def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
         """Where each user's events that are surely before a cut-off end. One may serve all.
@@ -164,13 +197,13 @@ class Histories:
         return np.divmod(np.unique(pairs), 2**32)
 
     def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
-        """How often each user has the item before `ends`, and how many events followed the latest.
+        """How often each user has the item before `ends`, and the latest one's age in baskets.
 
         Both are 0 if they never had it. Nobody has an item past `self.items`.
         """
         times_seen, stops = self._sighted(users, items, ends)
         seen, ages = times_seen > 0, np.zeros(len(users), np.int64)
-        ages[seen] = ends[seen] - 1 - self._events_by_pair[1][stops[seen] - 1]
+        ages[seen] = self.ages(self._events_by_pair[1][stops[seen] - 1], ends[seen])
         return times_seen, ages
 
     def latest_sightings(
@@ -180,6 +213,14 @@ class Histories:
         times_seen, stops = self._sighted(users, items, ends)
         rows, back = expand_groups(np.minimum(times_seen, limit))
         return rows, self._events_by_pair[1][stops[rows] - 1 - back]
+
+    @cached_property
+    def repeats(self) -> Indices:
+        """[events + 1]: a running count of the events whose user has had their item before."""
+        pairs, positions, _ = self._events_by_pair
+        is_repeat = np.zeros(len(pairs) + 1, bool)
+        is_repeat[positions[1:] + 1] = pairs[1:] == pairs[:-1]
+        return is_repeat.cumsum()
 
     def _sighted(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
         """How many events each row has with its item, and where they stop in `_events_by_pair`."""

@@ -51,4 +51,4 @@ class EventClicks(Task):
             f"Calibration is shown for {config.negatives} negatives to each positive.",
             is_calibrated=True,
         )
-        return self.run(trainer, statistics=self.data.statistics(with_held_out=True)), findings
+        return self.run(trainer, statistics=held_out.statistics), findings

@@ -13,7 +13,7 @@ from dien_batch._config import Config, ModelConfig, TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.evaluation import event_fingerprints
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import Counters, Counting, ItemStatistics
+from dien_batch.retrieval import Counters, Counting, ItemStatistics, count_together
 from dien_batch.runs import Run
 from dien_batch.scoring import check_inputs
 from dien_batch.signals import Facts, choose_signals
@@ -118,9 +118,12 @@ class Dataset:
         training, validation = split(log, config.training)
         earlier_events = events_before(histories, samples, validation)
 
-        used_items, item_counts = _count_items(log, training, earlier_events, config.model)
+        learned = training
+        if config.model.has_signals and samples.labels is None:  # in the end it learns them all
+            learned = np.arange(len(samples.users))
+        used_items, item_counts = _count_items(log, learned, earlier_events, config.model)
         catalog, encoders = _learn_fields(
-            log, training, used_items, item_counts, tables, sources, config, earlier
+            log, learned, used_items, item_counts, tables, sources, config, earlier
         )
         histories = histories.indexed_by(catalog.items)
         user_ids, user_places = histories.users.extended(samples.user_ids.ids)
@@ -188,7 +191,8 @@ class Dataset:
         )
         if not config.model.has_signals:
             return data
-        one_row = Facts(rows[training[:1]], histories, data.counted_actions, encoders)
+        counted = data.counted_actions if config.model.signals else data.statistics_of(training[:1])
+        one_row = Facts(rows[training[:1]], histories, counted, encoders)
         return replace(data, encoders=replace(encoders, signals=choose_signals(one_row)))
 
     @property
@@ -213,10 +217,14 @@ class Dataset:
         weights = self.weights[samples].astype(np.float64)
         return rng.choice(samples, len(samples), p=weights / weights.sum())
 
-    def statistics(self, with_held_out: bool) -> ItemStatistics:
-        """Counted over all events, or over those that are training samples."""
-        events = np.arange(len(self.histories.events)) if with_held_out else self.training
-        return ItemStatistics.count(self.histories, self.catalog.items.size, events)
+    def statistics(self) -> ItemStatistics:
+        """Of the whole log: all that a run stores."""
+        counted = self.statistics_of(np.arange(len(self.histories.events)))
+        return replace(counted, together=count_together(self.histories, self.catalog.items.size))
+
+    def statistics_of(self, events: Indices, counting: Counting | None = None) -> ItemStatistics:
+        """Counted over the events at these positions."""
+        return ItemStatistics.count(self.histories, self.catalog.items.size, events, counting)
 
     def fingerprint(self) -> str:
         """Changes with anything that training would see."""
@@ -285,6 +293,7 @@ def _learn_fields(
         event,
         log.timing,
         labels=labels,
+        basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
     )
 
 

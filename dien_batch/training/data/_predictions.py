@@ -13,6 +13,7 @@ from dien_batch.model import DIEN
 from dien_batch.training.data._batches import Sampler
 
 _VALIDATION_NEGATIVES = 30
+_MAX_SAMPLES = 6000
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Predictions:
         """On an event log's held-out samples. The negatives are the same in every epoch."""
         rng = np.random.default_rng([config.seed, 0])
         samples = sampler.data.by_weight(sampler.data.validation, rng)
+        samples = samples[:: len(samples) // _MAX_SAMPLES + 1]
         model.eval()
         parts = [
             (

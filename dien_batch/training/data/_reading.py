@@ -57,6 +57,9 @@ class Tables:
         limits: TrainLimits,
     ) -> "Tables":
         histories, of_events = _read_events(sources, config, clock, until, limits)
+        # The pure network, and a model of impressions, take each event as a step of its own.
+        has_baskets = config.model.has_signals and sources.samples is None
+        histories = replace(histories, has_baskets=has_baskets)
         skipped = {"skipped_events": of_events}
         if sources.samples is None:
             samples = Samples.from_events(histories)

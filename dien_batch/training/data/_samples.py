@@ -50,8 +50,8 @@ class Samples:
 
     @classmethod
     def from_events(cls, histories: Histories) -> "Samples":
-        """Each event is a target, and the events before it are its history."""
-        ends = np.arange(len(histories.events))
+        """Each event is a target, and the baskets before its own are its history."""
+        ends = histories.basket_starts[histories.baskets[:-1]]
         earlier = ends - histories.starts[histories.owners]
         return cls(
             histories.users,
@@ -136,6 +136,13 @@ class Samples:
             context=self.context.take(rows) if self.context else None,
         )
 
+    @staticmethod
+    def fewer_if_learned(size: int, unseen: Mask | None) -> int:
+        """How many of the latest samples to hold out, with `unseen` as in `split_by_user`."""
+        if unseen is not None and unseen.sum() >= _ENOUGH_UNSEEN:
+            return min(size, unseen.sum() // 2)
+        return size
+
     def split_by_time(self, size: int | None, unseen: Mask | None) -> tuple[Indices, Indices]:
         """The numbers of the earlier samples and of the latest, about `size`, whatever the seed.
 
@@ -144,9 +151,7 @@ class Samples:
         """
         count, (least, most) = len(self.users), _HELD_OUT_SAMPLES
         size = size or int(np.clip(_HELD_OUT_SHARE * count, min(least, count // 5 + 1), most))
-        size = min(size, count)
-        if unseen is not None and unseen.sum() >= _ENOUGH_UNSEEN:
-            size = min(size, unseen.sum() // 2)
+        size = self.fewer_if_learned(min(size, count), unseen)
         lottery = hash_ids(self.user_ids.ids)[self.users - 1]
         times = self.times.floats() if self.times else np.zeros(count)
         is_held_out = times >= np.sort(times)[-size]
@@ -178,9 +183,10 @@ class Samples:
         are enough, up to half of them are held out, and no others. `visits` numbers runs of samples
         that are held out together. They tell less than as many apart, so more are held out.
         """
-        count, least = len(self.users), 2000 if visits is None else 5000
-        size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), 20_000))
-        units = np.arange(count) if visits is None else visits
+        count, baskets = len(self.users), np.cumsum(np.diff(self.ends, prepend=-1) != 0)
+        least, most = np.array([2000 if visits is None else 5000, 20_000]) * count / baskets[-1]
+        size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), most))
+        units = baskets if visits is None else visits
         latest = np.searchsorted(self.users, self.users, side="right") - 1
         # The whole part counts back from a user's latest unit; the fraction orders the users.
         turn = units[latest] - units + rng.random(self.user_ids.size)[self.users]
@@ -188,8 +194,9 @@ class Samples:
         eligible = np.flatnonzero(self.earlier > 0)
         if len(eligible) == 0:
             raise DienError(
-                "No user has two usable events, so there is no sequence to learn from. "
-                "Check the events table and its user_id column."
+                "No user has two usable events, one after the other, so there is no sequence to "
+                "learn from. Check the events table's user_id and timestamp columns. If another "
+                "column orders events of equal time, name it with --column tiebreak=NAME."
             )
         if unseen is not None and unseen[eligible].sum() >= _ENOUGH_UNSEEN:
             eligible = eligible[unseen[eligible]]

@@ -1,111 +1,120 @@
-"""Fitting the blend to held-out events."""
+"""Fitting the blend: to the counts at earlier cut-offs, if any, and then to what is held out."""
 
-from dataclasses import dataclass
+import copy
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from dien_batch.model import NETWORK_EVIDENCE, Blend
-from dien_batch.signals import declared_columns
 from dien_batch.tables import Encoders
+from dien_batch.training.next_item._pools import K, Pool
 
-_STEPS, _BATCH, _LEARNING_RATE = 400, 64, 0.05
-_PRIOR = 1000  # in held-out events
-_FIRST_COMEBACK_LOGIT = -7.0
-
-
-@dataclass(frozen=True)
-class Pool:
-    """Held-out samples with their candidates, [samples, candidates]. The target comes first."""
-
-    evidence: Tensor
-    """[samples, candidates, evidence]"""
-    weights: Tensor
-    """How many items of the catalog each candidate stands for; 0 if it takes no part in a fit."""
-    listed: Tensor
-    """Whether a list could hold the candidate: it was retrieved, and is not excluded."""
-
-    def __getitem__(self, samples: Tensor) -> "Pool":
-        """By a mask, or by the samples' numbers."""
-        # Indexing would copy one number at a time.
-        samples = torch.arange(len(self.weights))[samples]
-        parts = self.evidence, self.weights, self.listed
-        return Pool(*(part.index_select(0, samples) for part in parts))
-
-    def ranks(self, logits: Tensor) -> Tensor:
-        """[samples]: the target's place in the list, from 1; infinite if no list could hold it."""
-        places = ((logits >= logits[:, :1]) & self.listed).sum(dim=1)
-        return torch.where(self.listed[:, 0], places, torch.inf)
+_STEPS, _BATCH = 400, 64
+_LINEAR_RATE, _HIDDEN_RATE = 0.05, 0.015
+_PRIOR_HITS, _DECAYS = 5000, (0.1, 2)  # the fewer hits there are, the more the MLP's weights decay
+_TOP, _TOP_WEIGHT = 50, 4
+_UNLISTED = -1e4
+_NETWORK = slice(len(NETWORK_EVIDENCE))
+_SAMPLE = 512  # occasions, which are enough to start a fit
 
 
-@torch.enable_grad()
-def fit_blend(pool: Pool, comebacks: Pool | None, encoders: Encoders, hidden: bool) -> Blend:
-    """A linear blend, or one with the `hidden` layer too.
-
-    Args:
-        comebacks: training events among their users' own items, for `Comeback`.
-    """
-    with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        blend = Blend(encoders.signal_columns, is_linear=not hidden)
-        has_seen_answer = seen_answers(encoders)
-        pool = pool[pool.weights[:, 0] > 0]
-        if len(pool.weights) == 0:
-            return blend
-        used = pool.evidence[pool.weights > 0]
-        blend.center = used.mean(dim=0)
-        blend.scale = 1 / (used.std(dim=0, correction=0) + 0.1)
-
-        groups = [{"params": blend.linear.parameters(), "weight_decay": 0.0}]
-        if comebacks and blend.comeback:
-            groups.append({"params": blend.comeback.parameters(), "weight_decay": 0.0})
-        if hidden:
-            layers = [*blend.hidden.parameters(), *blend.output.parameters()]
-            groups.append({"params": layers, "weight_decay": 0.1})
-        optimizer = torch.optim.AdamW(groups, _LEARNING_RATE, fused=True)
-        steps = min(_STEPS, 50 + len(pool.weights) // 2)
-        schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-        _start_calibrated(blend, pool)
-        if comebacks and blend.comeback:
-            blend.comeback.is_fitted.fill_(1)
-            torch.nn.init.constant_(blend.comeback.linear.bias, _FIRST_COMEBACK_LOGIT)
-        for _ in range(steps):
-            batch = pool[torch.randint(len(pool.weights), (_BATCH,))]
-            logits = blend.logits(batch.evidence)
-            # The softmax orders a user's items. The log loss makes users' scores comparable.
-            loss = _softmax_loss(logits, batch.weights) + 0.25 * _log_loss(logits, batch.weights)
-            if comebacks and blend.comeback:
-                batch = comebacks[torch.randint(len(comebacks.weights), (_BATCH,))]
-                logits = blend.comeback((batch.evidence - blend.center) * blend.scale)
-                # These are training events, so the evidence that has seen their answers is zeroed.
-                # Only the few held-out events can set its weights, so those are shrunk towards 0.
-                unproven = blend.comeback.linear.weight[0, has_seen_answer]
-                penalty = _PRIOR / len(pool.weights) * unproven.square().sum()
-                loss = loss + _softmax_loss(logits, batch.weights) + penalty
-            blend.zero_grad()
-            loss.backward()
-            optimizer.step()
-            schedule.step()
+def fit_counts(pool: Pool, encoders: Encoders) -> Blend:
+    """From a pool without the network's evidence: a blend that disregards the network."""
+    blend = _fit(_untrained(pool, encoders), pool, hidden=True, rate=1, length=3)
+    with torch.no_grad():
+        blend.hidden.weight[:, _NETWORK] = 0
+        blend.scale[_NETWORK], blend.linear.weight[0, _NETWORK] = 1, -1
     return blend
 
 
-def seen_answers(encoders: Encoders) -> list[bool]:
-    """[evidence]: which columns were made with a training event's own answer."""
-    signals = [signal.source != "history" for signal in declared_columns(encoders)]
-    return [True] * len(NETWORK_EVIDENCE) + signals
+def fit_blend(pool: Pool, encoders: Encoders, hidden: bool) -> Blend:
+    """The linear layer, and with `hidden` the MLP too."""
+    return _fit(_untrained(pool, encoders), pool, hidden, rate=1, length=1)
+
+
+def fit_further(pool: Pool, start: Blend) -> Blend:
+    """A blend from `fit_counts` has learned from far more, so it moves only a little."""
+    return _fit(copy.deepcopy(start), pool, hidden=True, rate=0.1, length=0.5)
 
 
 @torch.no_grad()
-def _start_calibrated(blend: Blend, pool: Pool) -> None:
+def logits_of(blend: Blend, pool: Pool) -> Tensor:
+    return torch.cat([blend.logits(part.float()) for part in pool.evidence.split(4 * _BATCH)])
+
+
+def _untrained(pool: Pool, encoders: Encoders) -> Blend:
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        blend = Blend(encoders.signal_columns, encoders.blend_size)
+    some = _sample(pool)
+    if len(used := some.evidence[some.weights > 0].float()):
+        blend.center = used.mean(dim=0)
+        blend.scale = 1 / (used.std(dim=0, correction=0) + 0.1)
+    return blend
+
+
+def _is_usable(pool: Pool) -> Tensor:
+    return (pool.weights * pool.is_wanted).any(dim=1)
+
+
+def _sample(pool: Pool) -> Pool:
+    usable = _is_usable(pool).nonzero()[:, 0]
+    return pool[usable[:: len(usable) // _SAMPLE + 1]]
+
+
+@torch.enable_grad()
+def _fit(blend: Blend, pool: Pool, hidden: bool, rate: float, length: float) -> Blend:
+    """`rate` and `length` multiply the usual learning rates and steps."""
+    usable, generator = _is_usable(pool).nonzero()[:, 0], torch.Generator().manual_seed(0)
+    if len(usable) == 0:
+        return blend
+    layers = [*blend.hidden.parameters(), *blend.output.parameters()]
+    for weight in layers:
+        weight.requires_grad_(hidden)
+    decay = float(np.clip(_PRIOR_HITS / (1 + int((pool.is_wanted & pool.listed).sum())), *_DECAYS))
+    groups = [
+        {"params": blend.linear.parameters(), "lr": rate * _LINEAR_RATE, "weight_decay": 0.0},
+        {"params": layers, "lr": rate * _HIDDEN_RATE, "weight_decay": decay},
+    ]
+    optimizer = torch.optim.AdamW(groups, fused=True)
+    steps = int(length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
+    _calibrate(blend, _sample(pool))
+    for _ in range(steps):
+        batch = pool[usable[torch.randint(len(usable), (_BATCH,), generator=generator)]]
+        blend.zero_grad()
+        _loss(blend.logits(batch.evidence.float()), batch).backward()
+        optimizer.step()
+        schedule.step()
+    return blend
+
+
+@torch.no_grad()
+def _calibrate(blend: Blend, pool: Pool) -> None:
     """Shift the logits until a user's chances add up to about 1."""
-    totals = (blend.logits(pool.evidence) + pool.weights.log()).logsumexp(dim=1)
+    totals = (logits_of(blend, pool) + pool.weights.log()).logsumexp(dim=1)
     blend.linear.bias.sub_(totals.mean())
 
 
-def _softmax_loss(logits: Tensor, weights: Tensor) -> Tensor:
-    return ((logits + weights.log()).logsumexp(dim=1) - logits[:, 0]).mean()
+def _loss(logits: Tensor, pool: Pool) -> Tensor:
+    """The softmax orders a user's items. The log loss makes users' scores comparable."""
+    targets = pool.weights * pool.is_wanted
+    softmax_loss = (logits + pool.weights.log()).logsumexp(dim=1, keepdim=True) - logits
+    log_loss = (functional.softplus(logits) * pool.weights).sum(dim=1, keepdim=True) - logits
+    of_catalog = (targets * (softmax_loss + 0.25 * log_loss)).sum() / targets.sum()
+    return of_catalog + _TOP_WEIGHT * _top_loss(logits, pool)
 
 
-def _log_loss(logits: Tensor, weights: Tensor) -> Tensor:
-    return ((functional.softplus(logits) * weights).sum(dim=1) - logits[:, 0]).mean()
+def _top_loss(logits: Tensor, pool: Pool) -> Tensor:
+    """A softmax over the best of a list alone, with the user's own items and without them.
+
+    That of the whole catalog is mostly about its long tail.
+    """
+    listed = torch.stack([pool.listed, pool.listed & ~pool.is_seen])
+    logits = logits.masked_fill(~listed, _UNLISTED)
+    logits, best = logits.topk(min(_TOP, logits.shape[-1]))
+    is_hit = (pool.is_wanted & listed).gather(2, best)
+    targets = is_hit / pool.wanted[:, None].clamp(max=K).sqrt()
+    return -(targets * logits.log_softmax(dim=2)).sum() / targets.sum().clamp(min=1)

@@ -1,40 +1,28 @@
 """Ranking the whole catalog for held-out events: to choose epochs and the blend, and to report."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from dien_batch.evaluation import METHODS, list_metrics
-from dien_batch.model import DIEN, NETWORK_EVIDENCE, Blend, NextItemDIEN
-from dien_batch.retrieval import (
-    Latest,
-    Pairs,
-    Popular,
-    Query,
-    Retriever,
-    baseline_lists,
-)
-from dien_batch.runs import item_vectors
-from dien_batch.scoring import Engine
-from dien_batch.signals import with_signals
-from dien_batch.tables import UNKNOWN, Arrays, Floats, Indices, positions_in_groups
+from dien_batch.evaluation import METHODS
+from dien_batch.model import DIEN, Blend, NextItemDIEN
+from dien_batch.retrieval import Pairs, Popular, Retriever, baseline_lists
+from dien_batch.tables import positions_in_groups
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
-from dien_batch.training.next_item._blending import Pool, fit_blend, seen_answers
-from dien_batch.training.next_item._occasions import comebacks, occasions
+from dien_batch.training.next_item import _occasions
+from dien_batch.training.next_item._blending import fit_blend, fit_counts, fit_further, logits_of
+from dien_batch.training.next_item._newcomers import fit_newcomer
+from dien_batch.training.next_item._occasions import Occasions
+from dien_batch.training.next_item._pools import K, ModelEngine, Pool, judge_hits, make_pool
 from dien_batch.training.report._findings import Findings
 
-K = 10
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
-_MAX_SAMPLES = 5000
-_RANDOM_CANDIDATES = 25  # they stand for all items that were not retrieved
 _QUICK_SHARE = 0.3  # of the usual candidates, which is enough to compare epochs
-_RARE_REPEATS = 0.01
 _DRAW = 0.98
-_ENOUGH_COMEBACKS, _OWN_ITEMS = 100, 100
+_Fit = Callable[[Pool], Blend]
 
 
 @dataclass(frozen=True)
@@ -45,60 +33,81 @@ class TopK:
     ndcg: float
 
     @classmethod
-    def of(cls, ranks: np.ndarray, k: int = K) -> "TopK":
-        """From the place of each sample's target in its list, from 1."""
-        metrics = list_metrics(ranks, k)
-        return cls(float(metrics["hit_rate"].mean()), float(metrics["ndcg"].mean()))
+    def of(cls, *parts: dict[str, np.ndarray]) -> "TopK":
+        """From the metrics of each list."""
+        names = "hit_rate", "ndcg"
+        return cls(*(float(np.concatenate([x[name] for x in parts]).mean()) for name in names))
 
 
 class HeldOut:
-    """An event log's validation samples. `statistics` are counted without them."""
+    """An event log's validation samples, as the lists that a job would be asked for."""
 
     def __init__(self, data: Dataset) -> None:
-        self._data, self.statistics = data, data.statistics(with_held_out=False)
-        self._rows = rows = occasions(data, _MAX_SAMPLES)
-        catalog = np.arange(data.catalog.items.size) != UNKNOWN
-        self._query = Query(data.histories, rows.users, rows.ends, catalog)
+        self._data = data
+        self.statistics = data.statistics()
+        """Of the whole log. Each of the occasions has its own, without its answers."""
+        assert self.statistics.counters
+        self._counting = counting = self.statistics.counters.counting
+        self._is_by_time = _occasions.is_split_by_time(data)
+        self._occasions = (
+            _occasions.after_cut_offs(data, counting)
+            if self._is_by_time
+            else [_occasions.latest_of_each_user(data, counting)]
+        )
         # Where users hardly ever come back to an item, lists would be made with --exclude-seen.
-        repeats = data.histories.has_seen(rows.users, rows.items, rows.ends)
-        self.exclude_seen = bool(repeats.mean() < _RARE_REPEATS)
+        rows, (row, items) = self._occasions[0].rows, self._occasions[0].wanted
+        repeats = data.histories.has_seen(rows.users[row], items, rows.ends[row])
+        self.exclude_seen = bool(repeats.mean() < _occasions.RARE_REPEATS)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return sum(len(each.rows) for each in self._occasions)
 
-    @torch.no_grad()
+    @property
+    def usual_wait(self) -> float | None:
+        """From a user's latest event to the cut-off, where lists are for the next visit."""
+        rows = self._occasions[0].rows
+        if not self._is_by_time or rows.moments is None:
+            return None
+        return float(np.median(rows.moments - rows.events["time"][rows.ends - 1]))
+
     def quick_ndcg(self, model: NextItemDIEN) -> float:
-        """Under a linear blend, which has too few weights to flatter the samples it is fit on."""
-        pool = self._pool(model, _QUICK_SHARE)
-        ranks = pool.ranks(self._fit(pool, hidden=False).logits(pool.evidence))
-        return TopK.of(ranks.numpy(), EPOCH_K).ndcg
+        """Under a linear blend, which has too few weights to flatter the lists it is fitted on."""
+        pool = make_pool(self._data, self._occasions[0], model, self.exclude_seen, _QUICK_SHARE)
+        blend = fit_blend(pool, self._data.encoders, hidden=False)
+        return TopK.of(pool.judge(logits_of(blend, pool), EPOCH_K)).ndcg
 
-    @torch.no_grad()
-    def choose_blend(self, model: NextItemDIEN) -> tuple[Blend, TopK]:
-        """The linear blend or the MLP, by NDCG on users that each was not fitted on."""
-        pool, folds = self._pool(model), torch.from_numpy(self._rows.users % 2 == 0)
-        results = {}
-        for hidden in (False, True):
-            ranks = [
-                pool[fold].ranks(self._fit(pool[~fold], hidden).logits(pool.evidence[fold]))
-                for fold in (folds, ~folds)
-            ]
-            results[hidden] = TopK.of(torch.cat(ranks).numpy())
-        # The MLP gives better chances, so it wins a draw.
-        hidden = results[True].ndcg >= _DRAW * results[False].ndcg
-        return self._fit(pool, hidden), results[hidden]
+    def fit_blend(self, model: NextItemDIEN) -> TopK:
+        """Give the model the kind of blend that does best on users that it was not fitted on."""
+        encoders = self._data.encoders
+        fits: list[_Fit] = [partial(fit_blend, encoders=encoders, hidden=x) for x in (False, True)]
+        if start := self._fit_counts():
+            fits.append(partial(fit_further, start=start))
+        pool = Pool.concat(
+            [make_pool(self._data, each, model, self.exclude_seen) for each in self._occasions]
+        )
+        results = [_cross_validate(fit, pool) for fit in fits]
+        # A later kind gives better chances, or has learned from more, so it wins a draw.
+        least = _DRAW * max(result.ndcg for result in results)
+        chosen = max(number for number, result in enumerate(results) if result.ndcg >= least)
+        model.blend.load_state_dict(fits[chosen](pool).state_dict())
+        fit_newcomer(model, self._data, self._occasions[0])
+        return results[chosen]
 
     def judge_network(self, model: DIEN) -> TopK:
         """For a model without a blend: its own scores, over the items that a job would rank."""
-        retriever = Retriever(self.statistics, None)
-        query = replace(self._query, exclude_seen=self.exclude_seen)
-        if retriever.is_worthwhile(K, len(self._data.catalog.items.ids)):
-            pairs = retriever.retrieve(query, K, None)
-        else:
-            pairs = Popular(self.statistics.by_popularity).best(query, len(self.statistics.counts))
-        engine = _ModelEngine(model, self._data, retriever)
-        scores = engine.values("scores", self._rows.paired(*pairs), self._data.histories)
-        return self._judge(pairs.where(np.lexsort((-scores, pairs.rows))))
+        histories, parts = self._data.histories, []
+        for each in self._occasions:
+            retriever = Retriever(each.statistics, None)
+            query = replace(each.query(histories), exclude_seen=self.exclude_seen)
+            if retriever.is_worthwhile(K, len(self._data.catalog.items.ids)):
+                pairs = retriever.retrieve(query, K, None)
+            else:
+                everything = len(each.statistics.counts)
+                pairs = Popular(each.statistics.by_popularity).best(query, everything)
+            engine = ModelEngine(model, self._data, retriever)
+            scores = engine.values("scores", each.rows.paired(*pairs), histories)
+            parts.append(_judge(each, pairs.where(np.lexsort((-scores, pairs.rows))).first(K)))
+        return TopK.of(*parts)
 
     def findings(
         self, model: TopK, predictions: Predictions, note: str, is_calibrated: bool
@@ -114,102 +123,50 @@ class HeldOut:
         seen = "Lists may hold items that the user has seen."
         if self.exclude_seen:
             seen = "Users hardly ever come back to an item here, so no list holds a seen one."
+        how = "Each is judged by one of its user's latest events or baskets, from those before."
+        if self._is_by_time:
+            how = "Each is made at a cut-off near the log's end, and judged by what came after."
         return Findings(
-            f"Over the whole catalog, for {len(self):,} held-out events",
+            f"Over the whole catalog, for {len(self):,} held-out lists",
             {
                 name: {f"hit rate at {K}": f"{method.hit_rate:.4f}", "NDCG": f"{method.ndcg:.4f}"}
                 for name, method in methods.items()
             },
             verdict,
             bool(better),
-            [f"Each event is one of its user's latest, predicted from those before. {seen}", note],
+            [f"{how} {seen}", note],
             predictions,
             is_calibrated,
         )
 
     def baselines(self) -> dict[str, TopK]:
-        query = replace(self._query, eligible=None, exclude_seen=self.exclude_seen)
-        lists = baseline_lists(self.statistics, query, K, lately=False)
-        return {name: self._judge(pairs) for name, pairs in lists.items()}
+        results: dict[str, list[dict[str, np.ndarray]]] = {}
+        for each in self._occasions:
+            query = each.query(self._data.histories)
+            query = replace(query, eligible=None, exclude_seen=self.exclude_seen)
+            for name, lists in baseline_lists(each.statistics, query, K, self._is_by_time).items():
+                results.setdefault(name, []).append(_judge(each, lists))
+        return {name: TopK.of(*parts) for name, parts in results.items()}
 
-    def _fit(self, pool: Pool, hidden: bool) -> Blend:
-        return fit_blend(pool, self._comebacks, self._data.encoders, hidden)
-
-    @cached_property
-    def _comebacks(self) -> Pool | None:
-        data, timing = self._data, self._data.encoders.timing
-        if self.exclude_seen or timing is None or timing.seconds_per_unit is None:
+    def _fit_counts(self) -> Blend | None:
+        """Counts can be made as of any time, so the blend can learn from most of the log."""
+        if not self._is_by_time:
             return None
-        rows = comebacks(data, _MAX_SAMPLES)
-        if len(rows) < _ENOUGH_COMEBACKS:
-            return None
-        own = Latest().best(Query(data.histories, rows.users, rows.ends), _OWN_ITEMS)
-        pairs = Pairs.merge([Pairs(np.arange(len(rows)), rows.items), own]).distinct()
-        signals = with_signals(rows.paired(*pairs), data.histories, self.statistics, data.encoders)
-        assert signals.signals is not None
-        evidence = np.pad(signals.signals, [(0, 0), (len(NETWORK_EVIDENCE), 0)])
-        evidence[:, seen_answers(data.encoders)] = 0
-        arrays = evidence, np.ones(len(evidence), np.float32), np.ones(len(evidence), bool)
-        return Pool(*(_padded(x, pairs.rows, positions_in_groups(pairs.rows)) for x in arrays))
-
-    def _judge(self, lists: Pairs) -> TopK:
-        ranks = np.full(len(self), np.inf)
-        is_target = lists.items == self._rows.items[lists.rows]
-        ranks[lists.rows[is_target]] = positions_in_groups(lists.rows)[is_target] + 1
-        return TopK.of(ranks)
-
-    def _pool(self, model: DIEN, share: float = 1) -> Pool:
-        rows, histories, counts = self._rows, self._data.histories, self.statistics.counts
-        retriever = Retriever(self.statistics, item_vectors(model.eval(), self.statistics))
-        engine = _ModelEngine(model, self._data, retriever)
-        user_vectors = engine.user_vectors(rows, histories, with_popularity=True)
-        # Seen items stay in, so that the blend learns whether users come back to them.
-        retrieved = retriever.retrieve(self._query, K, user_vectors, share)
-
-        # Each sample's target, then its retrieved items, then random ones; each item once.
-        samples = np.arange(len(rows))
-        drawn = np.random.default_rng(0).integers(1, len(counts), len(rows) * _RANDOM_CANDIDATES)
-        random = Pairs(samples.repeat(_RANDOM_CANDIDATES), drawn)
-        pairs = Pairs.merge([Pairs(samples, rows.items), retrieved, random]).distinct()
-        columns, was_retrieved = positions_in_groups(pairs.rows), pairs.is_in(retrieved)
-        is_random = ~was_retrieved & (columns > 0)
-        rest = len(counts) - 1 - np.bincount(pairs.rows, ~is_random)
-        each = rest.clip(min=1) / np.bincount(pairs.rows, is_random).clip(min=1)
-        weights = np.where(is_random, each[pairs.rows], 1)
-
-        # Many items without a count are in the catalog only because they were held out. The blend
-        # must not learn from them that an item without events is a likely one.
-        seen = histories.has_seen(rows.users[pairs.rows], pairs.items, rows.ends[pairs.rows])
-        has_count = counts.take(pairs.items, mode="clip") > 0
-        weights *= (has_count | seen) & (pairs.items < len(counts))
-        evidence = engine.values("evidence", rows.paired(*pairs), histories)
-        listed = was_retrieved & ~(seen & self.exclude_seen)
-        arrays = evidence, weights.astype(np.float32), listed
-        return Pool(*(_padded(array, pairs.rows, columns) for array in arrays))
+        earlier = _occasions.earlier_cut_offs(self._data, self._counting)
+        pools = [make_pool(self._data, each, None, self.exclude_seen) for each in earlier]
+        return fit_counts(Pool.concat(pools), self._data.encoders) if pools else None
 
 
-class _ModelEngine(Engine):
-    """A network in training, on its own device. Its `evidence` is one more output."""
-
-    max_cells = 4096
-
-    def __init__(self, model: DIEN, data: Dataset, retriever: Retriever) -> None:
-        super().__init__(data.encoders, retriever)
-        self._model = model.eval()
-
-    @torch.no_grad()
-    def compute(self, output: str, inputs: Arrays) -> Floats:
-        device = self._model.head.output.weight.device
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
-        if output == "evidence":
-            assert isinstance(self._model, NextItemDIEN)
-            signals = tensors.pop("signals")
-            encoding = self._model.encode(**tensors)
-            return self._model.evidence(encoding, signals)[0].cpu().numpy()
-        return self._model(**tensors)[list(self.encoders.outputs).index(output)].cpu().numpy()
+def _cross_validate(fit: _Fit, pool: Pool) -> TopK:
+    halves = pool[pool.users % 2 == 0], pool[pool.users % 2 == 1]
+    parts = [
+        judged.judge(logits_of(fit(other), judged))
+        for judged, other in (halves, halves[::-1])
+        if len(judged)
+    ]
+    return TopK.of(*parts)
 
 
-def _padded(values: np.ndarray, rows: Indices, columns: Indices) -> Tensor:
-    grid = np.zeros((rows.max() + 1, columns.max() + 1, *values.shape[1:]), values.dtype)
-    grid[rows, columns] = values
-    return torch.from_numpy(grid)
+def _judge(occasions: Occasions, lists: Pairs) -> dict[str, np.ndarray]:
+    is_hit, wanted = lists.is_in(occasions.wanted), np.bincount(occasions.wanted.rows)
+    return judge_hits(lists.rows[is_hit], positions_in_groups(lists.rows)[is_hit], wanted, K)

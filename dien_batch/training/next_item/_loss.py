@@ -34,34 +34,32 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
 
     auxiliary_losses, pasts, candidates = [], [], []
     for group in batch.groups:
-        items = functional.embedding(group.history, vectors)
-        behaviors = dropout(items)
+        behaviors = dropout(functional.embedding(group.history, vectors))
         events, interests = model.extract(behaviors, group.events, group.gaps)
         profile = None if group.profile is None else model.profile(group.profile)
-        seen = torch.arange(items.shape[1], device=items.device).expand(items.shape[:2])
-        recency = None if model.ages is None else model.ages(group.ages, seen)
-        interest = model.interest(behaviors, interests, seen, profile, events, recency)
+        recency = None if model.ages is None else model.ages(group.ages, group.seen)
+        interest = model.interest(behaviors, interests, group.seen, profile, events, recency)
 
-        sequence, step = group.is_target.nonzero(as_tuple=True)
-        interest, targets = _at(interest, sequence, step), as_targets(_at(items, sequence, step))
+        sequence, moment = group.sequence, group.moment
+        interest, seen = _at(interest, sequence, moment), group.seen[sequence, moment]
+        targets = as_targets(functional.embedding(group.targets, vectors))
         own = affinity(interest[:, None], targets[:, None])[:, 0, 0]
-        own = own + batch.log_counts[group.history[sequence, step]]
+        own = own + batch.log_counts[group.targets]
         others = affinity(interest, negatives).add_(negative_priors)
         with torch.no_grad():  # the softmax gives these no gradient anyway
             others[group.excluded.unbind()] = _EXCLUDED
         logits = torch.cat([own[:, None], others], dim=1)
-        losses = functional.cross_entropy(logits, torch.zeros_like(step), reduction="none")
+        losses = functional.cross_entropy(logits, torch.zeros_like(seen), reduction="none")
         auxiliary_losses.append(group.weights * losses)
 
-        chances = head_share * group.weights * (step > 0)
-        chosen = (torch.rand(len(step), device=step.device) < chances).nonzero()[:, 0]
+        chances = head_share * group.weights * (seen > 0)
+        chosen = (torch.rand(len(seen), device=seen.device) < chances).nonzero()[:, 0]
         odds = others.detach()[chosen].softmax(dim=1)
         if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
             hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
             candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
-            pasts.append(
-                _before(sequence[chosen], step[chosen], behaviors, interests, profile, recency)
-            )
+            whole = Past(group.seen, behaviors, None, interests, profile, recency)
+            pasts.append(_before(whole, sequence[chosen], moment[chosen]))
 
     loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
     if pasts:
@@ -72,26 +70,20 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
     return loss
 
 
-def _at(values: Tensor, sequence: Tensor, step: Tensor) -> Tensor:
-    """`values[sequence, step]`, whose gradient PyTorch would add up one number at a time."""
-    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + step)
+def _at(values: Tensor, sequence: Tensor, moment: Tensor) -> Tensor:
+    """`values[sequence, moment]`, whose gradient PyTorch would add up one number at a time."""
+    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + moment)
 
 
-def _before(
-    sequence: Tensor,
-    step: Tensor,
-    behaviors: Tensor,
-    interests: Tensor,
-    profile: Tensor | None,
-    recency: Recency | None,
-) -> Past:
-    """The past of some targets, from whole sequences with a `recency` at each of their steps."""
+def _before(whole: Past, sequence: Tensor, moment: Tensor) -> Past:
+    """The past of some targets, from whole sequences with lengths and a recency at each moment."""
+    seen, behaviors, _, interests, profile, recency = whole
     behaviors, interests = behaviors.index_select(0, sequence), interests.index_select(0, sequence)
     if profile is not None:
         profile = profile[sequence]
     if recency is not None:
-        recency = Recency(*(_at(each, sequence, step)[:, None] for each in recency))
-    return Past(step, behaviors, None, interests, profile, recency)
+        recency = Recency(*(_at(each, sequence, moment)[:, None] for each in recency))
+    return Past(seen[sequence, moment], behaviors, None, interests, profile, recency)
 
 
 def _joined(pasts: Sequence[Past]) -> Past:

@@ -1,16 +1,21 @@
-"""Turning held-out events into rows like those that scoring meets.
+"""What is held out, and how it becomes rows like those that scoring meets.
 
-A job may have no cut-off, the event's own time as its cut-off, or an `--as-of` some while before
-the user's next visit. Validation mixes the three, so that the blend suits them all.
+Where people come back, visit after visit, a list is for the next visit. The latest part of such a
+log is held out, and lists are made at cut-offs, from counts as they stood then. Elsewhere, as with
+reviews, each user's latest events are held out, and a list is for their next event.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dien_batch._config import TrainingConfig
+from dien_batch.retrieval import Counting, ItemStatistics, Pairs, Query
 from dien_batch.tables import (
     NO_MOMENT,
+    UNKNOWN,
     Histories,
     Indices,
     Rows,
@@ -18,66 +23,154 @@ from dien_batch.tables import (
     gaps_between,
     positions_in_groups,
 )
-from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._dataset import Dataset, Log
 
-_SHARES = (0.45, 0.1, 0.45)  # of those three
+RARE_REPEATS = 0.01
 _VISIT_GAP_SECONDS = 1800
-_MAX_VISIT = 20  # events; a longer one counts as several
+_MAX_VISIT = 20  # baskets; a longer one is held out in parts
+_LEAST_VISIT = 1.5  # events, on average. Below that, the next event is the next visit.
+_HELD_OUT_SHARE = 0.15
+_LEAST_RETURNING = 100  # users, across the cut-off
+_FIRST_CUT = 0.2  # of the log: before it, too little has been counted
+_ROWS_AT_A_CUT, _EARLIER_ROWS, _HELD_OUT_ROWS = 2500, 8000, 5000
+# A job has no cut-off, the event's own time, or an `--as-of` some while before the next visit.
+_SHARES = _NO_CUT_OFF, _OWN_TIME, _AS_OF = 0.45, 0.1, 0.45
 _LOOK_BACK = 50
-_DAY = 86_400
-_TRIES = 50  # for each comeback that is wanted
 
 
-def occasions(data: Dataset, limit: int) -> Rows:
-    """At most `limit` rows, whose items are held-out targets."""
+@dataclass(frozen=True)
+class Occasions:
+    """Lists to be made: users at a moment, the counts that a job has, and what each user takes."""
+
+    rows: Rows
+    wanted: Pairs
+    """Within a row, in random order."""
+    statistics: ItemStatistics
+
+    def query(self, histories: Histories) -> Query:
+        catalog = np.arange(len(self.statistics.counts)) != UNKNOWN
+        return Query(histories, self.rows.users, self.rows.ends, catalog)
+
+
+def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
+    """The numbers of the training events, and of those held out."""
+    samples, histories, timing = log.samples, log.histories, log.timing
+    visits = _number_visits(histories, timing)
+    if timing and histories.times and visits is not None and _has_regulars(histories, visits):
+        times = timing.read(histories.times)
+        size = samples.fewer_if_learned(
+            config.validation_size or int(_HELD_OUT_SHARE * len(times)), log.unseen
+        )
+        is_later = times >= np.sort(times)[-min(size, len(times))]
+        if (
+            len(np.intersect1d(samples.users[is_later], samples.users[~is_later]))
+            >= _LEAST_RETURNING
+        ):
+            return np.flatnonzero(~is_later), np.flatnonzero(is_later)
+    rng = np.random.default_rng(config.seed)
+    return samples.split_by_user(config.validation_size, rng, log.unseen, visits)
+
+
+def is_split_by_time(data: Dataset) -> bool:
+    times = data.rows.events.get("time")
+    if times is None or times[data.training].max() >= times[data.validation].min():
+        return False
+    visits = _number_visits(data.histories, data.encoders.timing)
+    return visits is not None and _has_regulars(data.histories, visits)
+
+
+def after_cut_offs(data: Dataset, counting: Counting) -> list[Occasions]:
+    """At the start of the held-out time and, if that gives few, halfway through it."""
+    times = np.sort(data.rows.events["time"][data.validation])
+    first = _at_cut_off(data, counting, times[0], np.inf)
+    if len(first.rows) >= _ROWS_AT_A_CUT:
+        return [first]
+    second = _at_cut_off(data, counting, times[len(times) // 2], np.inf)
+    return [first, second] if len(second.rows) else [first]
+
+
+def earlier_cut_offs(data: Dataset, counting: Counting) -> Iterator[Occasions]:
+    """Among the training events, the latest first. Each is followed by a like part of the log."""
+    times, rows = np.sort(data.rows.events["time"]), 0
+    reach = int(_HELD_OUT_SHARE * len(times))
+    for cut in range(len(data.training) - reach, int(_FIRST_CUT * len(times)), -reach // 2):
+        occasions = _at_cut_off(data, counting, times[cut], times[cut + reach])
+        if len(occasions.rows):
+            yield occasions
+        if (rows := rows + len(occasions.rows)) >= _EARLIER_ROWS:
+            return
+
+
+def latest_of_each_user(data: Dataset, counting: Counting) -> Occasions:
+    """Held-out baskets, with each kind of cut-off, so that the blend suits them all."""
     rng = np.random.default_rng(0)
-    held_out = data.by_weight(data.validation, rng)
+    statistics = data.statistics_of(data.training, counting)
+    events = data.by_weight(data.validation, rng)
+    starts = np.unique(data.rows.ends[events])
     if data.rows.moments is None or data.samples.times is None:
-        return data.rows[np.sort(rng.permutation(held_out)[:limit])]
+        starts = np.sort(rng.permutation(starts)[:_HELD_OUT_ROWS])
+        return Occasions(data.rows[starts], _wanted(data, events, starts, starts), statistics)
 
-    # A small log's samples are each used in several ways.
-    total = min(limit, len(held_out) / max(_SHARES))
-    drawn = [rng.permutation(held_out)[: math.ceil(share * total)] for share in _SHARES]
+    # A small log's baskets are each used in several ways.
+    total = min(_HELD_OUT_ROWS, len(starts) / max(_SHARES))
+    drawn = [rng.permutation(starts)[: math.ceil(share * total)] for share in _SHARES]
     order = np.argsort(np.concatenate(drawn), kind="stable")
-    samples = np.concatenate(drawn)[order]
+    starts = np.concatenate(drawn)[order]
     way = np.repeat(np.arange(len(drawn)), list(map(len, drawn)))[order]
-    rows, times = data.rows[samples], data.rows.events["time"]
-    ends = np.where(way == 2, _after_longest_gap(data, samples), rows.ends)
+    times = data.rows.events["time"]
+    ends = np.where(way == 2, _after_longest_gap(data, starts), starts)
     ahead = rng.uniform(times[ends - 1], times[ends])
-    earlier = data.samples.earlier[samples] - (rows.ends - ends)
-    rows = rows.with_windows(ends, np.minimum(earlier, data.encoders.max_history))
-    return replace(rows, moments=np.choose(way, [NO_MOMENT, times[samples], ahead]))
+    rows = _rows(data, ends, np.choose(way, [NO_MOMENT, times[starts], ahead]))
+    return Occasions(rows, _wanted(data, events, starts, starts), statistics)
 
 
-def comebacks(data: Dataset, limit: int) -> Rows:
-    """At most `limit` training events in which a user came back to an item, as a nightly job
-    would have asked for them up to a day before. The model's times must be those of a clock.
-    """
-    rng, histories = np.random.default_rng(0), data.histories
-    tries = min(_TRIES * limit, 2 * len(data.training))
-    samples = np.sort(rng.choice(data.by_weight(data.training, rng), tries))
-    rows, times = data.rows[samples], data.rows.events["time"]
-    moments = times[samples] - rng.uniform(0, _DAY, len(samples))
-    ends = histories.first_from(rows.users, times, moments)
-    by_then, by_now = (histories.sightings(rows.users, rows.items, x)[0] for x in (ends, rows.ends))
-    lengths = np.minimum(ends - histories.starts[rows.users], data.encoders.max_history)
-    rows = replace(rows.with_windows(ends, lengths), moments=moments)
-    # A list is judged by distinct items, so only the first return after the moment counts.
-    chosen = np.flatnonzero((by_then > 0) & (by_then == by_now))
-    return rows[np.sort(rng.permutation(chosen)[:limit])]
+def _at_cut_off(data: Dataset, counting: Counting, cut: float, until: float) -> Occasions:
+    """Known users with all that they take up to `until`, and some baskets at their own time."""
+    rng, histories, times = np.random.default_rng(0), data.histories, data.rows.events["time"]
+    events = data.by_weight(np.flatnonzero((times >= cut) & (times < until)), rng)
+    users = np.unique(histories.owners[events])
+    ends, stops = (histories.first_from(users, times, np.array(x)) for x in (cut, until))
+    known = rng.permutation(np.flatnonzero(ends > histories.starts[users]))[:_ROWS_AT_A_CUT]
+    starts = np.unique(data.rows.ends[events[data.rows.lengths[events] > 0]])
+    starts = rng.permutation(starts)[: math.ceil(_OWN_TIME * len(known))]
+
+    firsts, lasts = np.append(ends[known], starts), np.append(stops[known] - 1, starts)
+    moments, order = np.append(np.full(len(known), cut), times[starts]), firsts.argsort()
+    statistics = data.statistics_of(np.flatnonzero(times < cut), counting)
+    wanted = _wanted(data, events, firsts[order], lasts[order])
+    return Occasions(_rows(data, firsts[order], moments[order]), wanted, statistics)
 
 
-def number_visits(histories: Histories, timing: Timing | None) -> Indices | None:
-    """[events]: grows by one with each user, and with each new visit. None without a clock.
+def _rows(data: Dataset, ends: Indices, moments: np.ndarray) -> Rows:
+    """Those whose histories end at `ends`, where a basket starts."""
+    return replace(data.rows[ends], moments=moments)
 
-    A nightly list is for a user's next visit, so validation must hold out whole ones.
-    """
+
+def _wanted(data: Dataset, events: Indices, firsts: Indices, lasts: Indices) -> Pairs:
+    """For each row, the items of those `events` that are in the baskets from its first to last."""
+    events, baskets = np.unique(events), data.histories.baskets
+    low = np.searchsorted(baskets[events], baskets[firsts])
+    high = np.searchsorted(baskets[events], baskets[lasts], side="right")
+    rows = np.repeat(np.arange(len(low)), high - low)
+    pairs = Pairs(rows, data.rows.items[events[low[rows] + positions_in_groups(rows)]]).distinct()
+    lottery = np.random.default_rng(0).random(len(pairs.rows))
+    return pairs.where(np.lexsort((lottery, pairs.rows)))
+
+
+def _has_regulars(histories: Histories, visits: Indices) -> bool:
+    """Whether users come back to items, and take several in a visit."""
+    events = len(histories.events)
+    return histories.repeats[-1] >= RARE_REPEATS * events and events >= _LEAST_VISIT * visits[-1]
+
+
+def _number_visits(histories: Histories, timing: Timing | None) -> Indices | None:
+    """[events]: grows by one with each user, and with each new visit. None without a clock."""
     if timing is None or timing.seconds_per_unit is None or histories.times is None:
         return None
-    gaps = gaps_between(timing.read(histories.times), histories)
+    gaps = gaps_between(timing.read(histories.times), histories)[histories.basket_starts[:-1]]
     is_first = np.isnan(gaps) | (gaps > _VISIT_GAP_SECONDS)
-    events_left = positions_in_groups(is_first.cumsum()[::-1])[::-1] + 1
-    return (is_first | (events_left % _MAX_VISIT == 0)).cumsum()
+    baskets_left = positions_in_groups(is_first.cumsum()[::-1])[::-1] + 1
+    return (is_first | (baskets_left % _MAX_VISIT == 0)).cumsum()[histories.baskets[:-1]]
 
 
 def _after_longest_gap(data: Dataset, samples: Indices) -> Indices:

@@ -1,4 +1,7 @@
-"""Batches for a next-item model: whole sequences, in which every event is a target."""
+"""Batches for a next-item model: whole sequences, in which every event is a target.
+
+A target is predicted from the baskets before its own, and never from the rest of that basket.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,24 +17,31 @@ from dien_batch.tables import (
     Indices,
     Rows,
     encode_inputs,
+    expand_groups,
     group_starts,
+    positions_in_groups,
     windows,
 )
 from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some_times
 
 _SHARED_NEGATIVES = 1024
+_MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
 # Between uniform and by popularity, so that rare items are pushed down too.
 _NEGATIVE_POWER = 0.5
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences of a batch that are of like length. Step t is predicted from those before."""
+    """The sequences of a batch that are of like length. A *moment* is the start of a basket."""
 
     history: Tensor
     """[sequences, steps], as places in the batch's `items`."""
-    is_target: Tensor
-    """[sequences, steps]: false on padding, and on an event that only continues a sequence."""
+    seen: Tensor
+    """[sequences, moments]: how many steps come before each."""
+    sequence: Tensor
+    moment: Tensor
+    targets: Tensor
+    """These three are [targets]: where each is asked for, and its place in `items`."""
     excluded: Tensor
     """[2, pairs]: a target, and one of the shared negatives that it does not compete with."""
     weights: Tensor
@@ -43,7 +53,7 @@ class Sequences:
     gaps: Tensor | None = None
     """[sequences, steps]"""
     ages: Tensor | None = None
-    """[sequences, steps, steps]: at the moment of each step, the age of each."""
+    """[sequences, moments, steps]: at each moment, the age of each step."""
 
 
 @dataclass(frozen=True)
@@ -62,60 +72,55 @@ class SequenceBatch:
 
 
 class SequenceSampler:
-    """Cuts each user's training events into sequences, and draws negatives from the catalog."""
+    """Cuts each user's `events` into sequences, and draws negatives from the catalog."""
 
-    def __init__(self, sampler: Sampler) -> None:
-        self._sampler, self._data = sampler, sampler.data
-        self._log_counts = np.log1p(self._data.counts, dtype=np.float32)
-        weights = (self._data.counts + 1.0) ** _NEGATIVE_POWER
+    def __init__(self, sampler: Sampler, events: Indices, counts: Indices) -> None:
+        """`counts` [items] are the popularity that the network learns each item's lift over."""
+        self._sampler, self._data, self._events = sampler, sampler.data, events
+        self._log_counts = np.log1p(counts, dtype=np.float32)
+        weights = (counts + 1.0) ** _NEGATIVE_POWER
         weights[UNKNOWN] = 0
         self._chances = weights / weights.sum()
         self._cumulative = self._chances.cumsum()
 
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
-        """Each training event once, in batches of about the sampler's size."""
-        lasts, sizes = self._cut(rng)
-        order = rng.permutation(len(lasts))
+        """Each event once, in batches of about the sampler's size."""
+        firsts, sizes = self._cut(rng)
+        order = rng.permutation(len(firsts))
         batch_of = (sizes[order].cumsum() - 1) // self._sampler.batch_size
         for batch in np.split(order, group_starts(batch_of)[1:]):
-            yield self._batch(lasts[batch], sizes[batch], rng)
+            yield self._batch(firsts[batch], sizes[batch], rng)
 
     def _cut(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
-        """The last sample of each sequence, and how many targets it has.
+        """The first target of each sequence, and how many it has.
 
-        A long history is cut at other places in each epoch.
+        A long history is cut at other places in each epoch, but between baskets.
         """
-        data, longest = self._data, self._data.encoders.max_history
-        users, earlier = data.samples.users[data.training], data.samples.earlier[data.training]
+        data, longest, events = self._data, self._data.encoders.max_history, self._events
+        users, earlier = data.samples.users[events], data.samples.earlier[events]
         is_long = np.bincount(users) > longest
         shifts = rng.integers(longest, size=len(is_long)) * is_long
-        starts = np.flatnonzero((earlier == 0) | ((earlier + shifts[users]) % longest == 0))
-        sizes = np.diff(starts, append=len(users))
-        return data.training[starts + sizes - 1], sizes
+        parts = users * (len(data.rows) + longest) + (earlier + shifts[users]) // longest
+        starts = np.flatnonzero(positions_in_groups(parts) % _MAX_TARGETS == 0)
+        return events[starts], np.diff(starts, append=len(users))
 
-    def _batch(self, lasts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:
+    def _batch(self, firsts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:
         data, tensor = self._data, self._sampler.tensor
         draws = rng.random(min(_SHARED_NEGATIVES, 4 * len(self._chances))) * self._cumulative[-1]
         negatives = np.searchsorted(self._cumulative, draws, side="right")
 
-        # A sequence that continues a history also has the event before its first target.
-        continues = data.samples.earlier[lasts] >= sizes
-        rows = data.rows[lasts].with_windows(data.rows.ends[lasts] + 1, sizes + continues)
+        rows = data.rows[firsts + sizes - 1]  # the last target's history holds those of the others
         parts = self._sampler.by_length(rows.lengths)
-        inputs = [self._inputs(rows[part], rng) for part in parts]
-        items = np.unique(np.concatenate([negatives, *(x["history"].ravel() for x in inputs)]))
+        inputs = [self._inputs(rows[part], firsts[part], sizes[part], rng) for part in parts]
+        used = (x[name].ravel() for x in inputs for name in ("history", "targets"))
+        items = np.unique(np.concatenate([negatives, *used]))
         negative_places = np.searchsorted(items, negatives)
 
         groups = []
-        for part, arrays in zip(parts, inputs, strict=True):
-            history = arrays["history"] = np.searchsorted(items, arrays["history"])
-            steps, lengths = np.arange(history.shape[1]), rows.lengths[part]
-            is_target = (steps >= continues[part, None]) & (steps < lengths[:, None])
-            arrays["is_target"] = is_target
-            arrays["excluded"] = _excluded(history, is_target, negative_places, len(items))
-            arrays["weights"] = np.ones(is_target.sum(), np.float32)
-            if data.weights is not None:
-                arrays["weights"] = windows(data.weights, rows.ends[part], lengths)[is_target]
+        for arrays in inputs:
+            for name in ("history", "targets"):
+                arrays[name] = np.searchsorted(items, arrays[name])
+            arrays["excluded"] = _excluded(arrays, negative_places, len(items))
             groups.append(Sequences(**{name: tensor(array) for name, array in arrays.items()}))
         return SequenceBatch(
             tensor(items),
@@ -125,32 +130,50 @@ class SequenceSampler:
             groups,
         )
 
-    def _inputs(self, rows: Rows, rng: np.random.Generator) -> Arrays:
-        encoders = self._data.encoders
+    def _inputs(
+        self, rows: Rows, firsts: Indices, sizes: Indices, rng: np.random.Generator
+    ) -> Arrays:
+        data, encoders = self._data, self._data.encoders
         names = "history", "profile", "events", "gaps"
         declared = [each for each in encoders.inputs if each.name in names]
         inputs = encode_inputs(declared, rows, np.arange(len(rows))[:, None])
+
+        sequence, places = expand_groups(sizes)
+        events, baskets = firsts[sequence] + places, data.histories.baskets
+        moment = baskets[events] - baskets[firsts][sequence]
+        seen = np.zeros((len(rows), moment.max() + 1), np.int64)
+        seen[sequence, moment] = data.rows.ends[events] - (rows.ends - rows.lengths)[sequence]
+        items, weights = data.rows.items[events], np.ones(len(events), np.float32)
+        inputs |= {
+            "seen": seen,
+            "sequence": sequence,
+            "moment": moment,
+            "targets": np.where(items < encoders.items.size, items, UNKNOWN),
+            "weights": weights if data.weights is None else data.weights[events],
+        }
         if encoders.timing:
             times = windows(rows.events["time"], rows.ends, rows.lengths)
-            moments = np.where(rng.random(times.shape) < MOMENTS_HIDDEN, NO_MOMENT, times)
-            latest = np.roll(times, 1, axis=1)
+            moments = np.zeros(seen.shape)
+            moments[sequence, moment] = rows.events["time"][events]
+            moments[rng.random(seen.shape) < MOMENTS_HIDDEN] = NO_MOMENT
+            latest = np.take_along_axis(times, seen - 1, axis=1)
             inputs["ages"] = encoders.timing.ages(times[:, None], latest, moments)
         return hide_some_times(inputs, rng)
 
 
-def _excluded(events: Indices, is_target: np.ndarray, negatives: Indices, items: int) -> Indices:
+def _excluded(arrays: Arrays, negatives: Indices, items: int) -> Indices:
     """As in `Sequences`. A new item competes only with other new items, and a repeat with all.
 
     How often users come back to an item is for the blend to learn. The network would spend much of
     itself on pushing down the very items that its interest is made of.
     """
-    sequences, steps = np.indices(events.shape)
-    first_step = np.full((len(events), items), events.shape[1], np.int16)
-    np.minimum.at(first_step, (sequences, events), steps.astype(np.int16))
+    history, sequence, targets = arrays["history"], arrays["sequence"], arrays["targets"]
+    sequences, steps = np.indices(history.shape)
+    first_step = np.full((len(history), items), history.shape[1], np.int16)
+    np.minimum.at(first_step, (sequences, history), steps.astype(np.int16))
 
-    sequence, step = np.nonzero(is_target)
-    targets = events[sequence, step]
-    is_new = first_step[sequence, targets] == step
-    is_excluded = first_step.take(negatives, axis=1)[sequence] <= step.astype(np.int16)[:, None]
-    is_excluded[~is_new] = negatives == targets[~is_new, None]
+    seen = arrays["seen"][sequence, arrays["moment"]].astype(np.int16)
+    is_excluded = first_step.take(negatives, axis=1)[sequence] < seen[:, None]
+    is_excluded[first_step[sequence, targets] < seen] = False
+    is_excluded |= negatives == targets[:, None]
     return np.stack(np.divmod(np.flatnonzero(is_excluded), len(negatives)))

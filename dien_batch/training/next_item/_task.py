@@ -1,10 +1,13 @@
 """The next-item task: pick each event from the whole catalog."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from dien_batch._config import TrainingConfig
@@ -17,10 +20,11 @@ from dien_batch.training.data._dataset import Log
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._loss import next_item_loss
-from dien_batch.training.next_item._occasions import number_visits
+from dien_batch.training.next_item._occasions import split
 from dien_batch.training.next_item._sequences import SequenceBatch, SequenceSampler
 from dien_batch.training.report._findings import Findings
 
+_LAST_PASSES, _LAST_RATE = 3, 0.7  # the rate is a share of the usual one, and falls to 0
 _NOTE = (
     "A score is the chance that the item is the user's next. "
     "AUC and loss are of the network alone, against negatives drawn by popularity."
@@ -30,17 +34,20 @@ _NOTE = (
 class NextItem(Task):
     """The network learns from whole sequences, and the blend then from held-out visits."""
 
+    least_gain = 0.003  # as a share of the NDCG
+
     @staticmethod
     def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        visits, rng = number_visits(log.histories, log.timing), np.random.default_rng(config.seed)
-        return log.samples.split_by_user(config.validation_size, rng, log.unseen, visits)
+        return split(log, config)
 
     @cached_property
     def _held_out(self) -> HeldOut:
         return HeldOut(self.data)
 
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
-        return SequenceSampler(self.sampler).batches(rng)
+        data, size = self.data, len(self.data.counts)
+        counts = np.bincount(data.rows.items[data.training], minlength=size)[:size]
+        return SequenceSampler(self.sampler, data.training, counts).batches(rng)
 
     def loss(self, model: DIEN, batch: SequenceBatch) -> Tensor:
         return next_item_loss(_own(model), batch, self.config.training)
@@ -57,16 +64,28 @@ class NextItem(Task):
         }
 
     def merit(self, epoch: Epoch) -> float:
-        return epoch.validation_ndcg or 0.0
+        return float(np.log(max(epoch.validation_ndcg or 0.0, 1e-9)))
 
     def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
         model = _own(trainer.model.eval())
-        blend, result = self._held_out.choose_blend(model)
-        model.blend.load_state_dict(blend.state_dict())
+        result = self._held_out.fit_blend(model)
         predictions = Predictions.of_events(model, self.sampler, self.config.training)
         findings = self._held_out.findings(result, predictions, _NOTE, is_calibrated=False)
-        statistics = self.data.statistics(with_held_out=True).with_typical_counts()
-        return self.run(trainer, statistics=statistics), findings
+        self._learn_held_out(trainer)
+        encoders = replace(self.data.encoders, usual_wait=self._held_out.usual_wait)
+        statistics = self._held_out.statistics.with_typical_counts()
+        return self.run(trainer, statistics=statistics, encoders=encoders), findings
+
+    def _learn_held_out(self, trainer: Trainer) -> None:
+        """So that the network knows the latest events too."""
+        config, events = self.config.training, self.data.validation
+        rng = np.random.default_rng([config.seed, 0])
+        torch.manual_seed(rng.integers(2**63))
+        sequences = SequenceSampler(self.sampler, events, self.data.counts)
+        batches = chain.from_iterable(sequences.batches(rng) for _ in range(_LAST_PASSES))
+        losses = (self.loss(trainer.model, batch) for batch in batches)
+        count = _LAST_PASSES * self.sampler.count(events)
+        trainer.anneal(losses, count, _LAST_RATE * config.learning_rate)
 
 
 def _own(model: DIEN) -> NextItemDIEN:

@@ -1,0 +1,192 @@
+"""Baskets are sets, and lists for a shop's regulars beat their own most frequent items."""
+
+import runpy
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pytest
+
+import dien_batch
+from dien_batch import DienError, Options
+from dien_batch._config import PRESETS, Columns
+from dien_batch.retrieval import COVISITATION, TRANSITIONS, ItemStatistics, Query, Retriever
+from dien_batch.retrieval._covisitation import count_pairs
+from dien_batch.retrieval._frequent import Frequent
+from dien_batch.tables import Clock, EventColumns, Histories
+from dien_batch.training.data._batches import Sampler
+from dien_batch.training.next_item import _blending, _occasions
+from dien_batch.training.next_item._sequences import SequenceSampler
+
+from helpers import ROOT, read_dataset, write
+
+DAY, FIRST_DAY, DAYS, CUT_DAY = 86_400, 19_000, 140, 120
+CUT = (FIRST_DAY + CUT_DAY) * DAY
+CONFIG = {"model": {"embedding_size": 8, "state_width": 8, "max_history": 12, "head_sizes": [8]}}
+
+
+def orders(users=300, items=120):
+    """Each customer has eight staples. An item sells in its own season, and hardly otherwise."""
+    rng = np.random.default_rng(0)
+    user, day = np.nonzero(rng.random((users, DAYS)) < 0.07)
+    staples = np.argsort(rng.random((users, items)), axis=1) < 8
+    in_season = np.abs(day[:, None] - rng.uniform(-20, DAYS + 20, items)) < 45
+    chances = (0.02 + 0.7 * staples[user]) * np.where(in_season, 1, 0.02)
+    order, item = np.nonzero(rng.random(chances.shape) < chances)
+    times = (FIRST_DAY + day) * DAY + rng.integers(DAY, size=len(day))
+    return pa.table({"user_id": user[order], "item_id": item, "timestamp": times[order]})
+
+
+def histories_of(events, **columns):
+    table = pa.table(events)
+    return Histories.read(table, EventColumns.find(table.schema, Columns(**columns), ""), Clock())
+
+
+@pytest.fixture(scope="module")
+def log():
+    return orders()
+
+
+@pytest.fixture(scope="module")
+def data(log, tmp_path_factory):
+    paths = write(tmp_path_factory.mktemp("orders"), events=log)
+    return read_dataset(paths, PRESETS["default"].updated(CONFIG, "the test"))
+
+
+@pytest.fixture(scope="module")
+def model(log, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("baskets")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_blending, "_STEPS", 60)
+        dien_batch.train(log, folder / "run", until=CUT, config=CONFIG, epochs=1)
+    dien_batch.export(folder / "run", folder / "bundle")
+    return folder
+
+
+def test_equal_times_are_one_basket_unless_a_tiebreak_orders_them():
+    events = {
+        "user_id": [1, 1, 1, 1, 2],
+        "item_id": [1, 2, 3, 4, 1],
+        "timestamp": [5, 5, 5, 6, 6],
+        "order": ["a", "b", "b", "b", "b"],
+    }
+    assert histories_of(events).baskets.tolist() == [0, 0, 0, 1, 2, 3]
+    assert histories_of(events, tiebreak="order").baskets.tolist() == [0, 1, 1, 2, 3, 4]
+    assert replace(histories_of(events), has_baskets=False).baskets.tolist() == [*range(6)]
+
+
+def test_a_log_of_one_basket_each_is_refused(tmp_path):
+    events = {"user_id": np.arange(90) // 3, "item_id": np.arange(90) % 7, "timestamp": [4] * 90}
+    with pytest.raises(DienError, match=r"one after the other.*--column tiebreak=NAME"):
+        dien_batch.train(pa.table(events), tmp_path / "run")
+
+
+@pytest.mark.parametrize("weighting", [COVISITATION, TRANSITIONS])
+def test_pairs_are_counted_by_baskets_apart(weighting):
+    rng = np.random.default_rng(0)
+    baskets, items = np.sort(rng.integers(40, size=120)), rng.integers(1, 9, size=120)
+    baskets = np.unique(baskets, return_inverse=True)[1]
+    users, counts = baskets // 14, np.bincount(items).astype(np.float32)
+    apart, sizes = baskets - baskets[:, None], np.bincount(baskets)[baskets]
+    shares = np.choose(np.sign(apart) + 1, [weighting.backward, weighting.together, 1])
+    weights = shares * weighting.decay ** np.abs(apart) / np.sqrt(np.outer(sizes, sizes))
+    weights *= (users == users[:, None]) & (np.abs(apart) <= weighting.reach)
+    has_item = items[:, None] == np.arange(9)
+    expected = (
+        has_item.T @ weights @ has_item * np.outer((counts + 5) ** -0.5, (counts + 5) ** -0.25)
+    )
+    np.fill_diagonal(expected, 0)
+    counted = count_pairs(users, baskets, items, counts, weighting)
+    np.testing.assert_allclose(counted.toarray(), expected, rtol=1e-5)
+
+
+def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
+    events, seen = data.histories.events, []
+    sampler = SequenceSampler(Sampler(data, 256, "cpu"), data.training, data.counts)
+    for batch in sampler.batches(np.random.default_rng(0)):
+        for group in batch.groups:
+            assert group.history.shape[1] <= data.encoders.max_history
+            steps = group.seen[group.sequence, group.moment]
+            latest = batch.items[group.history[group.sequence, steps - 1]] * (steps > 0)
+            seen += zip(latest.tolist(), batch.items[group.targets].tolist(), strict=True)
+    times, users = data.rows.events["time"], data.histories.owners
+    ends = data.histories.first_from(users, times, times)
+    latest = events[ends - 1] * (ends > data.histories.starts[users])
+    assert sorted(seen) == sorted(zip(latest[data.training], events[data.training], strict=True))
+
+
+def test_no_count_or_history_at_a_cut_off_holds_an_answer(data):
+    times, counting = data.rows.events["time"], data.statistics().counters.counting
+    assert times[data.training].max() < times[data.validation].min()
+    earlier = list(_occasions.earlier_cut_offs(data, counting))
+    assert len(earlier) > 3
+    for occasions in [*earlier, *_occasions.after_cut_offs(data, counting)]:
+        rows, cut = occasions.rows, occasions.rows.moments.min()
+        assert (times[rows.ends - 1] < rows.moments).all()
+        assert occasions.statistics.counts.sum() == (times < cut).sum()
+
+
+@pytest.mark.parametrize(("keeps", "decays"), [(1, (0.9, 1)), (0.5, (0.5, 0.7))])
+def test_the_frequent_baseline_fits_its_decay(keeps, decays):
+    """Users take a favorite item half of the time. Some keep it, and others often change it."""
+    rng = np.random.default_rng(0)
+    favorite = (rng.random((300, 20)) > keeps**0.3).cumsum(axis=1) + rng.integers(99, size=(300, 1))
+    items = np.where(rng.random((300, 20)) < 0.5, favorite % 99, rng.integers(99, size=(300, 20)))
+    user, step = np.divmod(np.arange(items.size), 20)
+    histories = histories_of({"user_id": user, "item_id": items.ravel(), "timestamp": step})
+    users = np.arange(1, histories.users.size)
+    query = Query(histories, users, histories.starts[users + 1])
+    assert decays[0] <= Frequent.fit(np.ones(100, np.float32), query, 1).decay <= decays[1]
+
+
+def test_retrieval_finds_a_staple_behind_a_huge_last_basket():
+    items, times = [*[7] * 9, *range(1000, 1600)], [*range(9), *[9] * 600]
+    others = {
+        "user_id": [2] * 5000,
+        "item_id": np.arange(5000) % 100 + 100,
+        "timestamp": [0] * 5000,
+    }
+    events = {"user_id": [1] * len(items), "item_id": items, "timestamp": times}
+    histories = histories_of({name: np.append(x, others[name]) for name, x in events.items()})
+    statistics = ItemStatistics.count(histories, histories.items.size, np.arange(609, 5609))
+    query = Query(histories, np.array([1]), np.array([609]))
+    assert histories.events[0] in Retriever(statistics, None).retrieve(query, 10, None).items
+
+
+def test_the_model_beats_frequent_in_training_and_in_the_backtest(model, log):
+    assert "No baseline has a better NDCG" in (model / "run" / "report.html").read_text()
+    assert "most frequent" in (model / "run" / "report.html").read_text()
+    result = dien_batch.backtest(model / "bundle", histories=log, as_of=CUT)
+    ndcg = {name: method["ndcg"] for name, method in result["methods"].items()}
+    assert ndcg["frequent"] > max(ndcg["recent"], ndcg["popular"])
+    assert result["ndcg_differences"]["frequent"]["model"] == "better"
+
+
+def test_a_list_is_for_the_next_visit_without_as_of_too(model, log):
+    past, scorer = log.filter(pc.field("timestamp") < CUT), dien_batch.Scorer(model / "bundle")
+    end = pc.max(past["timestamp"]).as_py() + 1
+    plain, dated = (
+        scorer.score(None, past, options=Options(top_k=5, as_of=as_of)).scored
+        for as_of in (None, end)
+    )
+    assert plain["item_id"] == dated["item_id"]
+    np.testing.assert_allclose(plain["score"], dated["score"], rtol=1e-5)
+
+
+@pytest.mark.parametrize("until", [CUT, CUT + 30 * DAY])
+def test_the_example_scores_baskets_as_the_package_does(until, model, log):
+    user = log.filter(pc.field("timestamp") > CUT)["user_id"][0].as_py()
+    own = log.filter((pc.field("user_id") == user) & (pc.field("timestamp") < until))
+    assert (pc.max(own["timestamp"]).as_py() > CUT) == (until > CUT)
+    scorer, items = dien_batch.Scorer(model / "bundle"), np.arange(121)
+    expected = scorer.score(pa.table({"user_id": [user] * 121, "item_id": items}), own).scored[
+        "score"
+    ]
+
+    histories = histories_of(own)  # in the package's order within each basket
+    ids = histories.items.decode(histories.events).cast(pa.large_string()).to_pylist()
+    example = runpy.run_path(str(ROOT / "export" / "score_bundle.py"))
+    history = example["History"](ids, histories.times.floats().tolist())
+    scores = example["score"](model / "bundle", history, items.astype(str).tolist(), {})
+    np.testing.assert_allclose(scores, expected, rtol=1e-4)
