@@ -34,18 +34,11 @@ def main(items: int, work: Path | None) -> None:
         size = sum(file.stat().st_size for file in bundle.iterdir())
         Load(20_000, items=items).write(tables := Path(temporary, "tables"))
 
-        click.echo(f"| two jobs on {size / 1e9:.2f} GB | peak memory, GB | over the bundle |")
-        click.echo(f"|{' --- |' * 3}")
         command = [sys.executable, "-c", "from dien_batch.cli import main; main()", "score"]
-        command += [f"--model={bundle}", f"--histories={tables / 'histories'}", "--device=cpu"]
-        for name, flag in [
-            ("given candidates", f"--candidates={tables / 'candidates'}"),
-            ("lists", "--top-k=10"),
-        ]:
-            peak = _peak_bytes(
-                [[*command, flag, f"--output={tables}/{name}-{i}"] for i in range(2)]
-            )
-            click.echo(f"| {name} | {peak / 1e9:.2f} | {peak / size:.2f} |")
+        command += [f"--{name}={tables / name}" for name in ("candidates", "histories")]
+        command += [f"--model={bundle}", "--device=cpu"]
+        peak = _peak_bytes([[*command, f"--output={tables / name}"] for name in "ab"])
+    click.echo(f"Two jobs took {peak / 1e9:.2f} GB, {peak / size:.2f} times the bundle's size.")
 
 
 def _peak_bytes(commands: list[list[str]]) -> int:
