@@ -11,12 +11,16 @@ import pytest
 import dien_batch
 from dien_batch import DienError, Options
 from dien_batch._config import PRESETS, Columns
+from dien_batch._storage import Location
 from dien_batch.retrieval import COVISITATION, TRANSITIONS, ItemStatistics, Query, Retriever
 from dien_batch.retrieval._covisitation import count_pairs
 from dien_batch.retrieval._frequent import Frequent
+from dien_batch.runs import Run
 from dien_batch.tables import Clock, EventColumns, Histories
+from dien_batch.training import Dataset, Sources
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.next_item import _blending, _occasions
+from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._sequences import SequenceSampler
 
 from helpers import ROOT, read_dataset, write
@@ -172,6 +176,16 @@ def test_a_list_is_for_the_next_visit_without_as_of_too(model, log):
     )
     assert plain["item_id"] == dated["item_id"]
     np.testing.assert_allclose(plain["score"], dated["score"], rtol=1e-5)
+
+
+def test_a_warm_start_after_a_few_days_still_lists_for_the_next_visit(model, log):
+    config = PRESETS["default"].updated(CONFIG, "the test")
+    sources = Sources.open(config, log.filter(pc.field("timestamp") < CUT + 8 * DAY), *[None] * 3)
+    earlier = Run.load(Location.parse(model / "run"))
+    data = Dataset.read(sources, config, Clock(), _occasions.split, earlier)
+    assert data.rows.events["time"][data.validation].min() > CUT
+    assert len(np.unique(data.histories.owners[data.validation])) < 100
+    assert HeldOut(data).usual_wait > DAY
 
 
 @pytest.mark.parametrize("until", [CUT, CUT + 30 * DAY])

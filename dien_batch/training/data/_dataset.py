@@ -215,6 +215,8 @@ class Dataset:
         if self.weights is None:
             return samples
         weights = self.weights[samples].astype(np.float64)
+        if not weights.any():
+            return samples[:0]
         return rng.choice(samples, len(samples), p=weights / weights.sum())
 
     def statistics(self) -> ItemStatistics:

@@ -1,6 +1,7 @@
 """Fitting the blend: to the counts at earlier cut-offs, if any, and then to what is held out."""
 
 import copy
+import math
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ _PRIOR_HITS, _DECAYS = 5000, (0.1, 2)  # the fewer hits there are, the more the 
 _TOP, _TOP_WEIGHT = 50, 4
 _UNLISTED = -1e4
 _NETWORK = slice(len(NETWORK_EVIDENCE))
+_ENOUGH = 1000  # held-out occasions, for a full second fit
 _SAMPLE = 512  # occasions, which are enough to start a fit
 
 
@@ -36,7 +38,8 @@ def fit_blend(pool: Pool, encoders: Encoders, hidden: bool) -> Blend:
 
 def fit_further(pool: Pool, start: Blend) -> Blend:
     """A blend from `fit_counts` has learned from far more, so it moves only a little."""
-    return _fit(copy.deepcopy(start), pool, hidden=True, rate=0.1, length=0.5)
+    length = 0.5 * min(len(pool) / _ENOUGH, 1)
+    return _fit(copy.deepcopy(start), pool, hidden=True, rate=0.1, length=length)
 
 
 @torch.no_grad()
@@ -79,7 +82,7 @@ def _fit(blend: Blend, pool: Pool, hidden: bool, rate: float, length: float) -> 
         {"params": layers, "lr": rate * _HIDDEN_RATE, "weight_decay": decay},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = int(length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
+    steps = math.ceil(length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     _calibrate(blend, _sample(pool))
     for _ in range(steps):

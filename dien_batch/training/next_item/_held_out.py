@@ -21,7 +21,7 @@ from dien_batch.training.report._findings import Findings
 
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
 _QUICK_SHARE = 0.3  # of the usual candidates, which is enough to compare epochs
-_DRAW = 0.98
+_DRAW = 0.02  # of the NDCG; more where few lists leave more to chance
 _Fit = Callable[[Pool], Blend]
 
 
@@ -87,7 +87,7 @@ class HeldOut:
         )
         results = [_cross_validate(fit, pool) for fit in fits]
         # A later kind gives better chances, or has learned from more, so it wins a draw.
-        least = _DRAW * max(result.ndcg for result in results)
+        least = (1 - max(_DRAW, len(pool) ** -0.5)) * max(result.ndcg for result in results)
         chosen = max(number for number, result in enumerate(results) if result.ndcg >= least)
         model.blend.load_state_dict(fits[chosen](pool).state_dict())
         fit_newcomer(model, self._data, self._occasions[0])

@@ -18,6 +18,7 @@ from dien_batch.tables import (
     UNKNOWN,
     Histories,
     Indices,
+    Mask,
     Rows,
     Timing,
     gaps_between,
@@ -58,14 +59,13 @@ def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
     visits = _number_visits(histories, timing)
     if timing and histories.times and visits is not None and _has_regulars(histories, visits):
         times = timing.read(histories.times)
-        size = samples.fewer_if_learned(
-            config.validation_size or int(_HELD_OUT_SHARE * len(times)), log.unseen
+        size = min(config.validation_size or int(_HELD_OUT_SHARE * len(times)), len(times))
+        usual, unseen = (
+            times >= np.sort(times)[-x] for x in (size, samples.fewer_if_learned(size, log.unseen))
         )
-        is_later = times >= np.sort(times)[-min(size, len(times))]
-        if (
-            len(np.intersect1d(samples.users[is_later], samples.users[~is_later]))
-            >= _LEAST_RETURNING
-        ):
+        if _returning(samples.users, usual) >= _LEAST_RETURNING:
+            # A warm start may leave few to hold out, but the counts' blend needs none of them.
+            is_later = unseen if _returning(samples.users, unseen) else usual
             return np.flatnonzero(~is_later), np.flatnonzero(is_later)
     rng = np.random.default_rng(config.seed)
     return samples.split_by_user(config.validation_size, rng, log.unseen, visits)
@@ -155,6 +155,10 @@ def _wanted(data: Dataset, events: Indices, firsts: Indices, lasts: Indices) -> 
     pairs = Pairs(rows, data.rows.items[events[low[rows] + positions_in_groups(rows)]]).distinct()
     lottery = np.random.default_rng(0).random(len(pairs.rows))
     return pairs.where(np.lexsort((lottery, pairs.rows)))
+
+
+def _returning(users: Indices, is_later: Mask) -> int:
+    return len(np.intersect1d(users[is_later], users[~is_later]))
 
 
 def _has_regulars(histories: Histories, visits: Indices) -> bool:
