@@ -1,18 +1,15 @@
 """--output-format delta, and reruns over inputs that have versions."""
 
-import json
-import shutil
 import threading
 import time
 from contextlib import contextmanager
 from datetime import UTC, datetime
-from itertools import count
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
-from test_kills import WRITES, KilledError, before_write, each_kill
+from test_kills import WRITES, KilledError, each_kill
 from without_beam import skip_beam
 
 import dien_batch
@@ -102,32 +99,27 @@ def test_a_kill_at_any_write_leaves_a_whole_table(overwrite, job, clean, tmp_pat
     assert seen == {old if overwrite else None, len(clean)}
 
 
-def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(job):
-    job, folder = job | {"overwrite": True, "buckets": 1}, job["output"]
-    for number in count(2):
-        shutil.rmtree(folder, ignore_errors=True)
-        if number % 2:
-            dien_batch.score(**job, top_k=1)
-        later = {}
+@pytest.mark.parametrize("has_earlier", [False, True])
+@pytest.mark.parametrize("moment", ["publish", "_open", "_commit"])
+def test_of_two_jobs_the_later_publishes(moment, has_earlier, job, monkeypatch):
+    job, later = job | {"overwrite": True}, {}
+    publish, real = DeltaOutput.publish, getattr(DeltaOutput, moment)
 
-        def overtake(is_now, later=later):
-            if is_now:
-                patch.undo()
-                later.update(dien_batch.score(**job, top_k=2))
+    def overtaken(*arguments):
+        monkeypatch.setattr(DeltaOutput, moment, real)
+        later.update(dien_batch.score(**job, top_k=2))
+        return real(*arguments)
 
-        with pytest.MonkeyPatch.context() as patch:
-            before_write(patch, number, overtake)
-            if "A later job has taken over" not in _outcome(job):
-                assert number > 8
-                return
-        assert_whole(folder, later)
+    def while_publishing(sink, *arguments):
+        monkeypatch.setattr(DeltaOutput, "publish", publish)
+        monkeypatch.setattr(DeltaOutput, moment, overtaken)
+        sink.publish(*arguments)
 
-
-def _outcome(job):
-    try:
-        return json.dumps(dien_batch.score(**job))
-    except DienError as error:
-        return str(error)
+    if has_earlier:
+        dien_batch.score(**job, top_k=1)
+    monkeypatch.setattr(DeltaOutput, "publish", while_publishing)
+    assert refusal("score", **job).startswith("A later job has taken over")
+    assert_whole(job["output"], later)
 
 
 @pytest.mark.parametrize("method", ["_added", "_commit"])

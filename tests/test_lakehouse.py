@@ -213,6 +213,13 @@ def test_where_the_folder_leaves_doubt_the_catalog_decides(catalog, tmp_path, mo
             rows_in(name)
 
 
+def test_a_commit_that_is_under_way_is_not_read(catalog, tmp_path):
+    iceberg(catalog, SMALL)
+    (tmp_path / "shop/t/metadata/12345678-aaaa-bbbb-cccc-0123456789ab.metadata.json").touch()
+    with pytest.raises(DienError, match="Only its catalog knows"):
+        rows_in(tmp_path / "shop/t")
+
+
 def test_a_copy_of_an_iceberg_table_does_not_read_the_original(catalog, tmp_path):
     iceberg(catalog, SMALL)
     with pytest.raises(DienError, match="copied or moved"):

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
     from pyiceberg.table import StaticTable
 
 _SCHEME = "iceberg://"
-_METADATA = re.compile(r"v?([0-9]*).*\.metadata\.json(\.gz)?")
+# Numbered as v12 or as 00012-UUID. A commit that is under way may have only a UUID.
+_METADATA = re.compile(r"(?:v?([0-9]+)(?:-[0-9a-f-]{36}|\.gz)*|.*)\.metadata\.json(\.gz)?")
 _COMPACT = "Compact the table into plain Parquet files, as rewrite_data_files does."
 _NAME_IT = f"Name it as {_SCHEME}CATALOG/NAMESPACE.TABLE, or give its current metadata file."
 

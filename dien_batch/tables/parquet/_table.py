@@ -197,7 +197,7 @@ def _as_logged(snapshot: Snapshot, logged: DataFile, conflicts: dict[str, str]) 
         )
     file = _read_footer(logged.location.parent, info)
     stored = snapshot.stored(snapshot.columns, list(file.schema))
-    if not stored and not logged.constants:
+    if not stored:
         raise DienError(f"{file.location} has none of its table's columns. Rewrite the table.")
     for name, own in stored.items():
         if not snapshot.has_same_names(snapshot.columns.field(name).type, own.type):
