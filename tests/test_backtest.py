@@ -205,6 +205,18 @@ def test_the_baselines_of_audiences_and_boosts(bundle):
     assert [hits("popular", k=1, boost=boost) for boost in (None, "margin")] == [0, 2]
 
 
+def test_the_baselines_read_a_basket_as_a_set(bundle):
+    """Item 1 is in three earlier baskets, and twenty others are only in the latest."""
+    days = np.array([0, 1, 2, *[3] * 20, 9])
+    events = {
+        "user_id": [1] * 24,
+        "item_id": [1, 1, 1, *range(2, 22), 1],
+        "timestamp": START + DAY * days,
+    }
+    result = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, k=1)
+    assert result["methods"]["frequent"]["hits"] == 1
+
+
 def test_baselines_know_nothing_of_the_future(backtest, tmp_path):
     """Everybody had item 1 and then 2, and next takes item 3, which nobody had before."""
     user, step = np.divmod(np.arange(90), 3)

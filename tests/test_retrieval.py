@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 
 from dien_batch._config import Columns
 from dien_batch.retrieval import (
+    Baselines,
     ItemStatistics,
     ItemVectors,
     Query,
     _covisitation,
     _vectors,
-    baseline_lists,
 )
 from dien_batch.retrieval._sources import Nearest
 from dien_batch.signals import Facts, _related, count_signals
@@ -103,7 +103,7 @@ def test_baselines_are_the_best_allowed_items_and_come_out_full(log, k, exclude_
     statistics, users = statistics_of(histories), np.arange(1, len(log) + 1)
     eligible = np.array([item > 0 and item not in banned for item in range(CATALOG)])
     query = Query(histories, users, histories.starts[users + 1], eligible, exclude_seen)
-    lists = baseline_lists(statistics, query, k, lately=False)
+    lists = Baselines.fit(statistics, query, k, lately=False).lists(query, k)
 
     counts = Counter(item for events in log for item in events)
     pairs = plain_pairs(log, 10, 0.8, 0.5)

@@ -13,7 +13,7 @@ from dien_batch.retrieval._covisitation import (
 from dien_batch.retrieval._outliers import counted_events, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Drops, Query
-from dien_batch.retrieval._retriever import Retriever, baseline_lists, baseline_values, full_lists
+from dien_batch.retrieval._retriever import Baselines, Retriever, full_lists
 from dien_batch.retrieval._sources import Latest, Popular
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._together import count_together
@@ -23,6 +23,7 @@ __all__ = [
     "COVISITATION",
     "TASTE",
     "TRANSITIONS",
+    "Baselines",
     "Cap",
     "CountedLog",
     "Counters",
@@ -38,8 +39,6 @@ __all__ = [
     "Reading",
     "Retriever",
     "Weighting",
-    "baseline_lists",
-    "baseline_values",
     "count_together",
     "counted_events",
     "describe_outliers",

@@ -11,7 +11,15 @@ from dien_batch.retrieval._counters import Counters
 from dien_batch.retrieval._frequent import Frequent
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Query
-from dien_batch.retrieval._sources import Covisited, Latest, Nearest, Popular, Source, gather
+from dien_batch.retrieval._sources import (
+    Covisited,
+    Latest,
+    Nearest,
+    Popular,
+    Source,
+    Valued,
+    gather,
+)
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._vectors import ItemVectors
 from dien_batch.tables import Floats, Vocabulary
@@ -79,24 +87,48 @@ class Retriever:
         return self.statistics.to_files() | (self.vectors.to_files() if self.vectors else {})
 
 
-def baseline_lists(
-    statistics: ItemStatistics, query: Query, k: int, lately: bool, caps: Sequence[Cap] = ()
-) -> dict[str, Pairs]:
-    """Each simple method's best `k`. A list that would be short is filled with popular items.
+@dataclass(frozen=True)
+class Baselines:
+    """The simple methods that a model has to beat."""
 
-    Args:
-        lately: rank popular items by recent events, as suits a list for the time after the log.
-    """
-    counts = statistics.recent_counts if lately else statistics.counts
-    popular = Popular.of(counts, query)
-    sources: dict[str, Source] = {
-        "popular": popular,
-        "recent": Latest(),
-        "frequent": Frequent.fit(statistics.recent_counts, query, k),
-        "covisitation": Covisited(statistics.covisitation),
-    }
-    rules = ItemCaps.of(caps, k, popular.order, query)
-    return {name: full_lists(source, query, rules) for name, source in sources.items()}
+    counts: Floats
+    """[items]: what the most popular are ranked by."""
+    sources: Mapping[str, Valued]
+
+    @classmethod
+    def fit(cls, statistics: ItemStatistics, query: Query, k: int, lately: bool) -> "Baselines":
+        """
+        Args:
+            query: the users whose pasts tell what suits lists of `k`.
+            lately: rank popular items by recent events, as suits a list for the time after the log.
+        """
+        sources = {
+            "recent": Latest(),
+            "frequent": Frequent.fit(statistics.recent_counts, query, k),
+            "covisitation": Covisited(statistics.covisitation),
+        }
+        return cls(statistics.recent_counts if lately else statistics.counts, sources)
+
+    def lists(self, query: Query, k: int, caps: Sequence[Cap] = ()) -> dict[str, Pairs]:
+        """Each method's best `k`. A list that would be short is filled with popular items."""
+        popular = Popular.of(self.counts, query)
+        rules = ItemCaps.of(caps, k, popular.order, query)
+        sources: dict[str, Source] = {"popular": popular, **self.sources}
+        return {name: full_lists(source, query, rules) for name, source in sources.items()}
+
+    def values(self, query: Query) -> tuple[Pairs, dict[str, np.ndarray]]:
+        """For audiences: all allowed pairs, and each method's value of them, which is never 0.
+
+        To "active" they are all alike, so that only how much a user takes is left to rank by.
+        """
+        assert query.eligible is not None
+        items = np.flatnonzero(query.eligible)
+        pairs = Pairs(np.arange(len(query)).repeat(len(items)), np.tile(items, len(query)))
+        pairs = pairs.where(query.allows(*pairs))
+        values = {"active": np.ones(len(pairs.rows))}
+        for name, source in self.sources.items():
+            values[name] = pairs.look_up(*source.values(query)) + _NO_VALUE
+        return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}
 
 
 def full_lists(source: Source, query: Query, rules: ItemCaps) -> Pairs:
@@ -110,25 +142,3 @@ def full_lists(source: Source, query: Query, rules: ItemCaps) -> Pairs:
     while len((more := rules.additions(query, lists)).rows):
         lists = rules.apply(Pairs.merge([lists, more]))
     return lists
-
-
-def baseline_values(
-    statistics: ItemStatistics, query: Query
-) -> tuple[Pairs, dict[str, np.ndarray]]:
-    """For audiences: all allowed pairs, and each simple method's value of them, which is never 0.
-
-    To "active" they are all alike, so that only how much a user takes is left to rank by.
-    """
-    assert query.eligible is not None
-    items = np.flatnonzero(query.eligible)
-    pairs = Pairs(np.arange(len(query)).repeat(len(items)), np.tile(items, len(query)))
-    pairs = pairs.where(query.allows(*pairs))
-    values = {"active": np.ones(len(pairs.rows))}
-    sources = {
-        "recent": Latest(),
-        "frequent": Frequent(statistics.recent_counts),
-        "covisitation": Covisited(statistics.covisitation),
-    }
-    for name, source in sources.items():
-        values[name] = pairs.look_up(*source.values(query)) + _NO_VALUE
-    return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +15,7 @@ from dien_batch._terminal import show_progress
 from dien_batch.evaluation._setup import Setup
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
 from dien_batch.options import Options
-from dien_batch.retrieval import Pairs, baseline_lists, baseline_values
+from dien_batch.retrieval import Baselines, Pairs
 from dien_batch.scoring import (
     PRIORITY,
     Available,
@@ -40,6 +40,7 @@ from dien_batch.tables import (
 )
 
 _COHORT_USERS = 2000
+_FITTED_LENGTH = 10  # of the lists that the baselines of audiences are fitted on
 
 
 class _Entries(NamedTuple):
@@ -81,9 +82,15 @@ class Methods:
     def baselines(self, timing: Timing | None) -> dict[str, Pairs]:
         """They know every item of the past, whether or not a model does."""
         data, options = self.data, self.setup.options.model_copy(update={"context": {}})
-        encoders = Encoders(self.setup.model.encoders.columns, 1, data.items, [], [], timing=timing)
+        # With any basket size above 1, the events of one time are a set, as in `data.histories`.
+        columns = self.setup.model.encoders.columns
+        encoders = Encoders(columns, 1, data.items, [], [], timing=timing, basket_size=2)
+        query = replace(data.query, exclude_seen=options.exclude_seen)
+        baselines = Baselines.fit(
+            data.statistics, query, options.top_k or _FITTED_LENGTH, data.is_cut
+        )
         make = self._baseline_audiences if options.top_users else self._baseline_lists
-        return self._by_cohort(encoders, options, make)
+        return self._by_cohort(encoders, options, partial(make, baselines))
 
     def given(self, table: pa.Table) -> Pairs:
         """Lists that were made elsewhere, as they are."""
@@ -117,30 +124,24 @@ class Methods:
     @cached_property
     def _stores(self) -> Indices:
         """[rows]"""
-        table = self._profiles(self.setup.model.encoders) if self.available.by else None
-        profiles = (
-            None
-            if table is None
-            else KeyedTable.read(table, self.setup.columns, "user_id", "users")
-        )
+        setup, profiles = self.setup, None
+        if self.available.by:
+            table = self._profiles(setup.model.encoders)
+            profiles = KeyedTable.read(table, setup.columns, "user_id", "users")
         return self.available.stores_of(self.data.users, profiles)[self.data.judged]
 
-    def _baseline_lists(self, cohort: Cohort) -> _Parts:
-        statistics, is_cut = self.data.statistics, self.data.is_cut
+    def _baseline_lists(self, baselines: Baselines, cohort: Cohort) -> _Parts:
         for users in users_by_store(cohort):
             stock, rows = cohort.stock(users.users), self._rows(cohort, users.users)
-            query = replace(
-                query_for(cohort, users), eligible=stock.eligible & (statistics.counts > 0)
-            )
-            for name, pairs in baseline_lists(
-                statistics, query, self.k, is_cut, stock.caps
-            ).items():
+            eligible = stock.eligible & (self.data.statistics.counts > 0)
+            query = replace(query_for(cohort, users), eligible=eligible)
+            for name, pairs in baselines.lists(query, self.k, stock.caps).items():
                 yield name, _Entries(rows[pairs.rows], pairs.items, np.zeros(len(pairs.rows)))
 
-    def _baseline_audiences(self, cohort: Cohort) -> _Parts:
+    def _baseline_audiences(self, baselines: Baselines, cohort: Cohort) -> _Parts:
         for everybody in users_by_store(cohort):
             for users in in_groups(everybody, int(cohort.stock(everybody.users).eligible.sum())):
-                pairs, values = baseline_values(self.data.statistics, query_for(cohort, users))
+                pairs, values = baselines.values(query_for(cohort, users))
                 rows = self._rows(cohort, users.users)[pairs.rows]
                 events = activity(cohort, users, self.data.statistics.counters)[pairs.rows]
                 for name, value in values.items():

@@ -8,7 +8,7 @@ import numpy as np
 
 from dien_batch.evaluation import METHODS
 from dien_batch.model import DIEN, Blend, NextItemDIEN
-from dien_batch.retrieval import Pairs, Popular, Retriever, baseline_lists
+from dien_batch.retrieval import Baselines, Pairs, Popular, Retriever
 from dien_batch.tables import positions_in_groups
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
@@ -144,7 +144,8 @@ class HeldOut:
         for each in self._occasions:
             query = each.query(self._data.histories)
             query = replace(query, eligible=None, exclude_seen=self.exclude_seen)
-            for name, lists in baseline_lists(each.statistics, query, K, self._is_by_time).items():
+            baselines = Baselines.fit(each.statistics, query, K, self._is_by_time)
+            for name, lists in baselines.lists(query, K).items():
                 results.setdefault(name, []).append(_judge(each, lists))
         return {name: TopK.of(*parts) for name, parts in results.items()}
 
