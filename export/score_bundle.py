@@ -26,7 +26,7 @@ Manifest = Mapping[str, Any]
 
 @dataclass
 class History:
-    """One user's events before the moment of scoring, oldest first."""
+    """One user's events before the moment of scoring, oldest first. It has no tiebreak."""
 
     items: Sequence[str]
     times: Sequence[float] = ()
@@ -171,7 +171,7 @@ def next_item_signals(
         tastes = related("tastes", 50, 0.9)
         columns.append(np.log1p(30 * tastes[candidates] / (tastes.max() or 1)))
     columns.append(counts["repeat_lift"].to_numpy()[candidates])
-    columns += trend_signals(bundle, candidates)[: None if timing else 1]
+    columns += trend_signals(bundle, candidates)[: None if "trend" in names else 1]
     baskets, events = len(set(ages)), len(ages)
     columns += [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)]
     columns += [np.log1p(sightings @ decay**ages) for decay in (0.5, 0.8, 0.95)]

@@ -17,10 +17,8 @@ from dien_batch.retrieval._covisitation import count_pairs
 from dien_batch.retrieval._frequent import Frequent
 from dien_batch.runs import Run
 from dien_batch.tables import Clock, EventColumns, Histories
-from dien_batch.training import Dataset, Sources
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.next_item import _blending, _occasions
-from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._sequences import SequenceSampler
 
 from helpers import ROOT, read_dataset, write
@@ -178,14 +176,28 @@ def test_a_list_is_for_the_next_visit_without_as_of_too(model, log):
     np.testing.assert_allclose(plain["score"], dated["score"], rtol=1e-5)
 
 
-def test_a_warm_start_after_a_few_days_still_lists_for_the_next_visit(model, log):
-    config = PRESETS["default"].updated(CONFIG, "the test")
-    sources = Sources.open(config, log.filter(pc.field("timestamp") < CUT + 8 * DAY), *[None] * 3)
-    earlier = Run.load(Location.parse(model / "run"))
-    data = Dataset.read(sources, config, Clock(), _occasions.split, earlier)
-    assert data.rows.events["time"][data.validation].min() > CUT
-    assert len(np.unique(data.histories.owners[data.validation])) < 100
-    assert HeldOut(data).usual_wait > DAY
+def test_a_warm_start_with_few_new_orders_keeps_its_blend(model, log, tmp_path, quick_training):
+    dien_batch.train(log, tmp_path / "run", init=model / "run", until=CUT + 2 * DAY, epochs=1)
+    before, after = (Run.load(Location.parse(x / "run")) for x in (model, tmp_path))
+    assert after.encoders.usual_wait > DAY
+    assert after.model.blend.hidden.weight.allclose(before.model.blend.hidden.weight)
+    assert not after.model.head.output.weight.allclose(before.model.head.output.weight)
+
+
+def test_an_outlier_is_left_out_beside_a_tiebreak_and_weights_lose_no_answer(log, tmp_path):
+    bot = {"user_id": [-1] * 80, "item_id": [1] * 80, "timestamp": CUT - DAY * np.arange(80)}
+    events = pa.concat_tables([log, pa.table(bot)])
+    events = events.append_column("order", events["timestamp"])
+    events = events.append_column("kind", [np.where(np.arange(len(events)) % 50, "usual", "gift")])
+    weights = {"target_weights": {"kind": {"gift": 1.001}}}
+    changes = {"columns": {"tiebreak": "order"}, "training": weights}
+    data = read_dataset(write(tmp_path, events=events), PRESETS["default"].updated(changes, "it"))
+    assert len(log) <= len(data.rows) < len(events)
+    counting = data.statistics().counters.counting
+    weighted, plain = (
+        _occasions.after_cut_offs(x, counting)[0] for x in (data, replace(data, weights=None))
+    )
+    assert len(weighted.wanted.rows) > 0.97 * len(plain.wanted.rows)
 
 
 @pytest.mark.parametrize("until", [CUT, CUT + 30 * DAY])

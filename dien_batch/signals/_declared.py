@@ -29,6 +29,8 @@ class Signal:
     needs_time: bool = False
     usual: tuple[float, float] = (0, 5)
     """Its range, for the inputs that export compares runtimes on."""
+    needs_cut_offs: bool = False
+    """It tells of the present, so training can weigh it only if it holds out the latest time."""
 
 
 _FLAG, _LIFT, _LOG_SHARE = (0, 1), (-2, 2), (-10, -3)
@@ -52,8 +54,8 @@ SIGNALS = {
     "taste": Signal(_related.taste, "next_item", "statistics", "pair"),
     "repeat_lift": Signal(_related.repeat_lift, "next_item", "statistics", "item", usual=_LIFT),
     "is_new": Signal(_items.is_new, "next_item", "statistics", "item", usual=_FLAG),
-    "trend": Signal(_items.trend, "next_item", "statistics", "item", True, _LIFT),
-    "launch": Signal(_items.launch, "next_item", "statistics", "item", True, _FLAG),
+    "trend": Signal(_items.trend, "next_item", "statistics", "item", True, _LIFT, True),
+    "launch": Signal(_items.launch, "next_item", "statistics", "item", True, _FLAG, True),
     "habits": Signal(_seen.habits, "next_item", "history", "user"),
     "frequency": Signal(_seen.frequency, "next_item", "history", "pair", usual=(0, 2)),
     "overdue": Signal(_seen.overdue, "next_item", "history", "pair", True, _LIFT),
@@ -69,13 +71,15 @@ SIGNALS = {
 }
 
 
-def choose_signals(facts: Facts) -> dict[str, int]:
+def choose_signals(facts: Facts, has_cut_offs: bool) -> dict[str, int]:
     """Those that a new model gets, each with its number of columns. One row will tell."""
     encoders = facts.encoders
     widths = {
         name: _columns(signal, facts).shape[1]
         for name, signal in SIGNALS.items()
-        if signal.task == encoders.task and (encoders.timing or not signal.needs_time)
+        if signal.task == encoders.task
+        and (encoders.timing or not signal.needs_time)
+        and (has_cut_offs or not signal.needs_cut_offs)
     }
     return {name: width for name, width in widths.items() if width}
 

@@ -86,9 +86,8 @@ class Methods:
         columns = self.setup.model.encoders.columns
         encoders = Encoders(columns, 1, data.items, [], [], timing=timing, basket_size=2)
         query = replace(data.query, exclude_seen=options.exclude_seen)
-        baselines = Baselines.fit(
-            data.statistics, query, options.top_k or _FITTED_LENGTH, data.is_cut
-        )
+        lately = data.is_cut or self.setup.model.encoders.usual_wait is not None
+        baselines = Baselines.fit(data.statistics, query, options.top_k or _FITTED_LENGTH, lately)
         make = self._baseline_audiences if options.top_users else self._baseline_lists
         return self._by_cohort(encoders, options, partial(make, baselines))
 

@@ -88,6 +88,8 @@ class Dataset:
     latest_event: str | None
     weights: Floats | None = None
     """[samples]: how much each counts as a target, about 1 on average, if the config says."""
+    has_learned_held_out: bool = False
+    """Whether a warm start left too few new samples, so that it has learned some held-out ones."""
 
     @classmethod
     def read(
@@ -188,12 +190,20 @@ class Dataset:
             ).astype(np.int64),
             _latest_event([histories.times, samples.times], earlier, clock),
             _weights(histories, config, training, validation),
+            log.unseen is not None and not log.unseen[validation].all(),
         )
         if not config.model.has_signals:
             return data
         counted = data.counted_actions if config.model.signals else data.statistics_of(training[:1])
         one_row = Facts(rows[training[:1]], histories, counted, encoders)
-        return replace(data, encoders=replace(encoders, signals=choose_signals(one_row)))
+        signals = choose_signals(one_row, data.is_split_by_time)
+        return replace(data, encoders=replace(encoders, signals=signals))
+
+    @property
+    def is_split_by_time(self) -> bool:
+        """Whether all that is held out is later than all that is not."""
+        times = self.samples.times.floats() if self.samples.times else None
+        return times is not None and times[self.training].max() < times[self.validation].min()
 
     @property
     def fingerprints(self) -> list[int]:
@@ -215,8 +225,6 @@ class Dataset:
         if self.weights is None:
             return samples
         weights = self.weights[samples].astype(np.float64)
-        if not weights.any():
-            return samples[:0]
         return rng.choice(samples, len(samples), p=weights / weights.sum())
 
     def statistics(self) -> ItemStatistics:

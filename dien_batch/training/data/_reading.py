@@ -178,6 +178,7 @@ def _only(histories: Histories, kept: Mask) -> Histories:
         events=events + 1,
         times=histories.times and histories.times.take(np.flatnonzero(kept)),
         extras={name: column.filter(kept) for name, column in histories.extras.items()},
+        tiebreaks=None if histories.tiebreaks is None else histories.tiebreaks.filter(kept),
         starts=np.append(0, kept.cumsum())[histories.starts],
     )
 

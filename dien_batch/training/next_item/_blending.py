@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,18 +14,29 @@ from dien_batch.tables import Encoders
 from dien_batch.training.next_item._pools import K, Pool
 
 _STEPS, _BATCH = 400, 64
-_LINEAR_RATE, _HIDDEN_RATE = 0.05, 0.015
-_PRIOR_HITS, _DECAYS = 5000, (0.1, 2)  # the fewer hits there are, the more the MLP's weights decay
-_TOP, _TOP_WEIGHT = 50, 4
+_PRIOR_HITS = 5000
+_TOP, _TOP_WEIGHT, _SEVERAL = 50, 4, 2
 _UNLISTED = -1e4
 _NETWORK = slice(len(NETWORK_EVIDENCE))
 _ENOUGH = 1000  # held-out occasions, for a full second fit
 _SAMPLE = 512  # occasions, which are enough to start a fit
 
 
+@dataclass(frozen=True)
+class _Pace:
+    """How a fit goes."""
+
+    linear_rate: float = 0.05
+    hidden_rate: float = 0.05
+    """0 leaves the MLP as it is."""
+    decay: float = 0.1
+    length: float = 1
+    """A multiple of the usual steps."""
+
+
 def fit_counts(pool: Pool, encoders: Encoders) -> Blend:
     """From a pool without the network's evidence: a blend that disregards the network."""
-    blend = _fit(_untrained(pool, encoders), pool, hidden=True, rate=1, length=3)
+    blend = _fit(_untrained(pool, encoders), pool, _Pace(0.05, 0.015, _decay(pool), length=3))
     with torch.no_grad():
         blend.hidden.weight[:, _NETWORK] = 0
         blend.scale[_NETWORK], blend.linear.weight[0, _NETWORK] = 1, -1
@@ -33,13 +45,13 @@ def fit_counts(pool: Pool, encoders: Encoders) -> Blend:
 
 def fit_blend(pool: Pool, encoders: Encoders, hidden: bool) -> Blend:
     """The linear layer, and with `hidden` the MLP too."""
-    return _fit(_untrained(pool, encoders), pool, hidden, rate=1, length=1)
+    return _fit(_untrained(pool, encoders), pool, _Pace() if hidden else _Pace(hidden_rate=0))
 
 
 def fit_further(pool: Pool, start: Blend) -> Blend:
     """A blend from `fit_counts` has learned from far more, so it moves only a little."""
     length = 0.5 * min(len(pool) / _ENOUGH, 1)
-    return _fit(copy.deepcopy(start), pool, hidden=True, rate=0.1, length=length)
+    return _fit(copy.deepcopy(start), pool, _Pace(0.005, 0.0015, _decay(pool), length))
 
 
 @torch.no_grad()
@@ -58,6 +70,12 @@ def _untrained(pool: Pool, encoders: Encoders) -> Blend:
     return blend
 
 
+def _decay(pool: Pool) -> float:
+    """The same users come at every cut-off, and an MLP would learn a few of them by heart."""
+    hits = int((pool.is_wanted & pool.listed).sum())
+    return float(np.clip(_PRIOR_HITS / (1 + hits), 0.1, 2))
+
+
 def _is_usable(pool: Pool) -> Tensor:
     return (pool.weights * pool.is_wanted).any(dim=1)
 
@@ -68,35 +86,38 @@ def _sample(pool: Pool) -> Pool:
 
 
 @torch.enable_grad()
-def _fit(blend: Blend, pool: Pool, hidden: bool, rate: float, length: float) -> Blend:
-    """`rate` and `length` multiply the usual learning rates and steps."""
+def _fit(blend: Blend, pool: Pool, pace: _Pace) -> Blend:
     usable, generator = _is_usable(pool).nonzero()[:, 0], torch.Generator().manual_seed(0)
     if len(usable) == 0:
         return blend
     layers = [*blend.hidden.parameters(), *blend.output.parameters()]
     for weight in layers:
-        weight.requires_grad_(hidden)
-    decay = float(np.clip(_PRIOR_HITS / (1 + int((pool.is_wanted & pool.listed).sum())), *_DECAYS))
+        weight.requires_grad_(pace.hidden_rate > 0)
     groups = [
-        {"params": blend.linear.parameters(), "lr": rate * _LINEAR_RATE, "weight_decay": 0.0},
-        {"params": layers, "lr": rate * _HIDDEN_RATE, "weight_decay": decay},
+        {"params": blend.linear.parameters(), "lr": pace.linear_rate, "weight_decay": 0.0},
+        {"params": layers, "lr": pace.hidden_rate, "weight_decay": pace.decay},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = math.ceil(length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
+    steps = math.ceil(pace.length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
-    _calibrate(blend, _sample(pool))
+    calibrate(blend, pool)
+    # With one answer to a list, too few are near its top to learn from.
+    top_weight = _TOP_WEIGHT if pool.wanted.float().mean() >= _SEVERAL else 0
     for _ in range(steps):
         batch = pool[usable[torch.randint(len(usable), (_BATCH,), generator=generator)]]
         blend.zero_grad()
-        _loss(blend.logits(batch.evidence.float()), batch).backward()
+        logits = blend.logits(batch.evidence.float())
+        (_loss(logits, batch) + top_weight * _top_loss(logits, batch)).backward()
         optimizer.step()
         schedule.step()
     return blend
 
 
 @torch.no_grad()
-def _calibrate(blend: Blend, pool: Pool) -> None:
+def calibrate(blend: Blend, pool: Pool) -> None:
     """Shift the logits until a user's chances add up to about 1."""
+    if len(pool := _sample(pool)) == 0:
+        return
     totals = (logits_of(blend, pool) + pool.weights.log()).logsumexp(dim=1)
     blend.linear.bias.sub_(totals.mean())
 
@@ -106,8 +127,7 @@ def _loss(logits: Tensor, pool: Pool) -> Tensor:
     targets = pool.weights * pool.is_wanted
     softmax_loss = (logits + pool.weights.log()).logsumexp(dim=1, keepdim=True) - logits
     log_loss = (functional.softplus(logits) * pool.weights).sum(dim=1, keepdim=True) - logits
-    of_catalog = (targets * (softmax_loss + 0.25 * log_loss)).sum() / targets.sum()
-    return of_catalog + _TOP_WEIGHT * _top_loss(logits, pool)
+    return (targets * (softmax_loss + 0.25 * log_loss)).sum() / targets.sum()
 
 
 def _top_loss(logits: Tensor, pool: Pool) -> Tensor:

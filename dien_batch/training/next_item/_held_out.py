@@ -1,5 +1,6 @@
 """Ranking the whole catalog for held-out events: to choose epochs and the blend, and to report."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -13,7 +14,13 @@ from dien_batch.tables import positions_in_groups
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item import _occasions
-from dien_batch.training.next_item._blending import fit_blend, fit_counts, fit_further, logits_of
+from dien_batch.training.next_item._blending import (
+    calibrate,
+    fit_blend,
+    fit_counts,
+    fit_further,
+    logits_of,
+)
 from dien_batch.training.next_item._newcomers import fit_newcomer
 from dien_batch.training.next_item._occasions import Occasions
 from dien_batch.training.next_item._pools import K, ModelEngine, Pool, judge_hits, make_pool
@@ -21,6 +28,7 @@ from dien_batch.training.report._findings import Findings
 
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
 _QUICK_SHARE = 0.3  # of the usual candidates, which is enough to compare epochs
+_CALIBRATED_LISTS = 500
 _DRAW = 0.02  # of the NDCG; more where few lists leave more to chance
 _Fit = Callable[[Pool], Blend]
 
@@ -48,7 +56,7 @@ class HeldOut:
         """Of the whole log. Each of the occasions has its own, without its answers."""
         assert self.statistics.counters
         self._counting = counting = self.statistics.counters.counting
-        self._is_by_time = _occasions.is_split_by_time(data)
+        self._is_by_time = _occasions.is_for_next_visit(data)
         self._occasions = (
             _occasions.after_cut_offs(data, counting)
             if self._is_by_time
@@ -78,13 +86,14 @@ class HeldOut:
 
     def fit_blend(self, model: NextItemDIEN) -> TopK:
         """Give the model the kind of blend that does best on users that it was not fitted on."""
-        encoders = self._data.encoders
+        data, encoders = self._data, self._data.encoders
+        pool = Pool.concat([make_pool(data, x, model, self.exclude_seen) for x in self._occasions])
+        if data.has_learned_held_out and model.blend.linear.weight.any():
+            # A new blend would trust the network too much, so that of the warm start stays.
+            return TopK.of(pool.judge(logits_of(copy.deepcopy(model.blend).cpu(), pool)))
         fits: list[_Fit] = [partial(fit_blend, encoders=encoders, hidden=x) for x in (False, True)]
         if start := self._fit_counts():
             fits.append(partial(fit_further, start=start))
-        pool = Pool.concat(
-            [make_pool(self._data, each, model, self.exclude_seen) for each in self._occasions]
-        )
         results = [_cross_validate(fit, pool) for fit in fits]
         # A later kind gives better chances, or has learned from more, so it wins a draw.
         least = (1 - max(_DRAW, len(pool) ** -0.5)) * max(result.ndcg for result in results)
@@ -92,6 +101,12 @@ class HeldOut:
         model.blend.load_state_dict(fits[chosen](pool).state_dict())
         fit_newcomer(model, self._data, self._occasions[0])
         return results[chosen]
+
+    def calibrate(self, model: NextItemDIEN) -> None:
+        """For a network that has learned on since its blend was fitted."""
+        some = self._occasions[0].thinned(_CALIBRATED_LISTS)
+        pool = make_pool(self._data, some, model, self.exclude_seen)
+        calibrate(model.cpu().blend, pool)
 
     def judge_network(self, model: DIEN) -> TopK:
         """For a model without a blend: its own scores, over the items that a job would rank."""
@@ -120,6 +135,8 @@ class HeldOut:
                 f"The model loses to {', '.join(better)} by NDCG at {K}. "
                 "Run `dien-batch backtest` before you publish its lists."
             )
+        if self._data.has_learned_held_out and not better:
+            verdict += " But the run given as --init had learned the answers, so that says little."
         seen = "Lists may hold items that the user has seen."
         if self.exclude_seen:
             seen = "Users hardly ever come back to an item here, so no list holds a seen one."

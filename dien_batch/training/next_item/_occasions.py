@@ -18,7 +18,6 @@ from dien_batch.tables import (
     UNKNOWN,
     Histories,
     Indices,
-    Mask,
     Rows,
     Timing,
     gaps_between,
@@ -48,6 +47,11 @@ class Occasions:
     """Within a row, in random order."""
     statistics: ItemStatistics
 
+    def thinned(self, most: int) -> "Occasions":
+        step, (rows, items) = len(self.rows) // most + 1, self.wanted
+        wanted = Pairs(rows // step, items).where(rows % step == 0)
+        return replace(self, rows=self.rows[np.arange(0, len(self.rows), step)], wanted=wanted)
+
     def query(self, histories: Histories) -> Query:
         catalog = np.arange(len(self.statistics.counts)) != UNKNOWN
         return Query(histories, self.rows.users, self.rows.ends, catalog)
@@ -60,23 +64,19 @@ def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
     if timing and histories.times and visits is not None and _has_regulars(histories, visits):
         times = timing.read(histories.times)
         size = min(config.validation_size or int(_HELD_OUT_SHARE * len(times)), len(times))
-        usual, unseen = (
-            times >= np.sort(times)[-x] for x in (size, samples.fewer_if_learned(size, log.unseen))
-        )
-        if _returning(samples.users, usual) >= _LEAST_RETURNING:
-            # A warm start may leave few to hold out, but the counts' blend needs none of them.
-            is_later = unseen if _returning(samples.users, unseen) else usual
-            return np.flatnonzero(~is_later), np.flatnonzero(is_later)
+        for count in (samples.fewer_if_learned(size, log.unseen), size):
+            is_later = times >= np.sort(times)[-count]
+            returning = np.intersect1d(samples.users[is_later], samples.users[~is_later])
+            if len(returning) >= _LEAST_RETURNING:
+                return np.flatnonzero(~is_later), np.flatnonzero(is_later)
     rng = np.random.default_rng(config.seed)
     return samples.split_by_user(config.validation_size, rng, log.unseen, visits)
 
 
-def is_split_by_time(data: Dataset) -> bool:
-    times = data.rows.events.get("time")
-    if times is None or times[data.training].max() >= times[data.validation].min():
-        return False
+def is_for_next_visit(data: Dataset) -> bool:
+    """Whether `split` has held out the latest time of a log with regulars."""
     visits = _number_visits(data.histories, data.encoders.timing)
-    return visits is not None and _has_regulars(data.histories, visits)
+    return data.is_split_by_time and visits is not None and _has_regulars(data.histories, visits)
 
 
 def after_cut_offs(data: Dataset, counting: Counting) -> list[Occasions]:
@@ -105,7 +105,7 @@ def latest_of_each_user(data: Dataset, counting: Counting) -> Occasions:
     """Held-out baskets, with each kind of cut-off, so that the blend suits them all."""
     rng = np.random.default_rng(0)
     statistics = data.statistics_of(data.training, counting)
-    events = data.by_weight(data.validation, rng)
+    events = _answers(data, data.validation, rng)
     starts = np.unique(data.rows.ends[events])
     if data.rows.moments is None or data.samples.times is None:
         starts = np.sort(rng.permutation(starts)[:_HELD_OUT_ROWS])
@@ -127,7 +127,7 @@ def latest_of_each_user(data: Dataset, counting: Counting) -> Occasions:
 def _at_cut_off(data: Dataset, counting: Counting, cut: float, until: float) -> Occasions:
     """Known users with all that they take up to `until`, and some baskets at their own time."""
     rng, histories, times = np.random.default_rng(0), data.histories, data.rows.events["time"]
-    events = data.by_weight(np.flatnonzero((times >= cut) & (times < until)), rng)
+    events = _answers(data, np.flatnonzero((times >= cut) & (times < until)), rng)
     users = np.unique(histories.owners[events])
     ends, stops = (histories.first_from(users, times, np.array(x)) for x in (cut, until))
     known = rng.permutation(np.flatnonzero(ends > histories.starts[users]))[:_ROWS_AT_A_CUT]
@@ -148,7 +148,7 @@ def _rows(data: Dataset, ends: Indices, moments: np.ndarray) -> Rows:
 
 def _wanted(data: Dataset, events: Indices, firsts: Indices, lasts: Indices) -> Pairs:
     """For each row, the items of those `events` that are in the baskets from its first to last."""
-    events, baskets = np.unique(events), data.histories.baskets
+    baskets = data.histories.baskets
     low = np.searchsorted(baskets[events], baskets[firsts])
     high = np.searchsorted(baskets[events], baskets[lasts], side="right")
     rows = np.repeat(np.arange(len(low)), high - low)
@@ -157,8 +157,12 @@ def _wanted(data: Dataset, events: Indices, firsts: Indices, lasts: Indices) -> 
     return pairs.where(np.lexsort((lottery, pairs.rows)))
 
 
-def _returning(users: Indices, is_later: Mask) -> int:
-    return len(np.intersect1d(users[is_later], users[~is_later]))
+def _answers(data: Dataset, events: Indices, rng: np.random.Generator) -> Indices:
+    """Each event is an answer with a chance in proportion to its weight, if it has one."""
+    if data.weights is None:
+        return events
+    weights = data.weights[events]
+    return events[rng.random(len(events)) * weights.max(initial=0) < weights]
 
 
 def _has_regulars(histories: Histories, visits: Indices) -> bool:
