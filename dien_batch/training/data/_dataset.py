@@ -121,7 +121,8 @@ class Dataset:
         earlier_events = events_before(histories, samples, validation)
 
         learned = training
-        if config.model.has_signals and samples.labels is None:  # in the end it learns them all
+        is_of_events = config.model.has_signals and samples.labels is None
+        if is_of_events and samples.all_precede(training, validation):  # in the end it learns all
             learned = np.arange(len(samples.users))
         used_items, item_counts = _count_items(log, learned, earlier_events, config.model)
         catalog, encoders = _learn_fields(
@@ -202,8 +203,7 @@ class Dataset:
     @property
     def is_split_by_time(self) -> bool:
         """Whether all that is held out is later than all that is not."""
-        times = self.samples.times.floats() if self.samples.times else None
-        return times is not None and times[self.training].max() < times[self.validation].min()
+        return self.samples.all_precede(self.training, self.validation)
 
     @property
     def fingerprints(self) -> list[int]:

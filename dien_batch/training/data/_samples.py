@@ -205,6 +205,10 @@ class Samples:
         validation = eligible[turn[eligible] <= last_turn]
         return self._all_but(validation), validation
 
+    def all_precede(self, earlier: Indices, later: Indices) -> bool:
+        times = self.times.floats() if self.times else None
+        return times is not None and times[earlier].max() < times[later].min()
+
     def are_of_strangers(self, latest: Indices) -> bool:
         """Whether these are mostly of new users and old items, in a log of long-standing users."""
         users, items = (

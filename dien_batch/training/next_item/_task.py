@@ -71,8 +71,9 @@ class NextItem(Task):
         result = self._held_out.fit_blend(model)
         predictions = Predictions.of_events(model, self.sampler, self.config.training)
         findings = self._held_out.findings(result, predictions, _NOTE, is_calibrated=False)
-        self._learn_held_out(trainer)
-        self._held_out.calibrate(model)
+        if self.data.is_split_by_time:  # otherwise little was held out, and no item is newer
+            self._learn_held_out(trainer)
+            self._held_out.calibrate(model)
         encoders = replace(self.data.encoders, usual_wait=self._held_out.usual_wait)
         statistics = self._held_out.statistics.with_typical_counts()
         return self.run(trainer, statistics=statistics, encoders=encoders), findings
