@@ -66,7 +66,9 @@ def _untrained(pool: Pool, encoders: Encoders) -> Blend:
     some = _sample(pool)
     if len(used := some.evidence[some.weights > 0].float()):
         blend.center = used.mean(dim=0)
-        blend.scale = 1 / (used.std(dim=0, correction=0) + 0.1)
+        # Adam would give any weight to a column that never varies here, but does in scoring.
+        varies = (pool.evidence[pool.weights > 0] != used[0].half()).any(dim=0)
+        blend.scale = varies / (used.std(dim=0, correction=0) + 0.1)
     return blend
 
 
