@@ -105,6 +105,8 @@ def _file_io() -> "FileIO":
     from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
 
     class Files(PyArrowFileIO):
+        """Opens a table's files as we open any other, with the same credentials."""
+
         def new_input(self, location: str) -> PyArrowFile:
             file = Location.parse(location)
             return PyArrowFile(location, file.path, file.filesystem)
