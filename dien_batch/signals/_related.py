@@ -53,18 +53,26 @@ def covisitation_by_event(
     rows: Rows, histories: Histories, statistics: ItemStatistics
 ) -> tuple[Indices, Indices, Floats]:
     """The terms of each row's co-visitation and transition: their row, their event's position,
-    and their value. The rows' items must be known.
+    and their value. A row that has none gets those of its taste. The rows' items must be known.
     """
-    query, terms = Query(histories, rows.users, rows.ends), []
-    matrices = (statistics.covisitation, COVISITATION), (statistics.transitions, TRANSITIONS)
-    for pairs, weighting in matrices:
+
+    def terms(chosen: Indices, pairs: sparse.csr_array, weighting: Weighting) -> list[np.ndarray]:
+        query = Query(histories, rows.users[chosen], rows.ends[chosen])
         row, events, shares = weighted_history(query, weighting)
-        sources = np.where(
-            histories.events[events] < pairs.shape[0], histories.events[events], UNKNOWN
-        )
+        row, sources = chosen[row], histories.events[events]
+        sources = np.where(sources < pairs.shape[0], sources, UNKNOWN)
         values = shares * pairs[sources, rows.items[row]] if len(row) else shares
-        terms.append([x[values > 0] for x in (row, events, values)])
-    row, positions, values = map(np.concatenate, zip(*terms, strict=True))
+        return [x[values > 0] for x in (row, events, values)]
+
+    every = np.arange(len(rows))
+    found = [
+        terms(every, statistics.covisitation, COVISITATION),
+        terms(every, statistics.transitions, TRANSITIONS),
+    ]
+    if statistics.tastes is not None:
+        others = np.setdiff1d(every, np.concatenate([row for row, _, _ in found]))
+        found.append(terms(others, statistics.tastes, TASTE))
+    row, positions, values = map(np.concatenate, zip(*found, strict=True))
     return row, positions, values
 
 
