@@ -38,7 +38,7 @@ def rules(bundle: Path, data: Path, users: int) -> None:
     recently = as_of - pd.Timedelta(days=30)
     chosen = events.user_id.drop_duplicates().sample(users, random_state=0)
     events, scorer = events[events.user_id.isin(chosen)], dien_batch.Scorer(bundle)
-    items = items.assign(band=pd.qcut(items.price, 10, labels=False), one=1)
+    items = items.assign(band=pd.qcut(items.price, 10, labels=False))
     stores = {
         "users": pd.DataFrame({"user_id": chosen, "store": np.arange(users) % 3}),
         "available": pd.concat(
@@ -46,11 +46,12 @@ def rules(bundle: Path, data: Path, users: int) -> None:
         ),
     }
 
-    def lists(options: dict[str, object], tables: dict[str, pd.DataFrame]) -> dien_batch.Scores:
+    def lists(options: dict[str, object], tables: dict[str, pd.DataFrame]) -> pd.DataFrame:
         given = dien_batch.Options.model_validate({"top_k": _K, "as_of": as_of} | options)
-        return scorer.score(None, events, options=given, **{"available": items} | tables)
+        scores = scorer.score(None, events, options=given, **{"available": items} | tables)
+        return scores.scored.to_pandas().merge(items)
 
-    sent = {"exclude": lists({"top_k": 50}, {}).scored.to_pandas()}
+    sent = {"exclude": lists({"top_k": 50}, {})}
     cases: dict[str, tuple[dict[str, object], dict[str, pd.DataFrame]]] = {
         "none": ({}, {}),
         "`--exclude-seen`": ({"exclude_seen": True}, {}),
@@ -66,14 +67,13 @@ def rules(bundle: Path, data: Path, users: int) -> None:
     click.echo(f"| rule | kept | with `--boost price` | rows missing |\n|{' --- |' * 4}")
     for name, (options, tables) in cases.items():
         kept, missing = [], 0
-        for boost in ("one", "price"):
+        for boost in (None, "price"):
             found, best = (
                 lists(options | {"boost": boost, "exhaustive": flag}, tables)
-                .scored.to_pandas()
-                .merge(items)
                 for flag in (False, True)
             )
-            kept.append(f"{found.score @ found[boost] / (best.score @ best[boost]):.1%}")
+            totals = [(x.score * x.get(boost, 1)).sum() for x in (found, best)]
+            kept.append(f"{totals[0] / totals[1]:.1%}")
             missing += len(best) - len(found)
         click.echo(f"| {name} | {' | '.join(kept)} | {missing} |")
 

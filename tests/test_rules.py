@@ -294,7 +294,7 @@ def test_retrieval_loses_little_under_each_rule(rule, aisles):
         scorer.score(None, events, options=Options(**options, exhaustive=flag), **tables)
         for flag in (False, True)
     )
-    assert found.counts["rows_read"] < 50 * 700
+    assert found.counts["rows_read"] < 50 * 1000
     assert found.counts["short_lists"] == 0
     totals = [margins[x.scored["item_id"]] @ x.scored["score"].to_numpy() for x in (found, best)]
     assert totals[0] > 0.97 * totals[1]

@@ -54,7 +54,7 @@ class Retriever:
     ) -> Pairs:
         """`k` items or more for each row, if the query allows so many.
 
-        A `share` below 1 gives fewer, for a quick estimate.
+        `share` scales what each source gives: below 1 for a quick estimate.
         """
         covisited = Covisited(self.statistics.covisitation)
         popular = self.popular(query)
