@@ -28,7 +28,7 @@ Candidates = Iterator[tuple[Batch, pa.Table | None]]
 """Batches to score, each with the rows that were rejected."""
 _BATCH_ROWS = 250_000
 _DEPTH_UNDER_CAPS = 5  # caps pass over many of the best items, so retrieve as for a longer list
-_SHARE_UNDER_BOOST = 3  # a boost lifts unlikely items, which the sources know least about
+_DEEP_SHARE = 3  # --boost and --exclude bring up less likely items, which the sources know least
 _log = logging.getLogger(__name__)
 
 
@@ -113,7 +113,7 @@ def _retrieved(engine: Engine, cohort: Cohort, everybody: Rows) -> Iterator[Rows
     assert retriever
     assert options.top_k
     depth = options.top_k * (_DEPTH_UNDER_CAPS if options.max_per else 1)
-    share = _SHARE_UNDER_BOOST if options.boost else 1
+    share = _DEEP_SHARE if options.boost or cohort.exclusions else 1
     for users in in_groups(everybody, share * retriever.candidates_each(depth)):
         vectors = engine.user_vectors(users, cohort.histories, not options.without_popularity)
         yield users.paired(*retriever.retrieve(query_for(cohort, users), depth, vectors, share))
