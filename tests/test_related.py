@@ -10,7 +10,7 @@ import pytest
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
-from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors
+from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors, count_together
 from dien_batch.scoring import Bundle
 from dien_batch.scoring.related import _kinds
 from dien_batch.tables import Clock, EventColumns, Histories
@@ -103,7 +103,9 @@ def test_together_is_a_complement_and_not_what_everybody_takes(
     events = pa.table(pd.concat([*parts, later[0], later[1].assign(item_id=200 + lamps)]))
     log = Histories.read(events, EventColumns.find(events.schema, Columns(), "events"), Clock())
     catalog = loaded.encoders.items
-    statistics = ItemStatistics.count(log.indexed_by(catalog), catalog.size, np.arange(len(events)))
+    log = log.indexed_by(catalog)
+    statistics = ItemStatistics.count(log, catalog.size, np.arange(len(events)))
+    statistics = dataclasses.replace(statistics, together=count_together(log, catalog.size))
     pretend(monkeypatch, loaded, statistics=ItemStatistics.from_files(statistics.to_files()))
 
     best = related("together", 1).astype({"item_id": int, "related_id": int}).set_index("item_id")
