@@ -25,6 +25,7 @@ _SINCE_3: Fields = {
     "usual_wait": None,
     "blend_size": 16,
     "has_comeback": True,
+    "reads_only_clicks": False,
 }
 _CONFIG_SINCE_2: Fields = {
     "features": {"event": [], "text": []},

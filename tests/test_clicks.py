@@ -123,6 +123,25 @@ def test_clicks_alone_are_enough_of_a_log_and_few_negatives_enough_samples(tmp_p
     assert "--negative-rate" in refusal("train", **again, output=tmp_path / "next")
 
 
+def test_sampled_impressions_alone_give_true_probabilities_from_any_later_log(tmp_path):
+    is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.1)
+    sampled, clicks = LOG.filter(is_kept == 1), LOG.filter(pc.field("label") == 1)
+    engine = fit(tmp_path / "run", sampled, CONFIG, negative_rate=0.1)
+    fresh = hourly(engine)
+    assert auc(fresh) > 0.64
+    assert calibration(fresh) == pytest.approx(1, abs=0.15)  # 0.55 if it counts the sampled log
+
+    dien_batch.export(tmp_path / "run", bundle := tmp_path / "bundle")
+    rows = between(LOG, 60, 61)
+    for log in (LOG, sampled, clicks.drop_columns("label")):
+        dien_batch.refresh(bundle, tmp_path / "new", events=log, as_of=at(60), overwrite=True)
+        scorer = Scorer(tmp_path / "new", engine="onnxruntime")
+        scores = scorer.score(rows, log, options=Options(as_of=at(60))).scored["score"]
+        np.testing.assert_allclose(scores, between(fresh, 60, 61)["score"], atol=1e-5)
+    judged = {"as_of": at(TRAINED), "until": at(52), "negative_rate": 0.1}
+    assert dien_batch.backtest(bundle, samples=sampled, **judged)["trusted"]
+
+
 def test_the_unsampled_log_gives_rates_but_its_dropped_negatives_are_no_examples(tmp_path):
     is_kept = LOG["label"].to_numpy() | (np.random.default_rng(0).random(len(LOG)) < 0.1)
     paths = write(tmp_path, events=LOG, samples=between(LOG.filter(is_kept == 1), 4, 72))

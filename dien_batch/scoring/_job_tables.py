@@ -18,7 +18,6 @@ from dien_batch.scoring.steps._cohort import Cohort, history_columns, shared_con
 from dien_batch.scoring.steps._line import Outcome, score_cohort
 from dien_batch.tables import (
     Encoders,
-    EventColumns,
     ParquetTable,
     Table,
     count_unclicked,
@@ -125,14 +124,14 @@ def _check_candidates(
 
 def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable:
     columns = history_columns(table.schema, encoders, options)
-    layout = EventColumns.find(table.schema, columns, table.role, encoders.event_columns)
+    layout = encoders.layout(table.schema, columns, table.role)
     require_same_kind_of_log(table, encoders, columns)
     return cast(_AnyTable, table.select(layout.names))
 
 
 def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns) -> None:
     """A click model that was trained on a log of clicks would take each impression for one."""
-    label = find_column(table.schema, columns.label)
+    label = None if encoders.reads_only_clicks else find_column(table.schema, columns.label)
     if encoders.task != "click" or not encoders.signals or encoders.event or label is None:
         return
     first = next(iter(table.select([label]).batches()), None)

@@ -56,7 +56,7 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
 
     clock, table = Clock(reading.time_unit, reading.time_zone), open_table(options.events, "events")
     columns = encoders.columns.updated(reading.columns, "--column")
-    layout = EventColumns.find(table.schema, columns, table.role, encoders.event_columns)
+    layout = encoders.layout(table.schema, columns, table.role)
     require_same_kind_of_log(table, encoders, columns)
     as_of = (
         None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")

@@ -18,7 +18,6 @@ from dien_batch.evaluation.clicks._worth import feature_worth, rows_to_shuffle
 from dien_batch.options import BacktestOptions
 from dien_batch.scoring import require_same_kind_of_log
 from dien_batch.tables import (
-    EventColumns,
     Floats,
     Indices,
     Mask,
@@ -106,23 +105,27 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
 
 def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
     """The histories; or else the samples, for a model whose training took them as its log."""
-    encoders = setup.model.encoders
+    encoders, models = setup.model.encoders, [each.encoders for each in setup.bundles.values()]
+    takes_labels = encoders.reads_only_clicks or set(encoders.labels[:1]) & {
+        *encoders.event_columns
+    }
     if own.histories is not None:
         table = open_table(own.histories, "histories")
-    elif not set(encoders.labels[:1]) & set(encoders.event_columns):
+    elif not takes_labels:
         raise DienError("--model was trained with a table of events. Give it as --histories.")
     elif own.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")
-    elif (own.negative_rate or 1) < 1:
+    elif (own.negative_rate or 1) < 1 and not all(each.reads_only_clicks for each in models):
         raise DienError(
             "With few negatives, the samples are not the log that a job counts from. Give that "
             "log as --histories."
         )
     else:
         table = samples
-    require_same_kind_of_log(table, encoders, setup.columns)
-    features = [name for each in setup.bundles.values() for name in each.encoders.event_columns]
-    return table.select(EventColumns.find(table.schema, setup.columns, table.role, features).names)
+    for each in models:
+        require_same_kind_of_log(table, each, setup.columns)
+    layouts = [each.layout(table.schema, setup.columns, table.role) for each in models]
+    return table.select([name for layout in layouts for name in layout.names])
 
 
 def _first_scores(replays: Mapping[str, Replay]) -> dict[str, Floats]:

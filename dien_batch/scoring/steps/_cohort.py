@@ -20,7 +20,6 @@ from dien_batch.tables import (
     UNKNOWN,
     Clock,
     Encoders,
-    EventColumns,
     Field,
     Histories,
     Indices,
@@ -64,7 +63,7 @@ class Cohort:
 
         columns = history_columns(histories.schema, encoders, options)
         self.has_own_time_column = columns != self.columns
-        layout = EventColumns.find(histories.schema, columns, "histories", encoders.event_columns)
+        layout = encoders.layout(histories.schema, columns, "histories")
         if options.explain and layout.time:  # an explanation gives times as the table has them
             layout = replace(layout, extras=(*layout.extras, layout.time))
         self.table, self.layout = histories, layout

@@ -22,6 +22,7 @@ from dien_batch.tables.encoding._inputs import (
 )
 from dien_batch.tables.events._durations import Timing, gaps_between
 from dien_batch.tables.events._histories import Histories
+from dien_batch.tables.events._layout import EventColumns
 
 HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
@@ -55,6 +56,7 @@ class Description(Settings):
     usual_wait: float | None
     blend_size: int
     has_comeback: bool
+    reads_only_clicks: bool = False
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,17 @@ class Encoders:
     blend_size: int = 48
     has_comeback: bool = False
     """With `blend_size`, the shape of a next-item model's blend."""
+    reads_only_clicks: bool = False
+    """Whether its log was the clicks among impressions, so that every later one must be."""
 
     @property
     def event_columns(self) -> list[str]:
         return [field.spec.name for field in self.event]
+
+    def layout(self, schema: pa.Schema, columns: Columns, role: str) -> EventColumns:
+        """Where a table has the events that the model reads."""
+        layout = EventColumns.find(schema, columns, role, self.event_columns)
+        return layout.of_clicks(schema, columns.label) if self.reads_only_clicks else layout
 
     @property
     def signal_columns(self) -> list[str]:

@@ -1,7 +1,7 @@
 """Reading behaviors from either form of table: one row per event, or one list per user."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._ids import canonical_ids, example_ids
+from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock
 from dien_batch.tables.columns._types import is_list, plain_column
@@ -29,6 +30,8 @@ class EventColumns:
     """Further columns to keep for each event."""
     in_lists: bool = False
     """Whether a row is a user, whose other columns are parallel lists."""
+    clicked: str | None = None
+    """A column of labels, if only the rows where it is 1 are events."""
 
     @classmethod
     def find(
@@ -56,9 +59,15 @@ class EventColumns:
         time = time if time and is_list(schema.field(time).type) else None
         return cls(role, user, lists, time, extras=extras, in_lists=True)
 
+    def of_clicks(self, schema: pa.Schema, label: str) -> "EventColumns":
+        """Without the unclicked impressions. A table that has no labels is of clicks already."""
+        name = find_column(schema, label)
+        is_per_event = name and is_list(schema.field(name).type) == self.in_lists
+        return replace(self, clicked=name) if is_per_event else self
+
     @property
     def names(self) -> list[str]:
-        names = self.user, self.item, self.time, self.tiebreak, *self.extras
+        names = self.user, self.item, self.time, self.tiebreak, *self.extras, self.clicked
         return [name for name in names if name]
 
     def item_type(self, schema: pa.Schema) -> pa.DataType:
@@ -81,6 +90,10 @@ class EventColumns:
             self._check_lists(table, users, lengths)
             users = users.take(np.repeat(np.arange(len(table)), lengths))
             columns = {name: pc.list_flatten(lists) for name, lists in columns.items()}
+        if self.clicked:
+            is_click = read_labels(columns[self.clicked], self.clicked).fill_null(False).to_numpy()
+            users = users.filter(is_click)
+            columns = {name: plain_column(each).filter(is_click) for name, each in columns.items()}
 
         events = {"user": users, "item": canonical_ids(columns[self.item], self.item)}
         if self.time:

@@ -64,11 +64,15 @@ class Sources:
         samples: TableLike | None,
         is_warm_start: bool = False,
     ) -> "Sources":
-        """Without events, the samples are the log too. A warm start keeps its event features."""
+        """Without events, the samples are the log too. A warm start keeps its event features.
+
+        If they lack negatives, only their clicks are: those alone are the same in a job's log.
+        """
         log = open_table(samples, "samples") if events is None else open_table(events, "events")
         labels = config.training.labels or (config.columns.label,)
+        only_clicks = events is None and config.training.negative_rate < 1
         if events is None:
-            config = _with_actions(config, labels)
+            config = _with_actions(config, () if only_clicks else labels)
         elif config.model.signals and not (is_warm_start or config.features.event):
             config = _with_actions(config, _labels_of_impressions(log, labels, config))
         features = config.features
@@ -87,6 +91,9 @@ class Sources:
         of_events = _sorted_columns(log, features.event)
         extras = [*of_events, *config.training.target_weights, *borrowed]
         layout = EventColumns.find(log.schema, config.columns, log.role, extras)
+        if only_clicks:
+            layout = layout.of_clicks(log.schema, config.columns.label)
+            _log.info("The histories are the clicks. To learn from the rest, give all as --events.")
         _require_exact_ids(log, [layout.user, layout.item])
         if samples is None:
             _refuse_impressions(log, config)
