@@ -205,6 +205,14 @@ def test_events_that_reach_the_log_after_a_refresh_count_in_the_next(as_of, site
     np.testing.assert_allclose(whole.read(once.items.ids).counts, once.counts, 1e-5, 1e-6)
 
 
+def test_events_that_reach_the_log_out_of_order_count_too(site, tmp_path):
+    is_late = (np.arange(len(LOG)) % 7 == 0) & (LOG["timestamp"].to_numpy() > START + 48 * HOUR)
+    dien_batch.refresh(site / "bundle", tmp_path / "a", events=LOG.filter(~is_late), as_of=at(72))
+    for source, output, added in [("a", "b", is_late.sum()), ("b", "c", 0)]:
+        flags = {"events": between(LOG, 24, 72), "as_of": at(72)}
+        assert dien_batch.refresh(tmp_path / source, tmp_path / output, **flags) == added
+
+
 def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):
     features = {"event": ["label", "shared"]}
     config = CLICK_DEFAULT.updated(CONFIG | {"features": features}, "the test")

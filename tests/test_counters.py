@@ -68,10 +68,23 @@ def test_refreshing_many_times_equals_counting_once(events, watermarks):
         # Each refresh gets only what the cap needs: the events from the last one's period on.
         start = max(counters.last_counted, 0) // 10 * 10
         if later := [each for each in events if each[2] >= start]:
-            counters = Counters.from_arrow(counters.refreshed(log_of(later), watermark).to_arrow())
+            counters = Counters.from_files(counters.refreshed(log_of(later), watermark).to_files())
     reading = counters.read(ids(*range(6)))
     for item in range(6):
         assert_right(reading, item, events, item, counters.watermark)
+
+
+@seeded
+@given(logs, st.lists(moments, min_size=2, max_size=4).map(sorted), st.data())
+def test_events_count_in_whatever_order_they_reach_the_log(events, watermarks, data):
+    sizes = data.draw(st.lists(st.integers(1, len(events)), min_size=4, max_size=4).map(sorted))
+    counters = Counters.count(COUNTING, log_of(events[: sizes[0]]), watermarks[0])
+    for watermark, size in zip(watermarks[1:], sizes[1:], strict=False):
+        log = log_of(events[:size])
+        counters = Counters.from_files(counters.refreshed(log, watermark).to_files())
+    once = Counters.count(COUNTING, log, watermark)
+    actual, expected = (each.read(ids(*range(5))).counts for each in (counters, once))
+    np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @seeded

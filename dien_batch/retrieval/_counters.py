@@ -3,10 +3,14 @@
 That time is the *watermark*. An event that is one half-life older than it counts a half. So
 counters move on by one multiplication, those of different shards add up, and their size follows the
 catalog and not the log. Training replays them with `_decayed_sums`, which a refresh uses too.
+
+A log fills in out of order, and a sum cannot tell which events it has. So the share of each *open*
+day, the latest event's and the seven before, is also kept apart. A refresh replaces it.
 """
 
 import json
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -28,6 +32,8 @@ _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 _HALF_LIVES = (15 * _MINUTE, _HOUR, 6 * _HOUR, _DAY, 7 * _DAY)
 _LEAST_CAP = 50
 _FEW_STRAYS = 3
+_OPEN_DAYS = 7
+_FILE, _DAYS_FILE = "counters.arrow", "counters-by-day.arrow"
 
 
 class CountedLog(NamedTuple):
@@ -39,6 +45,9 @@ class CountedLog(NamedTuple):
     """By when each had surely happened. It counts at a watermark that is no earlier."""
     values: np.ndarray
     """[events, 1 + actions]: true, and then whether it has each action."""
+
+    def where(self, chosen: np.ndarray) -> "CountedLog":
+        return CountedLog(self.item_ids, *(each[chosen] for each in self[1:]))
 
     def end(self, period: float) -> float:
         """The latest time, but for strays: some far beyond the others, such as the year 2037, or a
@@ -116,6 +125,10 @@ class Counting(Settings):
         totals, _, _ = self._decayed_sums(as_one_item, np.zeros_like(items), watermarks)
         return Reading(counts, totals, first, latest, watermarks)
 
+    def days(self, times: np.ndarray | float) -> np.ndarray:
+        """The number of the period in which each time of a `CountedLog` was logged."""
+        return np.floor_divide(times - self.tick, self.period)
+
     def decay(self, ages: np.ndarray | float) -> Floats:
         """[..., half-lives, 1]: what is left of a count after so long."""
         rates = np.append(1 / np.array(self.half_lives), 0)
@@ -169,26 +182,56 @@ class Counters:
     first: np.ndarray
     latest: np.ndarray
     """With `counts` and `first`, as in a `Reading`, for each of `items.ids`."""
+    days: Mapping[float, "Counters"] = field(default_factory=dict)
+    """Those of each open day that has an event, by its number."""
 
     @classmethod
-    def count(
-        cls, counting: Counting, log: CountedLog, watermark: float, since: float = -np.inf
-    ) -> "Counters":
-        """Of the events after `since`, and up to the watermark."""
-        is_counted = (log.times > since) & (log.times <= watermark)
-        log = CountedLog(log.item_ids, *(each[is_counted] for each in log[1:]))
-        items = np.unique(log.items)
-        sums = counting._decayed_sums(log, items, np.full(len(items), watermark))
-        return cls(counting, watermark, Vocabulary(log.item_ids.decode(items)), *sums)
+    def count(cls, counting: Counting, log: CountedLog, watermark: float) -> "Counters":
+        """Of the events up to the watermark."""
+
+        def of(events: CountedLog) -> Counters:
+            items = np.unique(events.items)
+            sums = counting._decayed_sums(events, items, np.full(len(items), watermark))
+            return cls(counting, watermark, Vocabulary(events.item_ids.decode(items)), *sums)
+
+        total = of(log := log.where(log.times <= watermark))
+        log = log.where(log.times >= total.open_since)
+        days = counting.days(log.times)
+        return replace(total, days={day: of(log.where(days == day)) for day in np.unique(days)})
 
     def refreshed(self, log: CountedLog, watermark: float) -> "Counters":
-        """At a later watermark. The log may repeat events that are counted already."""
-        return self + Counters.count(self.counting, log, watermark, since=self.last_counted)
+        """At a later watermark. An open day is counted anew, unless the log has less of it."""
+        is_new, days = log.times > self.last_counted, self.counting.days(log.times)
+        repeated = np.unique(days[~is_new & (log.times >= self.open_since)], return_counts=True)
+        counted = {day: counters.events for day, counters in self.days.items()}
+        whole = [day for day, size in zip(*repeated, strict=True) if size >= counted.get(day, 0)]
+        added = Counters.count(self.counting, log.where(is_new | np.isin(days, whole)), watermark)
+        return self._without(whole) + added
+
+    def _without(self, days: list[float]) -> "Counters":
+        kept = {day: counters for day, counters in self.days.items() if day not in days}
+        if len(kept) == len(self.days):
+            return self
+        gone = reduce(Counters.__add__, (self.days[day] for day in days if day in self.days))
+        rest = self + replace(gone, counts=-gone.counts)
+        return replace(rest, counts=rest.counts.clip(min=0), days=kept)
+
+    @property
+    def events(self) -> int:
+        return int(self.counts[:, -1, 0].sum(dtype=np.float64))
 
     @property
     def last_counted(self) -> float:
         """The latest event's time. A log that lagged may yet bring more before the watermark."""
         return float(self.latest.max(initial=-np.inf))
+
+    @property
+    def open_since(self) -> float:
+        """The start of the first open day, among the times of a `CountedLog`."""
+        if len(self.latest) == 0:
+            return -np.inf
+        day = self.counting.days(self.last_counted) - _OPEN_DAYS
+        return float(day * self.counting.period + self.counting.tick)
 
     def __add__(self, other: "Counters") -> "Counters":
         """Of two sets of events, at the later of their watermarks."""
@@ -202,7 +245,10 @@ class Counters:
             counts[places] += part.counts * self.counting.decay(watermark - part.watermark)
             first[places] = np.minimum(first[places], part.first)
             latest[places] = np.maximum(latest[places], part.latest)
-        return Counters(self.counting, watermark, items, counts, first, latest)
+        total = Counters(self.counting, watermark, items, counts, first, latest)
+        days, since = dict(self.days), total.open_since
+        days |= {day: days[day] + x if day in days else x for day, x in other.days.items()}
+        return replace(total, days={day: x for day, x in days.items() if x.last_counted >= since})
 
     def read(self, ids: pa.Array) -> Reading:
         places = self.items.encode(ids) - 1
@@ -217,38 +263,54 @@ class Counters:
     def _totals(self) -> Floats:
         return self.counts.sum(axis=0, dtype=np.float64, keepdims=True).astype(np.float32)
 
-    def to_arrow(self) -> pa.Buffer:
-        """An uncompressed Arrow file, which can be used where it is mapped."""
-        counts = reduce(
-            pa.FixedSizeListArray.from_arrays,
-            self.counts.shape[:0:-1],
-            pa.array(self.counts.ravel()),
-        )
-        batch = pa.record_batch(
-            [readable(self.items.ids), self.first, self.latest, counts],
-            names=["id", "first", "latest", "counts"],
-            metadata={
-                "counting": self.counting.model_dump_json(),
-                "watermark": json.dumps(self.watermark),
-            },
-        )
-        with pa.ipc.new_file(sink := pa.BufferOutputStream(), batch.schema) as writer:
-            writer.write_batch(batch)
-        return sink.getvalue()
+    def to_files(self) -> dict[str, pa.Buffer]:
+        return {_FILE: _to_arrow([self], self), _DAYS_FILE: _to_arrow(self.days.values(), self)}
 
     @classmethod
-    def from_arrow(cls, data: pa.Buffer) -> "Counters":
-        batch = pa.ipc.open_file(data).get_batch(0)
-        counts, metadata = batch["counts"], batch.schema.metadata
-        shape = len(counts), counts.type.list_size, counts.type.value_type.list_size
-        return cls(
+    def from_files(cls, files: Mapping[str, bytes]) -> "Counters | None":
+        if _FILE not in files:
+            return None
+        (total,) = _from_arrow(files[_FILE])
+        days = _from_arrow(files[_DAYS_FILE]) if _DAYS_FILE in files else []
+        return replace(total, days={float(x.counting.days(x.last_counted)): x for x in days})
+
+
+def _to_arrow(parts: Iterable[Counters], total: Counters) -> pa.Buffer:
+    """An uncompressed Arrow file, which can be used where it is mapped. A batch for each part."""
+    sizes = total.counts.shape[:0:-1]
+    schema = pa.schema(
+        {
+            "id": readable(total.items.ids).type,
+            "first": pa.float64(),
+            "latest": pa.float64(),
+            "counts": reduce(pa.list_, sizes, pa.float32()),
+        },
+        {"counting": total.counting.model_dump_json(), "watermark": json.dumps(total.watermark)},
+    )
+    with pa.ipc.new_file(sink := pa.BufferOutputStream(), schema) as writer:
+        for part in parts:
+            counts = part.counts * total.counting.decay(total.watermark - part.watermark)
+            lists = reduce(pa.FixedSizeListArray.from_arrays, sizes, pa.array(counts.ravel()))
+            columns = [part.items.ids, part.first, part.latest, lists]
+            writer.write(pa.record_batch(columns, schema=schema))
+    return sink.getvalue()
+
+
+def _from_arrow(data: bytes) -> list[Counters]:
+    file = pa.ipc.open_file(data)
+    metadata, lists = file.schema.metadata, file.schema.field("counts").type
+    shape = -1, lists.list_size, lists.value_type.list_size
+    return [
+        Counters(
             Counting.model_validate_json(metadata[b"counting"]),
             json.loads(metadata[b"watermark"]),
             Vocabulary(batch["id"].cast(pa.large_binary())),
-            counts.flatten().flatten().to_numpy().reshape(shape),
+            batch["counts"].flatten().flatten().to_numpy().reshape(shape),
             batch["first"].to_numpy(),
             batch["latest"].to_numpy(),
         )
+        for batch in map(file.get_batch, range(file.num_record_batches))
+    ]
 
 
 def _before_strays(times: np.ndarray, silence: float, most: int) -> float:

@@ -20,7 +20,6 @@ _RECENT_SHARE = 0.1  # recent counts halve in the time that this share of the la
 _PRIOR_REPEATS = 3
 _LEAST_BASKET = 2  # events, on average. In a sequence, an item's neighbors tell more than tastes.
 _TASTE_HALF_LIVES = 3  # in those of the recent counts
-_COUNTERS_FILE = "counters.arrow"
 _COUNTS_FILE = "popularity.parquet"
 _PAIRS = "covisitation", "transitions", "tastes", "together"
 
@@ -145,7 +144,7 @@ class ItemStatistics:
             columns = {"source": pairs.row, "target": pairs.col, "weight": pairs.data}
             tables[f"{name}.parquet"] = columns
         files = {file: _to_parquet(columns) for file, columns in tables.items()}
-        return files | ({_COUNTERS_FILE: self.counters.to_arrow()} if self.counters else {})
+        return files | (self.counters.to_files() if self.counters else {})
 
     @classmethod
     def from_files(cls, files: Mapping[str, bytes]) -> "ItemStatistics | None":
@@ -158,9 +157,7 @@ class ItemStatistics:
             if f"{name}.parquet" in files:
                 sources, targets, weights = _from_parquet(files[f"{name}.parquet"])
                 parts[name] = _matrix(sources, targets, weights, len(counts))
-        if _COUNTERS_FILE in files:
-            parts["counters"] = Counters.from_arrow(files[_COUNTERS_FILE])
-        return cls(counts, recent_counts, **parts)
+        return cls(counts, recent_counts, counters=Counters.from_files(files), **parts)
 
     @property
     def _pairs(self) -> dict[str, sparse.csr_array]:

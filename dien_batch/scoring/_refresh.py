@@ -48,7 +48,7 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     encoders = Encoders.from_files(files, manifest, manifest.columns, manifest.max_history)
     retriever = Retriever.from_files(files)
     counters = retriever and retriever.statistics.counters
-    if not (retriever and counters and encoders.timing and encoders.signals):
+    if not (retriever and counters and counters.days and encoders.timing and encoders.signals):
         raise DienError(
             f"{source} has no counters to refresh. Train a model of the default preset, on events "
             "that have times, and export it."
@@ -64,14 +64,15 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     histories = _read_since(table.select(layout.names), layout, clock, encoders, counters)
     log = counted_log(encoders, counters, histories)
     watermark = _watermark(encoders, counters, log, as_of)
-    is_added = (log.times > counters.last_counted) & (log.times <= watermark)
-    _check(encoders, counters, histories, log, is_added)
+    _check(encoders, counters, histories, log)
 
-    files |= retriever.refreshed(counters.refreshed(log, watermark), encoders.items).to_files()
+    later = counters.refreshed(log, watermark)
+    added = later.events - counters.events
+    files |= retriever.refreshed(later, encoders.items).to_files()
     fields = {key: value for key, value in manifest if key not in ("format_version", "checksums")}
     BundleManifest.write(folder, files, {}, **fields)
-    _log.info(f"Counted {is_added.sum():,} more events, up to {encoders.timing.show(watermark)}.")
-    return int(is_added.sum())
+    _log.info(f"Counted {added:,} more events, up to {encoders.timing.show(watermark)}.")
+    return added
 
 
 def counted_log(encoders: Encoders, counters: Counters, histories: Histories) -> CountedLog:
@@ -83,12 +84,12 @@ def counted_log(encoders: Encoders, counters: Counters, histories: Histories) ->
 def _read_since(
     table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
 ) -> Histories:
-    """Holds only the events from the last counted one's period on, for the cap on each user."""
+    """Holds only the events from the first open day on."""
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
     assert encoders.timing
     period, parts = counters.counting.period, [plain_table(table.schema.empty_table())]
-    start = (counters.last_counted - counters.counting.tick) // period * period
+    start = counters.open_since - counters.counting.tick
     has_older = False
     for batch in map(plain_table, table.batches()):
         if not layout.in_lists:
@@ -133,20 +134,14 @@ def _watermark(
     return watermark
 
 
-def _check(
-    encoders: Encoders,
-    counters: Counters,
-    histories: Histories,
-    log: CountedLog,
-    is_added: np.ndarray,
-) -> None:
+def _check(encoders: Encoders, counters: Counters, histories: Histories, log: CountedLog) -> None:
     """Counts that went wrong would stay wrong, so refuse a log that is plainly not the model's."""
     if histories.skipped > max(len(histories.events), _ENOUGH_EVENTS):
         raise DienError(
             f"{histories.skipped:,} events have no usable user, item or time, and only "
-            f"{len(histories.events):,} new ones have. Check the events table."
+            f"{len(histories.events):,} recent ones have. Check the events table."
         )
-    if is_added.sum() < _ENOUGH_EVENTS:
+    if len(log.times) < _ENOUGH_EVENTS:
         return
     is_counted = log.item_ids.translation_to(counters.items) != UNKNOWN
     if not is_counted[log.items].any():

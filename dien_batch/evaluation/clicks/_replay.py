@@ -12,9 +12,8 @@ from dien_batch._errors import DienError
 from dien_batch._terminal import show_progress
 from dien_batch.evaluation._setup import Setup
 from dien_batch.evaluation.clicks._impressions import Impressions, split_by
-from dien_batch.retrieval import CountedLog
 from dien_batch.scoring import Cohort, Engine, counted_log, cpu_cores, open_users
-from dien_batch.tables import Floats, Histories, Indices, Mask, Rows, Times
+from dien_batch.tables import EventColumns, Floats, Histories, Indices, Mask, Rows, Times
 
 _BATCH_ROWS = 8192
 _HOURS_A_PERIOD = 24  # the counters cap each user by the day
@@ -27,6 +26,7 @@ class Replay:
 
     engine: Engine
     histories: Histories
+    layout: EventColumns
     rows: Rows
     probabilities: Floats
     """[rows, labels]"""
@@ -84,6 +84,7 @@ class Replay:
         return cls(
             engine,
             histories,
+            cohort.layout,
             rows,
             probabilities,
             rates,
@@ -129,11 +130,11 @@ def _periods(
     log = counted_log(engine.encoders, counters, histories)
     order = np.argsort(log.times)
     times = log.times[order]
+    done = times.searchsorted(counters.open_since)  # the log may have more than training's did
     for part in split_by(moments):
         start = float(moments[part[0]])
         if start >= counters.watermark:
-            added = order[slice(*times.searchsorted([counters.last_counted, start], "right"))]
-            new = CountedLog(log.item_ids, *(column[added] for column in log[1:]))
-            counters = counters.refreshed(new, start)
+            end = times.searchsorted(start, "right")
+            counters, done = counters.refreshed(log.where(order[done:end]), start), end
             engine = engine.with_counters(counters)
         yield engine, part
