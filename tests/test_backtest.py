@@ -334,6 +334,17 @@ def test_unknown_items_are_misses_unless_none_is_known(backtest, shop, trained_o
     assert "--available" in judged([3, 4, 5], available={"item_id": [1, 2]})["warnings"][0]
 
 
+@pytest.mark.parametrize("role", ["histories", "truth"])
+def test_many_unusable_rows_are_not_trusted(role, bundle, shop, trained_on):
+    tables = dict(zip(["histories", "truth"], split(shop["events"]), strict=True))
+    trained_on(tables["histories"])
+    for kept, trusted in [(0.9, True), (0.4, False)]:
+        is_kept = np.random.default_rng(0).random(len(tables[role])) < kept
+        holed = replace(tables[role], item_id=pc.if_else(is_kept, tables[role]["item_id"], None))
+        reasons = dien_batch.backtest(bundle, **tables | {role: holed})["warnings"]
+        assert any(f"of the {role} table for nulls" in each for each in reasons) != trusted
+
+
 def test_the_truth_ends_at_until_or_with_the_log(backtest, shop, tmp_path):
     assert "The truth is 3.0 days long" in command(**backtest).stdout
     early = shop["events"].filter(pc.field("timestamp") < START + 10 * DAY)

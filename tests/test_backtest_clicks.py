@@ -144,7 +144,7 @@ def test_each_event_is_counted_in_one_refresh(model, feed, monkeypatch):
 
     monkeypatch.setattr(Counters, "refreshed", watched)
     dien_batch.backtest(model, samples=feed, as_of=AS_OF, max_users=5)
-    assert sum(sizes) == len(feed.filter((TIME >= AS_OF) & (TIME < FIRST + 8 * DAY)))
+    assert sum(sizes) == len(feed.filter(TIME < FIRST + 8 * DAY))
 
 
 def test_the_gate_fails_only_a_worse_model(model, bundle, feed, tmp_path):
@@ -175,6 +175,25 @@ def test_sampled_negatives_are_not_trusted_until_their_rate_is_given(result, mod
         expected = result["methods"]["model"][key]
         assert weighted["methods"]["model"][key] == pytest.approx(expected, rel=0.06)
     assert dien_batch.backtest(model, **tables, negative_rate=1, max_users=30)["trusted"]
+
+
+@pytest.mark.parametrize(
+    ("role", "column", "share", "trusted"),
+    [
+        ("samples", "label", 0.6, False),
+        ("samples", "timestamp", 0.6, False),
+        ("samples", "timestamp", 0.15, True),  # of all days, and not of the judged ones
+        ("histories", "item_id", 0.6, False),
+    ],
+)
+def test_many_unusable_rows_are_not_trusted(role, column, share, trusted, model, feed):
+    is_lost = np.random.default_rng(0).random(len(feed)) < share
+    holed = replace(feed, **{column: pc.if_else(is_lost, None, feed[column])})
+    tables = {"samples": feed, "histories": feed, role: holed}
+    found = dien_batch.backtest(model, **tables, as_of=FIRST + 8 * DAY, max_users=20)
+    assert [f"of the {role} table for nulls" in x for x in found["warnings"]] == [True] * (
+        not trusted
+    )
 
 
 def test_a_bundle_refreshed_past_the_samples_is_not_trusted(model, feed, tmp_path):

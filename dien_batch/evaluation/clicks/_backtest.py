@@ -9,6 +9,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of, period_starts, seconds_per_unit
 from dien_batch.evaluation._setup import Findings, Setup
+from dien_batch.evaluation._skipped import doubt_skipped, skipped_events
 from dien_batch.evaluation.clicks._figures import compare_clicks
 from dien_batch.evaluation.clicks._impressions import Impressions, split_by
 from dien_batch.evaluation.clicks._replay import Replay
@@ -91,7 +92,8 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
         "worth": feature_worth(model, shown, groups),
     }
     gains = result["differences"].get("against", {})
-    doubts = find_doubts(setup, shown, replays)
+    unusable = shown.unusable, skipped_events(model.histories, events, model.layout)
+    doubts = doubt_skipped(encoders, *unusable) + find_doubts(setup, shown, replays)
     if own.negative_rate is None and not doubts:
         doubts = find_missing_negatives(setup, shown, result)
     return Findings(

@@ -12,6 +12,7 @@ from dien_batch.evaluation._fingerprints import lottery
 from dien_batch.evaluation._period import period_starts
 from dien_batch.evaluation._setup import Setup
 from dien_batch.options import BacktestOptions
+from dien_batch.scoring import Measure
 from dien_batch.tables import (
     UNKNOWN,
     Indices,
@@ -48,6 +49,8 @@ class Impressions:
     times: Times | None
     skipped: int
     """Rows without a usable user, item, label or time."""
+    unusable: Measure
+    """Those of them that the judged period can be taken to have."""
     users_with_truth: int
     """Before `max_users` of them were chosen."""
 
@@ -68,8 +71,11 @@ class Impressions:
         table = plain_table(source.select([user, item, label, *named, *found]).read())
 
         times = setup.clock.read(table[time], f"column {time!r} of the samples") if time else None
+        elsewhen = 0
         if times:
-            rows = np.flatnonzero(_is_judged(times, setup))
+            rows, untimed = np.flatnonzero(_is_judged(times, setup)), times.values.null_count
+            # Rows without a time are taken to be spread as the others are.
+            elsewhen = untimed * (len(table) - len(rows)) // max(len(table) - untimed, 1)
             table, times = table.take(rows), times.take(rows)
         for name in (user, item):
             if problem := inexact_ids(table[name], name):
@@ -99,6 +105,7 @@ class Impressions:
             np.where(is_positive, 1, 1 / (own.negative_rate or 1)),
             times and times.take(rows),
             skipped,
+            Measure("skipped_samples", skipped - elsewhen, len(table) - elsewhen, source.role),
             len(ids.ids),
         )
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of
 from dien_batch.evaluation._setup import Findings, Setup, open_given
+from dien_batch.evaluation._skipped import doubt_skipped
 from dien_batch.evaluation.lists._comparison import compare, compare_audiences
 from dien_batch.evaluation.lists._methods import Methods
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
@@ -77,12 +78,12 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
             data, lists, methods.k, catalog, worth
         ),
     }
-    gains = figures["ndcg_differences"]
+    gains, doubts = figures["ndcg_differences"], doubt_skipped(model.encoders, *data.unusable)
     return Findings(
         figures,
         is_worse="against" in gains and gains["against"]["model"] == "worse",
         leaks=leaks,
-        doubts=find_doubts(setup, data, lists, catalog),
+        doubts=doubts + find_doubts(setup, data, lists, catalog),
         render=lambda result: render_backtest(result, data, lists, item_names),
     )
 

@@ -14,7 +14,9 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError
 from dien_batch.evaluation._fingerprints import lottery
 from dien_batch.evaluation._setup import Setup
+from dien_batch.evaluation._skipped import skipped_events
 from dien_batch.retrieval import ItemStatistics, Pairs, Query
+from dien_batch.scoring import Measure
 from dien_batch.tables import (
     EventColumns,
     Histories,
@@ -67,6 +69,8 @@ class PastAndFuture:
     truth_times: Times | None
     """Of `truth_events`, if each has one."""
     users_with_truth: int
+    unusable: list[Measure]
+    """The rows of the histories, and of any truth table, that were skipped."""
 
     @classmethod
     def read(
@@ -86,8 +90,7 @@ class PastAndFuture:
         table = read_some_users(source, layout.user, is_read)
         until = setup.until if truth is None else None
         log = Histories.read(table, replace(layout, extras=label), setup.clock, until)
-        if log.skipped:
-            _log.warning(f"Skipped {log.skipped:,} events without a usable user, item or time.")
+        unusable = [skipped_events(log, table, layout)]
         users, items, ends = log.users, log.items, log.starts[1:]
         if setup.as_of:
             ends = log.ends_before(np.arange(users.size), setup.as_of)
@@ -99,7 +102,8 @@ class PastAndFuture:
             truth_users, truth_items = log.owners[later], log.events[later]
             times: Times | None = log.times.take(later)
         else:
-            user_ids, item_ids, times = _read_truth(truth, setup, is_read)
+            user_ids, item_ids, times, skipped = _read_truth(truth, setup, is_read)
+            unusable.append(Measure("skipped_events", skipped, skipped + len(user_ids), truth.role))
             users, truth_users = users.extended(user_ids)
             items, truth_items = items.extended(item_ids)
             if not (truth_users < log.users.size).any():
@@ -129,6 +133,7 @@ class PastAndFuture:
             truth_events=Pairs(np.searchsorted(judged, truth_users[kept]), truth_items[kept]),
             truth_times=times and times.take(kept),
             users_with_truth=len(with_truth),
+            unusable=unusable,
         )
 
     @cached_property
@@ -210,8 +215,10 @@ def _require_both_sides(is_past: Mask, later: Indices, until: Times | None) -> N
 
 def _read_truth(
     source: Table, setup: Setup, is_wanted: IsWanted
-) -> tuple[pa.Array, pa.Array, Times | None]:
-    """Canonical users and items, and any times. With a label column, only of the positives."""
+) -> tuple[pa.Array, pa.Array, Times | None, int]:
+    """Canonical users and items, any times, and how many rows lack an id. With a label column,
+    only of the positives.
+    """
     columns, until = setup.columns, setup.until
     user, item = (
         require_column(source.schema, getattr(columns, key), key, source.role)
@@ -231,13 +238,15 @@ def _read_truth(
         times = setup.clock.read(table[time], f"column {time!r} of the truth") if time else None
     users, items = canonical_ids(table[user], user), canonical_ids(table[item], item)
     usable = pc.and_(users.is_valid(), items.is_valid()).to_numpy(zero_copy_only=False)
-    kept = np.flatnonzero(usable & times.before(until) if times and until else usable)
+    is_due = times.before(until) if times and until else True
+    kept = np.flatnonzero(usable & is_due)
     if len(kept) == 0:
         raise DienError(
             f"The truth table has no usable row{' before --until' * bool(until)}. "
             "Check what wrote it."
         )
-    if skipped := np.count_nonzero(~usable):
+    if skipped := int(np.count_nonzero(~usable & is_due)):
         _log.warning(f"Skipped {skipped:,} truth rows without a user or an item.")
     times = times and times.take(kept)
-    return users.take(kept), items.take(kept), None if times and times.values.null_count else times
+    times = None if times and times.values.null_count else times
+    return users.take(kept), items.take(kept), times, skipped
