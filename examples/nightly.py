@@ -7,6 +7,7 @@ FOLDER holds `events`, `items.parquet`, `stock.parquet` and maybe `users.parquet
 """
 
 import argparse
+import json
 import logging
 import sys
 from collections.abc import Mapping
@@ -23,13 +24,14 @@ log = logging.getLogger("dien_batch.nightly")
 
 
 class Outcome(IntEnum):
-    """The exit status; 2 is for wrong flags. From 3 on, the earlier model has made the lists."""
+    """The exit status; 2 is for wrong flags. From 3 to 5, the earlier model has made the lists."""
 
     RENEWED = 0
     NOT_PUBLISHED = 1
     WORSE = 3
     NOT_JUDGED = 4
     NOT_TRAINED = 5
+    NOT_REFRESHED = 6
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,14 @@ class Night:
         live = self.live()
         if live is None:
             return Outcome.NOT_PUBLISHED
+        bundle = self.folder / "bundles" / live
         try:
-            self.publish(live)
+            bundle = self.refreshed(bundle)
+        except dien_batch.DienError as error:
+            log.error("Scoring with the counts of training. %s", error)
+            outcome = outcome or Outcome.NOT_REFRESHED
+        try:
+            self.publish(bundle, live)
         except dien_batch.DienError as error:
             log.error("No lists were published. %s", error)
             return Outcome.NOT_PUBLISHED
@@ -112,9 +120,9 @@ class Night:
             return Outcome.WORSE
         return Outcome.RENEWED
 
-    def publish(self, live: str) -> None:
+    def publish(self, bundle: Path, live: str) -> None:
         summary = dien_batch.score(
-            self.refreshed(self.folder / "bundles" / live),
+            bundle,
             self.folder / "lists" / f"day={self.day}",
             as_of=self.midnight(),
             top_k=self.top_k,
@@ -126,19 +134,18 @@ class Night:
 
     def refreshed(self, bundle: Path) -> Path:
         """The model with popularity counted up to tonight, however long ago it was trained."""
-        try:
-            dien_batch.refresh(
-                bundle,
-                self.folder / "refreshed",
-                events=self.folder / "events",
-                as_of=self.midnight(),
-                time_zone=self.time_zone,
-                time_unit=self.time_unit,
-                overwrite=True,
-            )
-        except dien_batch.DienError as error:  # as for a preset that counts nothing
-            log.warning("Scoring with the counts of training. %s", error)
+        manifest = json.loads((bundle / "manifest.json").read_text())
+        if not (manifest.get("timing") and manifest.get("signals")):  # it counts nothing by time
             return bundle
+        dien_batch.refresh(
+            bundle,
+            self.folder / "refreshed",
+            events=self.folder / "events",
+            as_of=self.midnight(),
+            time_zone=self.time_zone,
+            time_unit=self.time_unit,
+            overwrite=True,
+        )
         return self.folder / "refreshed"
 
     def midnight(self, days_ago: int = 0) -> datetime:

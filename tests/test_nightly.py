@@ -94,3 +94,11 @@ def test_each_outcome_has_its_status(
     for name, step in steps.items():
         monkeypatch.setitem(vars(dien_batch), name, refuse if name == broken else step)
     assert (main([str(tmp_path), day]), scored_by[-1]) == (status, model)
+
+
+def test_counts_that_could_not_be_refreshed_are_no_success(rich, tmp_path, monkeypatch):
+    write(tmp_path / "events", log=pq.read_table(rich["events"]))
+    shutil.copytree(rich["bundle"], tmp_path / "bundles" / "2030-01-01")
+    (tmp_path / "live.txt").write_text("2030-01-01")
+    monkeypatch.setitem(vars(dien_batch), "score", lambda *_, **__: {"counts": {"users": 1}})
+    assert main([str(tmp_path), "2030-01-01"]) == 6
