@@ -360,6 +360,13 @@ def test_a_refresh_moves_a_next_item_models_popularity(rich, tmp_path):
     assert "no counters" in refusal("refresh", old, events=rich["events"], output=tmp_path / "x")
 
 
+def test_a_model_of_lists_does_not_take_impressions_for_clicks(rich, tmp_path):
+    events = pq.read_table(rich["events"])
+    shown = write(tmp_path, histories=replace(events, label=[np.arange(len(events)) % 2]))
+    flags = {"top_k": 3, "output": tmp_path / "lists.parquet"}
+    assert "Keep only the clicks" in refusal("predict", rich["bundle"], **shown, **flags)
+
+
 @pytest.mark.parametrize(("user", "hour"), [(3, 50), (4, 20), (5, None), (999, 50)])
 def test_the_example_gives_the_jobs_scores(user, hour, site):
     example = runpy.run_path(str(ROOT / "export" / "score_bundle.py"))

@@ -130,15 +130,20 @@ def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _A
 
 
 def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns) -> None:
-    """A click model that was trained on a log of clicks would take each impression for one."""
-    label = None if encoders.reads_only_clicks else find_column(table.schema, columns.label)
-    if encoders.task != "click" or not encoders.signals or encoders.event or label is None:
+    """A model that was trained on a log of clicks would take each impression for one."""
+    label = find_column(table.schema, columns.label)
+    if encoders.reads_only_clicks:
+        is_misled = not encoders.labels  # or else its layout keeps the clicks
+    else:
+        is_misled = encoders.task == "click" and bool(encoders.signals) and not encoders.event
+    if not is_misled or label is None:
         return
     first = next(iter(table.select([label]).batches()), None)
     if first is not None and count_unclicked(first[label]):
         raise DienError(
             f"The model was trained on a log of clicks, but column {label!r} of the {table.role} "
-            "table has events that were not clicked. Keep only the clicks, or train on such a log."
+            "table has events that were not clicked. Keep only the clicks, or train on such a log. "
+            "If the column means something else, rename it."
         )
 
 

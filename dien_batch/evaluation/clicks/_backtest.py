@@ -108,12 +108,10 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
 def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
     """The histories; or else the samples, for a model whose training took them as its log."""
     encoders, models = setup.model.encoders, [each.encoders for each in setup.bundles.values()]
-    takes_labels = encoders.reads_only_clicks or set(encoders.labels[:1]) & {
-        *encoders.event_columns
-    }
+    has_labels = set(encoders.labels[:1]) & set(encoders.event_columns)
     if own.histories is not None:
         table = open_table(own.histories, "histories")
-    elif not takes_labels:
+    elif not (has_labels or (encoders.reads_only_clicks and encoders.labels)):
         raise DienError("--model was trained with a table of events. Give it as --histories.")
     elif own.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")

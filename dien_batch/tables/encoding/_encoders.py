@@ -96,16 +96,17 @@ class Encoders:
     has_comeback: bool = False
     """With `blend_size`, the shape of a next-item model's blend."""
     reads_only_clicks: bool = False
-    """Whether its log was the clicks among impressions, so that every later one must be."""
+    """Whether its log surely had no unclicked impressions, so that no later one may."""
 
     @property
     def event_columns(self) -> list[str]:
         return [field.spec.name for field in self.event]
 
     def layout(self, schema: pa.Schema, columns: Columns, role: str) -> EventColumns:
-        """Where a table has the events that the model reads."""
+        """Where a table has the model's events. Only a model that learned labels trusts them."""
         layout = EventColumns.find(schema, columns, role, self.event_columns)
-        return layout.of_clicks(schema, columns.label) if self.reads_only_clicks else layout
+        is_filtered = self.reads_only_clicks and self.labels
+        return layout.of_clicks(schema, columns.label) if is_filtered else layout
 
     @property
     def signal_columns(self) -> list[str]:

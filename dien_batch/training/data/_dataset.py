@@ -303,7 +303,7 @@ def _learn_fields(
         event,
         log.timing,
         labels=labels,
-        reads_only_clicks=sources.layout.clicked is not None,
+        reads_only_clicks=sources.has_only_clicks,
         basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
     )
 

@@ -54,6 +54,12 @@ class Sources:
     item_features_in_events: list[str]
     """Those that the config names, and that no item table has."""
 
+    @property
+    def has_only_clicks(self) -> bool:
+        """Without samples, a log with zeros among its labels is refused unless they are weighed."""
+        is_weighed = is_listed(self.config.columns.label, self.layout.extras)
+        return self.layout.clicked is not None or (self.samples is None and not is_weighed)
+
     @classmethod
     def open(
         cls,
