@@ -3,14 +3,15 @@
 from dien_batch.model._auxiliary import SoftmaxLoss
 from dien_batch.model._blend import NETWORK_EVIDENCE, Blend
 from dien_batch.model._click import ClickDIEN
-from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding
+from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding, with_item_length
 from dien_batch.model._events import Recency
 from dien_batch.model._head import Dice, Head
 from dien_batch.model._interest_layers import Evolution, Extractor
-from dien_batch.model._next_item import NextItemDIEN, affinity
+from dien_batch.model._next_item import AFFINITY_SCALE, NextItemDIEN, affinity
 from dien_batch.model._trunk import DIEN, Encoding, Past, Sizes
 
 __all__ = [
+    "AFFINITY_SCALE",
     "DIEN",
     "ITEM_LENGTH",
     "NETWORK_EVIDENCE",
@@ -29,4 +30,5 @@ __all__ = [
     "Sizes",
     "SoftmaxLoss",
     "affinity",
+    "with_item_length",
 ]

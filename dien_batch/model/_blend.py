@@ -51,13 +51,19 @@ class Blend(nn.Module):
         lift = (lift - _UNKNOWN_PENALTY * is_unknown).float()
         return exact_sigmoid(lift + popularity.float()), exact_sigmoid(lift)
 
-    def logits(self, evidence: Tensor) -> Tensor:
-        """[..., evidence] to [...], for known items and users with a history."""
-        return self._unadjusted(evidence) + self.adjustment(evidence)
+    def logits(self, evidence: Tensor, hidden: bool = True) -> Tensor:
+        """[..., evidence] to [...], for known items and users with a history.
 
-    def adjustment(self, evidence: Tensor) -> Tensor:
+        Without `hidden` the MLP is skipped, which adds nothing while it is untrained.
+        """
+        return self._unadjusted(evidence) + self.adjustment(evidence, hidden)
+
+    def adjustment(self, evidence: Tensor, hidden: bool = True) -> Tensor:
         inputs = (evidence - self.center) * self.scale
-        logits = (self.linear(inputs) + self.output(torch.tanh(self.hidden(inputs))))[..., 0]
+        logits = self.linear(inputs)
+        if hidden:
+            logits = logits + self.output(torch.tanh(self.hidden(inputs)))
+        logits = logits[..., 0]
         if self.comeback is not None:
             instead = self.comeback(inputs) - self._unadjusted(evidence)
             logits = logits + self.comeback.share(evidence) * (instead - logits)

@@ -7,9 +7,21 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dien_batch._config import ModelConfig
+from dien_batch.model._dropout import Dropout
 
 ITEM_LENGTH = 4.0
 """Of every item's vector, in a model that adds an item's fields."""
+_FEW_ROWS = 1000
+
+
+def with_item_length(vectors: Tensor) -> Tensor:
+    # Its gradient takes half the passes that a quotient's does.
+    return vectors * (ITEM_LENGTH / vectors.norm(dim=-1, keepdim=True).clamp(min=1e-12))
+
+
+def embedding_table(rows: int, width: int) -> nn.Embedding:
+    """Sparse gradients make a step's cost independent of the rows. For few, dense are cheaper."""
+    return nn.Embedding(rows, width, sparse=rows > _FEW_ROWS)
 
 
 class FieldEmbedding(nn.Module):
@@ -27,17 +39,16 @@ class FieldEmbedding(nn.Module):
         pretrained: Mapping[int, Tensor] | None = None,
     ) -> None:
         super().__init__()
-        # Sparse gradients keep a training step's cost independent of the tables' size.
         self.tables = nn.ModuleList(
             Projected(pretrained[i], config.embedding_size)
             if pretrained and i in pretrained
-            else nn.Embedding(size, config.embedding_size, sparse=True)
+            else embedding_table(size, config.embedding_size)
             for i, size in enumerate(sizes)
         )
         for weight in self.tables.parameters():
             nn.init.normal_(weight, std=0.05)
         self.slots = list(slots or [1] * len(sizes))
-        self.dropout = nn.Dropout(config.dropout)
+        self.dropout = Dropout(config.dropout)
         self.unknown_rate = config.unknown_rate
 
     def forward(self, codes: Tensor) -> Tensor:
@@ -127,8 +138,14 @@ class ItemEmbedding(nn.Module):
         codes = self._codes(items)
         if as_new:
             codes[..., 0] = 0
-        total = torch.stack(self.fields.vectors(codes)).sum(dim=0)
-        return ITEM_LENGTH * functional.normalize(total, dim=-1)
+        first, *others = self.fields.vectors(codes)
+        return with_item_length(sum(others, first))
+
+    @torch.no_grad()
+    def as_table(self) -> nn.Embedding:
+        """Every item's vector as it is now, for a model that has stopped learning."""
+        items = torch.arange(len(self.codes), device=self.codes.device)
+        return nn.Embedding.from_pretrained(torch.cat([self(x) for x in items.split(65_536)]))
 
     def _codes(self, items: Tensor) -> Tensor:
         codes = self.codes[items]

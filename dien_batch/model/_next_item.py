@@ -16,6 +16,9 @@ from dien_batch.model._events import Ages, Recency
 from dien_batch.model._head import Head
 from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
+AFFINITY_SCALE = 1 / (ITEM_LENGTH * TEMPERATURE)
+"""An affinity is this times the inner product of an interest vector and an item's."""
+
 
 class NextItemDIEN(DIEN):
     """The blend joins the affinity, the head's correction and the signals into one score."""
@@ -137,4 +140,4 @@ def _factor(logits: Tensor) -> Tensor:
 
 def affinity(interest: Tensor, items: Tensor) -> Tensor:
     """[..., moments, width] and [..., items, width] to [..., moments, items] logits."""
-    return (interest / (ITEM_LENGTH * TEMPERATURE)) @ items.transpose(-1, -2)
+    return (interest * AFFINITY_SCALE) @ items.transpose(-1, -2)

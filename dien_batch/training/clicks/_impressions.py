@@ -33,7 +33,6 @@ _PREDICTED_AT_ONCE = 2048
 _AVERAGINGS = 20  # in an epoch
 _MOST_NEW_ITEMS = 0.8
 _FIRST_PASS_RATE, _LAST_PASS_RATE = 1.5, 0.3  # of the learning rate
-_FEW_VALUES = 1000
 _LONG_HISTORY = 2  # times what the network reads
 _log = logging.getLogger(__name__)
 
@@ -105,7 +104,7 @@ class Impressions(Task):
             with show_progress("Learning from events", lambda: trainer.share_of_epoch):
                 self._one_pass(trainer, self._maker.of_events(others, rng), _FIRST_PASS_RATE, rng)
         for table in trainer.model.modules():
-            if isinstance(table, nn.Embedding) and table.num_embeddings > _FEW_VALUES:
+            if isinstance(table, nn.Embedding) and table.sparse:
                 table.requires_grad_(False)
 
     @property

@@ -28,7 +28,7 @@ class _Pace:
 
     linear_rate: float = 0.05
     hidden_rate: float = 0.05
-    """0 leaves the MLP as it is."""
+    """0 leaves an untrained MLP out."""
     decay: float = 0.1
     length: float = 1
     """A multiple of the usual steps."""
@@ -56,7 +56,8 @@ def fit_further(pool: Pool, start: Blend) -> Blend:
 
 @torch.no_grad()
 def logits_of(blend: Blend, pool: Pool) -> Tensor:
-    return torch.cat([blend.logits(part.float()) for part in pool.evidence.split(4 * _BATCH)])
+    hidden = bool(blend.output.weight.any())
+    return torch.cat([blend.logits(part.float(), hidden) for part in pool.evidence.split(_BATCH)])
 
 
 def _untrained(pool: Pool, encoders: Encoders) -> Blend:
@@ -93,8 +94,6 @@ def _fit(blend: Blend, pool: Pool, pace: _Pace) -> Blend:
     if len(usable) == 0:
         return blend
     layers = [*blend.hidden.parameters(), *blend.output.parameters()]
-    for weight in layers:
-        weight.requires_grad_(pace.hidden_rate > 0)
     groups = [
         {"params": blend.linear.parameters(), "lr": pace.linear_rate, "weight_decay": 0.0},
         {"params": layers, "lr": pace.hidden_rate, "weight_decay": pace.decay},
@@ -104,12 +103,13 @@ def _fit(blend: Blend, pool: Pool, pace: _Pace) -> Blend:
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     calibrate(blend, pool)
     # With one answer to a list, too few are near its top to learn from.
-    top_weight = _TOP_WEIGHT if pool.wanted.float().mean() >= _SEVERAL else 0
+    has_several = pool.wanted.float().mean() >= _SEVERAL
     for _ in range(steps):
         batch = pool[usable[torch.randint(len(usable), (_BATCH,), generator=generator)]]
         blend.zero_grad()
-        logits = blend.logits(batch.evidence.float())
-        (_loss(logits, batch) + top_weight * _top_loss(logits, batch)).backward()
+        logits = blend.logits(batch.evidence.float(), hidden=pace.hidden_rate > 0)
+        loss = _loss(logits, batch)
+        (loss + _TOP_WEIGHT * _top_loss(logits, batch) if has_several else loss).backward()
         optimizer.step()
         schedule.step()
     return blend

@@ -12,12 +12,19 @@ from torch import Tensor
 from torch.nn import functional
 
 from dien_batch._config import TrainingConfig
-from dien_batch.model import ITEM_LENGTH, ItemEmbedding, NextItemDIEN, Past, Recency, affinity
+from dien_batch.model import (
+    AFFINITY_SCALE,
+    ItemEmbedding,
+    NextItemDIEN,
+    Past,
+    Recency,
+    with_item_length,
+)
 from dien_batch.training.next_item._sequences import SequenceBatch
 
 # The AUGRU costs a pass over the history for each candidate, so it gets only some of the targets.
 _HEAD_TARGETS = 80
-_EXCLUDED = -1e4
+_EXCLUDED = -50
 
 
 def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingConfig) -> Tensor:
@@ -26,9 +33,9 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
 
     def as_targets(chosen: Tensor) -> Tensor:
         # Back to one length, or dropout would make every affinity noisy in proportion.
-        return ITEM_LENGTH * functional.normalize(dropout(chosen), dim=-1)
+        return with_item_length(dropout(chosen))
 
-    negatives = as_targets(vectors[batch.negatives])
+    negatives = as_targets(vectors.index_select(0, batch.negatives))
     negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
     head_share = _HEAD_TARGETS / sum(len(group.weights) for group in batch.groups)
 
@@ -43,18 +50,17 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
         sequence, moment = group.sequence, group.moment
         interest, seen = _at(interest, sequence, moment), group.seen[sequence, moment]
         targets = as_targets(functional.embedding(group.targets, vectors))
-        own = affinity(interest[:, None], targets[:, None])[:, 0, 0]
-        own = own + batch.log_counts[group.targets]
-        others = affinity(interest, negatives).add_(negative_priors)
+        own = (interest * targets).sum(dim=1) * AFFINITY_SCALE + batch.log_counts[group.targets]
+        others = negative_priors.addmm(interest, negatives.T, alpha=AFFINITY_SCALE)
         with torch.no_grad():  # the softmax gives these no gradient anyway
             others[group.excluded.unbind()] = _EXCLUDED
-        logits = torch.cat([own[:, None], others], dim=1)
-        losses = functional.cross_entropy(logits, torch.zeros_like(seen), reduction="none")
-        auxiliary_losses.append(group.weights * losses)
+        # An affinity is a cosine, so this cannot overflow, and takes fewer passes than a softmax.
+        odds = others.exp_()
+        auxiliary_losses.append(group.weights * ((odds.sum(dim=1) + own.exp()).log() - own))
 
         chances = head_share * group.weights * (seen > 0)
         chosen = (torch.rand(len(seen), device=seen.device) < chances).nonzero()[:, 0]
-        odds = others.detach()[chosen].softmax(dim=1)
+        odds = odds.detach().index_select(0, chosen)
         if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
             hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
             candidates.append(torch.cat([targets[chosen, None], hard], dim=1))

@@ -1,5 +1,7 @@
 """Occasions with their candidates and the evidence on each: what the blend is fitted on."""
 
+import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
@@ -9,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from dien_batch.evaluation import list_metrics
-from dien_batch.model import DIEN, NETWORK_EVIDENCE, NextItemDIEN
+from dien_batch.model import DIEN, NETWORK_EVIDENCE, ItemEmbedding, NextItemDIEN
 from dien_batch.retrieval import Pairs, Retriever
 from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
@@ -83,25 +85,28 @@ def make_pool(
     """Without a `model`, for events that it has learned, the network's evidence is 0.
 
     Args:
-        share: of the usual number of retrieved candidates.
+        share: of the usual number of candidates.
     """
     rows, wanted, statistics = occasions.rows, occasions.wanted, occasions.statistics
     histories, counts = data.histories, statistics.counts
-    retriever = Retriever(statistics, item_vectors(model.eval(), statistics) if model else None)
+    model = model and _with_item_table(model.eval())
+    retriever = Retriever(statistics, item_vectors(model, statistics) if model else None)
     engine = ModelEngine(model, data, retriever) if model else None
     user_vectors = engine.user_vectors(rows, histories, with_popularity=True) if engine else None
     # Seen items stay in, so that the blend learns whether users come back to them.
     retrieved = retriever.retrieve(occasions.query(histories), K, user_vectors, share)
     missed = wanted.where(~wanted.is_in(retrieved))
-    drawn = np.random.default_rng(0).integers(1, len(counts), len(rows) * _RANDOM_CANDIDATES)
-    random = Pairs(np.arange(len(rows)).repeat(_RANDOM_CANDIDATES), drawn)
+    each = math.ceil(share * _RANDOM_CANDIDATES)
+    drawn = np.random.default_rng(0).integers(1, len(counts), len(rows) * each)
+    random = Pairs(np.arange(len(rows)).repeat(each), drawn)
     random = random.where(~random.is_in(wanted))
     pairs = Pairs.merge([retrieved, missed.first(_MISSED_TARGETS), random]).distinct()
 
     def in_each_row(chosen: Pairs) -> Indices:
         return np.bincount(chosen.rows, minlength=len(rows))
 
-    is_wanted, was_retrieved = pairs.is_in(wanted), pairs.is_in(retrieved)
+    is_wanted = pairs.is_in(wanted)
+    was_retrieved = positions_in_groups(pairs.rows) < in_each_row(retrieved)[pairs.rows]
     rest = (len(counts) - 1 - in_each_row(retrieved) - in_each_row(missed)).clip(min=1)
     weights = np.ones(len(is_wanted), np.float32)
     for stands_in, total in [(is_wanted, in_each_row(missed)), (~is_wanted, rest)]:
@@ -147,6 +152,12 @@ class ModelEngine(Engine):
             encoding = self._model.encode(**tensors)
             return self._model.evidence(encoding, signals)[0].cpu().numpy()
         return self._model(**tensors)[list(self.encoders.outputs).index(output)].cpu().numpy()
+
+
+def _with_item_table(model: DIEN) -> DIEN:
+    """A copy that looks each item's vector up, and does not add its fields for every row."""
+    assert isinstance(model.items, ItemEmbedding)
+    return copy.deepcopy(model, {id(model.items): model.items.as_table()})
 
 
 def _padded(values: np.ndarray, rows: Indices) -> Tensor:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -47,7 +47,7 @@ class NextItem(Task):
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
         data, size = self.data, len(self.data.counts)
         counts = np.bincount(data.rows.items[data.training], minlength=size)[:size]
-        return SequenceSampler(self.sampler, data.training, counts).batches(rng)
+        return self._batches_of(data.training, counts, rng)
 
     def loss(self, model: DIEN, batch: SequenceBatch) -> Tensor:
         return next_item_loss(_own(model), batch, self.config.training)
@@ -77,6 +77,17 @@ class NextItem(Task):
         encoders = replace(self.data.encoders, usual_wait=self._held_out.usual_wait)
         statistics = self._held_out.statistics.with_typical_counts()
         return self.run(trainer, statistics=statistics, encoders=encoders), findings
+
+    def _batches_of(
+        self, events: Indices, counts: Indices, rng: np.random.Generator
+    ) -> Iterator[SequenceBatch]:
+        """Each of users with like lengths, so that few batches pay for the longest history."""
+        users = self.data.samples.users[events]
+        kinds = [events[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
+        streams = [SequenceSampler(self.sampler, each, counts).batches(rng) for each in kinds]
+        turns = np.arange(len(kinds)).repeat([self.sampler.count(each) for each in kinds])
+        for kind in rng.permutation(turns):
+            yield from islice(streams[kind], 1)
 
     def _learn_held_out(self, trainer: Trainer) -> None:
         """So that the network knows the latest events too."""
