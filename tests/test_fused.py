@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import onnx
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -81,6 +82,14 @@ def test_no_part_holds_a_large_table(aisles):
     assert sum(map(len, bundle.fused.parts)) < table.nbytes / 3
 
 
+def test_no_two_parts_look_up_the_same_vectors(aisles):
+    bundle = Bundle.load(Location.parse(aisles["bundle"]))
+    nodes = [node for part in bundle.fused.parts for node in onnx.load_from_string(part).graph.node]
+    [table] = bundle.graph.tables
+    indices = sorted(node.input[1] for node in nodes if table in node.input)
+    assert indices == ["candidates", "history"]
+
+
 def test_a_table_inside_the_graph_is_viewed_there_as_released_bundles_need(aisles):
     bundle = Bundle.load(Location.parse(aisles["bundle"]))
     [(name, table)] = bundle.graph.tables.items()
@@ -110,24 +119,24 @@ def kernel_of(function, inputs, outputs, target=None):
 
 
 @pytest.mark.parametrize(
-    ("name", "exact", "highest"),
+    ("name", "exact", "lowest"),
     [
-        ("tanh", np.tanh, 1e30),
-        ("sigmoid", lambda x: (np.tanh(x / 2) + 1) / 2, 1e30),
-        ("exp", np.exp, 0),
+        ("tanh2", lambda x: np.tanh(x * np.log(2) / 2), -1e30),
+        ("sigmoid2", lambda x: (np.tanh(x * np.log(2) / 2) + 1) / 2, -1e30),
+        ("decay2", lambda x: 2**-x, 0),
     ],
 )
-def test_an_activation_is_right_everywhere(name, exact, highest):
+def test_an_activation_is_right_everywhere(name, exact, lowest):
     def apply(_, x):
         x[0] = getattr(_functions, name)(x[0])
         return x
 
-    x = np.append(np.linspace(-100, 100, 400_001), [-1e30, 1e30, 1e-30, np.nan]).clip(max=highest)
+    x = np.append(np.linspace(-150, 150, 400_001), [-1e30, 1e30, 1e-30, np.nan]).clip(min=lowest)
     x = x.astype(np.float32)[:, None]
-    np.testing.assert_allclose(kernel_of(apply, 1, 1)(x), exact(x.astype(float)), atol=4e-7, rtol=0)
+    np.testing.assert_allclose(kernel_of(apply, 1, 1)(x), exact(x.astype(float)), atol=5e-7, rtol=0)
 
 
-@pytest.mark.parametrize("outputs", [1, 5, 12, 31])
+@pytest.mark.parametrize("outputs", [1, 5, 12, 31, 40])
 @pytest.mark.parametrize("floats", [4, 16])
 def test_a_product_has_any_size(outputs, floats):
     rng = np.random.default_rng(0)
@@ -148,3 +157,13 @@ def test_grids_hold_each_row_and_fill_their_lanes(counts, lanes):
     assert all((groups[grid] == groups[grid[:, :1]]).all() for grid in grids)
     assert max(grid.size for grid in grids) <= 256 * lanes
     assert sum(len(grid) % lanes > 0 for grid in grids) <= 1
+
+
+def test_a_grid_of_lanes_grows_while_its_histories_are_alike():
+    def sizes(lengths):
+        return [len(grid) for grid in pack_grids(np.arange(len(lengths)), lengths, 4096, lanes=16)]
+
+    assert sizes(np.full(1000, 10)) == [1000]
+    assert sizes(np.repeat([10, 20], 160)) == [160, 160]
+    assert sizes(np.arange(128)) == [64, 64]
+    assert sizes(np.full(128, 1000)) == [64, 64]

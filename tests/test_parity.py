@@ -1,5 +1,6 @@
 """One suite that every variant passes: NumPy, PyTorch and ONNX Runtime agree."""
 
+from dataclasses import replace
 from itertools import islice
 from typing import get_args
 
@@ -10,6 +11,7 @@ import torch
 from llvmlite import binding as llvm
 
 from dien_batch._config import Evolution
+from dien_batch.kernel import Target
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._parity import lifelike_inputs, record_probes
@@ -104,16 +106,22 @@ def test_onnx_pytorch_and_the_equations_agree(variant, shape):
         np.testing.assert_allclose(from_onnx, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("vectors", ["", "avx2", "sse"])
+@pytest.mark.parametrize("vectors", ["", "avx2", "sse", "16 floats"])
 def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatch):
     run, graph, *_ = variant
     fused = cut_graph(run.model, graph)
     assert (fused is not None) == ("gru" in run.config.model.evolution.removesuffix("two_grus"))
     if fused is None:
         pytest.skip("the kernels cover only models with an evolving layer")
-    if vectors and not llvm.get_host_cpu_features().get("avx2"):
+    if vectors == "16 floats":  # the blocks of AVX-512, which LLVM splits for a CPU without it
+        target = replace(Target.of_this_machine(), floats=16, registers=32)
+        if target == Target.of_this_machine():
+            pytest.skip("this CPU's own form")
+        monkeypatch.setattr(Target, "of_this_machine", lambda: target)
+    elif vectors and not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs a CPU with AVX2")
-    monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
+    else:
+        monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
     bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, 0)
     engine, equations = FusedEngine(bundle), NumpyDIEN(run)
     for shape in [*SHAPES.values(), ([3, 0, 5] * 23, 2)]:  # the last has several blocks of lanes

@@ -11,7 +11,7 @@ from typing import Literal
 
 import numpy as np
 
-from dien_batch.kernel._functions import exp, prelu, sigmoid, tanh
+from dien_batch.kernel._functions import LOG2_E, decay2, prelu, sigmoid2, tanh2
 from dien_batch.kernel._machine import Axes, Kernel, Target
 from dien_batch.kernel._program import Program
 from dien_batch.kernel._values import Index, Lanes, Series, Vector
@@ -50,14 +50,15 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
     if "interests" in used:
         outputs["interests"] = "users", "steps", size
     k = Program(target, inputs, outputs)
+    extractor, evolution = (_GRU(k, weights, layer, cell) for layer in ("extractor", "evolution"))
     for _ in k.blocks():
-        mask, h = k.read("mask"), _extract(k, weights, cell)
+        mask, h = k.read("mask"), _extract(k, extractor)
         relevance = (_bilinear if "attention.W" in weights else _mlp)(k, weights, h)
         x = k.series(3 * size)
         for t in k.loop(k.steps):
             if "interests" in used:
                 k.write("interests", t, h[t])
-            k.linear(weights["evolution.W"], h[t], weights["evolution.b"], into=x[t])
+            k.linear(evolution.W, h[t], evolution.b, into=x[t])
 
         for candidate in k.loop(k.candidates):
             logits = relevance(k.read("targets", candidate))
@@ -67,7 +68,7 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
                     logits[t] += bias[t]
             a = _softmax(k, logits, mask)
             k.write("attention", candidate, a)
-            k.write("evolved", candidate, _evolve(k, weights, cell, x, a, mask))
+            k.write("evolved", candidate, _evolve(k, evolution, cell, x, a, mask))
     return k.compile()
 
 
@@ -79,74 +80,99 @@ def head_kernel(weights: Weights, target: Target) -> Kernel:
     for _ in k.blocks():
         x = k.read("features")
         for layer in layers[:-1]:
-            x = k.linear(weights[f"{layer}.W"], x, weights[f"{layer}.b"])
-            alpha = k.constants(weights[f"{layer}.alpha"])
-            for j in k.loop(x.size):
-                if f"{layer}.scale" in weights:  # Dice
-                    scale, shift = (
-                        k.constants(weights[f"{layer}.{n}"]) for n in ("scale", "shift")
-                    )
-                    p = sigmoid(scale[j] * x[j] + shift[j])
-                    x[j] *= alpha[j] + (1 - alpha[j]) * p
-                else:
-                    x[j] = prelu(x[j], alpha[j])
+            x = _dense(k, weights, layer, x)
         k.write("logits", 0, k.linear(weights[f"{layers[-1]}.W"], x, weights[f"{layers[-1]}.b"]))
     return k.compile()
 
 
-def _extract(k: Program, weights: Weights, cell: Cell) -> Series:
+def _dense(k: Program, weights: Weights, layer: str, x: Vector) -> Vector:
+    """A linear layer under Dice, if it has Dice's statistics, and else under PReLU."""
+    y = k.linear(weights[f"{layer}.W"], x, weights[f"{layer}.b"])
+    alpha = k.constants(weights[f"{layer}.alpha"])
+    for j in k.loop(y.size):
+        if f"{layer}.scale" in weights:
+            scale, shift = (
+                k.constants(weights[f"{layer}.{name}"] * LOG2_E) for name in ("scale", "shift")
+            )
+            y[j] *= alpha[j] + (1 - alpha[j]) * sigmoid2(scale[j] * y[j] + shift[j])
+        else:
+            y[j] = prelu(y[j], alpha[j])
+    return y
+
+
+class _GRU:
+    """A recurrent layer. Its weights hold the factors that `sigmoid2` and `tanh2` need."""
+
+    def __init__(self, k: Program, weights: Weights, layer: str, cell: Cell) -> None:
+        self._k, self._reset_before = k, cell.reset_before
+        self.size = size = weights[f"{layer}.U"].shape[1]
+        factors = np.repeat([LOG2_E, LOG2_E, 2 * LOG2_E], size)
+        self.W, self._U, self.b, b_state = (
+            (weights[f"{layer}.{name}"].T * factors).T for name in ("W", "U", "b", "b_state")
+        )
+        # Of the state's own bias, only the part under a reset gate cannot join the input's.
+        joined = slice(3 * size if cell.reset_before else 2 * size)
+        self.b[joined] += b_state[joined]
+        self._b_c = b_state[2 * size :]
+
+    def gates(self, x: Vector, h: Vector, t: Index) -> Iterator[tuple[Index, Lanes, Lanes]]:
+        """A loop over the state's units j, with each one's update gate u and proposal c.
+
+        Args:
+            x: W e + b, for the step's input e.
+            h: the state before it, which is zero at t = 0. The loop reads it until its end.
+        """
+        k, (U_r, U_u, U_c) = self._k, np.split(self._U, 3)
+        x_r, x_u, x_c = (x.part(gate, self.size) for gate in range(3))
+        r, c = k.vector(self.size), k.vector(self.size)
+        if self._reset_before:
+            for j, z in k.products(U_r, h, x_r, is_used=t):
+                r[j] = sigmoid2(z) * h[j]
+            for j, z in k.products(U_c, r, x_c, is_used=t):
+                c[j] = tanh2(z)
+        else:
+            for j, z in k.products(U_r, h, x_r, is_used=t):
+                r[j] = sigmoid2(z)
+            for j, z in k.products(U_c, h, k.constants(self._b_c), is_used=t):
+                c[j] = tanh2(x_c[j] + r[j] * z)
+        for j, z in k.products(U_u, h, x_u, is_used=t):
+            yield j, sigmoid2(z), c[j]
+
+
+def _extract(k: Program, gru: _GRU) -> Series:
     """The interest states h(t): a GRU over the behaviors e(t)."""
-    size = weights["extractor.U"].shape[1]
-    h, states = k.vector(size, 0), k.series(size)
+    h = k.series(gru.size, spare=1)  # for the zero state before the first step
+    for j in k.loop(gru.size):
+        h[0][j] = 0
     for t in k.loop(k.steps):
-        x = k.linear(weights["extractor.W"], k.read("behaviors", t), weights["extractor.b"])
-        for j, u, c in _gates(k, weights, "extractor", cell.reset_before, x, h, t):
-            states[t][j] = h[j] = c + u * (h[j] - c)
-    return states
+        x = k.linear(gru.W, k.read("behaviors", t), gru.b)
+        old, new = h[t], h[t + 1]
+        for j, u, c in gru.gates(x, old, t):
+            new[j] = c + u * (old[j] - c)
+    return Series(h[1], gru.size)
 
 
-def _evolve(k: Program, weights: Weights, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:
+def _evolve(k: Program, gru: _GRU, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:
     """The last state of a GRU that attention a(t) steers. x(t) is W h(t) + b."""
-    h = k.vector(x.size // 3, 0)
+    h = Series(k.vector(2 * gru.size, 0), gru.size)  # each step reads one and writes the other
     for t in k.loop(k.steps):
-        x_t, a_t, is_real = x[t], a[t], mask[t]
+        x_t, old, new = x[t], h[t % 2], h[(t + 1) % 2]
         if cell.kind == "aigru":  # W (a h) + b
-            x_t, b = k.vector(x.size), k.constants(weights["evolution.b"])
+            x_t, b = k.vector(x.size), k.constants(gru.b)
             for j in k.loop(x.size):
-                x_t[j] = a_t * (x[t][j] - b[j]) + b[j]
-        for j, u, c in _gates(k, weights, "evolution", cell.reset_before, x_t, h, t):
+                x_t[j] = a[t] * (x[t][j] - b[j]) + b[j]
+        for j, u, c in gru.gates(x_t, old, t):
             match cell.kind:
                 case "augru":
-                    share = a_t * u
+                    share = a[t] * u
                 case "augru_reference":
-                    share = is_real * (1 - (1 - a_t) * u)
+                    share = mask[t] * (1 - (1 - a[t]) * u)
                 case "agru":
-                    share = a_t
+                    share = a[t]
                 case "aigru":
-                    share = is_real * u
-            h[j] += share * (c - h[j])
-    return h
-
-
-def _gates(
-    k: Program, weights: Weights, layer: str, reset_before: bool, x: Vector, h: Vector, t: Index
-) -> Iterator[tuple[Index, Lanes, Lanes]]:
-    """A loop over the state's units j, with each one's update gate u and proposal c."""
-    weight, bias = weights[f"{layer}.U"], weights[f"{layer}.b_state"]
-    size = weight.shape[1]
-    rows = slice(2 * size if reset_before else 3 * size)
-    recalled = k.linear(weight[rows], h, bias[rows], is_used=t)  # the first state is zero
-    x_r, x_u, x_c = (x.part(gate, size) for gate in range(3))
-    h_r, h_u, h_c = (recalled.part(gate, size) for gate in range(3))
-    if reset_before:
-        for j in k.loop(size):
-            h_r[j] = sigmoid(x_r[j] + h_r[j]) * h[j]
-        h_c = k.linear(weight[2 * size :], h_r, bias[2 * size :], is_used=t)
-    else:
-        for j in k.loop(size):
-            h_c[j] *= sigmoid(x_r[j] + h_r[j])
-    for j in k.loop(size):
-        yield j, sigmoid(x_u[j] + h_u[j]), tanh(x_c[j] + h_c[j])
+                    share = mask[t] * u
+            new[j] = old[j] + share * (c - old[j])
+    return h[k.steps % 2]
 
 
 def _bilinear(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
@@ -163,27 +189,28 @@ def _bilinear(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vec
 
 def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
     """The authors' code's: an MLP on [q, h, q - h, q * h], whose first layer is made in parts."""
-    of_q, of_h, of_difference, of_product = np.split(weights["attention.0.W"], 4, axis=1)
+    first, *hidden, last = _numbered(weights, "attention")
+    of_q, of_h, of_difference, of_product = np.split(weights[f"{first}.W"] * LOG2_E, 4, axis=1)
     from_h = k.series(len(of_h))
     for t in k.loop(k.steps):
         k.linear(of_h - of_difference, h[t], into=from_h[t])
 
     def relevance(target: Vector) -> Vector:
-        q = k.linear(weights["query.W"], target, weights["query.b"])
-        slope = k.constants(weights["query.alpha"])
-        for j in k.loop(q.size):
-            q[j] = prelu(q[j], slope[j])
-        from_q = k.linear(of_q + of_difference, q, weights["attention.0.b"])
+        q = _dense(k, weights, "query", target)
+        from_q = k.linear(of_q + of_difference, q, weights[f"{first}.b"] * LOG2_E)
         product, logits = k.vector(h.size), k.by_step()
         for t in k.loop(k.steps):
             for j in k.loop(h.size):
                 product[j] = q[j] * h[t][j]
-            x = k.linear(of_product, product)
-            for number, layer in enumerate(_numbered(weights, "attention")[1:]):
-                for j in k.loop(x.size):
-                    x[j] = sigmoid(x[j] if number else x[j] + from_q[j] + from_h[t][j])
-                x = k.linear(weights[f"{layer}.W"], x, weights[f"{layer}.b"])
-            logits[t] = x[0]
+            x = k.vector(len(of_product))
+            for j, z in k.products(of_product, product, from_q):
+                x[j] = sigmoid2(z + from_h[t][j])
+            for layer in hidden:
+                weight, bias = (weights[f"{layer}.{name}"] * LOG2_E for name in ("W", "b"))
+                before, x = x, k.vector(len(weight))
+                for j, z in k.products(weight, before, k.constants(bias)):
+                    x[j] = sigmoid2(z)
+            logits[t] = k.linear(weights[f"{last}.W"], x, weights[f"{last}.b"])[0]
         return logits
 
     return relevance
@@ -196,7 +223,7 @@ def _softmax(k: Program, logits: Vector, mask: Vector) -> Vector:
         logits[t] += (1 - mask[t]) * _PADDING
         largest[0] = largest[0].at_least(logits[t])
     for t in k.loop(k.steps):
-        logits[t] = exp(logits[t] - largest[0]) * mask[t]
+        logits[t] = decay2((largest[0] - logits[t]) * LOG2_E) * mask[t]
         total[0] += logits[t]
     for t in k.loop(k.steps):
         logits[t] /= total[0].at_least(1)  # the largest term is 1, if there is any

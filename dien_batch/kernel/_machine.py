@@ -56,10 +56,12 @@ class Target:
         """The users of a block: two registers of them, so that each weight serves twice."""
         return 2 * self.floats
 
-    @property
-    def tile(self) -> int:
-        """How many sums of a matrix product fit into three quarters of the registers."""
-        return self.registers * 3 // 4 // 2
+    def tile(self, outputs: int) -> int:
+        """How many of a matrix product's sums to make at once. They may fill three quarters of
+        the registers. A small last tile would wait on its own additions, so even ones are better.
+        """
+        most = self.registers * 3 // 4 // 2
+        return min(range(most, most // 2, -1), key=lambda tile: -outputs % tile)
 
 
 class Kernel:
@@ -118,12 +120,16 @@ def _compile(source: str, target: Target) -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        target.cpu, target.features, opt=2, jit=True
+    # MCJIT reads only ELF objects on Windows.
+    triple = llvm.get_default_triple() + ("-elf" if os.name == "nt" else "")
+    # In the small code model, a constant is read where it is used, and not kept on the stack.
+    machine = llvm.Target.from_triple(triple).create_target_machine(
+        target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
     )
     # The source is already as it should run, so LLVM only chooses instructions and registers.
     module = llvm.parse_assembly(source)
     module.verify()
-    compiled = llvm.create_mcjit_compiler(module, machine)
+    # llvmlite's memory manager keeps the constants beside the code, as that model needs.
+    compiled = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
     compiled.finalize_object()
     return compiled

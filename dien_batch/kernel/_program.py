@@ -22,6 +22,7 @@ from dien_batch.kernel._values import (
     Series,
     Vector,
     integer,
+    splat,
 )
 
 
@@ -75,8 +76,9 @@ class Program:
         """One number for each step."""
         return self._take(0, 1)
 
-    def series(self, size: int) -> Series:
-        return Series(self._take(0, size), size)
+    def series(self, size: int, spare: int = 0) -> Series:
+        """A vector for each step, and so many more."""
+        return Series(self._take(spare * size, size), size)
 
     def read(self, name: str, row: Count = 0) -> Vector:
         """`array[user, row]` for the block's users; `array[user]` if it has two axes."""
@@ -96,7 +98,7 @@ class Program:
         return Constants(self._weights + start, self._kind)
 
     def dot(self, x: Vector, y: Vector) -> Lanes:
-        total = [Lanes(self._code, self._kind(0.0))]
+        total = [Lanes(self._code, splat(self._kind, 0))]
         for unit, running in self._loop(x.size, 1, total):
             running[0] += x[unit] * y[unit]
         return total[0]
@@ -107,32 +109,44 @@ class Program:
         x: Vector,
         bias: np.ndarray | None = None,
         into: Vector | None = None,
-        is_used: Index | None = None,
     ) -> Vector:
-        """weight @ x + bias. Where `is_used` is 0, x is known to be zero and no product is made."""
-        (outputs, inputs), tile = weight.shape, self.target.tile
-        result = into or self.vector(outputs)
-        biases = self.constants(np.zeros(outputs) if bias is None else bias)
+        """weight @ x + bias."""
+        result = into or self.vector(len(weight))
+        start = self.constants(np.zeros(len(weight)) if bias is None else bias)
+        for unit, total in self.products(weight, x, start):
+            result[unit] = total
+        return result
+
+    def products(
+        self,
+        weight: np.ndarray,
+        x: Vector,
+        start: "Vector | Constants",
+        is_used: Index | None = None,
+    ) -> Iterator[tuple[Index, Lanes]]:
+        """A loop over the units of weight @ x + start, each while it is still in a register.
+
+        Where `is_used` is 0, x is known to be zero and no product is made.
+        """
+        (outputs, inputs), tile = weight.shape, self.target.tile(len(weight))
         # Tile after tile, so that the kernel reads the weights in their order.
         tiles = np.split(weight, range(tile, outputs, tile))
         weights = self.constants(np.concatenate([each.T.ravel() for each in tiles]))
         terms = inputs if is_used is None else is_used.at_most(1) * inputs
 
-        def multiply(first: Count, count: int) -> None:
-            sums = [biases[first + i] for i in range(count)]
+        def multiply(first: Index, count: int) -> Iterator[tuple[Index, Lanes]]:
+            sums = [start[first + i] for i in range(count)]
             for term, running in self._loop(terms, 1, sums):
                 column, factor = weights + (first * inputs + term * count), x[term]
                 running[:] = [total + column[i] * factor for i, total in enumerate(running)]
-            for i, total in enumerate(sums):
-                result[first + i] = total
+            return ((first + i, total) for i, total in enumerate(sums))
 
         whole = outputs - outputs % tile
         if whole:
             for first in self.loop(whole, tile):
-                multiply(first, tile)
+                yield from multiply(first, tile)
         if whole < outputs:
-            multiply(whole, outputs - whole)
-        return result
+            yield from multiply(Index(self._code, INTEGER(whole)), outputs - whole)
 
     def _loop(
         self, stop: Count, stride: int, carried: list[Lanes]

@@ -1,6 +1,7 @@
 """Values of a kernel that is being written. Arithmetic on them writes LLVM instructions."""
 
 from dataclasses import dataclass
+from functools import cache
 
 from llvmlite import ir
 
@@ -24,6 +25,9 @@ class Index:
     def __mul__(self, other: "Count") -> "Index":
         return Index(self.code, self.code.mul(self.value, integer(other)))
 
+    def __mod__(self, other: int) -> "Index":
+        return Index(self.code, self.code.urem(self.value, integer(other)))
+
     __radd__, __rmul__ = __add__, __mul__
 
     def at_most(self, other: "Count") -> "Index":
@@ -36,6 +40,12 @@ Count = Index | int
 
 def integer(count: Count) -> ir.Value:
     return count.value if isinstance(count, Index) else INTEGER(count)
+
+
+@cache
+def splat(kind: ir.VectorType, number: float) -> ir.Value:
+    """The number in every lane. Cached, since llvmlite is slow to make it and to spell it out."""
+    return kind(float(number))
 
 
 @dataclass(frozen=True)
@@ -68,15 +78,11 @@ class Lanes:
     def at_most(self, other: "Lanes | float") -> "Lanes":
         return self._other_if(">", self._operand(other))
 
-    def rounded(self) -> "Lanes":
-        """To a whole number, for values below 2^22: past 2^23, a float has no fraction."""
-        return (self + 1.5 * 2**23) - 1.5 * 2**23
-
-    def power_of_two(self) -> "Lanes":
-        """For whole numbers from -126 to 127, which are written into a float's exponent."""
+    def as_exponent(self) -> "Lanes":
+        """The float whose exponent is this one's lowest bits: 2^(n - 127), if they hold n."""
         bits = ir.VectorType(ir.IntType(32), self.value.type.count)
-        exponent = self.code.bitcast((self + (2**23 + 127)).value, bits)  # now in the lowest bits
-        return self._like(self.code.bitcast(self.code.shl(exponent, bits(23)), self.value.type))
+        shifted = self.code.shl(self.code.bitcast(self.value, bits), bits(23))
+        return self._like(self.code.bitcast(shifted, self.value.type))
 
     def _other_if(self, comparison: str, other: ir.Value) -> "Lanes":
         """No comparison holds for a NaN, so it stays, and reaches the engine's check."""
@@ -87,7 +93,7 @@ class Lanes:
         return Lanes(self.code, value)
 
     def _operand(self, other: "Lanes | float") -> ir.Value:
-        return other.value if isinstance(other, Lanes) else self.value.type(float(other))
+        return other.value if isinstance(other, Lanes) else splat(self.value.type, other)
 
 
 @dataclass(frozen=True)
@@ -119,7 +125,7 @@ class Vector:
         return Lanes(self.memory.code, (self.memory + unit * self.kind.count).load(self.kind))
 
     def __setitem__(self, unit: Count, lanes: Lanes | float) -> None:
-        value = lanes.value if isinstance(lanes, Lanes) else self.kind(float(lanes))
+        value = lanes.value if isinstance(lanes, Lanes) else splat(self.kind, lanes)
         (self.memory + unit * self.kind.count).store(value)
 
     def part(self, number: Count, size: int) -> "Vector":

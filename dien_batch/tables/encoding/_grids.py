@@ -10,7 +10,9 @@ from dien_batch.tables.columns._vocabulary import Indices
 
 # The graph is vectorized over a grid's users, so a long list is cut into this many lines or more.
 _MIN_LINES = 8
-_MAX_BLOCKS = 4  # of lanes in a grid, so that its histories are of like length and fit the cache
+# A grid of lanes has this many blocks of them, so that its histories are of like length and fit the
+# cache. It takes more while they stay so, since each call has a cost of its own.
+_BLOCKS, _LENGTH_RATIO, _MAX_STEPS = 4, 1.1, 2**14
 
 
 def pack_grids(
@@ -40,11 +42,22 @@ def pack_grids(
     for like_width in np.split(order, cuts[cuts < len(order)]):
         users = max_cells // counts[like_width].max()
         if lanes > 1:
-            users = lanes * int(np.clip(users // lanes, 1, _MAX_BLOCKS))
-        for start in range(0, len(like_width), users):
-            lines = like_width[start : start + users, None]
+            users = max(users // lanes, 1) * lanes
+        while len(like_width):
+            lines = like_width[:users, None]
+            if lanes > 1:
+                lines = lines[: _of_like_length(lengths[firsts[lines[:, 0]]], lanes)]
+            like_width = like_width[len(lines) :]
             columns = np.arange(counts[lines].max())
             yield firsts[lines] + np.minimum(columns, counts[lines] - 1)
+
+
+def _of_like_length(lengths: Indices, lanes: int) -> int:
+    """How many of these lines, from the first on, should share a grid."""
+    longest = np.maximum.accumulate(lengths)
+    steps = longest * np.arange(1, len(lengths) + 1)
+    fitting = np.count_nonzero((longest <= _LENGTH_RATIO * lengths[0]) & (steps <= _MAX_STEPS))
+    return max(math.ceil(fitting / lanes), _BLOCKS) * lanes
 
 
 def _line_starts(groups: Indices, max_width: int) -> Indices:
