@@ -80,10 +80,12 @@ def limit(cores: Cores, load: Load, alone: bool = False) -> float:
 
 
 def _matrix_flops(load: Load) -> float:
-    """Of one row of the paper preset, with a user's share of the work done once."""
+    """That the kernel does for one row of the paper preset, with a user's share done once."""
     width, head = 36, 72 * 200 + 200 * 80 + 80
-    per_user = load.steps * width**2 * (6 + 3 + 1)  # extractor, AUGRU's input, attention's W
-    per_row = load.steps * (3 * width**2 + width) + head
+    of_inputs = load.steps * 3 * width**2
+    of_states = (load.steps - 1) * 3 * width**2  # a GRU's first state is zero
+    per_user = 2 * of_inputs + of_states  # the extractor, and the AUGRU's inputs
+    per_row = width**2 + load.steps * width + of_states + head  # attention, the AUGRU, the head
     return 2 * (per_row + per_user / load.candidates)
 
 

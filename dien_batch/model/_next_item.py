@@ -125,9 +125,10 @@ class Interest(nn.Module):
         if recency is not None:
             weights = weights * _factor(recency.log_weights)
         mean = weights @ behaviors / (weights.sum(dim=-1, keepdim=True) + 1e-4)
-        vector = is_last @ self.project(interests) + mean
+        has_past = is_last.sum(dim=-1, keepdim=True)
+        vector = self.project(is_last @ interests) * has_past + mean
         if self.of_wait is not None and recency is not None:
-            vector = vector + self.of_wait(recency.wait) * is_last.sum(dim=-1, keepdim=True)
+            vector = vector + self.of_wait(recency.wait) * has_past
         if self.of_profile is not None:
             vector = vector + self.of_profile(profile)[:, None]
         return vector / ((vector * vector).sum(dim=-1, keepdim=True) + 1e-4).sqrt()

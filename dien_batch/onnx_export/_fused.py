@@ -30,7 +30,9 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
         ([each.name for each in proto.graph.output if each.name not in _FROM_INTEREST], ()),
     ]
     parts = []
-    for outputs, from_kernel in stages:
+    for number, (outputs, from_kernel) in enumerate(stages):
+        later = [name for names, _ in stages[number + 1 :] for name in names]
+        outputs += _shared(extractor, known, outputs, later)
         parts.append(part(extractor, known, outputs))
         known += [*outputs, *from_kernel]
     settings = {
@@ -38,6 +40,25 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
         "reset_before": model.config.reset_gate == "before",
     }
     return Fused(FusedSettings.model_validate(settings), parts, _kernel_weights(model))
+
+
+def _shared(
+    extractor: GraphExtractor, known: list[str], outputs: list[str], later: list[str]
+) -> list[str]:
+    """The values on the way to `outputs` that the `later` parts would work out again.
+
+    Only floats, such as embeddings: a shape costs less to make than to hand on.
+    """
+    own = extractor.extract_model(known, outputs).graph
+    floats = [
+        each.name
+        for each in own.value_info
+        if each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    ]
+    made = {name for node in own.node for name in node.output}.intersection(floats) - set(outputs)
+    given = [*known, *outputs, *made, *_FROM_INTEREST, "logits"]
+    rest = extractor.extract_model(given, later).graph
+    return sorted(made.intersection(name for node in rest.node for name in node.input))
 
 
 @torch.no_grad()
