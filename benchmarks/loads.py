@@ -74,8 +74,8 @@ def write_rows(folder: Path, counts: np.ndarray, timed: bool, items: int = ITEMS
     for number, rows in enumerate(np.array_split(order, -(-len(order) // _FILE_ROWS))):
         # Equal rows would be scored only once, which would flatter the job.
         columns = {
-            "user_id": _ids("user-", owners[rows]),
-            "item_id": _ids("item-", (firsts[owners[rows]] + 7919 * rows) % items),
+            "user_id": numbered_ids("user-", owners[rows]),
+            "item_id": numbered_ids("item-", (firsts[owners[rows]] + 7919 * rows) % items),
         }
         if timed:
             columns["timestamp"] = pa.array(
@@ -87,7 +87,8 @@ def write_rows(folder: Path, counts: np.ndarray, timed: bool, items: int = ITEMS
 def write_items(file: Path, items: int) -> None:
     numbers = np.arange(items)
     pq.write_table(
-        pa.table({"item_id": _ids("item-", numbers), "category": numbers % CATEGORIES}), file
+        pa.table({"item_id": numbered_ids("item-", numbers), "category": numbers % CATEGORIES}),
+        file,
     )
 
 
@@ -125,7 +126,7 @@ def run_job(bundle: Path, tables: Path, *flags: object, device: str = "cpu") -> 
     )
 
 
-def _ids(prefix: str, numbers: np.ndarray) -> pa.Array:
+def numbered_ids(prefix: str, numbers: np.ndarray) -> pa.Array:
     return pc.binary_join_element_wise(
         prefix, pc.utf8_lpad(pa.array(numbers).cast(pa.string()), 8, "0"), ""
     )

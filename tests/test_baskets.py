@@ -12,11 +12,18 @@ import dien_batch
 from dien_batch import DienError, Options
 from dien_batch._config import PRESETS, Columns
 from dien_batch._storage import Location
-from dien_batch.retrieval import COVISITATION, TRANSITIONS, ItemStatistics, Query, Retriever
-from dien_batch.retrieval._covisitation import count_pairs
+from dien_batch.retrieval import (
+    COVISITATION,
+    TRANSITIONS,
+    ItemStatistics,
+    Query,
+    Retriever,
+    Timeline,
+)
+from dien_batch.retrieval._covisitation import Baskets, Events
 from dien_batch.retrieval._frequent import Frequent
 from dien_batch.runs import Run
-from dien_batch.tables import Clock, EventColumns, Histories
+from dien_batch.tables import Clock, EventColumns, Histories, Scratch
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.next_item import _blending, _occasions
 from dien_batch.training.next_item._sequences import SequenceSampler
@@ -99,7 +106,9 @@ def test_pairs_are_counted_by_baskets_apart(weighting):
         has_item.T @ weights @ has_item * np.outer((counts + 5) ** -0.5, (counts + 5) ** -0.25)
     )
     np.fill_diagonal(expected, 0)
-    counted = count_pairs(users, baskets, items, counts, weighting)
+    counted = Baskets.of(lambda: [Events(users, baskets, items)], 9, Scratch()).count_pairs(
+        counts, weighting
+    )
     np.testing.assert_allclose(counted.toarray(), expected, rtol=1e-5)
 
 
@@ -151,7 +160,9 @@ def test_retrieval_finds_a_staple_behind_a_huge_last_basket():
     }
     events = {"user_id": [1] * len(items), "item_id": items, "timestamp": times}
     histories = histories_of({name: np.append(x, others[name]) for name, x in events.items()})
-    statistics = ItemStatistics.count(histories, histories.items.size, np.arange(609, 5609))
+    statistics = ItemStatistics.count(
+        Timeline.in_memory(histories), histories.items.size, np.arange(609, 5609)
+    )
     query = Query(histories, np.array([1]), np.array([609]))
     assert histories.events[0] in Retriever(statistics, None).retrieve(query, 10, None).items
 

@@ -6,7 +6,8 @@ import pytest
 from sklearn.metrics import log_loss, ndcg_score, roc_auc_score
 
 import dien_batch
-from dien_batch.evaluation import click_verdicts, compare_clicks, list_metrics
+from dien_batch.evaluation import click_verdicts, compare_clicks
+from dien_batch.retrieval import list_metrics
 
 from helpers import cli, refusal, replace, write
 

@@ -3,7 +3,11 @@
 import numpy as np
 import pytest
 
-from dien_batch.retrieval import counted_events
+from dien_batch.retrieval import Limits
+
+
+def counted_events(users, items):
+    return Limits.fit([(users, items)]).counted(users, items)
 
 
 def log_of(sizes, rng, items=500):

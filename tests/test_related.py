@@ -10,7 +10,7 @@ import pytest
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
-from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors, count_together
+from dien_batch.retrieval import ItemStatistics, ItemVectors, Timeline, _vectors, count_together
 from dien_batch.scoring import Bundle
 from dien_batch.scoring.related import _kinds
 from dien_batch.tables import Clock, EventColumns, Histories
@@ -104,7 +104,8 @@ def test_together_is_a_complement_and_not_what_everybody_takes(
     log = Histories.read(events, EventColumns.find(events.schema, Columns(), "events"), Clock())
     catalog = loaded.encoders.items
     log = log.indexed_by(catalog)
-    statistics = ItemStatistics.count(log, catalog.size, np.arange(len(events)))
+    log = Timeline.in_memory(log)
+    statistics = ItemStatistics.count(log, catalog.size)
     statistics = dataclasses.replace(statistics, together=count_together(log, catalog.size))
     pretend(monkeypatch, loaded, statistics=ItemStatistics.from_files(statistics.to_files()))
 

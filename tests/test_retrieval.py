@@ -16,12 +16,20 @@ from dien_batch.retrieval import (
     ItemStatistics,
     ItemVectors,
     Query,
+    Timeline,
     _covisitation,
     _vectors,
 )
 from dien_batch.retrieval._sources import Nearest
 from dien_batch.signals import Facts, _related, count_signals
-from dien_batch.tables import Clock, EventColumns, Histories, Rows, Vocabulary, canonical_ids
+from dien_batch.tables import (
+    Clock,
+    EventColumns,
+    Histories,
+    Rows,
+    Vocabulary,
+    canonical_ids,
+)
 
 CATALOG = 12  # items 1 to 11 have themselves as index; 12 and 13 are unknown to the catalog
 NAMES = ["covisitation", "transition", "seen", "times_seen", "age", "is_latest", "history_length"]
@@ -39,7 +47,7 @@ def histories_of(log):
 
 
 def statistics_of(histories):
-    return ItemStatistics.count(histories, CATALOG, np.arange(len(histories.events)))
+    return ItemStatistics.count(Timeline.in_memory(histories), CATALOG)
 
 
 def plain_pairs(log, reach, decay, backward):

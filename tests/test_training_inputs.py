@@ -9,7 +9,7 @@ import pytest
 from dien_batch import DienError
 from dien_batch._config import PRESETS
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import ItemStatistics
+from dien_batch.retrieval import ItemStatistics, Timeline
 from dien_batch.tables import Clock, EventColumns, Histories, to_arrow
 from dien_batch.training import Dataset, Sources
 from dien_batch.training._settings import choose_task
@@ -249,5 +249,5 @@ def test_a_bot_does_not_lead_the_baselines_of_a_backtest():
     table = to_arrow(with_a_bot(EVENTS), "log")
     layout = EventColumns.find(table.schema, PRESETS["paper"].columns, "log")
     log = Histories.read(table, layout, Clock())
-    statistics = ItemStatistics.count(log, log.items.size, np.arange(len(log.events)))
+    statistics = ItemStatistics.count(Timeline.in_memory(log), log.items.size)
     assert max(map(int, log.items.decode(statistics.by_popularity[:20]).to_pylist())) < 900

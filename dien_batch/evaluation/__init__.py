@@ -3,7 +3,7 @@
 from dien_batch.evaluation._backtest import backtest
 from dien_batch.evaluation._evaluate import evaluate
 from dien_batch.evaluation._fingerprints import event_fingerprints, sample_fingerprints
-from dien_batch.evaluation._metrics import auc, calibration_curve, list_metrics
+from dien_batch.evaluation._metrics import auc, calibration_curve
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period, period_starts
 from dien_batch.evaluation._wording import METHODS
@@ -28,7 +28,6 @@ __all__ = [
     "describe_period",
     "evaluate",
     "event_fingerprints",
-    "list_metrics",
     "new_axes",
     "period_starts",
     "render_page",

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 from sklearn.metrics import roc_auc_score
 
+from dien_batch.retrieval import list_metrics
 from dien_batch.tables import Indices, earlier_in_groups, positions_in_groups
 
 Metrics = dict[str, float | int | None]
@@ -42,27 +43,6 @@ def log_losses(labels: NDArray[np.bool_], scores: np.ndarray) -> np.ndarray:
     """[rows]: minus the log of the probability that was given to the row's label."""
     scores = scores.astype(np.float64)
     return -np.log(np.where(labels, scores, 1 - scores).clip(min=np.finfo(np.float64).eps))
-
-
-def list_metrics(ranks: np.ndarray, k: int, lists: Indices | None = None) -> dict[str, np.ndarray]:
-    """The `hit_rate`, `recall`, `ndcg` and `mrr` at `k` of each list that has a relevant item.
-
-    Args:
-        ranks: [relevant items]: each one's place in its list, from 1; infinite if it is not there.
-        lists: [relevant items]: the number of each one's list. By default each has its own.
-    """
-    lists = np.arange(len(ranks)) if lists is None else np.unique(lists, return_inverse=True)[1]
-    relevant, ranks = np.bincount(lists), np.where(ranks <= k, ranks, np.inf)
-    hits = np.bincount(lists, ranks <= k)
-    ideal = np.cumsum(1 / np.log2(np.arange(min(k, relevant.max(initial=0))) + 2))
-    reciprocal_rank = np.zeros(len(relevant))
-    np.maximum.at(reciprocal_rank, lists, 1 / ranks)
-    return {
-        "hit_rate": hits > 0,
-        "recall": hits / relevant,
-        "ndcg": np.bincount(lists, 1 / np.log2(ranks + 1)) / ideal[relevant.clip(max=k) - 1],
-        "mrr": reciprocal_rank,
-    }
 
 
 def pair_shares(labels: NDArray[np.bool_], scores: np.ndarray, groups: Indices) -> np.ndarray:

@@ -10,12 +10,14 @@ from dien_batch.retrieval._covisitation import (
     related_items,
     weighted_history,
 )
-from dien_batch.retrieval._outliers import counted_events, describe_outliers
+from dien_batch.retrieval._metrics import judge_lists, list_metrics
+from dien_batch.retrieval._outliers import Limits, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Drops, Query
 from dien_batch.retrieval._retriever import Baselines, Retriever, full_lists
 from dien_batch.retrieval._sources import Latest, Popular
 from dien_batch.retrieval._statistics import ItemStatistics
+from dien_batch.retrieval._timeline import Timeline
 from dien_batch.retrieval._together import count_together
 from dien_batch.retrieval._vectors import ItemVectors
 
@@ -33,16 +35,19 @@ __all__ = [
     "ItemStatistics",
     "ItemVectors",
     "Latest",
+    "Limits",
     "Pairs",
     "Popular",
     "Query",
     "Reading",
     "Retriever",
+    "Timeline",
     "Weighting",
     "count_together",
-    "counted_events",
     "describe_outliers",
     "full_lists",
+    "judge_lists",
+    "list_metrics",
     "related_items",
     "walk_lists",
     "weighted_history",

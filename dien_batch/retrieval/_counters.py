@@ -9,9 +9,9 @@ day, the latest event's and the seven before, is also kept apart. A refresh repl
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -24,8 +24,12 @@ from dien_batch.tables import (
     Indices,
     Vocabulary,
     group_starts,
+    parts,
     positions_in_groups,
     readable,
+    sample_places,
+    slices,
+    tally,
 )
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
@@ -46,16 +50,23 @@ class CountedLog(NamedTuple):
     values: np.ndarray
     """[events, 1 + actions]: true, and then whether it has each action."""
 
-    def where(self, chosen: np.ndarray) -> "CountedLog":
+    def where(self, chosen: np.ndarray | slice) -> "CountedLog":
         return CountedLog(self.item_ids, *(each[chosen] for each in self[1:]))
+
+    def parts(self) -> list["CountedLog"]:
+        """A training log is on disk, and too long to work on at once."""
+        return [self.where(part) for part in slices(len(self.times))]
 
     def end(self, period: float) -> float:
         """The latest time, but for strays: some far beyond the others, such as the year 2037, or a
         last two or three after a silence of a whole period.
         """
-        middle, late = np.quantile(self.times, [0.5, 0.99], method="higher")
+        some = self.times[sample_places(len(self.times))]
+        middle, late = np.quantile(some, [0.5, 0.99], method="higher")
         limit = late + 10 * (late - middle) if late > middle else np.inf
-        times = np.sort(self.times[self.times <= limit])
+        times = np.empty(0)
+        for part in parts(self.times):
+            times = np.sort(np.append(times, part[part <= limit]))[-1000 * _FEW_STRAYS :]
         return _before_strays(times, period, min(_FEW_STRAYS, len(times) // 1000))
 
     def end_after(self, watermark: float, period: float) -> float:
@@ -107,10 +118,10 @@ class Counting(Settings):
         histories: Histories,
         times: np.ndarray,
         actions: np.ndarray | None = None,
-        chosen: Indices | slice = slice(None),
+        chosen: Indices | None = None,
     ) -> CountedLog:
         """Of the `chosen` events, from the times [events] and actions [events, actions] of all."""
-        kept = np.arange(len(times))[chosen]
+        kept = np.arange(len(times)) if chosen is None else chosen
         kept = kept[_ranks_in_period(times[kept], histories.owners[kept], self.period) < self.cap]
         values = np.ones((len(kept), 1), bool)
         if actions is not None:
@@ -120,9 +131,9 @@ class Counting(Settings):
 
     def replay(self, log: CountedLog, items: Indices, watermarks: np.ndarray) -> Reading:
         """Each item's counters, as a refresh at its own watermark would have left them."""
-        counts, first, latest = self._decayed_sums(log, items, watermarks)
-        as_one_item = log._replace(items=np.zeros_like(log.items))
-        totals, _, _ = self._decayed_sums(as_one_item, np.zeros_like(items), watermarks)
+        counts, first, latest = self._decayed_sums(log.parts(), items, watermarks)
+        as_one_item = log._replace(items=np.broadcast_to(0, len(log.items)))
+        totals, _, _ = self._decayed_sums(as_one_item.parts(), np.zeros_like(items), watermarks)
         return Reading(counts, totals, first, latest, watermarks)
 
     def days(self, times: np.ndarray | float) -> np.ndarray:
@@ -135,9 +146,9 @@ class Counting(Settings):
         return np.exp2(-np.multiply.outer(ages, rates)).astype(np.float32)[..., None]
 
     def _decayed_sums(
-        self, log: CountedLog, items: Indices, watermarks: np.ndarray
+        self, log: Iterable[CountedLog], items: Indices, watermarks: np.ndarray
     ) -> tuple[Floats, np.ndarray, np.ndarray]:
-        """The `counts`, `first` and `latest` of a `Reading`.
+        """The `counts`, `first` and `latest` of a `Reading`, from the parts of a log.
 
         A *stop* is a distinct pair of an item and a watermark. Each event is added to the next stop
         of its item, and each stop then to those after it.
@@ -145,20 +156,22 @@ class Counting(Settings):
         grid, slots = np.unique(watermarks, return_inverse=True)
         stops, places = np.unique(items * (len(grid) + 1) + slots, return_inverse=True)
         stop_items, stop_times = stops // (len(grid) + 1), grid[stops % (len(grid) + 1)]
-        following = np.searchsorted(
-            stops, log.items * (len(grid) + 1) + grid.searchsorted(log.times)
-        )
-        events = np.flatnonzero(np.append(stop_items, -1)[following] == log.items)
-        following, times = following[events], log.times[events]
-
-        left = self.decay(stop_times[following] - times)[..., 0]
-        counts = np.empty((len(stops), left.shape[1], log.values.shape[1]), np.float32)
-        for action, has_it in enumerate(log.values[events].T):
-            for half_life, weights in enumerate(left[has_it].T):
-                counts[:, half_life, action] = np.bincount(following[has_it], weights, len(stops))
+        sums = None
         first, latest = np.full(len(stops), np.inf), np.full(len(stops), -np.inf)
-        np.minimum.at(first, following, times)
-        np.maximum.at(latest, following, times)
+        for _, own, times, values in log:
+            if sums is None:
+                sums = np.zeros((len(self.half_lives) + 1, values.shape[1], len(stops)))
+            following = np.searchsorted(stops, own * (len(grid) + 1) + grid.searchsorted(times))
+            events = np.flatnonzero(np.append(stop_items, -1)[following] == own)
+            following, times = following[events], times[events]
+            left = self.decay(stop_times[following] - times)[..., 0].astype(np.float64)
+            for action, has_it in enumerate(values[events].T):
+                for half_life, weights in enumerate(left[has_it].T):
+                    np.add.at(sums[half_life, action], following[has_it], weights)
+            np.minimum.at(first, following, times)
+            np.maximum.at(latest, following, times)
+        assert sums is not None
+        counts = sums.transpose(2, 0, 1).astype(np.float32, order="C")
 
         # A running sum by doubling: each pass adds what a stop has to the one `reach` later.
         reach = 1
@@ -189,15 +202,20 @@ class Counters:
     def count(cls, counting: Counting, log: CountedLog, watermark: float) -> "Counters":
         """Of the events up to the watermark."""
 
-        def of(events: CountedLog) -> Counters:
-            items = np.unique(events.items)
-            sums = counting._decayed_sums(events, items, np.full(len(items), watermark))
-            return cls(counting, watermark, Vocabulary(events.item_ids.decode(items)), *sums)
+        def of(events: Callable[[], Iterable[CountedLog]]) -> Counters:
+            items = np.flatnonzero(tally((part.items for part in events()), log.item_ids.size))
+            sums = counting._decayed_sums(events(), items, np.full(len(items), watermark))
+            return cls(counting, watermark, Vocabulary(log.item_ids.decode(items)), *sums)
 
-        total = of(log := log.where(log.times <= watermark))
-        log = log.where(log.times >= total.open_since)
-        days = counting.days(log.times)
-        return replace(total, days={day: of(log.where(days == day)) for day in np.unique(days)})
+        def since(time: float) -> Iterator[CountedLog]:
+            return (x.where((x.times >= time) & (x.times <= watermark)) for x in log.parts())
+
+        def of_day(day: float) -> Iterator[CountedLog]:
+            return (x.where(counting.days(x.times) == day) for x in since(total.open_since))
+
+        total = of(partial(since, -np.inf))
+        days = {day for x in since(total.open_since) for day in np.unique(counting.days(x.times))}
+        return replace(total, days={day: of(partial(of_day, day)) for day in sorted(days)})
 
     def refreshed(self, log: CountedLog, watermark: float) -> "Counters":
         """At a later watermark. An open day is counted anew, unless the log has less of it."""

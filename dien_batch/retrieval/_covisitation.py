@@ -5,21 +5,16 @@ the later, and a share of that the other way. A user's value for an item then su
 own latest items, the newest first. In both, an event of a basket of n counts 1 / sqrt(n).
 """
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
+from dien_batch.retrieval._groups import Groups, Strength
 from dien_batch.retrieval._query import Query
-from dien_batch.tables import (
-    UNKNOWN,
-    Floats,
-    Indices,
-    best_in_groups,
-    group_starts,
-    positions_in_groups,
-)
+from dien_batch.tables import UNKNOWN, Floats, Indices, Scratch, group_starts, positions_in_groups
 
 
 @dataclass(frozen=True)
@@ -44,60 +39,84 @@ TASTE = Weighting(0, 1, backward=0, together=1, history_baskets=50, history_deca
 _SMOOTHING = 5  # added to each count, so that a single pair of rare items is not a certainty
 _NEIGHBORS = (20, 100)  # kept for each item: as many as fit into `_MAX_PAIRS`
 _MAX_PAIRS = 20_000_000
-_BLOCK_PAIRS = 5_000_000
 _MAX_BASKET = 100  # of a larger one only so many events are paired with others
 _MAX_TASTE_EVENTS = 300  # of each user, the latest
 
 
-def count_pairs(
-    users: Indices, baskets: Indices, items: Indices, counts: Floats, weighting: Weighting
+class Events(NamedTuple):
+    """Some events of a shard, in order of user and time. There is one at least."""
+
+    users: Indices
+    baskets: Indices
+    items: Indices
+
+
+@dataclass(frozen=True)
+class Baskets:
+    """A log's baskets, in order of user and time."""
+
+    groups: Groups
+    owners: Indices
+    """[baskets]"""
+
+    @classmethod
+    def of(cls, shards: Callable[[], Iterable[Events]], size: int, scratch: Scratch) -> "Baskets":
+        def contents(events: Events) -> sparse.csr_array:
+            baskets, items = (np.diff(events.baskets, prepend=-1) != 0).cumsum() - 1, events.items
+            paired = (items != UNKNOWN) & (positions_in_groups(baskets) < _MAX_BASKET)
+            places = baskets[paired], items[paired]
+            weights = np.bincount(places[0])[places[0]].astype(np.float32) ** -0.5
+            return sparse.csr_array((weights, places), shape=(baskets[-1] + 1, size))
+
+        owners = scratch.array(each.users[group_starts(each.baskets)] for each in shards())
+        return cls(Groups.join(map(contents, shards()), size, scratch), owners)
+
+    def count_pairs(self, counts: Floats, weighting: Weighting) -> sparse.csr_array:
+        """[items, items]. Each row keeps its strongest."""
+        scale = (counts + _SMOOTHING) ** -0.5
+        return self.groups.strongest(
+            lambda own: self._near(own, weighting),
+            _scaled(scale, np.sqrt(scale)),
+            self.groups.neighbors(_MAX_PAIRS, *_NEIGHBORS),
+            spread=2 * weighting.reach + 1,
+        )
+
+    def _near(self, own: sparse.coo_array, weighting: Weighting) -> sparse.csr_array:
+        """[items, baskets]: from each item's own baskets, the weights of those around them."""
+        owners, parts = self.owners[own.col], []
+        for distance in range(-weighting.reach, weighting.reach + 1):
+            share = {-1: weighting.backward, 0: weighting.together, 1: 1}[np.sign(distance)]
+            others = own.col + distance
+            counted = (others >= 0) & (others < len(self.owners)) & (share > 0)
+            counted &= self.owners.take(others, mode="clip") == owners
+            weight = np.float32(share * weighting.decay ** abs(distance))
+            parts.append((own.row[counted], others[counted], weight * own.data[counted]))
+        items, baskets, weights = map(np.concatenate, zip(*parts, strict=True))
+        return sparse.csr_array((weights, (items, baskets)), shape=own.shape)
+
+
+def count_tastes(
+    shards: Iterable[tuple[Events, Floats]], size: int, scratch: Scratch
 ) -> sparse.csr_array:
-    """[items, items], from events in order of user and time. Each row keeps its strongest."""
-    owners, baskets = users[group_starts(baskets)], np.unique(baskets, return_inverse=True)[1]
-    events = np.flatnonzero((items != UNKNOWN) & (positions_in_groups(baskets) < _MAX_BASKET))
-    places = baskets[events], items[events]
-    weights = np.bincount(places[0])[places[0]].astype(np.float32) ** -0.5
-    contents = sparse.csr_array((weights, places), shape=(len(owners), len(counts)))
-    scale = (counts + _SMOOTHING) ** -0.5
-    return _strongest(contents, owners, weighting, scale, np.sqrt(scale))
+    """[items, items]: the cosine of two items' users, from events and their weights."""
+    totals = np.zeros(size, np.float32)
+
+    def contents() -> Iterator[sparse.csr_array]:
+        for (users, _, items), weights in shards:
+            is_latest = positions_in_groups(users[::-1])[::-1] < _MAX_TASTE_EVENTS
+            kept, shape = is_latest & (items != UNKNOWN), (users[-1] - users[0] + 1, size)
+            places = users[kept] - users[0], items[kept]
+            taken = sparse.csr_array((weights[kept], places), shape=shape)
+            np.add.at(totals, taken.indices, taken.data)
+            yield (taken.sqrt() * ((taken.sum(axis=1) + _SMOOTHING) ** -0.5)[:, None]).tocsr()
+
+    users = Groups.join(contents(), size, scratch)
+    scale, neighbors = (totals + 2 * _SMOOTHING) ** -0.5, users.neighbors(_MAX_PAIRS, *_NEIGHBORS)
+    return users.strongest(sparse.csr_array, _scaled(scale, scale), neighbors)
 
 
-def count_tastes(users: Indices, items: Indices, weights: Floats, size: int) -> sparse.csr_array:
-    """[items, items]: the cosine of two items' users, from weighted events as in `count_pairs`."""
-    is_latest = positions_in_groups(users[::-1])[::-1] < _MAX_TASTE_EVENTS
-    events = np.flatnonzero(is_latest & (items != UNKNOWN))
-    shape = users.max(initial=0) + 1, size
-    taken = sparse.csr_array((weights[events], (users[events], items[events])), shape=shape)
-    contents = taken.sqrt() * ((taken.sum(axis=1) + _SMOOTHING) ** -0.5)[:, None]
-    scale = (taken.sum(axis=0) + 2 * _SMOOTHING) ** -0.5
-    return _strongest(contents.tocsr(), np.arange(shape[0]), TASTE, scale, scale)
-
-
-def _strongest(
-    contents: sparse.csr_array,
-    owners: Indices,
-    weighting: Weighting,
-    source_scale: Floats,
-    target_scale: Floats,
-) -> sparse.csr_array:
-    """Each item's strongest pairs, from the `contents` [baskets, items] and each basket's owner."""
-    by_item, sizes = contents.T.tocsr(), np.diff(contents.indptr).astype(np.int64)
-    items = max(int(np.count_nonzero(np.diff(by_item.indptr))), 1)
-    neighbors = int(np.clip(_MAX_PAIRS // items, *_NEIGHBORS))
-
-    # A block of source items at a time, since all pairs of a large log would not fit in memory.
-    work = np.append(0, sizes[by_item.indices].cumsum())[by_item.indptr[:-1]]
-    cuts = group_starts(work * (2 * weighting.reach + 1) // _BLOCK_PAIRS)
-    blocks = []
-    for first, stop in pairwise([*cuts, by_item.shape[0]]):
-        pairs = _near_baskets(by_item[first:stop], owners, weighting) @ contents
-        pairs = pairs.sorted_indices().tocoo()
-        weights = pairs.data * source_scale[pairs.row + first] * target_scale[pairs.col]
-        others = np.flatnonzero(pairs.row + first != pairs.col)
-        kept = others[best_in_groups(pairs.row[others], weights[others], neighbors)]
-        places = pairs.row[kept].astype(np.int32), pairs.col[kept].astype(np.int32)
-        blocks.append(sparse.csr_array((weights[kept], places), shape=pairs.shape))
-    return sparse.vstack(blocks, format="csr")
+def _scaled(by_source: Floats, by_target: Floats) -> Strength:
+    return lambda sources, targets, sums: sums * by_source[sources] * by_target[targets]
 
 
 def weighted_history(query: Query, weighting: Weighting) -> tuple[Indices, Indices, Floats]:
@@ -116,17 +135,3 @@ def related_items(query: Query, pairs: sparse.csr_array, weighting: Weighting) -
     related = sparse.csr_array((weights[known], places), shape=(len(query), pairs.shape[0])) @ pairs
     related.sort_indices()
     return related
-
-
-def _near_baskets(own: sparse.csr_array, owners: Indices, weighting: Weighting) -> sparse.csr_array:
-    """[items, baskets]: from each item's own baskets, the weights of those around them."""
-    entries, parts = own.tocoo(), []
-    for distance in range(-weighting.reach, weighting.reach + 1):
-        share = {-1: weighting.backward, 0: weighting.together, 1: 1}[np.sign(distance)]
-        others = entries.col + distance
-        counted = (others >= 0) & (others < len(owners)) & (share > 0)
-        counted &= owners.take(others, mode="clip") == owners[entries.col]
-        weight = np.float32(share * weighting.decay ** abs(distance))
-        parts.append((entries.row[counted], others[counted], weight * entries.data[counted]))
-    items, baskets, weights = map(np.concatenate, zip(*parts, strict=True))
-    return sparse.csr_array((weights, (items, baskets)), shape=own.shape)

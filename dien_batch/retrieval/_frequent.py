@@ -5,10 +5,11 @@ from itertools import product
 
 import numpy as np
 
+from dien_batch.retrieval._metrics import judge_lists
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import MAX_OWN_EVENTS, Query
 from dien_batch.retrieval._sources import Valued
-from dien_batch.tables import Floats, Indices, best_in_groups, expand_groups, positions_in_groups
+from dien_batch.tables import Floats, Indices, best_in_groups, expand_groups
 
 _DECAYS = 0.9, 0.5, 0.7, 0.8, 0.95, 0.98, 1.0  # the first wins a draw
 _POPULAR_WEIGHTS = 0.01, 0.3, 1.0
@@ -35,22 +36,20 @@ class Frequent(Valued):
         histories, rows = query.histories, np.arange(0, len(query), len(query) // _FITTED_USERS + 1)
         users, ends = histories.known_users(query.users[rows]), query.ends[rows]
         users, ends = (x[ends > histories.starts[users]] for x in (users, ends))
+        starts = histories.starts[users]
+        rows, steps = expand_groups(ends - starts)
+        events = starts[rows] + steps
         # By time, so that the cut falls into a pause, as a nightly job's does.
-        times = histories.times.floats() if histories.times else np.arange(len(histories.events))
-        first, last = times[histories.starts[users]], times[ends - 1]
-        cuts = histories.first_from(users, times, last - _HELD_OUT_SHARE * (last - first))
-        rows, steps = expand_groups(ends - cuts)
-        wanted = Pairs(rows, histories.events[cuts[rows] + steps]).distinct()
-        sizes = np.bincount(wanted.rows).clip(max=k)
-        discounts = 1 / np.log2(np.arange(sizes.max(initial=0) + k) + 2)
+        times = histories.times.take(events).floats() if histories.times else events
+        first, last = times[steps == 0], times[events == ends[rows] - 1]
+        is_later = times >= (last - _HELD_OUT_SHARE * (last - first))[rows]
+        cuts = ends - np.bincount(rows[is_later], minlength=len(ends))
+        wanted = Pairs(rows, histories.events[events]).where(is_later).distinct()
         own = _OwnItems.of(Query(histories, users, cuts))
-        is_wanted = own.pairs.is_in(wanted)
 
         def ndcg(source: Frequent) -> float:
-            best = best_in_groups(own.pairs.rows, source._values(own), k)
-            rows, hits = own.pairs.rows[best], is_wanted[best]
-            gains = discounts[positions_in_groups(rows)[hits]]
-            return float((gains / discounts.cumsum()[sizes[rows[hits]] - 1]).sum())
+            lists = own.pairs.where(best_in_groups(own.pairs.rows, source._values(own), k))
+            return float(judge_lists(lists, wanted, k)["ndcg"].sum())
 
         return max((cls(counts, *each) for each in product(_DECAYS, _POPULAR_WEIGHTS)), key=ndcg)
 

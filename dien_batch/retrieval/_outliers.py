@@ -7,9 +7,20 @@ limit, the latest events that make up half of it. So a wholesaler just past it l
 bot loses nearly all.
 """
 
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import starmap
+
 import numpy as np
 
-from dien_batch.tables import Indices, Mask, Vocabulary, example_ids, positions_in_groups
+from dien_batch.tables import (
+    Indices,
+    Mask,
+    Vocabulary,
+    example_ids,
+    group_starts,
+    positions_in_groups,
+)
 
 _ENOUGH_USERS = 20  # to tell what is usual
 _USERS_ABOVE_HEAVY = 3, 100
@@ -17,31 +28,41 @@ _EVENTS_FACTOR, _LEAST_EVENTS = 10, 100
 _REPEATS_FACTOR, _LEAST_REPEATS = 3, 10
 
 
-def counted_events(users: Indices, items: Indices) -> Mask:
-    """[events], which are in order of user and time."""
-    counted, totals = np.ones(len(users), bool), np.bincount(users)
-    active = totals > 0
-    if active.sum() < _ENOUGH_USERS:
+@dataclass(frozen=True)
+class Limits:
+    """How many events one user may have, in all and with one item."""
+
+    events: float = np.inf
+    repeats: float = np.inf
+
+    @classmethod
+    def fit(cls, shards: Iterable[tuple[Indices, Indices]]) -> "Limits":
+        """From each shard's users and items, as in `counted`."""
+        totals, favorites = map(np.concatenate, zip(*starmap(_of_each_user, shards), strict=True))
+        if len(totals) < _ENOUGH_USERS:
+            return cls()
+        events = max(_EVENTS_FACTOR * _heavy(totals), _LEAST_EVENTS)
+        repeats = max(_REPEATS_FACTOR * _heavy(favorites), _LEAST_REPEATS)
+        # Where nobody is past a limit, `counted` need not look.
+        return cls(
+            events if totals.max() > events else np.inf,
+            repeats if favorites.max() > repeats else np.inf,
+        )
+
+    def counted(self, users: Indices, items: Indices) -> Mask:
+        """[events], which are in order of user and time."""
+        counted = np.ones(len(users), bool)
+        for keys, limit in [(users, self.events), (users << 32 | items, self.repeats)]:
+            if limit < np.inf:
+                _, groups, sizes = np.unique(keys, return_inverse=True, return_counts=True)
+                over = np.flatnonzero((sizes > limit)[groups])[::-1]
+                over = over[np.argsort(groups[over], kind="stable")]  # by group, the latest first
+                counted[over] &= positions_in_groups(groups[over]) < limit**2 / sizes[groups[over]]
         return counted
-    _, pairs, repeats = np.unique(
-        users.astype(np.int64) * (items.max() + 1) + items, return_inverse=True, return_counts=True
-    )
-    most_repeats = np.zeros(len(totals), np.int64)
-    np.maximum.at(most_repeats, users, repeats[pairs])
-
-    for groups, sizes, limit in [
-        (users, totals, max(_EVENTS_FACTOR * _heavy(totals[active]), _LEAST_EVENTS)),
-        (pairs, repeats, max(_REPEATS_FACTOR * _heavy(most_repeats[active]), _LEAST_REPEATS)),
-    ]:
-        over = np.flatnonzero((sizes > limit)[groups])[::-1]
-        over = over[np.argsort(groups[over], kind="stable")]  # by group, the latest first
-        counted[over] &= positions_in_groups(groups[over]) < limit**2 / sizes[groups[over]]
-    return counted
 
 
-def describe_outliers(ids: Vocabulary, users: Indices, counted: Mask, rows: str) -> str:
-    """Names the users who lose the most of their `rows`: events or samples."""
-    totals, lost = np.bincount(users), np.bincount(users[~counted])
+def describe_outliers(ids: Vocabulary, totals: Indices, lost: Indices, rows: str) -> str:
+    """Names the users who lose the most of their `rows`: events or samples. Both are [users]."""
     outliers = np.argsort(-lost, kind="stable")[: np.count_nonzero(lost)]
     named = [
         f"{example_ids(ids.decode(user[None]))} ({lost[user]:,} of {totals[user]:,})"
@@ -52,6 +73,13 @@ def describe_outliers(ids: Vocabulary, users: Indices, counted: Mask, rows: str)
         f"Left out {lost.sum():,} {rows} of outliers: users who have far more than all others, in "
         f"all or with one item, as bots do. They are {', '.join(named)}{more}."
     )
+
+
+def _of_each_user(users: Indices, items: Indices) -> tuple[Indices, Indices]:
+    """How many events they have in all, and with their favorite item."""
+    pairs, repeats = np.unique(users << 32 | items, return_counts=True)
+    firsts = group_starts(pairs >> 32)
+    return np.add.reduceat(repeats, firsts), np.maximum.reduceat(repeats, firsts)
 
 
 def _heavy(values: Indices) -> int:

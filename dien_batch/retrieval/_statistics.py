@@ -1,6 +1,6 @@
 """What is counted, and not learned, about items: how popular each is, and which go together."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -11,9 +11,24 @@ import pyarrow.parquet as pq
 from scipy import sparse
 
 from dien_batch.retrieval._counters import Counters, Counting
-from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, count_pairs, count_tastes
-from dien_batch.retrieval._outliers import counted_events
-from dien_batch.tables import UNKNOWN, Clock, Floats, Histories, Indices, Mask, Timing, Vocabulary
+from dien_batch.retrieval._covisitation import (
+    COVISITATION,
+    TRANSITIONS,
+    Baskets,
+    Events,
+    count_tastes,
+)
+from dien_batch.retrieval._outliers import Limits
+from dien_batch.retrieval._timeline import Timeline
+from dien_batch.tables import (
+    UNKNOWN,
+    Floats,
+    Indices,
+    Mask,
+    Vocabulary,
+    group_starts,
+    sample_places,
+)
 
 _NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
 _RECENT_SHARE = 0.1  # recent counts halve in the time that this share of the latest events took
@@ -47,28 +62,42 @@ class ItemStatistics:
 
     @classmethod
     def count(
-        cls, histories: Histories, size: int, chosen: Indices, counting: Counting | None = None
+        cls,
+        log: Timeline,
+        size: int,
+        chosen: Indices | None = None,
+        counting: Counting | None = None,
     ) -> "ItemStatistics":
-        """Over the events at the sorted positions `chosen`, for a catalog of `size` indices.
+        """Over the events at the sorted positions `chosen`, or all, for a catalog of `size`.
 
         Outliers' events do not count. Counts over different parts of a log share a `counting`.
         """
-        chosen = chosen[counted_events(histories.owners[chosen], histories.events[chosen])]
-        times, has_clock = _times(histories)
-        counters = _count_popularity(histories, times, has_clock, chosen, counting)
+        histories, scratch = log.histories, log.scratch
+        if len(log.times if chosen is None else chosen) == 0:
+            empty = cls.of_counters(None, histories.items, size)
+            return replace(empty, repeat_lifts=np.zeros(size, np.float32))
+        counted = _without_outliers(log, chosen)
+        counters = _count_popularity(log, counted, counting)
         statistics = cls.of_counters(counters, histories.items, size)
-        items, users = histories.events[chosen], histories.owners[chosen]
-        events = users, histories.baskets[chosen], np.where(items < size, items, UNKNOWN)
+
+        def shards() -> Iterator[Events]:
+            for events in log.shards(counted):
+                items = histories.events[events]
+                known = np.where(items < size, items, UNKNOWN)
+                yield Events(histories.owners[events], histories.baskets[events], known)
+
         tastes = None
-        if counters and len(times) >= _LEAST_BASKET * histories.baskets[-1]:
+        if len(log.times) >= _LEAST_BASKET * histories.baskets[-1]:
             half_life = _TASTE_HALF_LIVES * counters.counting.half_lives[-1]
-            weights = np.exp2(-(counters.watermark - times[chosen]).clip(min=0) / half_life)
-            tastes = count_tastes(users, events[2], weights.astype(np.float32), size)
+            ages = ((counters.watermark - log.times[x]).clip(min=0) for x in log.shards(counted))
+            weights = (np.exp2(-each / half_life).astype(np.float32) for each in ages)
+            tastes = count_tastes(zip(shards(), weights, strict=True), size, scratch)
+        baskets = Baskets.of(shards, size, scratch)
         return replace(
             statistics,
-            covisitation=count_pairs(*events, statistics.counts, COVISITATION),
-            transitions=count_pairs(*events, statistics.counts, TRANSITIONS),
-            repeat_lifts=_repeat_lifts(*events, size),
+            covisitation=baskets.count_pairs(statistics.counts, COVISITATION),
+            transitions=baskets.count_pairs(statistics.counts, TRANSITIONS),
+            repeat_lifts=_repeat_lifts(shards(), size),
             tastes=tastes,
         )
 
@@ -164,40 +193,32 @@ class ItemStatistics:
         return {name: pairs for name in _PAIRS if (pairs := getattr(self, name)) is not None}
 
 
-def _times(histories: Histories) -> tuple[np.ndarray, bool]:
-    """[events], on the scale that a model of this log has, and whether they are a clock's."""
-    if timing := Timing.fit(histories, Clock()):
-        assert histories.times
-        return timing.read(histories.times), bool(timing.seconds_per_unit)
-    return histories.times.floats() if histories.times else np.zeros(len(histories.events)), False
+def _without_outliers(log: Timeline, chosen: Indices | None) -> Indices:
+    owners, items = log.histories.owners, log.histories.events
+    limits = Limits.fit((owners[events], items[events]) for events in log.shards(chosen))
+    return log.scratch.array(x[limits.counted(owners[x], items[x])] for x in log.shards(chosen))
 
 
-def _count_popularity(
-    histories: Histories,
-    times: np.ndarray,
-    has_clock: bool,
-    chosen: Indices,
-    counting: Counting | None,
-) -> Counters | None:
+def _count_popularity(log: Timeline, chosen: Indices, counting: Counting | None) -> Counters:
     """Counters with half-lives that follow the log's length."""
-    if len(chosen) == 0:
-        return None
-    own = counting or Counting.fit(times[chosen], histories.owners[chosen], has_clock)
-    log = own.log(histories, times, chosen=chosen)
-    watermark = log.end(own.period)
+    own = counting or log.fit_counting(chosen)
+    counted = log.counted_log(own, chosen)
+    watermark = counted.end(own.period)
     if counting is None:
-        ages = watermark - log.times[log.times < watermark]
+        times = counted.times[sample_places(len(counted.times))]
+        ages = watermark - times[times < watermark]
         recent = float(np.quantile(ages, _RECENT_SHARE)) if len(ages) else 1.0
         own = own.model_copy(update={"half_lives": (recent / 9, recent / 3, recent)})
-    return Counters.count(own, log, watermark)
+    return Counters.count(own, counted, watermark)
 
 
-def _repeat_lifts(users: Indices, baskets: Indices, items: Indices, size: int) -> Floats:
+def _repeat_lifts(shards: Iterable[Events], size: int) -> Floats:
     """Each item's baskets that repeat it, over those that items with as many users have."""
-    takers, takings = (
-        np.bincount(np.unique(groups * size + items) % size, minlength=size)
-        for groups in (users, baskets)
-    )
+    takers, takings = np.zeros((2, size), np.int64)
+    for users, baskets, items in shards:
+        for totals, groups in [(takers, users), (takings, baskets)]:
+            pairs = np.sort(groups * size + items)
+            np.add.at(totals, pairs[group_starts(pairs)] % size, 1)
     expected = takers * (takings.sum() / max(takers.sum(), 1) - 1)
     lifts = np.log((takings - takers + _PRIOR_REPEATS) / (expected + _PRIOR_REPEATS))
     return np.where(np.arange(size) == UNKNOWN, 0, lifts).astype(np.float32)

@@ -139,7 +139,7 @@ def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns)
     if not is_misled or label is None:
         return
     first = next(iter(table.select([label]).batches()), None)
-    if first is not None and count_unclicked(first[label]):
+    if first is not None and count_unclicked([first[label]]):
         raise DienError(
             f"The model was trained on a log of clicks, but column {label!r} of the {table.role} "
             "table has events that were not clicked. Keep only the clicks, or train on such a log. "

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dien_batch.retrieval import ItemStatistics, Reading
+from dien_batch.retrieval import CountedLog, ItemStatistics, Reading
 from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows
 
 _Result = TypeVar("_Result")
@@ -21,8 +21,8 @@ class Facts:
     histories: Histories
     statistics: ItemStatistics
     encoders: Encoders
-    watermarks: np.ndarray | None = None
-    """In training, the time at which each row meets the counters, which are then replayed."""
+    replayed: tuple[CountedLog, np.ndarray] | None = None
+    """In training, the log to replay the counters from, and when each row meets them."""
     memory: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
@@ -35,12 +35,12 @@ class Facts:
         """The counters of the rows' items, and each row's place among them."""
         rows, counters = self.rows, self.statistics.counters
         assert counters
-        if self.watermarks is None:
+        if self.replayed is None:
             assert rows.item_ids
             items, places = np.unique(rows.items, return_inverse=True)
             return counters.read(rows.item_ids.decode(items)), places
-        log = counters.counting.log(self.histories, rows.events["time"], rows.events.get("actions"))
-        return counters.counting.replay(log, rows.items, self.watermarks), np.arange(len(rows))
+        log, watermarks = self.replayed
+        return counters.counting.replay(log, rows.items, watermarks), np.arange(len(rows))
 
 
 def shared(work_out: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:

@@ -1,5 +1,6 @@
 """Arrow in, arrays out. Training and scoring share all of it, so they cannot drift apart."""
 
+from dien_batch.tables.columns._categories import canonical_categories
 from dien_batch.tables.columns._groups import (
     best_in_groups,
     earlier_in_groups,
@@ -89,6 +90,21 @@ from dien_batch.tables.parquet._scored import (
 )
 from dien_batch.tables.parquet._splits import Split, rechunk
 from dien_batch.tables.parquet._table import ParquetTable
+from dien_batch.tables.shards._histories import Shard, ShardedHistories
+from dien_batch.tables.shards._parts import (
+    by_shard,
+    parts,
+    sample_places,
+    sample_step,
+    shard_spans,
+    slices,
+    take_in_parts,
+    tally,
+    time_parts,
+    where,
+)
+from dien_batch.tables.shards._scratch import Scratch, Spool, rows_between
+from dien_batch.tables.shards._sorting import chunks_of, shard_tables
 
 __all__ = [
     "CANDIDATES",
@@ -122,8 +138,12 @@ __all__ = [
     "Mask",
     "ParquetTable",
     "Rows",
+    "Scratch",
     "Shape",
+    "Shard",
+    "ShardedHistories",
     "Split",
+    "Spool",
     "Table",
     "TableLike",
     "TimeUnit",
@@ -131,7 +151,10 @@ __all__ = [
     "Timing",
     "Vocabulary",
     "best_in_groups",
+    "by_shard",
+    "canonical_categories",
     "canonical_ids",
+    "chunks_of",
     "count_unclicked",
     "declare_inputs",
     "earlier_in_groups",
@@ -157,6 +180,7 @@ __all__ = [
     "pack_grids",
     "padded_histories",
     "padding_problem",
+    "parts",
     "plain_column",
     "plain_table",
     "plain_type",
@@ -170,13 +194,23 @@ __all__ = [
     "require_century",
     "require_column",
     "restore_ids",
+    "rows_between",
+    "sample_places",
+    "sample_step",
     "scramble",
+    "shard_spans",
+    "shard_tables",
+    "slices",
     "split_inputs",
     "surely_before",
     "table_location",
+    "take_in_parts",
+    "tally",
     "time_as_text",
+    "time_parts",
     "to_arrow",
     "using_delta",
+    "where",
     "windows",
     "with_types",
     "with_wide_codes",

@@ -12,7 +12,8 @@ from dien_batch.model import DIEN
 from dien_batch.runs import Epoch, Run
 from dien_batch.tables import Indices
 from dien_batch.training.data._batches import Sampler
-from dien_batch.training.data._dataset import Dataset, Log
+from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._log import Log
 from dien_batch.training.report._findings import Findings
 
 if TYPE_CHECKING:

@@ -1,15 +1,18 @@
 """Training, from tables to a stored run."""
 
 import logging
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import torch
 
+from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
 from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model
-from dien_batch.tables import Clock, time_as_text
+from dien_batch.tables import Clock, Scratch, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
 from dien_batch.training._settings import choose_settings, choose_task
@@ -44,6 +47,7 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
         folder.require_writable()
     else:
         RunManifest.check_destination(folder, options.overwrite)
+    scratch = _choose_scratch(options.scratch, folder)
     tables = events, options.items, options.users, options.samples
     sources = Sources.open(config, *tables, is_warm_start=earlier is not None)
     config = sources.config
@@ -53,11 +57,22 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     )
     limits = read_flags(TrainLimits, flags)
     with show_progress("Reading the tables", lambda: 0):
-        data = Dataset.read(sources, config, clock, task.split, earlier, until, limits)
+        data = Dataset.read(sources, config, clock, task.split, earlier, until, limits, scratch)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
         run = _fit(task(data, config, device), earlier, folder, options.overwrite, device)
     return run.epochs[run.kept_epoch - 1].validation_auc
+
+
+def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
+    """The run's own disk, since the temporary folder is often small, or itself in memory."""
+    if given is None and output.origin:
+        return Scratch(tempfile.gettempdir())
+    folder = output if given is None else Location.parse(given)
+    if folder.origin:
+        raise DienError(f"Shards cannot be mapped from {folder}. Give --scratch a local folder.")
+    # Their files have no names, so any folder on that disk will do, and none has to be made.
+    return Scratch(next(str(x) for x in Path(folder.path, "shard").parents if x.exists()))
 
 
 def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str) -> Run:

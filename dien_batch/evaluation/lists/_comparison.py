@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 
 from dien_batch.evaluation._intervals import Estimate, difference, share_interval
-from dien_batch.evaluation._metrics import list_metrics
 from dien_batch.evaluation._wording import METHODS, VERBS, with_interval
 from dien_batch.evaluation.lists._past_and_future import PastAndFuture
-from dien_batch.retrieval import Pairs
-from dien_batch.tables import Mask, positions_in_groups
+from dien_batch.retrieval import Pairs, judge_lists
+from dien_batch.tables import Mask
 
 METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG", "mrr": "MRR"}
 NEW_ITEMS = {"to_the_user": "items new to the user", "to_the_log": "items with no event"}
@@ -94,7 +93,7 @@ def _figures(
     owners = np.unique(truth.rows, return_inverse=True)[1]
     methods, ndcg, value = {}, {}, {}
     for name, pairs in lists.items() if len(owners) else ():
-        metrics, is_hit = _list_metrics(pairs, truth, k), truth.is_in(pairs)
+        metrics, is_hit = judge_lists(pairs, truth, k), truth.is_in(pairs)
         ndcg[name] = Estimate.of_mean(metrics["ndcg"])
         methods[name] = {
             **{key: float(values.mean()) for key, values in metrics.items()},
@@ -114,13 +113,6 @@ def _figures(
         {} if worth is None else {"value_differences": gains(value, float(worth[chosen].sum()))}
     )
     return {"methods": methods, "ndcg_differences": gains(ndcg, 1), **values}
-
-
-def _list_metrics(lists: Pairs, truth: Pairs, k: int) -> dict[str, np.ndarray]:
-    """For each list that has any truth. Neither lists nor the truth repeat a pair."""
-    hit, missed = lists.is_in(truth), truth.rows[~truth.is_in(lists)]
-    ranks = np.append(positions_in_groups(lists.rows)[hit] + 1, np.full(len(missed), np.inf))
-    return list_metrics(ranks, k, np.append(lists.rows[hit], missed))
 
 
 def _interval(metric: str, values: np.ndarray) -> list[float]:

@@ -15,7 +15,7 @@ from dien_batch._errors import DienError
 from dien_batch.evaluation._fingerprints import lottery
 from dien_batch.evaluation._setup import Setup
 from dien_batch.evaluation._skipped import skipped_events
-from dien_batch.retrieval import ItemStatistics, Pairs, Query
+from dien_batch.retrieval import ItemStatistics, Pairs, Query, Timeline
 from dien_batch.scoring import Measure
 from dien_batch.tables import (
     EventColumns,
@@ -143,7 +143,7 @@ class PastAndFuture:
 
     @cached_property
     def statistics(self) -> ItemStatistics:
-        return ItemStatistics.count(self.histories, self.items.size, self.past)
+        return ItemStatistics.count(Timeline.in_memory(self.histories), self.items.size, self.past)
 
     @property
     def query(self) -> Query:

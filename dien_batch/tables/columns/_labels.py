@@ -1,5 +1,7 @@
 """Labels: 0 or 1, in any type that can say so."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -24,12 +26,15 @@ def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     return pc.equal(numbers, 1)
 
 
-def count_unclicked(column: pa.ChunkedArray) -> int:
-    """The zeros of a column of labels. One of ratings or names has none."""
-    values = pc.list_flatten(column) if is_list(column.type) else column
-    if pa.types.is_signed_integer(values.type):  # -1 is a common way to say no
-        values = pc.max_element_wise(values, 0, skip_nulls=False)
-    try:
-        return pc.sum(pc.invert(read_labels(values, "")), min_count=0).as_py()
-    except DienError:
-        return 0
+def count_unclicked(parts: Iterable[pa.ChunkedArray]) -> int:
+    """The zeros of a column of labels, in parts. One of ratings or names has none."""
+    zeros = 0
+    for part in parts:
+        values = pc.list_flatten(part) if is_list(part.type) else part
+        if pa.types.is_signed_integer(values.type):  # -1 is a common way to say no
+            values = pc.max_element_wise(values, 0, skip_nulls=False)
+        try:
+            zeros += pc.sum(pc.invert(read_labels(values, "")), min_count=0).as_py()
+        except DienError:
+            return 0
+    return zeros

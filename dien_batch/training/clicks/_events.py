@@ -14,7 +14,7 @@ from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group
-from dien_batch.training.data._dataset import Log
+from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.report._findings import Findings

@@ -4,27 +4,31 @@ A job's counters may be fresh, stale or unusable, and its rows may have the peri
 own, or none. Training meets each of these, so that scores stay calibrated in all.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from dien_batch.retrieval import ItemStatistics
-from dien_batch.signals import Facts, count_signals, declared_columns
+from dien_batch.signals import SIGNALS, Facts, count_signals, declared_columns
 from dien_batch.tables import (
     NO_MOMENT,
     UNKNOWN,
     Floats,
     Indices,
     Rows,
+    by_shard,
     encode_inputs,
     expand_groups,
     group_starts,
+    parts,
     positions_in_groups,
 )
 from dien_batch.training.data._batches import Group, Sampler, hide_some_times
-from dien_batch.training.data._dataset import events_before
+from dien_batch.training.data._log import events_before
+from dien_batch.training.data._shuffling import shuffle_pools
 
 _EXACT_SHARE, _NO_MOMENT_SHARE = 0.15, 0.1
 _STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
@@ -52,9 +56,19 @@ class Examples:
     def __getitem__(self, chosen: np.ndarray) -> "Examples":
         return Examples(*(each[chosen] for each in vars(self).values()))
 
+    def arrays(self) -> list[np.ndarray]:
+        return [self.targets, self.weights, self.watermarks, *self._of_rows().values()]
+
+    def with_arrays(self, arrays: Sequence[np.ndarray]) -> "Examples":
+        of_rows: dict[str, Any] = dict(zip(self._of_rows(), arrays[3:], strict=True))
+        return Examples(replace(self.rows, **of_rows), *arrays[:3])
+
+    def _of_rows(self) -> dict[str, np.ndarray]:
+        return {name: x for name, x in vars(self.rows).items() if isinstance(x, np.ndarray)}
+
     def __add__(self, other: "Examples") -> "Examples":
-        arrays = zip(list(vars(self).values())[1:], list(vars(other).values())[1:], strict=True)
-        return Examples(Rows.concat([self.rows, other.rows]), *map(np.concatenate, arrays))
+        pairs = zip(self.arrays(), other.arrays(), strict=True)
+        return other.with_arrays(list(map(np.concatenate, pairs)))
 
 
 class ExampleMaker:
@@ -116,14 +130,26 @@ class ExampleMaker:
 
     def of_events(self, count: int, rng: np.random.Generator) -> Examples:
         """About so many events that are no samples, each to predict its own actions."""
-        data, events = self._data, self._other_events
-        histories, encoders, users = data.histories, data.encoders, data.histories.owners[events]
-        places = positions_in_groups(users) + rng.integers(_RUN, size=histories.users.size)[users]
-        is_first = (places % _RUN == 0) | (np.diff(users, prepend=-1) != 0)
-        runs = is_first.cumsum() - 1
-        is_drawn = (rng.random(is_first.sum()) < count / max(len(events), 1))[runs]
-        ends, events, users = events[is_first][runs][is_drawn], events[is_drawn], users[is_drawn]
+        data, others = self._data, self._other_events
+        shifts = rng.integers(_RUN, size=data.histories.users.size)
 
+        def drawn(events: Indices) -> list[np.ndarray]:
+            users = data.histories.owners[events]
+            places = positions_in_groups(users) + shifts[users]
+            is_first = (places % _RUN == 0) | (np.diff(users, prepend=-1) != 0)
+            runs = is_first.cumsum() - 1
+            is_drawn = (rng.random(is_first.sum()) < count / max(len(others), 1))[runs]
+            return self._of_events(events[is_drawn], events[is_first][runs][is_drawn]).arrays()
+
+        shards = by_shard(others, data.histories.spans) or [others]
+        return self._of_events(others[:0], others[:0]).with_arrays(
+            data.histories.scratch.arrays(map(drawn, shards))
+        )
+
+    def _of_events(self, events: Indices, ends: Indices) -> Examples:
+        """Each from the history that ends at the first event of its run."""
+        data = self._data
+        histories, encoders, users = data.histories, data.encoders, data.histories.owners[events]
         moments, watermarks = None, np.full(len(events), np.nan)
         if encoders.timing:
             moments = watermarks = data.rows.events["time"][ends]
@@ -150,16 +176,35 @@ class ExampleMaker:
         encoders, is_hidden = self._data.encoders, np.isnan(examples.watermarks)
         if not encoders.signals or examples.rows.signals is not None:
             return examples
-        watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
-        facts = Facts(examples.rows, self._data.histories, self._statistics, encoders, watermarks)
-        signals = count_signals(facts, encoders.signals)
-        signals[np.ix_(is_hidden, [x.source == "counters" for x in declared_columns(encoders)])] = 0
-        return replace(examples, rows=replace(examples.rows, signals=signals))
+        data, rows = self._data, examples.rows
+        of_counters = np.array([each.source == "counters" for each in declared_columns(encoders)])
+        signals = np.empty((len(rows), len(of_counters)), np.float32)
+
+        def count(chosen: Indices, is_of_counters: bool, **more: Any) -> None:
+            names = [
+                x for x in encoders.signals if (SIGNALS[x].source == "counters") == is_of_counters
+            ]
+            facts = Facts(rows[chosen], data.histories, self._statistics, encoders, **more)
+            signals[np.ix_(chosen, of_counters == is_of_counters)] = count_signals(facts, names)
+
+        if of_counters.any():
+            watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
+            count(np.arange(len(rows)), True, replayed=(data.counted_log, watermarks))
+            signals[np.ix_(is_hidden, of_counters)] = 0
+        # The others read all the events of the rows' users, so they take a shard's at a time.
+        shards = np.searchsorted([span.start for span in data.histories.spans], rows.ends)
+        for shard in np.unique(shards):
+            count(np.flatnonzero(shards == shard), False)
+        return replace(examples, rows=replace(rows, signals=signals))
 
     def batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
         """In random order, each with histories of like length, since padding would be most of the
         work. Signals are counted for a part at a time, so memory stays bounded.
         """
+        for pool in shuffle_pools(len(examples), rng):
+            yield from self._batches(examples[pool], rng)
+
+    def _batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
         places = positions_in_groups(examples.rows.history_numbers())
         starts = np.flatnonzero(places % _MOST_ROWS_OF_A_HISTORY == 0)
         order = rng.permutation(len(starts))
@@ -201,10 +246,16 @@ class ExampleMaker:
         if self._lacks_negatives:
             # In the samples' own days, the other events are just the negatives that were dropped.
             events = events_before(histories, data.samples, np.arange(len(data.rows)))
-        pairs = histories.owners[events] * size + histories.events[events]
-        events = events[~np.isin(pairs, data.rows.users * size + data.rows.items)]
-        actions = data.rows.events["actions"][events]
-        return events if (actions != actions[:1]).any() else events[:0]
+        sampled = np.sort(data.rows.users * size + data.rows.items)
+
+        def without_sample(own: Indices) -> Indices:
+            pairs = histories.owners[own] * size + histories.events[own]
+            return own[sampled.take(sampled.searchsorted(pairs), mode="clip") != pairs]
+
+        events = histories.scratch.array(map(without_sample, parts(events)))
+        actions = data.rows.events["actions"]
+        differ = any((actions[part] != actions[events[:1]]).any() for part in parts(events))
+        return events if differ else events[:0]
 
     @cached_property
     def _first_time(self) -> float:

@@ -24,7 +24,8 @@ from dien_batch.training.clicks._calibration import calibrating_shift, fit_rates
 from dien_batch.training.clicks._examples import ExampleMaker, Examples
 from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group
-from dien_batch.training.data._dataset import Dataset, Log
+from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.report._findings import Findings
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from dien_batch._errors import DienError
 from dien_batch.tables import NO_MOMENT, UNKNOWN, Arrays, Indices, encode_inputs
 from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._shuffling import shuffle_pools
 
 _MIN_BATCHES = 50
+_MOST_LISTED = 2_000_000
 _GROUP_RATIO = 2.6  # each group is one more pass through the recurrences
 # Scoring may lack a moment, and even the events' times, so training sometimes hides them.
 MOMENTS_HIDDEN, _TIMES_HIDDEN = 0.5, 0.05
@@ -42,13 +44,20 @@ class Popularity:
                 "Check the events table and its item_id column."
             )
         self._counts, self._firsts = counts, counts.cumsum() - counts
-        self._pool = np.repeat(np.arange(len(counts)), counts)
+        # Each item has a stretch of `counts` numbers. A table tells whose every `step`-th one is.
+        self._stops = counts.cumsum()
+        self._step = int(self._stops[-1]) // _MOST_LISTED + 1
+        self._listed = self._stops.searchsorted(np.arange(0, self._stops[-1], self._step), "right")
 
     def other_than(self, items: Indices, rng: np.random.Generator) -> Indices:
         """For each item, a different one."""
-        # Draw from the pool as if the item's own stretch of it were cut out.
-        draws = rng.integers(len(self._pool) - self._counts[items])
-        return self._pool[draws + self._counts[items] * (draws >= self._firsts[items])]
+        # Draw as if the item's own stretch were cut out.
+        draws = rng.integers(self._stops[-1] - self._counts[items])
+        draws += self._counts[items] * (draws >= self._firsts[items])
+        drawn = self._listed[draws // self._step]
+        is_past = draws >= self._stops[drawn]
+        drawn[is_past] = self._stops.searchsorted(draws[is_past], "right")
+        return drawn
 
 
 class Sampler:
@@ -75,9 +84,10 @@ class Sampler:
 
         Each batch mixes all lengths, since Dice's batch statistics must match those it stores.
         """
-        for batch in np.array_split(rng.permutation(samples), self.count(samples)):
-            parts = self.by_length(self.data.rows.lengths[batch])
-            yield [self.group(batch[part], negatives, rng) for part in parts]
+        for pool in shuffle_pools(len(samples), rng):
+            for batch in np.array_split(rng.permutation(samples[pool]), self.count(pool)):
+                parts = self.by_length(self.data.rows.lengths[batch])
+                yield [self.group(batch[part], negatives, rng) for part in parts]
 
     def by_length(self, lengths: Indices) -> list[Indices]:
         """The places of `lengths`, in groups that are worth one pass through the network each."""

@@ -6,11 +6,12 @@ import pyarrow as pa
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.runs import Run
-from dien_batch.tables import Action, Field, Indices, Times, Timing
+from dien_batch.tables import Action, Field, Indices, Times, Timing, parts, sample_places, tally
 
 _DAY = 86_400
 _MOST_VALUES, _MOST_ACTIONS = 16, 8
 _RAREST_USUAL_RATE = 0.02
+_LATEST_FROM = 0.9
 
 
 def scoring_period(config: Config, times: Times | None, timing: Timing | None) -> float:
@@ -38,15 +39,17 @@ def period_starts(times: Times, period: float, timing: Timing | None) -> Times:
 
 
 def choose_actions(
-    fields: list[Field], codes: Indices, is_latest: np.ndarray, earlier: Run | None
+    fields: list[Field], codes: Indices, times: np.ndarray | None, earlier: Run | None
 ) -> tuple[Action, ...]:
     """The commonest values of the event features that have few. Of just two, one tells all.
 
     Args:
         codes: [events, fields]
-        is_latest: [events], those to take the usual rates from.
+        times: [events]. The usual rates are those of the latest.
     """
-    actions = []
+    some, actions = sample_places(len(codes)), []
+    if times is not None:
+        some = some[times[some] >= np.quantile(times[some], _LATEST_FROM)]
     if earlier:  # its own stay first, since its weights are for them
         for each in earlier.encoders.actions:
             moved = earlier.encoders.event[each.field].translation_to(fields[each.field])
@@ -54,8 +57,8 @@ def choose_actions(
     counted = {(each.field, each.index) for each in actions}
     for number, field in sorted(enumerate(fields), key=lambda each: each[1].size):
         if field.spec.kind == "category" and 2 <= field.size - 1 <= _MOST_VALUES:
-            rates = np.bincount(codes[is_latest, number], minlength=field.size) / is_latest.sum()
-            counts = np.bincount(codes[:, number], minlength=field.size)[1:]
+            rates = np.bincount(codes[some, number], minlength=field.size) / len(some)
+            counts = tally(parts(codes[:, number]), field.size)[1:]
             for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
                 rate = max(rates[index], _RAREST_USUAL_RATE)
                 if (number, index) not in counted:

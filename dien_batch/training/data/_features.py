@@ -15,17 +15,23 @@ from dien_batch.tables import (
     UNKNOWN,
     Field,
     Floats,
-    Histories,
     Indices,
     KeyedTable,
     Kind,
+    ShardedHistories,
     Vocabulary,
+    canonical_categories,
     canonical_ids,
     feature_column,
     is_list,
     number_values,
+    parts,
     plain_column,
     readable,
+    sample_step,
+    slices,
+    take_in_parts,
+    where,
 )
 from dien_batch.training.data._kinds import is_listed, is_prose, kind_of
 
@@ -82,11 +88,18 @@ class FieldLearner:
         return [field for field in fields if field]
 
     def fields(self, table: pa.Table, counts: Indices) -> list[Field]:
-        """Of the samples' or the events' columns, which are all listed."""
+        """Of the samples' columns, which are all listed."""
         return [
             Field.fit(name, self._kind("log", name, column), column, counts, self._settings)
             for name, column in zip(table.column_names, table.columns, strict=True)
         ]
+
+    def event_field(self, name: str, column: pa.ChunkedArray) -> Field:
+        some = _some_values(column)
+        kind = self._kind("log", name, some)
+        if kind == "category":
+            return _fit_categories(name, column, self._settings)
+        return Field.fit(name, kind, some, np.ones(len(some), np.int64), self._settings)
 
     def _kind(self, role: str, name: str, column: pa.ChunkedArray) -> Kind:
         earlier = self._earlier_kinds.get((role, name.casefold()))
@@ -130,6 +143,23 @@ class FieldLearner:
                 )
 
 
+def _some_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A sample of a long column's values, however few it has, and a null if it has any."""
+    step = sample_step(len(column) - column.null_count)
+    values = [x for part in slices(len(column)) for x in column[part].drop_null()[::step].chunks]
+    return pa.chunked_array([*values, pa.nulls(min(column.null_count, 1), column.type)])
+
+
+def _fit_categories(name: str, column: pa.ChunkedArray, settings: Features) -> Field:
+    """`Field.fit`, from the counts of each part's distinct values."""
+    counted = pa.table({"values": pa.array([], pa.large_binary()), "counts": np.empty(0, np.int64)})
+    for part in slices(len(column)):
+        own = pa.Table.from_struct_array(canonical_categories(column[part], name).value_counts())
+        both = pa.concat_tables([counted, own]).group_by("values", use_threads=False)
+        counted = both.aggregate([("counts", "sum")]).rename_columns(counted.column_names)
+    return Field.fit(name, "category", counted["values"], counted["counts"].to_numpy(), settings)
+
+
 def _own_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indices, float]:
     """The rows with a value that no other id has, and the share of such values among all.
 
@@ -160,7 +190,7 @@ def grow_fields(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -
 
 
 def with_items_of_events(
-    table: KeyedTable | None, histories: Histories, names: Sequence[str]
+    table: KeyedTable | None, histories: ShardedHistories, names: Sequence[str]
 ) -> KeyedTable | None:
     """The item table, with each item's latest value in some columns of the events."""
     if not names:
@@ -174,29 +204,37 @@ def with_items_of_events(
         rows = pa.array(np.arange(len(ids)), mask=np.arange(len(ids)) >= len(table.ids))
         columns = {name: table.rows[name].take(rows) for name in table.rows.column_names}
 
-    by_time = np.arange(len(histories.events))
-    if histories.times:
-        by_time = np.argsort(histories.times.floats(), kind="stable")
     for name in names:
-        values = histories.extras[name]
-        filled = by_time[~values.is_null(nan_is_null=True).to_numpy()[by_time]]
-        latest = np.full(histories.items.size, -1)
-        np.maximum.at(latest, histories.events[filled], np.arange(len(filled)))
-        places = latest[histories.items.encode(ids)]
-        columns[name] = values.take(pa.array(np.append(filled, 0)[places], mask=places < 0))
+        places = _latest_with_value(histories, name)[histories.items.encode(ids)]
+        values = take_in_parts(histories.extras[name], places.clip(min=0))
+        columns[name] = values.take(pa.array(np.arange(len(ids)), mask=places < 0))
     in_order = sorted(columns, key=str.casefold)
     return KeyedTable("items", ids, pa.table({name: columns[name] for name in in_order}))
 
 
-def require_steady_items(histories: Histories, names: Sequence[str]) -> None:
+def _latest_with_value(histories: ShardedHistories, name: str) -> Indices:
+    """[items]: the position of each one's latest event with a value in that column, or -1."""
+    positions, latest = np.full(histories.items.size, -1), np.full(histories.items.size, -np.inf)
+    for own, span, _ in histories.shards():
+        filled = np.flatnonzero(~own.extras[name].is_null(nan_is_null=True).to_numpy())
+        items = own.events[filled]
+        times = own.times.floats()[filled] if own.times else np.zeros(len(filled))
+        np.maximum.at(latest, items, times)
+        is_latest = times == latest[items]
+        np.maximum.at(positions, items[is_latest], filled[is_latest] + span.start)
+    return positions
+
+
+def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> None:
     """An item's latest value of a running figure, such as its click rate, holds earlier answers."""
-    times = histories.times.floats() if histories.times else np.arange(len(histories.events))
+    step = sample_step(len(histories.events))
     for name in (x for x in names if not pa.types.is_nested(histories.extras[x].type)):
-        order = np.lexsort((times, histories.events))
-        values, is_same_item = (
-            histories.extras[name].take(order),
-            np.diff(histories.events[order]) == 0,
-        )
+        # All the events of some items, since a sample of events would skip the steady stretches.
+        events = np.concatenate(list(where(x % step == 0 for x in parts(histories.events))))
+        times = histories.times.take(events).floats() if histories.times else events
+        events = events[np.lexsort((times, histories.events[events]))]
+        values = take_in_parts(histories.extras[name], events)
+        is_same_item = np.diff(histories.events[events]) == 0
         changes = pc.not_equal(values[1:], values[:-1]).filter(is_same_item)
         if (share := pc.mean(changes).as_py() or 0) > _MOST_CHANGES:
             raise DienError(
@@ -205,12 +243,14 @@ def require_steady_items(histories: Histories, names: Sequence[str]) -> None:
             )
 
 
-def target_weights(histories: Histories, settings: Mapping[str, Mapping[str, float]]) -> Floats:
+def target_weights(
+    histories: ShardedHistories, settings: Mapping[str, Mapping[str, float]]
+) -> Floats:
     """[events]: the product of the weights that the settings give to each event's values."""
-    weights, extras = np.ones(len(histories.events), np.float32), pa.table(histories.extras)
+    extras, factors = pa.table(histories.extras), []
     for name, by_value in settings.items():
         column = extras[feature_column(extras.schema, name, "events")]
-        field = Field.fit(name, "category", column, np.ones(len(column), np.int64), Features())
+        field = _fit_categories(name, column, Features())
         of_index = np.ones(field.size, np.float32)
         for value, weight in by_value.items():
             text = {"true": "1", "false": "0"}.get(value) if column.type == pa.bool_() else None
@@ -222,5 +262,11 @@ def target_weights(histories: Histories, settings: Mapping[str, Mapping[str, flo
                     f"{did_you_mean(value, known)} It has {', '.join(known)}."
                 )
             of_index[index] = weight
-        weights *= of_index[field.encode(column)[:, 0]]
-    return weights
+        factors.append((column, field, of_index))
+
+    def of_shard(span: slice) -> Floats:
+        return np.prod(
+            [x[field.encode(column[span])[:, 0]] for column, field, x in factors], axis=0
+        )
+
+    return histories.scratch.array(map(of_shard, histories.spans))

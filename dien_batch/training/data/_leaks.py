@@ -3,9 +3,11 @@
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from dien_batch.scoring import Measure
-from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Mask, Rows, Times
+from dien_batch.tables import UNKNOWN, Encoders, Indices, Mask, Rows, ShardedHistories, Times
 from dien_batch.training.data._samples import Samples
 
 _ENOUGH_ROWS = 20  # for a value's click rate to mean something
@@ -15,7 +17,7 @@ _MOST_CLICKS, _MOST_CLICKS_WITHOUT_TIMES = 0.8, 0.5
 
 
 def find_leaks(
-    samples: Samples, rows: Rows, histories: Histories, encoders: Encoders
+    samples: Samples, rows: Rows, histories: ShardedHistories, encoders: Encoders
 ) -> Iterator[Measure]:
     """The rows have their exact histories. An event log has no answers to leak."""
     if samples.labels is None:
@@ -40,7 +42,7 @@ def _given_away(codes: Indices, labels: Mask) -> int:
     return int(positives[is_sure & (negatives_by_chance >= 5)].sum())
 
 
-def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: Histories) -> Measure:
+def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: ShardedHistories) -> Measure:
     """The positives whose own click is in their history, since its time is a little early.
 
     A user who clicks an item again also has it in their history. But then the log has the new click
@@ -58,7 +60,7 @@ def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: Histories
     judged[len(pairs) - 1 - np.unique(pairs[::-1], return_index=True)[1]] = True
     most = _MOST_CLICKS_WITHOUT_TIMES
     if samples.times and histories.times:
-        judged &= _within_the_log(histories.times, histories.owners, samples.times)
+        judged &= _within_the_log(histories, samples.times)
         most = _MOST_CLICKS
     positives, negatives = judged & labels, judged & ~labels
 
@@ -80,8 +82,14 @@ def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: Histories
     return Measure("own_clicks", count, int(positives.sum()))
 
 
-def _within_the_log(log: Times, owners: Indices, times: Times) -> Mask:
+def _within_the_log(histories: ShardedHistories, times: Times) -> Mask:
     """Which times are no later than the log's end, give or take a user's usual gap."""
-    events, samples = log.comparable_with(times)
-    gaps = np.diff(events)[np.diff(owners) == 0]
-    return samples <= events.max() + (np.median(gaps) if len(gaps) else 0)
+    some = histories.sample()
+    assert histories.times
+    assert some.times
+    with_end = pa.chunked_array(
+        [*some.times.values.chunks, pa.repeat(pc.max(histories.times.values), 1)]
+    )
+    events, samples = Times(some.times.name, with_end).comparable_with(times)
+    gaps = np.diff(events[:-1])[np.diff(some.owners) == 0]
+    return samples <= events[-1] + (np.median(gaps) if len(gaps) else 0)

@@ -1,6 +1,7 @@
 """Reading the training tables, checking that they fit together, and leaving outliers out."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import counted_events, describe_outliers
+from dien_batch.retrieval import Limits, describe_outliers
 from dien_batch.scoring import Measure, check_inputs
 from dien_batch.tables import (
     UNKNOWN,
@@ -20,15 +21,22 @@ from dien_batch.tables import (
     Indices,
     KeyedTable,
     Mask,
+    Scratch,
+    ShardedHistories,
     Table,
     Times,
     Vocabulary,
+    chunks_of,
     example_ids,
     padded_histories,
     padding_problem,
+    parts,
     require_century,
     require_column,
+    shard_spans,
+    shard_tables,
     surely_before,
+    tally,
 )
 from dien_batch.training.data._samples import Samples, count_nulls
 from dien_batch.training.data._sources import Sources
@@ -40,7 +48,7 @@ _log = logging.getLogger(__name__)
 class Tables:
     """What training learns from."""
 
-    histories: Histories
+    histories: ShardedHistories
     samples: Samples
     items: KeyedTable | None
     users: KeyedTable | None
@@ -55,8 +63,9 @@ class Tables:
         clock: Clock,
         until: Times | None,
         limits: TrainLimits,
+        scratch: Scratch,
     ) -> "Tables":
-        histories, of_events = _read_events(sources, config, clock, until, limits)
+        histories, of_events = _read_events(sources, config, clock, until, limits, scratch)
         # The pure network, and a model of impressions, take each event as a step of its own.
         has_baskets = config.model.has_signals and sources.samples is None
         histories = replace(histories, has_baskets=has_baskets)
@@ -67,8 +76,8 @@ class Tables:
             table = _before(until, sources.samples, config, clock)
             samples = Samples.from_impressions(table, histories, config, clock, limits)
             skipped["rejected"] = 1 - len(samples.users) / len(table)
-            counted = _counted(samples.user_ids, samples.users, samples.items, "samples")
-            samples = samples if counted.all() else samples.where(counted)
+            counted = _counted(samples.user_ids, samples.users, samples.items, scratch, "samples")
+            samples = samples if counted is None else samples.where(counted)
         items, users = (
             KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
             for source, key in [(sources.items, "item_id"), (sources.users, "user_id")]
@@ -117,9 +126,10 @@ class _Ids:
 
     def missing_from(self, other: "_Ids", check: str) -> Measure:
         """The rows whose id the other column lacks, and unmatched ids of both."""
-        missing = (self.vocabulary.translation_to(other.vocabulary) == UNKNOWN)[self.rows]
+        is_unknown = self.vocabulary.translation_to(other.vocabulary) == UNKNOWN
+        missing = sum(int(is_unknown[part].sum()) for part in parts(self.rows))
         examples = {side.name: side._lacked_by(far) for side, far in [(self, other), (other, self)]}
-        return Measure(check, int(missing.sum()), len(missing), self.name, examples)
+        return Measure(check, missing, len(self.rows), self.name, examples)
 
     def _lacked_by(self, other: "_Ids") -> str:
         ids = self.vocabulary.ids
@@ -128,24 +138,35 @@ class _Ids:
 
 
 def _read_events(
-    sources: Sources, config: Config, clock: Clock, until: Times | None, limits: TrainLimits
-) -> tuple[Histories, float]:
+    sources: Sources,
+    config: Config,
+    clock: Clock,
+    until: Times | None,
+    limits: TrainLimits,
+    scratch: Scratch,
+) -> tuple[ShardedHistories, float]:
     """The events that count, and the share of the rows that could not be used."""
-    cut = None if config.training.ignore_time else until
-    table, layout = sources.events.read(), sources.layout
-    histories = Histories.read(table, layout, clock, cut)
+    cut, layout = None if config.training.ignore_time else until, sources.layout
+    tables = shard_tables(sources.events, layout, scratch)
+    histories = ShardedHistories.join(
+        (Histories.read(x, layout, clock, cut) for x in tables), scratch
+    )
     skipped = histories.skipped
-    if layout.in_lists:  # nulls are the right way to pad them
-        skipped = max(skipped - pc.list_flatten(table[layout.item]).null_count, 0)
+    if skipped and layout.in_lists:  # nulls are the right way to pad them
+        lists = (batch[layout.item] for batch in chunks_of(sources.events, layout))
+        skipped = max(skipped - sum(pc.list_flatten(each).null_count for each in lists), 0)
     measure = Measure("skipped_events", skipped, skipped + len(histories.events))
     if cut and len(histories.events) == 0:
         raise DienError("No row of the events table is before --until. Give a later time.")
     if skipped:
         keys = filter(None, (layout.user, layout.item, layout.time))
-        check_inputs([replace(measure, examples=count_nulls(table, *keys))], limits)
+        nulls = count_nulls(chunks_of(sources.events, layout), *keys)
+        check_inputs([replace(measure, examples=nulls)], limits)
         _log.warning(f"Skipped {skipped:,} events without a usable user, item or time.")
     if layout.in_lists:
-        padded = padded_histories(histories, config.model.max_history, histories.items.size)
+        padded = Counter[str]()
+        for shard in histories.shards():
+            padded += padded_histories(shard.own, config.model.max_history, histories.items.size)
         if problem := padding_problem(padded, len(histories.users.ids)):
             raise DienError(f"Cannot train: {problem}.")
     if histories.times and histories.times.are_numbers and not config.training.ignore_time:
@@ -157,30 +178,24 @@ def _read_events(
             "The histories are lists without times, so nothing tells what a sample may see. "
             "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
         )
-    counted = _counted(histories.users, histories.owners, histories.events, "events")
-    return histories if counted.all() else _only(histories, counted), measure.value
+    counted = _counted(histories.users, histories.owners, histories.events, scratch, "events")
+    return histories if counted is None else histories.only(counted), measure.value
 
 
-def _counted(ids: Vocabulary, users: Indices, items: Indices, rows: str) -> Mask:
-    counted = counted_events(users, items)
-    if not counted.all():
-        level = logging.WARNING if counted.mean() < 0.99 else logging.INFO
-        _log.log(level, describe_outliers(ids, users, counted, rows))
+def _counted(
+    ids: Vocabulary, users: Indices, items: Indices, scratch: Scratch, rows: str
+) -> Mask | None:
+    """Which of the `rows`, events or samples, are not an outlier's. None if that is all."""
+    starts = users.searchsorted(np.arange(ids.size + 1))
+    spans = shard_spans(starts)
+    limits = Limits.fit((users[span], items[span]) for span in spans)
+    counted = scratch.array(limits.counted(users[span], items[span]) for span in spans)
+    if counted.all():
+        return None
+    lost = tally((users[span][~counted[span]] for span in spans), ids.size)
+    level = logging.WARNING if lost.sum() > 0.01 * len(users) else logging.INFO
+    _log.log(level, describe_outliers(ids, np.diff(starts), lost, rows))
     return counted
-
-
-def _only(histories: Histories, kept: Mask) -> Histories:
-    """With some of the events, of which each user must keep one."""
-    items, events = np.unique(histories.events[kept], return_inverse=True)
-    return replace(
-        histories,
-        items=Vocabulary(histories.items.decode(items)),
-        events=events + 1,
-        times=histories.times and histories.times.take(np.flatnonzero(kept)),
-        extras={name: column.filter(kept) for name, column in histories.extras.items()},
-        tiebreaks=None if histories.tiebreaks is None else histories.tiebreaks.filter(kept),
-        starts=np.append(0, kept.cumsum())[histories.starts],
-    )
 
 
 def _before(until: Times | None, source: Table, config: Config, clock: Clock) -> pa.Table:

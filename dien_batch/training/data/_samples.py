@@ -1,7 +1,10 @@
 """Samples as index arrays into the flat events, so memory grows with a log and not its square."""
 
 import logging
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -13,15 +16,19 @@ from dien_batch.scoring import Measure, check_inputs
 from dien_batch.tables import (
     Clock,
     Floats,
-    Histories,
     Indices,
     Mask,
+    Scratch,
+    ShardedHistories,
     Times,
     Vocabulary,
     canonical_ids,
     hash_ids,
+    parts,
     read_labels,
     require_column,
+    shard_spans,
+    where,
 )
 from dien_batch.training.data._kinds import is_listed
 
@@ -35,6 +42,8 @@ _log = logging.getLogger(__name__)
 class Samples:
     """One entry for each sample, by user and then by time."""
 
+    scratch: Scratch
+    """Holds an event log's samples. Impressions are in memory."""
     user_ids: Vocabulary
     item_ids: Vocabulary
     users: Indices
@@ -49,11 +58,13 @@ class Samples:
     context: pa.Table | None = None
 
     @classmethod
-    def from_events(cls, histories: Histories) -> "Samples":
+    def from_events(cls, histories: ShardedHistories) -> "Samples":
         """Each event is a target, and the baskets before its own are its history."""
-        ends = histories.basket_starts[histories.baskets[:-1]]
-        earlier = ends - histories.starts[histories.owners]
+        scratch, spans = histories.scratch, histories.spans
+        ends = scratch.array(histories.basket_starts[histories.baskets[x]] for x in spans)
+        earlier = scratch.array(ends[x] - histories.starts[histories.owners[x]] for x in spans)
         return cls(
+            scratch,
             histories.users,
             histories.items,
             histories.owners,
@@ -67,7 +78,7 @@ class Samples:
     def from_impressions(
         cls,
         table: pa.Table,
-        histories: Histories,
+        histories: ShardedHistories,
         config: Config,
         clock: Clock,
         limits: TrainLimits,
@@ -89,7 +100,7 @@ class Samples:
             }
         ).drop_null()
         if skipped := len(table) - len(keys):
-            nulls = count_nulls(table, *names[: len(names) - len(label_names) + 1])
+            nulls = count_nulls([table], *names[: len(names) - len(label_names) + 1])
             check_inputs([Measure("skipped_samples", skipped, len(table), examples=nulls)], limits)
             _log.warning(f"Skipped {skipped:,} samples without a usable user, item, time or label.")
         keys = keys.combine_chunks().sort_by([(name, "ascending") for name in keys.column_names])
@@ -110,6 +121,7 @@ class Samples:
         others = table.drop_columns(names).column_names
         context = [name for name in others if is_listed(name, config.features.context)]
         return cls(
+            histories.scratch,
             user_ids,
             item_ids,
             users,
@@ -139,8 +151,8 @@ class Samples:
     @staticmethod
     def fewer_if_learned(size: int, unseen: Mask | None) -> int:
         """How many of the latest samples to hold out, with `unseen` as in `split_by_user`."""
-        if unseen is not None and unseen.sum() >= _ENOUGH_UNSEEN:
-            return min(size, unseen.sum() // 2)
+        if unseen is not None and np.count_nonzero(unseen) >= _ENOUGH_UNSEEN:
+            return min(size, int(np.count_nonzero(unseen)) // 2)
         return size
 
     def split_by_time(self, size: int | None, unseen: Mask | None) -> tuple[Indices, Indices]:
@@ -157,7 +169,7 @@ class Samples:
         is_held_out = times >= np.sort(times)[-size]
         if is_held_out.sum() > max(2 * size, count / 2):
             is_held_out &= lottery <= np.sort(lottery[is_held_out])[size - 1]
-        training = self._all_but(np.flatnonzero(is_held_out))
+        training, validation = self.split(is_held_out)
         assert self.labels is not None
         if np.ptp(self.labels[training, 0]) == 0:
             raise DienError(
@@ -165,14 +177,14 @@ class Samples:
                 "latest, which are held out, so none is left to learn from. Bring more data, or "
                 "lower validation_size."
             )
-        return training, np.flatnonzero(is_held_out)
+        return training, validation
 
     def split_by_user(
         self,
         size: int | None,
         rng: np.random.Generator,
         unseen: Mask | None = None,
-        visits: Indices | None = None,
+        visits: Mask | None = None,
     ) -> tuple[Indices, Indices]:
         """For an event log: the numbers of the training samples, and of about `size` others.
 
@@ -180,34 +192,64 @@ class Samples:
         and so on. One cut-off date for everybody would keep the newest items out of training.
 
         `unseen` marks the samples that a warm start's weights have not learned already. If there
-        are enough, up to half of them are held out, and no others. `visits` numbers runs of samples
-        that are held out together. They tell less than as many apart, so more are held out.
+        are enough, up to half of them are held out, and no others. `visits` marks where each run
+        starts that is held out together. Runs tell less than as many apart, so more are held out.
         """
-        count, baskets = len(self.users), np.cumsum(np.diff(self.ends, prepend=-1) != 0)
-        least, most = np.array([2000 if visits is None else 5000, 20_000]) * count / baskets[-1]
+        count, spans, scratch = len(self.users), self.spans, self.scratch
+        baskets = scratch.array(
+            np.diff(self.ends[x], prepend=self.ends[x.start - 1] if x.start else -1) != 0
+            for x in spans
+        )
+        limits = np.array([2000 if visits is None else 5000, 20_000])
+        least, most = limits * count / np.count_nonzero(baskets)
         size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), most))
-        units = baskets if visits is None else visits
-        latest = np.searchsorted(self.users, self.users, side="right") - 1
-        # The whole part counts back from a user's latest unit; the fraction orders the users.
-        turn = units[latest] - units + rng.random(self.user_ids.size)[self.users]
+        lottery = rng.random(self.user_ids.size)
+
+        def turns(span: slice) -> np.ndarray:
+            """The whole part counts back from a user's latest unit; the fraction orders users."""
+            users, units = self.users[span], (baskets if visits is None else visits)[span].cumsum()
+            return units[self.starts[users + 1] - 1 - span.start] - units + lottery[users]
+
         # An event with no history says nothing about sequences, so it is never held out.
-        eligible = np.flatnonzero(self.earlier > 0)
-        if len(eligible) == 0:
+        eligible = scratch.array(self.earlier[x] > 0 for x in spans)
+        if not eligible.any():
             raise DienError(
                 "No user has two usable events, one after the other, so there is no sequence to "
                 "learn from. Check the events table's user_id and timestamp columns. If another "
                 "column orders events of equal time, name it with --column tiebreak=NAME."
             )
-        if unseen is not None and unseen[eligible].sum() >= _ENOUGH_UNSEEN:
-            eligible = eligible[unseen[eligible]]
-            size = min(size, len(eligible) // 2)
-        last_turn = np.sort(turn[eligible])[:size][-1]
-        validation = eligible[turn[eligible] <= last_turn]
-        return self._all_but(validation), validation
+        if unseen is not None:
+            unlearned = scratch.array(eligible[x] & unseen[x] for x in spans)
+            if np.count_nonzero(unlearned) >= _ENOUGH_UNSEEN:
+                eligible, size = unlearned, self.fewer_if_learned(size, unlearned)
+        last_turn = scratch.sorted(turns(x)[eligible[x]] for x in spans)[:size][-1]
+        return self.split(scratch.array(eligible[x] & (turns(x) <= last_turn) for x in spans))
+
+    def split(self, is_held_out: Mask) -> tuple[Indices, Indices]:
+        """The numbers of the training samples, and of those held out."""
+        count, masks = len(self.users), parts(is_held_out)
+        training = self.scratch.array(where(~mask for mask in masks))
+        if len(training) < 2:
+            raise DienError(
+                f"Only {len(training)} of {count:,} samples are left to train on after "
+                "holding out the latest. Bring more data, or lower validation_size."
+            )
+        return training, self.scratch.array(where(masks))
+
+    @cached_property
+    def starts(self) -> Indices:
+        """[users + 1]: user u has the samples from `starts[u]` up to `starts[u + 1]`."""
+        return self.users.searchsorted(np.arange(self.user_ids.size + 1))
+
+    @property
+    def spans(self) -> list[slice]:
+        return shard_spans(self.starts)
 
     def all_precede(self, earlier: Indices, later: Indices) -> bool:
-        times = self.times.floats() if self.times else None
-        return times is not None and times[earlier].max() < times[later].min()
+        if self.times is None:
+            return False
+        last = max(self.times.take(part).floats().max() for part in parts(earlier))
+        return all(last < self.times.take(part).floats().min() for part in parts(later))
 
     def are_of_strangers(self, latest: Indices) -> bool:
         """Whether these are mostly of new users and old items, in a log of long-standing users."""
@@ -216,19 +258,12 @@ class Samples:
         )
         return users < 0.5 < items and len(self.users) > _MANY_SAMPLES * self.user_ids.size
 
-    def _all_but(self, validation: Indices) -> Indices:
-        count = len(self.users)
-        if count - len(validation) < 2:
-            raise DienError(
-                f"Only {count - len(validation)} of {count:,} samples are left to train on after "
-                "holding out the latest. Bring more data, or lower validation_size."
-            )
-        return np.delete(np.arange(count), validation)
 
-
-def count_nulls(table: pa.Table, *names: str) -> dict[str, str]:
+def count_nulls(tables: Iterable[pa.Table], *names: str) -> dict[str, str]:
     """For a message: which of the columns have gaps."""
-    counts = {name: table[name].is_null(nan_is_null=True).to_numpy().sum() for name in names}
+    counts = Counter[str]()
+    for table in tables:
+        counts.update({x: table[x].is_null(nan_is_null=True).to_numpy().sum() for x in names})
     return {f"nulls in {name!r}": f"{count:,}" for name, count in counts.items() if count}
 
 

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import pyarrow as pa
@@ -172,7 +172,8 @@ def _require_exact_ids(table: Table, names: Sequence[str]) -> None:
     for name in names:
         dtype = table.schema.field(name).type
         is_float = pa.types.is_floating(dtype.value_type if is_list(dtype) else dtype)
-        if is_float and (problem := inexact_ids(_values(table, name), name)):
+        problems = (inexact_ids(part, name) for part in _values(table, name))
+        if is_float and (problem := next(filter(None, problems), None)):
             raise DienError(f"Cannot use the {table.role} table. {problem}")
 
 
@@ -182,18 +183,18 @@ def _refuse_impressions(events: Table, config: Config) -> None:
         name = find_column(events.schema, wanted)
         if name is None or is_listed(name, tuple(config.training.target_weights)):
             continue
-        values = _values(events, name)
-        if negatives := count_unclicked(values):
+        if negatives := count_unclicked(_values(events, name)):
+            total = sum(map(len, _values(events, name)))
             raise DienError(
-                f"Column {name!r} says that {negatives:,} of {len(values):,} events were not "
+                f"Column {name!r} says that {negatives:,} of {total:,} events were not "
                 "clicked, and they would be learned as clicks. Give impressions as --samples, or "
                 "keep only the clicks. If the column means something else, rename it."
             )
 
 
-def _values(table: Table, name: str) -> pa.ChunkedArray:
-    column = table.select([name]).read()[name]
-    return pc.list_flatten(column) if is_list(column.type) else column
+def _values(table: Table, name: str) -> Iterator[pa.ChunkedArray]:
+    for batch in table.select([name]).batches():
+        yield pc.list_flatten(batch[name]) if is_list(batch[name].type) else batch[name]
 
 
 def _sorted_columns(table: Table, names: Iterable[str]) -> list[str]:

@@ -5,6 +5,7 @@ model that knew only what came before, unless the whole log's is higher.
 """
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,94 +15,122 @@ from dien_batch.tables import (
     UNKNOWN,
     Encoders,
     Field,
-    Histories,
     Indices,
     Mask,
     Rows,
-    Times,
-    group_starts,
+    Scratch,
+    ShardedHistories,
+    parts,
+    sample_places,
+    tally,
+    time_parts,
 )
 from dien_batch.training.data._reading import Tables
+from dien_batch.training.data._samples import Samples
 
 _LATEST_SHARE = 0.1
 _DAY = 86_400
 
 
+@dataclass(frozen=True)
+class _Uses:
+    """[values]: how many rows have each: in all, before the latest period, and in it."""
+
+    total: Indices
+    early: Indices
+    late: Indices
+
+    @classmethod
+    def count(cls, values: Indices, size: int, late: Mask, early: Mask | None = None) -> "_Uses":
+        """Without `early`, those rows are early that are not `late`."""
+        total, of_late = tally(parts(values), size), tally(parts(values), size, parts(late))
+        of_early = total - of_late if early is None else tally(parts(values), size, parts(early))
+        return cls(total, of_early, of_late)
+
+    def rate(self, is_unknown: Mask, is_new: Mask) -> float:
+        """The share of all rows with an unknown value, or of the late with a new one too."""
+        return max(_share(is_unknown, self.total), _share(is_unknown | is_new, self.late))
+
+
 def usual_rates(
-    tables: Tables, histories: Histories, rows: Rows, encoders: Encoders
+    tables: Tables, histories: ShardedHistories, rows: Rows, encoders: Encoders
 ) -> dict[str, float]:
     """For `Encoders.unknown_rates`. The histories and the rows are indexed by the catalog."""
-    samples, events = tables.samples, histories.events
-    late_rows, late_events = _latest(samples.times, len(rows), histories)
+    samples, scratch = tables.samples, histories.scratch
+    late_rows, late_events = _latest(samples, histories)
     # The samples are in order of user and time, so a user's first and last tell when they came.
-    firsts = group_starts(rows.users)
-    old_users, late_users = ~late_rows[firsts], late_rows[np.append(firsts[1:], len(rows)) - 1]
-    has_history = np.isin(rows.users[firsts], histories.owners[~late_events])
+    firsts, lasts = samples.starts[1:-1], samples.starts[2:] - 1
+    old_users, late_users = ~late_rows[firsts], late_rows[lasts]
+    users = histories.known_users(rows.users[firsts])
+    has_history = (users != UNKNOWN) & ~late_events[histories.starts[users]]
 
-    def unknown_items(items: Indices, late: Mask) -> float:
-        is_unknown = (items == UNKNOWN) | (items >= encoders.items.size)
-        if late_rows.all():  # one time, so nothing tells how fast items come
-            return _share(is_unknown)
-        earlier = np.append(events[~late_events], rows.items[~late_rows])
-        return _higher(is_unknown, (is_unknown | ~np.isin(items, earlier))[late])
-
+    assert rows.item_ids
+    items = np.arange(rows.item_ids.size)
+    of_rows = _Uses.count(rows.items, len(items), late_rows)
+    of_events = _Uses.count(histories.events, len(items), late_events)
+    is_unknown = (items == UNKNOWN) | (items >= encoders.items.size)
+    # If all have one time, nothing tells how fast items come.
+    is_new = (of_rows.early + of_events.early == 0) & of_rows.early.any()
     rates = {
         **tables.skipped,
-        "cold_users": _share(~has_history[late_users]),
-        "unknown_items": unknown_items(rows.items, late_rows),
-        **_of_fields("profile", encoders.profile, rows.profile[firsts], old_users, late_users),
-        **_of_fields("context", encoders.context, rows.context, ~late_rows, late_rows),
+        "cold_users": _share(~has_history, late_users),
+        "unknown_items": of_rows.rate(is_unknown, is_new),
     }
+    rates |= _of_fields("profile", encoders.profile, rows.profile[firsts], late_users, old_users)
+    rates |= _of_fields("context", encoders.context, rows.context, late_rows)
     # Later histories hold what later samples show, also where these events end before them.
-    rates[HISTORY] = unknown_items(events, late_events)
+    rates[HISTORY] = of_events.rate(is_unknown, is_new)
     if not late_events.any():
         rates[HISTORY] = max(rates[HISTORY], rates["unknown_items"])
     if tables.users:
         is_missing = ~np.isin(
             np.arange(1, samples.user_ids.size), samples.user_ids.encode(tables.users.ids)
         )
-        rates["missing_users"] = _higher(is_missing, is_missing[late_users])
+        rates["missing_users"] = max(float(is_missing.mean()), _share(is_missing, late_users))
     if encoders.event:
         codes = rows.events["features"]
-        rates |= _of_fields("event", encoders.event, codes, ~late_events, late_events)
-        rates |= event_mix(encoders, codes)
+        rates |= _of_fields("event", encoders.event, codes, late_events)
+        rates |= event_mix(encoders, codes[sample_places(len(codes))])
     if encoders.timing and encoders.timing.seconds_per_unit:
-        rates["longest_pause"] = _longest_pause(rows.events["time"]) / _DAY
+        rates["longest_pause"] = _longest_pause(rows.events["time"], scratch) / _DAY
     return rates
 
 
-def _latest(times: Times | None, count: int, histories: Histories) -> tuple[Mask, Mask]:
+def _latest(samples: Samples, histories: ShardedHistories) -> tuple[Mask, Mask]:
     """Which samples are in the latest period, and which events. Without times, all samples are."""
-    if times is None or histories.times is None:
-        return np.ones(count, bool), np.zeros(len(histories.events), bool)
-    floats = times.floats()
-    is_late = floats >= np.quantile(floats, 1 - _LATEST_SHARE, method="higher")
-    start = times.take(np.flatnonzero(is_late)[[floats[is_late].argmin()]])
-    return is_late, ~histories.times.before(start)
+    if samples.times is None or histories.times is None:
+        return np.broadcast_to(True, len(samples.users)), np.broadcast_to(
+            False, len(histories.events)
+        )
+    some = samples.times.take(sample_places(len(samples.users)))
+    floats = some.floats()
+    first = np.quantile(floats, 1 - _LATEST_SHARE, method="higher")
+    start = some.take(np.flatnonzero(floats == first)[:1])
+    return (
+        histories.scratch.array(each.floats() >= first for each in time_parts(samples.times)),
+        histories.scratch.array(~each.before(start) for each in time_parts(histories.times)),
+    )
 
 
 def _of_fields(
-    group: str, fields: Sequence[Field], codes: Indices, early: Mask, late: Mask
+    group: str, fields: Sequence[Field], codes: Indices, late: Mask, early: Mask | None = None
 ) -> dict[str, float]:
-    """From [rows, fields], and which rows occur before the latest period, and which in it."""
+    """From [rows, fields], and masks as in `_Uses.count`."""
     rates = {}
     for field, column in zip(fields, codes.T, strict=True):
-        is_unknown = is_new = column == UNKNOWN
-        if field.spec.kind != "number" and early.any():
-            is_new = is_unknown | ~np.isin(column, column[early])
-        rates[f"{group}.{field.spec.name}"] = _higher(is_unknown, is_new[late])
+        uses = _Uses.count(column, field.size, late, early)
+        is_new = (uses.early == 0) & (field.spec.kind != "number" and uses.early.any())
+        rates[f"{group}.{field.spec.name}"] = uses.rate(np.arange(field.size) == UNKNOWN, is_new)
     return rates
 
 
-def _longest_pause(times: np.ndarray) -> float:
+def _longest_pause(times: np.ndarray, scratch: Scratch) -> float:
     """Between two events, but for a few stray times at either end, such as 1970."""
-    low, high = np.quantile(times, [0.01, 0.99])
-    return float(np.diff(np.unique(times[(times >= low) & (times <= high)])).max(initial=0))
+    low, high = np.quantile(times[sample_places(len(times))], [0.01, 0.99])
+    times = scratch.sorted(part[(part >= low) & (part <= high)] for part in parts(times))
+    pauses = zip(parts(times[1:]), parts(times[:-1]), strict=True)
+    return max(float((later - earlier).max(initial=0)) for later, earlier in pauses)
 
 
-def _higher(of_all: Mask, of_latest: Mask) -> float:
-    return max(_share(of_all), _share(of_latest))
-
-
-def _share(chosen: Mask) -> float:
-    return float(chosen.mean()) if len(chosen) else 0.0
+def _share(chosen: Mask, counts: np.ndarray) -> float:
+    return float(counts[chosen].sum() / max(counts.sum(), 1))

@@ -12,21 +12,25 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dien_batch._config import TrainingConfig
-from dien_batch.retrieval import Counting, ItemStatistics, Pairs, Query
+from dien_batch.retrieval import Counting, ItemStatistics, Pairs, Query, Timeline
 from dien_batch.tables import (
     NO_MOMENT,
     UNKNOWN,
     Histories,
     Indices,
+    Mask,
     Rows,
-    Timing,
-    gaps_between,
+    group_starts,
+    parts,
     positions_in_groups,
+    sample_places,
+    tally,
+    where,
 )
-from dien_batch.training.data._dataset import Dataset, Log
+from dien_batch.training.data._dataset import Dataset
+from dien_batch.training.data._log import Log
 
 RARE_REPEATS = 0.01
-_VISIT_GAP_SECONDS = 1800
 _MAX_VISIT = 20  # baskets; a longer one is held out in parts
 _LEAST_VISIT = 1.5  # events, on average. Below that, the next event is the next visit.
 _HELD_OUT_SHARE = 0.15
@@ -59,29 +63,31 @@ class Occasions:
 
 def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
     """The numbers of the training events, and of those held out."""
-    samples, histories, timing = log.samples, log.histories, log.timing
-    visits = _number_visits(histories, timing)
-    if timing and histories.times and visits is not None and _has_regulars(histories, visits):
-        times = timing.read(histories.times)
+    samples, timeline, scratch = log.samples, log.timeline, log.timeline.scratch
+    visits = _visit_starts(timeline) if log.timing else None
+    if visits is not None and _has_regulars(log.histories, visits):
+        times, starts = timeline.times, log.histories.starts
+        in_order, firsts, lasts = scratch.sorted(parts(times)), starts[1:-1], starts[2:] - 1
         size = min(config.validation_size or int(_HELD_OUT_SHARE * len(times)), len(times))
         for count in (samples.fewer_if_learned(size, log.unseen), size):
-            is_later = times >= np.sort(times)[-count]
-            returning = np.intersect1d(samples.users[is_later], samples.users[~is_later])
-            if len(returning) >= _LEAST_RETURNING:
-                return np.flatnonzero(~is_later), np.flatnonzero(is_later)
+            cut = in_order[-count]
+            if np.count_nonzero((times[firsts] < cut) & (times[lasts] >= cut)) >= _LEAST_RETURNING:
+                return samples.split(scratch.array(part >= cut for part in parts(times)))
     rng = np.random.default_rng(config.seed)
     return samples.split_by_user(config.validation_size, rng, log.unseen, visits)
 
 
 def is_for_next_visit(data: Dataset) -> bool:
     """Whether `split` has held out the latest time of a log with regulars."""
-    visits = _number_visits(data.histories, data.encoders.timing)
-    return data.is_split_by_time and visits is not None and _has_regulars(data.histories, visits)
+    visits = (
+        _visit_starts(data.timeline) if data.encoders.timing and data.is_split_by_time else None
+    )
+    return visits is not None and _has_regulars(data.histories, visits)
 
 
 def after_cut_offs(data: Dataset, counting: Counting) -> list[Occasions]:
     """At the start of the held-out time and, if that gives few, halfway through it."""
-    times = np.sort(data.rows.events["time"][data.validation])
+    times = data.timeline.scratch.sorted(data.timeline.times[x] for x in parts(data.validation))
     first = _at_cut_off(data, counting, times[0], np.inf)
     if len(first.rows) >= _ROWS_AT_A_CUT:
         return [first]
@@ -91,7 +97,7 @@ def after_cut_offs(data: Dataset, counting: Counting) -> list[Occasions]:
 
 def earlier_cut_offs(data: Dataset, counting: Counting) -> Iterator[Occasions]:
     """Among the training events, the latest first. Each is followed by a like part of the log."""
-    times, rows = np.sort(data.rows.events["time"]), 0
+    times, rows = data.timeline.scratch.sorted(parts(data.timeline.times)), 0
     reach = int(_HELD_OUT_SHARE * len(times))
     for cut in range(len(data.training) - reach, int(_FIRST_CUT * len(times)), -reach // 2):
         occasions = _at_cut_off(data, counting, times[cut], times[cut + reach])
@@ -127,16 +133,23 @@ def latest_of_each_user(data: Dataset, counting: Counting) -> Occasions:
 def _at_cut_off(data: Dataset, counting: Counting, cut: float, until: float) -> Occasions:
     """Known users with all that they take up to `until`, and some baskets at their own time."""
     rng, histories, times = np.random.default_rng(0), data.histories, data.rows.events["time"]
-    events = _answers(data, np.flatnonzero((times >= cut) & (times < until)), rng)
-    users = np.unique(histories.owners[events])
+    scratch = histories.scratch
+    events = scratch.array(where((part >= cut) & (part < until) for part in parts(times)))
+    events = _answers(data, events, rng)
+    users = np.flatnonzero(
+        tally((histories.owners[x] for x in parts(events)), histories.users.size)
+    )
     ends, stops = (histories.first_from(users, times, np.array(x)) for x in (cut, until))
     known = rng.permutation(np.flatnonzero(ends > histories.starts[users]))[:_ROWS_AT_A_CUT]
-    starts = np.unique(data.rows.ends[events[data.rows.lengths[events] > 0]])
+    some = events[sample_places(len(events))]
+    starts = np.unique(data.rows.ends[some[data.rows.lengths[some] > 0]])
     starts = rng.permutation(starts)[: math.ceil(_OWN_TIME * len(known))]
 
     firsts, lasts = np.append(ends[known], starts), np.append(stops[known] - 1, starts)
     moments, order = np.append(np.full(len(known), cut), times[starts]), firsts.argsort()
-    statistics = data.statistics_of(np.flatnonzero(times < cut), counting)
+    statistics = data.statistics_of(
+        scratch.array(where(part < cut for part in parts(times))), counting
+    )
     wanted = _wanted(data, events, firsts[order], lasts[order])
     return Occasions(_rows(data, firsts[order], moments[order]), wanted, statistics)
 
@@ -148,9 +161,8 @@ def _rows(data: Dataset, ends: Indices, moments: np.ndarray) -> Rows:
 
 def _wanted(data: Dataset, events: Indices, firsts: Indices, lasts: Indices) -> Pairs:
     """For each row, the items of those `events` that are in the baskets from its first to last."""
-    baskets = data.histories.baskets
-    low = np.searchsorted(baskets[events], baskets[firsts])
-    high = np.searchsorted(baskets[events], baskets[lasts], side="right")
+    baskets, starts = data.histories.baskets, data.histories.basket_starts
+    low, high = events.searchsorted([starts[baskets[firsts]], starts[baskets[lasts] + 1]])
     rows = np.repeat(np.arange(len(low)), high - low)
     pairs = Pairs(rows, data.rows.items[events[low[rows] + positions_in_groups(rows)]]).distinct()
     lottery = np.random.default_rng(0).random(len(pairs.rows))
@@ -161,32 +173,38 @@ def _answers(data: Dataset, events: Indices, rng: np.random.Generator) -> Indice
     """Each event is an answer with a chance in proportion to its weight, if it has one."""
     if data.weights is None:
         return events
-    weights = data.weights[events]
-    return events[rng.random(len(events)) * weights.max(initial=0) < weights]
+    weights = data.weights
+    most = max(weights[part].max(initial=0) for part in parts(events))
+    return data.histories.scratch.array(
+        x[rng.random(len(x)) * most < weights[x]] for x in parts(events)
+    )
 
 
-def _has_regulars(histories: Histories, visits: Indices) -> bool:
+def _has_regulars(histories: Histories, visits: Mask) -> bool:
     """Whether users come back to items, and take several in a visit."""
     events = len(histories.events)
-    return histories.repeats[-1] >= RARE_REPEATS * events and events >= _LEAST_VISIT * visits[-1]
+    has_several = events >= _LEAST_VISIT * np.count_nonzero(visits)
+    return bool(has_several and histories.repeats[-1] >= RARE_REPEATS * events)
 
 
-def _number_visits(histories: Histories, timing: Timing | None) -> Indices | None:
-    """[events]: grows by one with each user, and with each new visit. None without a clock."""
-    if timing is None or timing.seconds_per_unit is None or histories.times is None:
-        return None
-    gaps = gaps_between(timing.read(histories.times), histories)[histories.basket_starts[:-1]]
-    is_first = np.isnan(gaps) | (gaps > _VISIT_GAP_SECONDS)
-    baskets_left = positions_in_groups(is_first.cumsum()[::-1])[::-1] + 1
-    return (is_first | (baskets_left % _MAX_VISIT == 0)).cumsum()[histories.baskets[:-1]]
+def _visit_starts(log: Timeline) -> Mask | None:
+    """[events]: whether each is the first of a visit. None without a clock."""
+
+    def of_shard(events: Indices) -> Mask:
+        baskets, is_first = group_starts(log.histories.baskets[events]), log.starts_visit(events)
+        baskets_left = positions_in_groups(is_first[baskets].cumsum()[::-1])[::-1] + 1
+        is_first[baskets[baskets_left % _MAX_VISIT == 0]] = True
+        return is_first
+
+    return log.scratch.array(map(of_shard, log.shards())) if log.has_clock else None
 
 
 def _after_longest_gap(data: Dataset, samples: Indices) -> Indices:
     """Of each sample and its user's held-out events before it, the one after the longest gap."""
-    times, is_held_out = data.rows.events["time"], np.zeros(len(data.rows), bool)
-    is_held_out[data.validation] = True
+    times, held_out = data.rows.events["time"], data.validation
     events = (samples[:, None] - np.arange(_LOOK_BACK)).clip(min=0)
     # A user's first event is never held out, so this stays within one user.
-    unbroken = np.logical_and.accumulate(is_held_out[events], axis=1)
+    is_held_out = held_out.take(held_out.searchsorted(events), mode="clip") == events
+    unbroken = np.logical_and.accumulate(is_held_out, axis=1)
     gaps = np.where(unbroken, times[events] - times[events - 1], -1)
     return samples - gaps.argmax(axis=1)

@@ -10,9 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from dien_batch.evaluation import list_metrics
 from dien_batch.model import DIEN, NETWORK_EVIDENCE, ItemEmbedding, NextItemDIEN
-from dien_batch.retrieval import Pairs, Retriever
+from dien_batch.retrieval import Pairs, Retriever, list_metrics
 from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
 from dien_batch.signals import with_signals

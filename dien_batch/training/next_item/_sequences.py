@@ -23,6 +23,7 @@ from dien_batch.tables import (
     windows,
 )
 from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some_times
+from dien_batch.training.data._shuffling import shuffle_pools
 
 _SHARED_NEGATIVES = 1024
 _MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
@@ -85,23 +86,26 @@ class SequenceSampler:
 
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
         """Each event once, in batches of about the sampler's size."""
-        firsts, sizes = self._cut(rng)
-        order = rng.permutation(len(firsts))
-        batch_of = (sizes[order].cumsum() - 1) // self._sampler.batch_size
-        for batch in np.split(order, group_starts(batch_of)[1:]):
-            yield self._batch(firsts[batch], sizes[batch], rng)
+        for pool in shuffle_pools(len(self._events), rng):
+            firsts, sizes = self._cut(self._events[pool], rng)
+            order = rng.permutation(len(firsts))
+            batch_of = (sizes[order].cumsum() - 1) // self._sampler.batch_size
+            for batch in np.split(order, group_starts(batch_of)[1:]):
+                yield self._batch(firsts[batch], sizes[batch], rng)
 
-    def _cut(self, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    def _cut(self, events: Indices, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """The first target of each sequence, and how many it has.
 
         A long history is cut at other places in each epoch, but between baskets.
         """
-        data, longest, events = self._data, self._data.encoders.max_history, self._events
+        data, longest = self._data, self._data.encoders.max_history
         users, earlier = data.samples.users[events], data.samples.earlier[events]
         is_long = np.bincount(users) > longest
         shifts = rng.integers(longest, size=len(is_long)) * is_long
         parts = users * (len(data.rows) + longest) + (earlier + shifts[users]) // longest
-        starts = np.flatnonzero(positions_in_groups(parts) % _MAX_TARGETS == 0)
+        # A pool may have two stretches of one user's events, and lack those between.
+        is_first = (np.diff(parts, prepend=-1) != 0) | (np.diff(events, prepend=-1) != 1)
+        starts = np.flatnonzero(positions_in_groups(is_first.cumsum()) % _MAX_TARGETS == 0)
         return events[starts], np.diff(starts, append=len(users))
 
     def _batch(self, firsts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:

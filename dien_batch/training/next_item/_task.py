@@ -16,7 +16,7 @@ from dien_batch.runs import Epoch, Run
 from dien_batch.tables import Indices
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
-from dien_batch.training.data._dataset import Log
+from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._loss import next_item_loss
@@ -45,9 +45,7 @@ class NextItem(Task):
         return HeldOut(self.data)
 
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
-        data, size = self.data, len(self.data.counts)
-        counts = np.bincount(data.rows.items[data.training], minlength=size)[:size]
-        return self._batches_of(data.training, counts, rng)
+        return self._batches_of(self.data.training, self.data.target_counts, rng)
 
     def loss(self, model: DIEN, batch: SequenceBatch) -> Tensor:
         return next_item_loss(_own(model), batch, self.config.training)

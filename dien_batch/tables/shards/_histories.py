@@ -1,0 +1,225 @@
+"""`Histories` whose events are on disk.
+
+A *shard* is the events of some consecutive users. Whatever `Histories` works out for all events is
+worked out here by each shard's own `Histories`, and joined on disk. So look-ups need not know.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._groups import expand_groups
+from dien_batch.tables.columns._ids import ID_TYPE
+from dien_batch.tables.columns._times import Clock, Times
+from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
+from dien_batch.tables.events._histories import Histories
+from dien_batch.tables.shards._parts import (
+    parts,
+    sample_places,
+    sample_step,
+    shard_spans,
+    take_in_parts,
+)
+from dien_batch.tables.shards._scratch import Scratch, Spool
+
+_WHATEVER_THE_ITEMS = "owners", "baskets", "basket_starts", "repeats"
+
+
+class Shard(NamedTuple):
+    """Its own users are numbered from 1, and its events from 0. Items are the whole log's."""
+
+    own: Histories
+    span: slice
+    """Of its events in the whole log."""
+    users_before: int
+
+
+@dataclass(frozen=True)
+class ShardedHistories(Histories):
+    """Memory holds what there is for each user and item, and nothing for each event."""
+
+    scratch: Scratch = field(kw_only=True)
+
+    @classmethod
+    def join(cls, shards: Iterable[Histories], scratch: Scratch) -> "ShardedHistories":
+        """From one shard or more, in the order of their users. Each has its own `items`."""
+        of_events, of_extras, of_items = Spool(scratch), Spool(scratch), Spool(scratch)
+        users, sizes, skipped, items = [], [], 0, pa.array([], ID_TYPE)
+        for shard in shards:
+            columns = {
+                "item": shard.events,
+                "time": shard.times and shard.times.values,
+                "tiebreak": shard.tiebreaks,
+            }
+            of_events.append(pa.table({name: x for name, x in columns.items() if x is not None}))
+            of_extras.append(pa.table(shard.extras))
+            of_items.append(pa.table({"id": shard.items.ids}))
+            items = pa.chunked_array([items, shard.items.ids]).unique()
+            users.append(shard.users.ids)
+            sizes.append(np.diff(shard.starts[1:]))
+            skipped += shard.skipped
+
+        vocabulary, tables = Vocabulary.of(items), of_events.tables()
+        events = scratch.array(
+            vocabulary.encode(ids["id"].combine_chunks())[table["item"].to_numpy() - 1]
+            for ids, table in zip(of_items.tables(), tables, strict=True)
+        )
+        extras = pa.concat_tables(of_extras.tables())
+        tiebreaks = None
+        if shard.tiebreaks is not None:
+            tiebreaks = pa.concat_tables(table.select(["tiebreak"]) for table in tables)[0]
+        return cls(
+            Vocabulary(pa.concat_arrays(users)),
+            vocabulary,
+            events,
+            shard.times and _join_times([x["time"] for x in tables], shard.times.name, scratch),
+            {name: extras[name] for name in extras.column_names},
+            np.concatenate([[0, 0], *sizes]).cumsum(),
+            skipped,
+            tiebreaks=tiebreaks,
+            scratch=scratch,
+        )
+
+    @cached_property
+    def spans(self) -> list[slice]:
+        return shard_spans(self.starts)
+
+    def shards(self) -> Iterator[Shard]:
+        for span in self.spans:
+            first, stop = np.searchsorted(self.starts[1:], [span.start, span.stop]).tolist()
+            starts = np.append(0, self.starts[first + 1 : stop + 2] - span.start)
+            own = self._of(Vocabulary(self.users.ids[first:stop]), starts, lambda x: x[span])  # noqa: B023
+            yield Shard(own, span, first)
+
+    def collect(self, of_shard: Callable[[Shard], np.ndarray]) -> np.ndarray:
+        return self.scratch.array(map(of_shard, self.shards()))
+
+    def sample(self) -> Histories:
+        """All the events of some users, in memory. Of a small log, they are all its users."""
+        users = np.arange(1, self.users.size, sample_step(len(self.events)))
+        sizes = np.diff(self.starts)[users]
+        rows, steps = expand_groups(sizes)
+        events = self.starts[users][rows] + steps
+
+        def take(column: Any) -> Any:
+            is_array = isinstance(column, np.ndarray)
+            return column[events] if is_array else take_in_parts(column, events)
+
+        return self._of(
+            Vocabulary(self.users.decode(users)), np.append([0, 0], sizes.cumsum()), take
+        )
+
+    def only(self, kept: Mask) -> "ShardedHistories":
+        """With some of the events, of which each user must keep one."""
+
+        def rest(shard: Shard) -> Histories:
+            own, mask = shard.own, kept[shard.span]
+            items, events = np.unique(own.events[mask], return_inverse=True)
+            return replace(
+                own,
+                items=Vocabulary(own.items.decode(items)),
+                events=events + 1,
+                times=own.times and own.times.take(np.flatnonzero(mask)),
+                extras={name: column.filter(mask) for name, column in own.extras.items()},
+                tiebreaks=None if own.tiebreaks is None else own.tiebreaks.filter(mask),
+                starts=np.append(0, mask.cumsum())[own.starts],
+            )
+
+        joined = ShardedHistories.join(map(rest, self.shards()), self.scratch)
+        return replace(joined, skipped=self.skipped, has_baskets=self.has_baskets)
+
+    def indexed_by(self, catalog: Vocabulary) -> "ShardedHistories":
+        items, indices = catalog.extended(self.items.ids)
+        events = self.scratch.array(indices[part - 1] for part in parts(self.events))
+        indexed = replace(self, items=items, events=events)
+        vars(indexed).update({x: vars(self)[x] for x in _WHATEVER_THE_ITEMS if x in vars(self)})
+        return indexed
+
+    def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
+        ends, order = np.zeros(len(users), np.int64), np.argsort(users, kind="stable")
+        in_order, first = users[order], 0
+        for own, span, before in self.shards():
+            stop = int(in_order.searchsorted(before + own.users.size))
+            rows, first = order[first:stop], stop  # the first shard also gets the unknown user
+            limits = cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
+            ends[rows] = own.ends_before(users[rows] - before, limits) + span.start
+        return ends
+
+    @cached_property
+    def owners(self) -> Indices:
+        return self.collect(lambda shard: shard.own.owners + shard.users_before)
+
+    @cached_property
+    def baskets(self) -> Indices:
+        return self._running(lambda own: own.baskets)
+
+    @cached_property
+    def basket_starts(self) -> Indices:
+        return self._running(lambda own: own.basket_starts)
+
+    @cached_property
+    def repeats(self) -> Indices:
+        return self._running(lambda own: own.repeats)
+
+    @cached_property
+    def _events_by_pair(self) -> tuple[Indices, Indices, Indices]:
+        def of_shard(shard: Shard) -> tuple[Indices, Indices, Indices]:
+            pairs, positions, timeline = shard.own._events_by_pair
+            firsts = timeline // (len(pairs) + 1) + shard.span.start
+            positions = positions + shard.span.start
+            pairs = pairs + shard.users_before * self.items.size
+            return pairs, positions, firsts * (len(self.events) + 1) + positions
+
+        pairs, positions, timeline = self.scratch.arrays(map(of_shard, self.shards()))
+        return pairs, positions, timeline
+
+    def _running(self, of_shard: Callable[[Histories], Indices]) -> Indices:
+        """Joins running counts, each of which starts at 0 and ends with its total."""
+
+        def continued() -> Iterator[Indices]:
+            total = 0
+            for shard in self.shards():
+                counts = of_shard(shard.own) + total
+                yield counts[:-1]
+                total = counts[-1]
+            yield counts[-1:]
+
+        return self.scratch.array(continued())
+
+    def _of(self, users: Vocabulary, starts: Indices, take: Callable[[Any], Any]) -> Histories:
+        """Some users, whose events `take` takes from a column."""
+        return Histories(
+            users,
+            self.items,
+            take(self.events),
+            self.times and Times(self.times.name, take(self.times.values)),
+            {name: take(column) for name, column in self.extras.items()},
+            starts,
+            skipped=0,
+            tiebreaks=None if self.tiebreaks is None else take(self.tiebreaks),
+            has_baskets=self.has_baskets,
+        )
+
+
+def _join_times(shards: list[pa.ChunkedArray], name: str, scratch: Scratch) -> Times:
+    """As one array. Each shard has read its own, and from text one may have got a finer type."""
+    shards = [times for times in shards if len(times)] or shards[:1]
+    try:
+        schemas = [pa.schema([("time", times.type)]) for times in shards]
+        dtype = pa.unify_schemas(schemas, promote_options="permissive")[0].type
+        values = scratch.array(times.cast(dtype).to_numpy() for times in shards)
+    except pa.ArrowException as error:
+        forms = " and ".join(sorted({str(times.type) for times in shards}))
+        raise DienError(
+            f"The times in {name} are written in different ways, which read as {forms}. "
+            "Convert them all to one."
+        ) from error
+    array = pa.Array.from_buffers(dtype, len(values), [None, pa.py_buffer(values.view(np.uint8))])
+    # Units may also differ from one shard to another, which none of them can see.
+    Clock().read(pa.chunked_array([array.take(sample_places(len(array)))]), name)
+    return Times(name, pa.chunked_array([array]))

@@ -1,0 +1,94 @@
+"""The events and the samples as the rows that a model reads."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from dien_batch._errors import DienError
+from dien_batch.tables import (
+    NO_MOMENT,
+    Encoders,
+    Indices,
+    KeyedTable,
+    Rows,
+    Shard,
+    encode_profiles,
+    encode_rows,
+    parts,
+)
+from dien_batch.training.data._cutoffs import period_starts
+from dien_batch.training.data._log import Log
+
+
+def encode_events(log: Log, encoders: Encoders) -> dict[str, np.ndarray]:
+    """`Encoders.encode_events`, a shard at a time. The log is indexed by the catalog."""
+    histories, events = log.histories, {"item": log.histories.events}
+    if encoders.timing and histories.times:
+        events["time"] = log.timeline.times
+    names: dict[str, None] = {}
+
+    def others(shard: Shard) -> list[np.ndarray]:
+        own = {x: y for x, y in encoders.encode_events(shard.own).items() if x not in events}
+        names.update(dict.fromkeys(own))
+        return list(own.values())
+
+    arrays = histories.scratch.arrays(map(others, histories.shards()))
+    return events | dict(zip(names, arrays, strict=True))
+
+
+def exact_rows(
+    log: Log,
+    encoders: Encoders,
+    events: dict[str, np.ndarray],
+    user_table: KeyedTable | None,
+    keeps_unknown_items: bool,
+) -> tuple[Rows, Indices]:
+    """Each sample with its history up to its own time, and the profiles of all users."""
+    histories, samples, scratch = log.histories, log.samples, log.histories.scratch
+    user_ids, user_places = histories.users.extended(samples.user_ids.ids)
+    item_ids, item_places = histories.items.extended(samples.item_ids.ids)
+    profiles = encode_profiles(encoders.profile, user_table, user_ids)
+
+    # An event log's samples are its events, so they share those columns.
+    users, items = histories.owners, histories.events
+    if samples.labels is not None:
+        users, items = user_places[samples.users - 1], item_places[samples.items - 1]
+    if not keeps_unknown_items:
+        items = scratch.array(part * (part < encoders.items.size) for part in parts(items))
+    moments = None
+    if log.timing and samples.times is None:
+        moments = np.broadcast_to(NO_MOMENT, len(users))
+    elif log.timing and samples.times:
+        moments = events["time"] if samples.labels is None else log.timing.read(samples.times)
+    context = np.empty((len(users), 0), np.int64)
+    if encoders.context:
+        context = encode_rows(encoders.context, samples.context, "samples")
+    rows = Rows(
+        events=events,
+        users=users,
+        ends=samples.ends,
+        lengths=scratch.array(np.minimum(x, encoders.max_history) for x in parts(samples.earlier)),
+        items=items,
+        profile=scratch.array(profiles[part] for part in parts(users)),
+        context=context,
+        moments=moments,
+        item_ids=item_ids,
+    )
+    return rows, profiles
+
+
+def scheduled_rows(log: Log, exact: Rows, max_history: int) -> Rows:
+    """The same, each with the history that a job at the start of its period saw."""
+    histories, samples = log.histories, log.samples
+    if not (log.period and samples.times):
+        return exact
+    starts = period_starts(samples.times, log.period, log.timeline.timing)
+    ends = histories.ends_before(histories.known_users(exact.users), starts)
+    lengths = np.minimum(samples.earlier - (samples.ends - ends), max_history)
+    if not lengths.any():
+        raise DienError(
+            "No sample's user has an event before the start of its period, so a job would know "
+            "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
+        )
+    moments = log.timing.read(starts) if log.timing else None
+    return replace(exact, ends=ends, lengths=lengths, moments=moments)

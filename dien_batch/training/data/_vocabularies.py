@@ -1,0 +1,106 @@
+"""Learning the catalog and the encoders, from what training will see of the tables."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dien_batch._config import Config, ModelConfig
+from dien_batch.runs import Run
+from dien_batch.tables import Catalog, Encoders, Indices, Vocabulary, parts, tally
+from dien_batch.training.data._features import (
+    FieldLearner,
+    grow_fields,
+    require_steady_items,
+    with_items_of_events,
+)
+from dien_batch.training.data._log import Log
+from dien_batch.training.data._reading import Tables
+from dien_batch.training.data._samples import label_columns
+from dien_batch.training.data._sources import Sources
+
+
+def learn_vocabularies(
+    log: Log,
+    learned: Indices,
+    earlier_events: Indices,
+    tables: Tables,
+    sources: Sources,
+    config: Config,
+    earlier: Run | None,
+) -> tuple[Catalog, Encoders, Indices]:
+    """From the samples `learned`. Also gives how often training sees each item of the catalog."""
+    histories, samples, learner = log.histories, log.samples, FieldLearner(config.features, earlier)
+    used_items, item_counts = _count_items(log, learned, earlier_events, config.model)
+    if samples.labels is not None:
+        require_steady_items(histories, sources.item_features_in_events)
+    items = with_items_of_events(tables.items, histories, sources.item_features_in_events)
+    fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
+    fields += learner.keyed_fields(items, used_items, item_counts)
+
+    user_counts = tally((samples.users[part] for part in parts(learned)), samples.user_ids.size)
+    profile = learner.keyed_fields(tables.users, samples.user_ids, user_counts)
+    if config.features.user_id:
+        profile.insert(0, learner.id_field(config.columns.user_id, samples.user_ids, user_counts))
+
+    context = []
+    if samples.context:
+        context = learner.fields(samples.context, tally([learned], len(samples.users)))
+    event = [learner.event_field(name, histories.extras[name]) for name in sources.event_features]
+    learner.check([*fields, *profile, *context, *event], [*profile, *context, *event])
+
+    if earlier:
+        fields = grow_fields("item", earlier.catalog.fields, fields)
+        profile = grow_fields("user", earlier.encoders.profile, profile)
+        context = grow_fields("context", earlier.encoders.context, context)
+        event = grow_fields("event", earlier.encoders.event, event)
+    # A model with signals can score an item from its counts alone, so it also knows those that
+    # occur only in what is held out.
+    others = [
+        ids.ids.filter(tally(parts(used), ids.size)[1:] >= config.features.min_count)
+        for ids, used in [(histories.items, histories.events), (samples.item_ids, samples.items)]
+        if config.model.has_signals
+    ]
+    catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, others)
+    labels = label_columns(sources.samples.schema, config) if sources.samples else []
+    encoders = Encoders(
+        config.columns,
+        config.model.max_history,
+        catalog.items,
+        profile,
+        context,
+        config.model.task,
+        event,
+        log.timing,
+        labels=labels,
+        reads_only_clicks=sources.has_only_clicks,
+        basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
+    )
+    counts = tally([used_items.translation_to(catalog.items)], catalog.items.size, [item_counts])
+    return catalog, encoders, counts
+
+
+def _count_items(
+    log: Log, learned: Indices, earlier_events: Indices, config: ModelConfig
+) -> tuple[Vocabulary, Indices]:
+    """How often each item is a training target or, beside impressions, an event that one sees."""
+    histories, samples = log.histories, log.samples
+    items = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
+
+    def used() -> Iterator[Indices]:
+        of_samples = samples.item_ids.translation_to(items)
+        yield from (of_samples[samples.items[part]] for part in parts(learned))
+        if samples.labels is None:
+            return
+        of_events, ends = histories.items.translation_to(items), samples.ends[learned]
+        starts = np.sort(ends - np.minimum(samples.earlier[learned], config.max_history))
+        ends.sort()
+        for span in histories.spans:
+            # A window opens at its start and closes at its end. An event is used if any is open.
+            events = np.arange(span.start, span.stop)
+            is_used = starts.searchsorted(events, "right") > ends.searchsorted(events, "right")
+            first, stop = earlier_events.searchsorted([span.start, span.stop])
+            # A model with signals learns from their actions.
+            is_used[earlier_events[first:stop] - span.start] |= config.signals
+            yield of_events[histories.events[span][is_used]]
+
+    return items, tally(used(), items.size)

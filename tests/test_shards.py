@@ -1,0 +1,235 @@
+"""Training keeps its log on disk, in shards. Their size changes no result, and bounds memory."""
+
+import errno
+import io
+import sys
+import tempfile
+import tracemalloc
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+
+import dien_batch
+from dien_batch import DienError
+from dien_batch._config import CLICK_DEFAULT, PRESETS, Columns
+from dien_batch.retrieval import _groups
+from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories
+from dien_batch.tables.shards import _parts
+from dien_batch.training import Dataset, Sampler, Sources, choose_task
+from dien_batch.training.clicks._examples import ExampleMaker
+from dien_batch.training.data import _batches, _shuffling
+from dien_batch.training.next_item._held_out import HeldOut
+from dien_batch.training.next_item._sequences import SequenceSampler
+
+START, HOUR = 1_700_000_000, 3600
+SMALL = {"model": {"embedding_size": 4, "max_history": 5}}
+FEATURES = {"event": ["action", "price"], "item": ["shelf"]}
+
+
+def shop(users=150, each=30, regulars=True):
+    """In random order, with baskets, repeats, a bot, and rows that lack a user or a time."""
+    rng = np.random.default_rng(0)
+    user = np.append(rng.integers(users, size=users * each), [users] * 12 * each)
+    item, count = rng.zipf(1.3, len(user)) % 90, len(user)
+    hours = (
+        rng.integers(8, size=count) * 50 + user % 50 if regulars else rng.integers(9999, size=count)
+    )
+    return pd.DataFrame(
+        {
+            "user_id": pd.Series(user).astype(str).mask(rng.random(count) < 0.01),
+            "item_id": item,
+            "timestamp": pd.Series(START + HOUR * hours, dtype="Int64").mask(
+                rng.random(count) < 0.01
+            ),
+            "action": rng.choice(["view", "cart", None], count),
+            "price": rng.random(count),
+            "shelf": pd.Series(item % 7 + (rng.random(count) < 0.02)).mask(rng.random(count) < 0.3),
+            "liked": rng.integers(2, size=count),
+        }
+    ).sample(frac=1, random_state=0)
+
+
+def impressions(log):
+    return log[log.timestamp > START + 300 * HOUR].rename(columns={"liked": "label"})[:400]
+
+
+def read(events, config, samples=None, until=None, scratch=None):
+    sources = Sources.open(config, events, None, None, samples)
+    split = choose_task(config, samples is not None).split
+    until = until and Clock().parse(str(until), "--until")
+    return Dataset.read(sources, sources.config, Clock(), split, until=until, scratch=scratch)
+
+
+def of_lists(data):
+    """All that next-item training gets from a data set."""
+    held_out = HeldOut(data)
+    results = [data.fingerprint(), data.encoders.describe(), data.fingerprints, data.counts]
+    results += [data.validation, held_out.statistics.to_files(), held_out.baselines()]
+    for each in held_out._occasions:
+        results += [each.rows.ends, each.rows.moments, *each.wanted, each.statistics.to_files()]
+    return results
+
+
+def of_clicks(data):
+    maker, rng = (
+        ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1),
+        np.random.default_rng(0),
+    )
+    examples = maker.for_training(data.training, rng) + maker.of_events(300, rng)
+    results = [data.fingerprint(), data.encoders.describe(), data.counted_actions.to_files()]
+    return results + maker.with_signals(examples).arrays()
+
+
+def as_lists(log):
+    in_order = log.dropna(subset=["user_id", "timestamp"]).sort_values("timestamp")
+    return in_order.groupby("user_id")[["item_id", "timestamp"]].agg(list)
+
+
+WEIGHTED = {"features": FEATURES, "training": {"target_weights": {"action": {"cart": 3}}}}
+CASES = {
+    "regulars": lambda: of_lists(read(shop(), PRESETS["default"].updated(WEIGHTED, ""))),
+    "reviews, until": lambda: of_lists(
+        read(shop(regulars=False), PRESETS["default"], until=START + 9000 * HOUR + 60)
+    ),
+    "lists": lambda: of_lists(read(as_lists(shop()), PRESETS["default"])),
+    "lists without times": lambda: of_lists(read(as_lists(shop())[["item_id"]], PRESETS["paper"])),
+    "clicks": lambda: of_clicks(
+        read(shop(), CLICK_DEFAULT.updated({"features": FEATURES}, ""), impressions(shop()))
+    ),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_size_of_shards_changes_no_bit(case, monkeypatch):
+    in_one = CASES[case]()
+    monkeypatch.setattr(_parts, "SHARD_EVENTS", 300)  # the bot has more than that
+    np.testing.assert_equal(CASES[case](), in_one)
+
+
+def test_a_run_is_the_same_from_many_shards(tmp_path, monkeypatch):
+    for size in (10**6, 200):
+        monkeypatch.setattr(_parts, "SHARD_EVENTS", size)
+        dien_batch.train(shop(40), tmp_path / str(size), preset="paper", config=SMALL, epochs=1)
+    first, second = ((run / "run.json").read_text() for run in tmp_path.iterdir())
+    assert first == second
+
+
+def test_an_item_with_more_pairs_than_a_block_is_counted_in_parts(monkeypatch):
+    monkeypatch.setattr(_parts, "SHARD_EVENTS", 300)
+    data = read(shop(), PRESETS["default"])
+    whole = data.statistics()
+    monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 100)
+    for name, pairs in data.statistics()._pairs.items():
+        np.testing.assert_allclose(pairs.toarray(), getattr(whole, name).toarray(), atol=1e-5)
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    """Every bound on memory, so low that a small log is far beyond it."""
+    monkeypatch.setattr(_parts, "SHARD_EVENTS", 4000)
+    monkeypatch.setattr(_parts, "SAMPLE_EVENTS", 4000)
+    monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 4000)
+    monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 20_000)
+    monkeypatch.setattr(_batches, "_MOST_LISTED", 1000)
+
+
+def test_pools_hold_each_event_once_and_mix_the_whole_log(small_parts):
+    data, rng = read(shop(400), PRESETS["default"]), np.random.default_rng(0)
+    pools = list(_shuffling.shuffle_pools(len(data.training), rng))
+    assert len(pools) == 3
+    assert all(abs(pool.mean() / len(data.training) - 0.5) < 0.05 for pool in pools)
+    targets = []
+    for batch in SequenceSampler(Sampler(data, 2000, "cpu"), data.training, data.counts).batches(
+        rng
+    ):
+        targets += [batch.items[group.targets].numpy() for group in batch.groups]
+    assert sorted(np.concatenate(targets)) == sorted(data.rows.items[data.training])
+
+
+def test_draws_keep_their_chances_in_a_large_log(small_parts):
+    rng, counts = np.random.default_rng(0), np.array([0, 5000, 1, 0, 2, 3, 4000, 0])
+    drawn = _batches.Popularity(counts).other_than(np.full(400_000, 1), rng)
+    np.testing.assert_allclose(np.bincount(drawn), [0, 0, 100, 0, 200, 300, 399_400], rtol=0.3)
+    weights = np.repeat(np.float32([0, 1, 3]), 4000)
+    drawn = np.concatenate(list(_shuffling.draw_by_weight(np.arange(12_000), weights, rng)))
+    np.testing.assert_allclose(np.bincount(drawn // 4000), [0, 3000, 9000], rtol=0.05)
+
+
+def count_for_lists(events):
+    data = read(events, PRESETS["default"].updated(WEIGHTED, ""))
+    HeldOut(data)
+    next(
+        SequenceSampler(Sampler(data, 64, "cpu"), data.training, data.target_counts).batches(
+            np.random.default_rng(0)
+        )
+    )
+
+
+def count_for_clicks(events):
+    samples = impressions(events[:20_000].to_pandas())
+    data, rng = (
+        read(events, CLICK_DEFAULT.updated({"features": FEATURES}, ""), samples),
+        np.random.default_rng(0),
+    )
+    maker = ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1)
+    maker.with_signals(maker.on_schedule(data.training))
+    next(maker.batches(maker.of_events(maker.other_events, rng), rng))
+
+
+@pytest.mark.parametrize("work", [count_for_lists, count_for_clicks])
+def test_memory_does_not_grow_with_the_events(work, small_parts):
+    """NumPy's, for users of one length. A single array of numbers would be 8 bytes an event."""
+    peaks = []
+    for users in (100, 400):
+        events = pa.table(shop(users, each=150))
+        tracemalloc.start()
+        work(events)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] - peaks[0] < 8 * 300 * 150
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_shards_have_no_names_and_go_with_their_arrays(tmp_path):
+    """So not even SIGKILL can leave one behind."""
+    data = read(shop(), PRESETS["default"], scratch=Scratch(str(tmp_path)))
+    assert str(tmp_path) in Path("/proc/self/maps").read_text()
+    assert not any(tmp_path.iterdir())
+    del data
+    assert str(tmp_path) not in Path("/proc/self/maps").read_text()
+
+
+class FullDisk(io.BytesIO):
+    def write(self, data):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+
+def test_shards_go_beside_the_run_and_a_full_disk_names_the_flag(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: FullDisk())
+    (other := tmp_path / "other").mkdir()
+    for scratch, folder in [(None, tmp_path), (other, other)]:
+        with pytest.raises(DienError, match=f"shards in {folder}: No space.*--scratch"):
+            dien_batch.train(shop(), tmp_path / "runs" / "new", scratch=scratch)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "problem"),
+    [
+        (f"{START}", f"{START}000", "different units"),
+        ("2024-01-01 10:00:00", "2024-01-01 10:00:00Z", "different ways"),
+        ("2024-01-01 10:00:00", "2024-01-01 10:00:00.123456789", None),
+        (f"{START}", f"{START}.5", None),
+    ],
+)
+def test_times_must_agree_between_shards(first, second, problem):
+    def shard(user, time):
+        table = pa.table({"user_id": [user], "item_id": [1], "timestamp": [time]})
+        return Histories.read(table, EventColumns.find(table.schema, Columns(), "events"), Clock())
+
+    with pytest.raises(DienError, match=problem) if problem else nullcontext():
+        joined = ShardedHistories.join([shard("a", first), shard("b", second)], Scratch())
+        assert 0 < np.diff(joined.times.floats()) < 1
