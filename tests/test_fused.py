@@ -16,7 +16,7 @@ from hypothesis import strategies as st
 
 import dien_batch
 from dien_batch._storage import Location
-from dien_batch.kernel import Target, _functions, _machine
+from dien_batch.kernel import Cell, Target, _functions, _machine, interest_kernel
 from dien_batch.kernel._program import Program
 from dien_batch.scoring import Bundle, FusedSettings, Graph, Hardware, open_engine
 from dien_batch.tables import pack_grids
@@ -134,6 +134,21 @@ def test_an_activation_is_right_everywhere(name, exact, lowest):
     x = np.append(np.linspace(-150, 150, 400_001), [-1e30, 1e30, 1e-30, np.nan]).clip(min=lowest)
     x = x.astype(np.float32)[:, None]
     np.testing.assert_allclose(kernel_of(apply, 1, 1)(x), exact(x.astype(float)), atol=5e-7, rtol=0)
+
+
+@pytest.mark.parametrize("size", [40, 400])
+@pytest.mark.parametrize("name", ["W", "b"])
+def test_a_gate_saturates_however_large_its_weights(name, size):
+    rng = np.random.default_rng(0)
+    zeros = {"W": np.zeros((3, 1)), "U": np.zeros((3, 1)), "b": np.zeros(3), "b_state": np.zeros(3)}
+    weights = {f"{layer}.{n}": zeros[n] for layer in ("extractor", "evolution") for n in zeros}
+    weights["attention.W"] = np.ones((1, 1))
+    weights["extractor.b"] = np.array([0, -400, 400])  # every interest is 1
+    weights[f"evolution.{name}"] = size * np.array([-1, 1, -1]).reshape(zeros[name].shape)
+    kernel = interest_kernel(weights, Cell("augru", False), (), Target.of_this_machine())
+    behaviors, targets = rng.normal(size=(2, 3, 1, 1))
+    outputs = kernel({"behaviors": behaviors, "mask": np.ones((3, 1)), "targets": targets})
+    np.testing.assert_allclose(outputs["evolved"], -1, atol=1e-6)
 
 
 @pytest.mark.parametrize("outputs", [1, 5, 12, 31, 40])

@@ -114,6 +114,9 @@ class _GRU:
         joined = slice(3 * size if cell.reset_before else 2 * size)
         self.b[joined] += b_state[joined]
         self._b_c = b_state[2 * size :]
+        # No state is beyond 1, and the evolving layer's inputs are states too.
+        is_bounded = layer == "evolution"
+        self._bound = _bound(self.W, self._U, self.b, b_state) if is_bounded else np.inf
 
     def gates(self, x: Vector, h: Vector, t: Index) -> Iterator[tuple[Index, Lanes, Lanes]]:
         """A loop over the state's units j, with each one's update gate u and proposal c.
@@ -127,16 +130,16 @@ class _GRU:
         r, c = k.vector(self.size), k.vector(self.size)
         if self._reset_before:
             for j, z in k.products(U_r, h, x_r, is_used=t):
-                r[j] = sigmoid2(z) * h[j]
+                r[j] = sigmoid2(z, self._bound) * h[j]
             for j, z in k.products(U_c, r, x_c, is_used=t):
-                c[j] = tanh2(z)
+                c[j] = tanh2(z, self._bound)
         else:
             for j, z in k.products(U_r, h, x_r, is_used=t):
-                r[j] = sigmoid2(z)
+                r[j] = sigmoid2(z, self._bound)
             for j, z in k.products(U_c, h, k.constants(self._b_c), is_used=t):
-                c[j] = tanh2(x_c[j] + r[j] * z)
+                c[j] = tanh2(x_c[j] + r[j] * z, self._bound)
         for j, z in k.products(U_u, h, x_u, is_used=t):
-            yield j, sigmoid2(z), c[j]
+            yield j, sigmoid2(z, self._bound), c[j]
 
 
 def _extract(k: Program, gru: _GRU) -> Series:
@@ -209,7 +212,7 @@ def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
                 weight, bias = (weights[f"{layer}.{name}"] * LOG2_E for name in ("W", "b"))
                 before, x = x, k.vector(len(weight))
                 for j, z in k.products(weight, before, k.constants(bias)):
-                    x[j] = sigmoid2(z)
+                    x[j] = sigmoid2(z, _bound(weight, bias))
             logits[t] = k.linear(weights[f"{last}.W"], x, weights[f"{last}.b"])[0]
         return logits
 
@@ -228,6 +231,11 @@ def _softmax(k: Program, logits: Vector, mask: Vector) -> Vector:
     for t in k.loop(k.steps):
         logits[t] /= total[0].at_least(1)  # the largest term is 1, if there is any
     return logits
+
+
+def _bound(*weights: np.ndarray) -> float:
+    """Of the sums that these matrices and biases make of inputs between -1 and 1."""
+    return np.abs(np.column_stack(weights)).sum(axis=1).max()
 
 
 def _numbered(weights: Weights, module: str) -> list[str]:

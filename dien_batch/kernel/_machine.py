@@ -116,7 +116,7 @@ class Kernel:
 
 @cache
 def _compile(source: str, target: Target) -> Any:
-    """The source holds sizes and no weight, so models of one shape share their code."""
+    """The source holds no weight, so models of one shape mostly share their code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
