@@ -22,17 +22,18 @@ import pyarrow.parquet as pq
 
 from loads import numbered_ids, write_items
 
-_ITEMS, _EVENTS_EACH, _FILE_ROWS = 1_000_000, 25, 1_000_000
+_ITEMS, _EVENTS_EACH, _FILE_ROWS = 1_000_000, 20, 1_000_000
 _CONFIG = """
 [model]
 embedding_size = 8
 state_width = 8
-max_history = 10
+max_history = 5
 head_sizes = [16]
 
 [training]
 batch_size = 8192
 negatives = 2
+shared_negatives = 32
 """
 
 

@@ -152,6 +152,8 @@ class TrainingConfig(Settings):
     learning_rate: float = Field(default=0.003, gt=0)
     negatives: PositiveInt = 4
     """For each event: drawn by popularity, or hard ones under `next_item`. Labels need none."""
+    shared_negatives: PositiveInt = 1024
+    """Under `next_item`: the sampled items of the softmax, which a batch's targets share."""
     auxiliary_weight: float = Field(default=1.0, ge=0)
     """The paper's alpha."""
     averaging: float = Field(default=0.0, ge=0, lt=1)

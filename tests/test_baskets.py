@@ -114,7 +114,7 @@ def test_pairs_are_counted_by_baskets_apart(weighting):
 
 def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
     events, seen = data.histories.events, []
-    sampler = SequenceSampler(Sampler(data, 256, "cpu"), data.training, data.counts)
+    sampler = SequenceSampler(Sampler(data, 256, "cpu"), data.training, data.counts, 1024)
     for batch in sampler.batches(np.random.default_rng(0)):
         for group in batch.groups:
             assert group.history.shape[1] <= data.encoders.max_history

@@ -143,7 +143,7 @@ def test_pools_hold_each_event_once_and_mix_the_whole_log(small_parts):
     assert len(pools) == 3
     assert all(abs(pool.mean() / len(data.training) - 0.5) < 0.05 for pool in pools)
     targets = []
-    for batch in SequenceSampler(Sampler(data, 2000, "cpu"), data.training, data.counts).batches(
+    for batch in SequenceSampler(Sampler(data, 2000, "cpu"), data.training, data.counts, 8).batches(
         rng
     ):
         targets += [batch.items[group.targets].numpy() for group in batch.groups]
@@ -163,7 +163,7 @@ def count_for_lists(events):
     data = read(events, PRESETS["default"].updated(WEIGHTED, ""))
     HeldOut(data)
     next(
-        SequenceSampler(Sampler(data, 64, "cpu"), data.training, data.target_counts).batches(
+        SequenceSampler(Sampler(data, 64, "cpu"), data.training, data.target_counts, 8).batches(
             np.random.default_rng(0)
         )
     )

@@ -56,10 +56,12 @@ def _weights(log: Timeline, size: int, bounds: Indices) -> Floats:
     """[visits], 1 on average. The latest has eight times the first one's, at the same size."""
     starts = log.scratch.array(log.times[x[is_first]] for x, is_first in _visits(log, size))
     in_order = log.scratch.sorted(parts(starts))  # for ranks, since times may stray
-    weights = log.scratch.array(
-        8 ** (in_order.searchsorted(starts[part]) / len(starts))
-        * (bounds[1:][part] - bounds[part]) ** _SIZE_POWER
-        for part in slices(len(starts))
-    )
+
+    def of_part(part: slice) -> np.ndarray:
+        own, places = np.unique(starts[part], return_inverse=True)  # a search in order is faster
+        earlier = in_order.searchsorted(own)[places] / len(starts)
+        return 8**earlier * (bounds[1:][part] - bounds[part]) ** _SIZE_POWER
+
+    weights = log.scratch.array(map(of_part, slices(len(starts))))
     mean = weights.mean()
     return log.scratch.array((part / mean).astype(np.float32) for part in parts(weights))

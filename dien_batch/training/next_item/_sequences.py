@@ -25,7 +25,6 @@ from dien_batch.tables import (
 from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some_times
 from dien_batch.training.data._shuffling import shuffle_pools
 
-_SHARED_NEGATIVES = 1024
 _MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
 # Between uniform and by popularity, so that rare items are pushed down too.
 _NEGATIVE_POWER = 0.5
@@ -75,9 +74,10 @@ class SequenceBatch:
 class SequenceSampler:
     """Cuts each user's `events` into sequences, and draws negatives from the catalog."""
 
-    def __init__(self, sampler: Sampler, events: Indices, counts: Indices) -> None:
+    def __init__(self, sampler: Sampler, events: Indices, counts: Indices, negatives: int) -> None:
         """`counts` [items] are the popularity that the network learns each item's lift over."""
         self._sampler, self._data, self._events = sampler, sampler.data, events
+        self._negatives = negatives
         self._log_counts = np.log1p(counts, dtype=np.float32)
         weights = (counts + 1.0) ** _NEGATIVE_POWER
         weights[UNKNOWN] = 0
@@ -110,7 +110,7 @@ class SequenceSampler:
 
     def _batch(self, firsts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:
         data, tensor = self._data, self._sampler.tensor
-        draws = rng.random(min(_SHARED_NEGATIVES, 4 * len(self._chances))) * self._cumulative[-1]
+        draws = rng.random(min(self._negatives, 4 * len(self._chances))) * self._cumulative[-1]
         negatives = np.searchsorted(self._cumulative, draws, side="right")
 
         rows = data.rows[firsts + sizes - 1]  # the last target's history holds those of the others

@@ -18,6 +18,7 @@ from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.data._shuffling import shuffle_pools
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._loss import next_item_loss
 from dien_batch.training.next_item._occasions import split
@@ -80,19 +81,22 @@ class NextItem(Task):
         self, events: Indices, counts: Indices, rng: np.random.Generator
     ) -> Iterator[SequenceBatch]:
         """Each of users with like lengths, so that few batches pay for the longest history."""
-        users = self.data.samples.users[events]
-        kinds = [events[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
-        streams = [SequenceSampler(self.sampler, each, counts).batches(rng) for each in kinds]
-        turns = np.arange(len(kinds)).repeat([self.sampler.count(each) for each in kinds])
-        for kind in rng.permutation(turns):
-            yield from islice(streams[kind], 1)
+        shared = self.config.training.shared_negatives
+        for pool in shuffle_pools(len(events), rng):
+            own = events[pool]
+            users = self.data.samples.users[own]
+            kinds = [own[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
+            streams = [SequenceSampler(self.sampler, x, counts, shared).batches(rng) for x in kinds]
+            turns = np.arange(len(kinds)).repeat([self.sampler.count(each) for each in kinds])
+            for kind in rng.permutation(turns):
+                yield from islice(streams[kind], 1)
 
     def _learn_held_out(self, trainer: Trainer) -> None:
         """So that the network knows the latest events too."""
         config, events = self.config.training, self.data.validation
         rng = np.random.default_rng([config.seed, 0])
         torch.manual_seed(rng.integers(2**63))
-        sequences = SequenceSampler(self.sampler, events, self.data.counts)
+        sequences = SequenceSampler(self.sampler, events, self.data.counts, config.shared_negatives)
         batches = chain.from_iterable(sequences.batches(rng) for _ in range(_LAST_PASSES))
         losses = (self.loss(trainer.model, batch) for batch in batches)
         count = _LAST_PASSES * self.sampler.count(events)
