@@ -114,6 +114,7 @@ def test_two_workers_share_the_job_and_read_the_input_once(job, cluster, log, tm
 
 
 def test_audiences(job, dask):
+    job |= {"buckets": 65}  # for two rounds of the shuffle
     cli("score", *dask, **job, top_users=3)
     assert_as_on_the_local_runner(job, top_users=3)
 

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch import ScoreCandidates
-from dien_batch.pipeline import _buckets, _job, _plan, _reads, _stages
+from dien_batch.pipeline import _buckets, _job, _plan, _reads, _shuffle, _stages
 from dien_batch.scoring import Engine
 
 from helpers import (
@@ -77,6 +77,7 @@ def test_a_score_ignores_other_rows_row_order_and_file_splits(
     monkeypatch.setattr(_plan, "_BUCKET_ROWS", (int(rng.integers(50, 900)),) * 2)
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", int(rng.integers(20, 500)))
     monkeypatch.setattr(_job, "_SPILL_BYTES", seed % 2 * 10**9)
+    monkeypatch.setattr(_shuffle, "MAX_FAN_OUT", 2 + seed // 2)
     cells = int(rng.integers(5, 200))
     monkeypatch.setattr(Engine, "cells_of_a_call", lambda *_: cells)
     for module in (_reads, _stages):

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import dien_batch
 from dien_batch import DienError, Options
 from dien_batch._storage import Location
-from dien_batch.pipeline import _buckets, _reads, _stages
+from dien_batch.pipeline import _buckets, _reads, _shuffle, _stages
 from dien_batch.retrieval import Cap, walk_lists
 from dien_batch.scoring import DROPPED, Bundle, Cohort, activity, users_by_store
 from dien_batch.scoring.steps import _candidates
@@ -201,6 +201,7 @@ def test_the_job_applies_them_for_any_buckets_and_row_order(
             (_stages, "READ_ROWS"),
         ]:
             patch.setattr(module, name, 10)
+        patch.setattr(_shuffle, "MAX_FAN_OUT", 3)
         result = dien_batch.score(bundle, folder / "out", **paths, **dict(options), buckets=buckets)
     assert result == summary(folder / "out")
     assert_as_plainly(world, options, tables, pq.read_table(folder / "out"), result["counts"], True)

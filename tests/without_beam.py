@@ -26,8 +26,8 @@ class InTurn(LocalRunner):
     def _run(self, pipeline):
         job, buckets = pipeline.job, defaultdict(list)
         for number, read in _stages.ListReads(job).process(0):
-            for bucket, piece in _stages.ReadPieces(job).process((number, [read])):
-                buckets[bucket].append(piece)
+            for key, piece in _stages.ReadPieces(job).process((number, [read])):
+                buckets[key].append(piece)
         step = _graph.ScoreBucket(job)
         receipts = [receipt for bucket in buckets.items() for receipt in step.process(bucket)]
         _stages.Publish(job).process((0, receipts))

@@ -103,6 +103,7 @@ def _show(summary: Mapping[str, Any], output: str) -> None:
         ("no profile", counts["users_without_profile"], "users"),
         ("no stock", counts["users_without_stock"], "users whose store has none"),
         ("unknown events", counts["unknown_item_events"], "items the model does not know"),
+        ("later events", counts["later_events"], "not before --as-of"),
         ("skipped events", counts["skipped_events"], "no usable user, item or time"),
         ("reused parts", summary.get("reused_buckets"), "from an earlier attempt"),
     ]

@@ -8,10 +8,10 @@ import apache_beam as beam
 import pyarrow as pa
 from apache_beam.utils.shared import Shared
 
-from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline._shuffle import Piece, serialize, split_by_id
+from dien_batch.pipeline._pieces import Piece, by_role
+from dien_batch.pipeline._shuffle import Pieces, Shuffle
 from dien_batch.scoring import (
     Available,
     Bundle,
@@ -22,10 +22,12 @@ from dien_batch.scoring import (
     Hardware,
     Options,
     Outcome,
+    history_layout,
     open_engine,
+    read_as_of,
     score_cohort,
 )
-from dien_batch.tables import EventColumns, rechunk, require_column
+from dien_batch.tables import Encoders, Events, is_ruled_out, rechunk, require_column, without_views
 
 MAX_BUCKET_EVENTS = 10_000_000
 # Above a planned bucket's size, so that only a very heavy user's candidates are cut in chunks.
@@ -49,12 +51,24 @@ class SharedModel:
 
 
 def make_pieces(
-    table: pa.Table, role: str, columns: Columns, buckets: int, position: tuple[int, int]
-) -> Iterator[tuple[int, Piece]]:
-    user = require_column(table.schema, columns.user_id, "user_id", role)
-    layout = EventColumns.find(table.schema, columns, role) if role == "histories" else None
-    for bucket, rows in split_by_id(table, user, buckets):
-        yield bucket, Piece(role, position, layout.count(rows) if layout else 0, serialize(rows))
+    table: pa.Table,
+    role: str,
+    encoders: Encoders,
+    options: Options,
+    shuffle: Shuffle,
+    position: tuple[int, int],
+) -> Pieces:
+    """Histories go as runs of item indices, and without what --as-of rules out."""
+    if role != "histories":
+        name = encoders.columns.updated(options.columns, "--column").user_id
+        user = require_column(table.schema, name, "user_id", role)
+        return shuffle.split(table, user, role, position)
+    layout, (clock, as_of) = history_layout(table.schema, encoders, options), read_as_of(options)
+    rows, table = len(table), without_views(table.select(dict.fromkeys(layout.names)))
+    if as_of and layout.time and (later := is_ruled_out(table[layout.time], clock, as_of)).any():
+        table = table.filter(~later)
+    runs = Events.read(table, layout, encoders.items).by_user().pack(encoders.items)
+    return shuffle.split(runs, "user", role, position, later_rows=rows - len(table))
 
 
 def group_pieces(
@@ -64,7 +78,7 @@ def group_pieces(
     # Empty, but the grouping waits for it. For a side input, Dask would read all tables again.
     checked = (
         pieces
-        | "CountEvents" >> beam.MapTuple(lambda bucket, piece: (bucket, piece.events))
+        | "CountEvents" >> beam.MapTuple(lambda key, piece: (key[1], piece.events))
         | "SumEvents" >> beam.CombinePerKey(sum)
         | "CheckSizes" >> beam.FlatMap(_check_size, step)
     )
@@ -82,17 +96,20 @@ def score_bucket(
 
     `schemas` has each table that was given. Histories are held whole; candidates stream past.
     """
-    pieces = sorted(pieces, key=lambda piece: piece.position)
+    own, encoders = by_role(pieces), engine.encoders
 
     def tables(role: str) -> Iterator[pa.Table]:
-        own = [piece for piece in pieces if piece.role == role]
-        return (piece.table() for piece in own) if own else iter([schemas[role].empty_table()])
+        return map(Piece.table, own[role]) if role in own else iter([schemas[role].empty_table()])
 
-    histories, users, exclude = (
-        pa.concat_tables(tables(role)) if role in schemas else None
-        for role in ("histories", "users", "exclude")
+    histories = pa.concat_tables(tables("histories"))
+    if "histories" in own:
+        layout = history_layout(schemas["histories"], encoders, options)
+        histories = Events.unpack(histories, layout, schemas["histories"], encoders.items)
+    users, exclude = (
+        pa.concat_tables(tables(role)) if role in schemas else None for role in ("users", "exclude")
     )
-    cohort = Cohort(engine.encoders, options, histories, users, available, exclude)
+    cohort = Cohort(encoders, options, histories, users, available, exclude)
+    cohort.counts.add_later(sum(piece.later_rows for piece in own.get("histories", ())))
     chunks = (
         rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)
         if "candidates" in schemas
@@ -103,7 +120,7 @@ def score_bucket(
 
 def _check_size(
     element: tuple[int, int], step: Callable[[], AbstractContextManager[None]]
-) -> Iterable[tuple[int, Piece]]:
+) -> Pieces:
     with step():
         if element[1] > MAX_BUCKET_EVENTS:
             raise DienError(

@@ -1,8 +1,8 @@
 """The part of the Beam graph that the job and `ScoreCandidates` share.
 
-    pieces -> GroupByKey (users) -> ScoreBucket -> results
+    pieces -> shuffle (users) -> ScoreBucket -> results
 
-With --top-users, each bucket's best go on to SplitBest -> GroupByKey (items) -> MergeBest.
+With --top-users, each bucket's best go on to SplitBest -> shuffle (items) -> MergeBest.
 """
 
 from abc import ABC, abstractmethod
@@ -17,13 +17,13 @@ from apache_beam.metrics import Metrics
 
 from dien_batch._config import Columns
 from dien_batch.pipeline._buckets import SharedModel, group_pieces, score_bucket
-from dien_batch.pipeline._shuffle import Piece, serialize, split_by_id
+from dien_batch.pipeline._pieces import Piece, by_role
+from dien_batch.pipeline._shuffle import Key, Pieces, Shuffle
 from dien_batch.pipeline.sinks import Part
 from dien_batch.scoring import Available, Counts, Engine, Options, Outcome, merge_audiences
 from dien_batch.tables import rechunk, require_column
 
 _CHUNK_ROWS, _CHUNK_BYTES = 500_000, 64 << 20
-Pieces = Iterable[tuple[int, Piece]]
 
 
 @dataclass(frozen=True)
@@ -67,16 +67,24 @@ class Graph(ABC):
 
     def score(self, pieces: beam.PCollection, **side_inputs: Any) -> beam.PCollection:
         scoring = beam.ParDo(ScoreBucket(self), **side_inputs)
+        pieces = self._regrouped(pieces, Shuffle(self.buckets), "Users")
         results = group_pieces(pieces, self.step) | "ScoreBucket" >> scoring
         if not self.options.top_users:
             return results
+        best = results | "SplitBest" >> beam.ParDo(SplitBest(self))
         merged = (
-            results
-            | "SplitBest" >> beam.ParDo(SplitBest(self))
+            self._regrouped(best, Shuffle(self.item_groups), "Items")
             | "GroupByItems" >> beam.GroupByKey()
             | "MergeBest" >> beam.ParDo(MergeBest(self))
         )
         return (results, merged) | "AllResults" >> beam.Flatten()
+
+    def _regrouped(self, pieces: beam.PCollection, shuffle: Shuffle, name: str) -> beam.PCollection:
+        """After the shuffle's further rounds, if it has any."""
+        for round_ in range(1, shuffle.rounds):
+            pieces |= f"Gather{name}{round_}" >> beam.GroupByKey()
+            pieces |= f"Regroup{name}{round_}" >> beam.ParDo(Regroup(self), shuffle, round_)
+        return pieces
 
     @abstractmethod
     def load(self, **side_inputs: Any) -> Loaded: ...
@@ -109,11 +117,21 @@ class Step(beam.DoFn, Generic[_Graph]):
         self.graph = graph
 
 
+class Regroup(Step[Graph]):
+    """Cuts finer what a block of reads has for a range of buckets."""
+
+    def process(
+        self, element: tuple[Key, Iterable[Piece]], shuffle: Shuffle, round_: int
+    ) -> Iterator[tuple[Key, Piece]]:
+        with self.graph.step():
+            yield from self.graph.to_shuffle(shuffle.regroup(round_, element[1]))
+
+
 class ScoreBucket(Step[Graph]):
     """Scores a bucket of users, unless an earlier attempt has."""
 
-    def process(self, element: tuple[int, Iterable[Piece]], **side_inputs: Any) -> Iterator[Any]:
-        (bucket, pieces), graph = element, self.graph
+    def process(self, element: tuple[Key, Iterable[Piece]], **side_inputs: Any) -> Iterator[Any]:
+        ((_, bucket), pieces), graph = element, self.graph
         with graph.step():
             yield from graph.earlier_results(bucket) or self._score(bucket, pieces, side_inputs)
 
@@ -128,31 +146,28 @@ class ScoreBucket(Step[Graph]):
 class SplitBest(Step[Graph]):
     """Cuts a bucket's best rows into a piece for each group of items."""
 
-    def process(self, result: Any) -> Iterator[tuple[int, Piece]]:
+    def process(self, result: Any) -> Iterator[tuple[Key, Piece]]:
         graph = self.graph
         with graph.step():
             if best := graph.best(result):
                 bucket, table = best
                 item = require_column(table.schema, graph.columns.item_id, "item_id", "scored")
-                yield from graph.to_shuffle(
-                    (graph.buckets + group, Piece("scored", (bucket, 0), 0, serialize(rows)))
-                    for group, rows in split_by_id(table, item, graph.item_groups)
-                )
+                shuffle = Shuffle(graph.item_groups)
+                yield from graph.to_shuffle(shuffle.split(table, item, "scored", (bucket, 0)))
 
 
 class MergeBest(Step[Graph]):
     """Makes the audiences of a group of items."""
 
-    def process(self, element: tuple[int, Iterable[Piece]]) -> Iterator[Any]:
+    def process(self, element: tuple[Key, Iterable[Piece]]) -> Iterator[Any]:
+        group = self.graph.buckets + element[0][1]
         with self.graph.step():
-            yield from self.graph.earlier_results(element[0]) or self._merge(*element)
+            yield from self.graph.earlier_results(group) or self._merge(group, element[1])
 
     def _merge(self, group: int, pieces: Iterable[Piece]) -> Iterable[Any]:
         graph = self.graph
         assert graph.options.top_users
-        distinct = {piece.position: piece for piece in pieces}  # one may be delivered twice
-        tables = (distinct[position].table() for position in sorted(distinct))
-        chunks = rechunk(tables, _CHUNK_ROWS, _CHUNK_BYTES)
+        chunks = rechunk(map(Piece.table, by_role(pieces)["scored"]), _CHUNK_ROWS, _CHUNK_BYTES)
         table, counts = merge_audiences(chunks, graph.columns, graph.options.top_users)
         return graph.results(Scored(group, counts, [("scored", table)]))
 

@@ -10,9 +10,9 @@ from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import JobOptions, ListTables
 from dien_batch.pipeline._buckets import SharedModel
+from dien_batch.pipeline._pieces import serialize
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import list_reads
-from dien_batch.pipeline._shuffle import serialize
 from dien_batch.pipeline._stages import AVAILABLE, READS, Job
 from dien_batch.pipeline.runners import Runner
 from dien_batch.pipeline.sinks import Sink, Staging, choose_sink

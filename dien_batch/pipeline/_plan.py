@@ -12,9 +12,9 @@ from dien_batch._formats import checksum
 from dien_batch.scoring import Bundle, Hardware, JobTables, Options, Outcome, retrieves
 from dien_batch.tables import EventColumns, ParquetTable, plain_table
 
-# A read hands every bucket one piece, so large jobs take larger buckets to keep pieces large.
+# Each bucket becomes a file, so the largest jobs take larger buckets.
 _BUCKET_ROWS = (250_000, 1_000_000)
-_FEW_BUCKETS = 512
+_FEW_BUCKETS = 1024
 _BUCKET_BYTES = 128 << 20
 _WORTH_A_WORKER = 5_000
 _CATALOG_BUCKET_ROWS = 20_000_000
@@ -28,11 +28,13 @@ class Plan:
     output_schemas: dict[Outcome, pa.Schema]
     input_rows: dict[str, int]
     """By the files' footers: what the job must account for."""
+    later_rows: int
+    """Of the histories: those that --as-of rules out unread."""
     nbytes: int
     """An estimate of all inputs in memory."""
     buckets: int
     item_groups: int
-    """Of the second shuffle, which only --top-users has."""
+    """Of the shuffle by item, which only --top-users has."""
     snapshots: dict[str, dict[str, Any]]
     """Of the inputs that are Delta or Iceberg tables."""
     fingerprint: str
@@ -76,6 +78,7 @@ class Plan:
             {table.role: table.schema for table in inputs.by_user},
             output_schemas,
             {table.role: table.rows for table in inputs.by_user},
+            inputs.histories.later_rows,
             nbytes,
             buckets,
             min(math.ceil(best_rows / _BUCKET_ROWS[0]), buckets),

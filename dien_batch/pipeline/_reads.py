@@ -17,7 +17,6 @@ class Read:
     """One worker's share of reading: a part of a large file, or several small files."""
 
     role: str
-    number: int
     splits: list[Split]
 
 
@@ -34,12 +33,12 @@ def parse_reads(data: bytes) -> list[Read]:
 
 def _reads(table: ParquetTable) -> Iterator[Read]:
     held: list[Split] = []
-    number = rows = 0
+    rows = 0
     for split in table.splits(READ_ROWS):
         if held and rows + split.rows > READ_ROWS:
-            yield Read(table.role, number, held)
-            held, number, rows = [], number + 1, 0
+            yield Read(table.role, held)
+            held, rows = [], 0
         held.append(split)
         rows += split.rows
     if held:
-        yield Read(table.role, number, held)
+        yield Read(table.role, held)

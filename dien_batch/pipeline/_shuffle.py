@@ -1,79 +1,91 @@
-"""What crosses Beam's shuffle: compressed Arrow batches, keyed by a bucket of users."""
+"""The way of a row to its bucket, in rounds that each cut a chunk into a bounded number of pieces.
 
-import uuid
+A piece for each chunk and each bucket would make their number grow with the square of the input.
+So with many buckets, a chunk is first cut by ranges of them. What a block of chunks has for one
+range is again about a chunk, which the next round cuts finer. With 4 buckets and 2 pieces a chunk:
+
+    chunk 0 or 1  ->  buckets 0-1 of chunks 0-1, buckets 2-3 of chunks 0-1
+    chunk 2 or 3  ->  buckets 0-1 of chunks 2-3, buckets 2-3 of chunks 2-3
+    buckets 0-1 of two chunks  ->  bucket 0, bucket 1
+"""
+
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from dien_batch._storage import Location
-from dien_batch.tables import canonical_ids, hash_ids, plain_table
+from dien_batch.pipeline._pieces import Piece, by_role, serialize
+from dien_batch.tables import Events, canonical_ids, group_starts, hash_ids, plain_table, rechunk
 
-_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-
-
-@dataclass(frozen=True)
-class _Spilled:
-    """Where a piece's bytes lie on disk."""
-
-    file: Location
-    offset: int
-    size: int
+MAX_FAN_OUT = 64
+# Twice a read's chunk, so that a block which is a little over stays one.
+_CHUNK_ROWS, _CHUNK_BYTES = 1_000_000, 128 << 20
+Key = tuple[int, int]
+"""A block of reads and a range of buckets. In the last round, 0 and the bucket."""
+Pieces = Iterable[tuple[Key, Piece]]
 
 
 @dataclass(frozen=True)
-class Piece:
-    """The rows of one chunk of one table that belong to one bucket."""
+class Shuffle:
+    """Brings together the rows of each id. An id's bucket is the same in every table."""
 
-    role: str
-    position: tuple[int, int]
-    """Of the chunk in its table. The shuffle loses order, and this restores it."""
-    events: int
-    payload: bytes | _Spilled
-    """Arrow IPC. A pickled slice would carry its whole table along."""
+    buckets: int
 
-    def table(self) -> pa.Table:
-        data = self.payload
-        if isinstance(data, _Spilled):
-            with data.file.filesystem.open_input_file(data.file.path) as file:
-                data = file.read_at(data.size, data.offset)
-        return deserialize(data)
+    @property
+    def rounds(self) -> int:
+        return next(rounds for rounds in range(1, 64) if MAX_FAN_OUT**rounds >= self.buckets)
 
+    @property
+    def fan_out(self) -> int:
+        return math.ceil(self.buckets ** (1 / self.rounds))
 
-def split_by_id(table: pa.Table, key: str, buckets: int) -> Iterator[tuple[int, pa.Table]]:
-    """Each bucket's rows, in order. An id's bucket is the same in every table and process."""
-    table = plain_table(table)
-    ids = canonical_ids(table[key], key)
-    hashes = hash_ids(ids)
-    # Rows without an id are only counted, and together they might overfill a bucket.
-    hashes[ids.is_null().to_numpy(zero_copy_only=False)] = np.arange(ids.null_count)
-    bucket_of = hashes % np.uint64(buckets)
-    bucket_of = bucket_of.astype(np.min_scalar_type(buckets))  # narrow, to be sorted by radix
-    table = table.take(np.argsort(bucket_of, kind="stable"))
-    counts = np.bincount(bucket_of, minlength=buckets)
-    starts = counts.cumsum() - counts
-    for bucket in np.flatnonzero(counts).tolist():
-        yield bucket, table.slice(starts[bucket], counts[bucket])
+    def split(
+        self, table: pa.Table, key: str, role: str, position: tuple[int, int], later_rows: int = 0
+    ) -> Pieces:
+        """The first round. The rows of one id keep their order."""
+        table = plain_table(table)
+        ids = canonical_ids(table[key], key)
+        buckets = (hash_ids(ids) >> np.uint64(32)) * np.uint64(self.buckets) >> np.uint64(32)
+        # Rows without an id are only counted, and together they might overfill a bucket.
+        buckets[ids.is_null().to_numpy(False)] = np.arange(ids.null_count) % self.buckets
+        buckets = buckets.astype(np.min_scalar_type(self.buckets))  # narrow, to be sorted by radix
+        return self._cut(0, table, buckets, role, position, later_rows)
 
+    def regroup(self, round_: int, pieces: Iterable[Piece]) -> Pieces:
+        """A later round, on the pieces of one key of the round before."""
+        for role, own in by_role(pieces).items():
+            later_rows = sum(piece.later_rows for piece in own)
+            chunks = rechunk((piece.table() for piece in own), _CHUNK_ROWS, _CHUNK_BYTES)
+            for number, chunk in enumerate(chunks):
+                table, buckets = chunk.remove_column(0), chunk.column(0).to_numpy()
+                position = own[0].position[0], number
+                yield from self._cut(round_, table, buckets, role, position, later_rows)
+                later_rows = 0
 
-def serialize(table: pa.Table) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema, options=_IPC) as writer:
-        writer.write_table(table)
-    return sink.getvalue().to_pybytes()
-
-
-def deserialize(data: bytes) -> pa.Table:
-    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
-
-
-def spill(pieces: Iterable[tuple[int, Piece]], folder: Location) -> list[tuple[int, Piece]]:
-    """Move payloads to a file. The local runner and Dask keep all they shuffle in memory."""
-    file, spilled, offset = folder / uuid.uuid4().hex, [], 0
-    with file.create() as stream:
-        for bucket, piece in pieces:
-            size = stream.write(piece.payload)
-            spilled.append((bucket, replace(piece, payload=_Spilled(file, offset, size))))
-            offset += size
-    return spilled
+    def _cut(
+        self,
+        round_: int,
+        table: pa.Table,
+        buckets: np.ndarray,
+        role: str,
+        position: tuple[int, int],
+        later_rows: int,
+    ) -> Iterator[tuple[Key, Piece]]:
+        ranges, block = buckets // self.fan_out ** (self.rounds - 1 - round_), 0
+        if round_ < self.rounds - 1:  # the next round need not hash the ids again
+            table = table.add_column(0, "bucket", pa.array(buckets))
+            block = position[0] // self.fan_out ** (round_ + 1)
+        if (ranges[1:] < ranges[:-1]).any():
+            order = np.argsort(ranges, kind="stable")
+            table, ranges = table.take(order), ranges[order]
+        starts = group_starts(ranges).tolist()
+        if later_rows and not starts:
+            starts, ranges = [0], np.zeros(1, int)
+        for start, stop in zip(starts, [*starts[1:], len(table)], strict=False):
+            rows = table.slice(start, stop - start)
+            events = Events.count(rows) if role == "histories" else 0
+            piece = Piece(role, position, serialize(rows), events, later_rows)
+            yield (block, int(ranges[start])), piece
+            later_rows = 0

@@ -16,10 +16,11 @@ from apache_beam.utils.shared import Shared
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.pipeline._buckets import make_pieces
-from dien_batch.pipeline._graph import Graph, Loaded, Pieces, Scored, Step, report_counters
+from dien_batch.pipeline._graph import Graph, Loaded, Scored, Step, report_counters
+from dien_batch.pipeline._pieces import Piece, deserialize, spill
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
-from dien_batch.pipeline._shuffle import Piece, deserialize, spill
+from dien_batch.pipeline._shuffle import Key, Pieces, Shuffle
 from dien_batch.pipeline.sinks import Part, Receipt, Sink, Staging
 from dien_batch.scoring import Available, Counts, Summary, check_counts, make_summary
 from dien_batch.tables import plain_table, rechunk, with_types
@@ -134,17 +135,18 @@ class ListReads(Step[Job]):
 
 
 class ReadPieces(Step[Job]):
-    """Reads one share, and cuts it into a piece for each bucket of users."""
+    """Reads one share, and cuts it into pieces by user."""
 
-    def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[int, Piece]]:
-        job, read = self.graph, next(iter(element[1]))
-        schema = job.plan.input_schemas[read.role]
+    def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[Key, Piece]]:
+        job, number, read = self.graph, element[0], next(iter(element[1]))
+        schema, shuffle = job.plan.input_schemas[read.role], Shuffle(job.buckets)
         batches = (plain_table(batch) for split in read.splits for batch in split.read(schema))
         with job.step():
             job.require_turn()
-            for number, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
+            encoders = job.load().engine.encoders
+            for part, chunk in enumerate(rechunk(batches, READ_ROWS, READ_BYTES)):
                 yield from job.to_shuffle(
-                    make_pieces(chunk, read.role, job.columns, job.buckets, (read.number, number))
+                    make_pieces(chunk, read.role, encoders, job.options, shuffle, (number, part))
                 )
 
 
@@ -192,6 +194,7 @@ class Publish(Step[Job]):
                     f"The {role} table had {expected:,} rows when the job started, but {read:,} "
                     "arrived, so nothing was published. Run again once its files stop changing."
                 )
+        counts.add_later(job.plan.later_rows)
         in_training, replaced = job.model.manifest.unknown_rates, job.sink.replaced(counts)
         check_counts(counts, job.options, job.options, in_training, replaced)
         return counts

@@ -1,5 +1,7 @@
 """The scoring step alone, for people's own pipelines."""
 
+import uuid
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -11,7 +13,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.pipeline._buckets import SharedModel, make_pieces
 from dien_batch.pipeline._graph import Graph, Loaded, Scored
-from dien_batch.pipeline._shuffle import Piece
+from dien_batch.pipeline._shuffle import Pieces, Shuffle
 from dien_batch.scoring import (
     Available,
     BundleManifest,
@@ -77,8 +79,9 @@ class ScoreCandidates(beam.PTransform):
                 | "Gather available" >> beam.combiners.ToList()
                 | "Read available" >> beam.Map(_read_available, columns, self._options)
             )
+        graph = _InMemory(self._model, columns, self._options, self._buckets, self._buckets)
         pieces = [
-            collection | f"Split {role}" >> beam.FlatMap(_split, role, columns, self._buckets)
+            collection | f"Split {role}" >> beam.FlatMap(_split, role, graph)
             for role, collection in tables.items()
         ]
         # A bucket may get no row of a table, and must still know its columns.
@@ -90,7 +93,6 @@ class ScoreCandidates(beam.PTransform):
             )
             for role, collection in tables.items()
         }
-        graph = _InMemory(self._model, columns, self._options, self._buckets, self._buckets)
         results = graph.score(pieces | beam.Flatten(), available=available, **schemas)
         _ = (
             results
@@ -134,10 +136,12 @@ def _read_available(tables: list[Any], columns: Columns, options: Options) -> Av
     return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options)
 
 
-def _split(
-    table: pa.Table | pa.RecordBatch, role: str, columns: Columns, buckets: int
-) -> Iterator[tuple[int, Piece]]:
-    return make_pieces(pa.table(table), role, columns, buckets, (0, 0))
+def _split(table: pa.Table | pa.RecordBatch, role: str, graph: Graph) -> Pieces:
+    # These tables have no numbers. One from the content spreads them over the shuffle's blocks.
+    number = zlib.crc32(str(table.slice(0, 1)).encode()) % graph.buckets
+    position, encoders = (number, uuid.uuid4().int), graph.model.acquire().encoders
+    shuffle = Shuffle(graph.buckets)
+    return make_pieces(pa.table(table), role, encoders, graph.options, shuffle, position)
 
 
 def _only_schema(schemas: Iterable[pa.Schema | None], role: str) -> pa.Schema | None:

@@ -40,7 +40,7 @@ from dien_batch.scoring.engines._devices import (
 from dien_batch.scoring.related._lists import RelatedLists
 from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
-from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._cohort import Cohort, history_layout, read_as_of
 from dien_batch.scoring.steps._line import Outcome, score_cohort
 from dien_batch.scoring.steps._rules import query_for
 from dien_batch.scoring.steps._select import PRIORITY, merge_audiences
@@ -89,6 +89,7 @@ __all__ = [
     "cpu_cores",
     "event_mix",
     "gpu_count",
+    "history_layout",
     "in_groups",
     "largest_difference",
     "make_summary",
@@ -101,6 +102,7 @@ __all__ = [
     "open_users",
     "predict_files",
     "query_for",
+    "read_as_of",
     "refresh",
     "require_same_kind_of_log",
     "retrieves",

@@ -14,7 +14,13 @@ from dien_batch.scoring.engines._base import DryRunEngine
 from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.rules._exclusions import Exclusions
 from dien_batch.scoring.steps._candidates import check_catalog
-from dien_batch.scoring.steps._cohort import Cohort, history_columns, shared_context
+from dien_batch.scoring.steps._cohort import (
+    Cohort,
+    history_columns,
+    history_layout,
+    read_as_of,
+    shared_context,
+)
 from dien_batch.scoring.steps._line import Outcome, score_cohort
 from dien_batch.tables import (
     Encoders,
@@ -51,6 +57,8 @@ class JobTables:
         histories = open_histories(
             ParquetTable.open(request.histories, "histories"), encoders, options
         )
+        time = history_layout(histories.schema, encoders, options).time
+        histories = histories.before(time, *read_as_of(options))
         candidates, users, available, exclude = (
             None if (where := getattr(request, role)) is None else ParquetTable.open(where, role)
             for role in ("candidates", "users", "available", "exclude")
@@ -123,9 +131,8 @@ def _check_candidates(
 
 
 def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable:
-    columns = history_columns(table.schema, encoders, options)
-    layout = encoders.layout(table.schema, columns, table.role)
-    require_same_kind_of_log(table, encoders, columns)
+    layout = history_layout(table.schema, encoders, options)
+    require_same_kind_of_log(table, encoders, history_columns(table.schema, encoders, options))
     return cast(_AnyTable, table.select(layout.names))
 
 

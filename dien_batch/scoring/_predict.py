@@ -48,6 +48,7 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     cohort = Cohort(engine.encoders, options, inputs.histories.read(), profiles, available, exclude)
     given = _in_parts(inputs.candidates) if inputs.candidates else None
     counts, in_training = cohort.counts, engine.encoders.unknown_rates
+    counts.add_later(inputs.histories.later_rows)
 
     def share_done() -> float:
         if inputs.candidates:  # the latest part that was read is still being scored

@@ -73,7 +73,9 @@ from dien_batch.tables.encoding._inputs import (
 )
 from dien_batch.tables.encoding._rows import Rows
 from dien_batch.tables.events._durations import NO_MOMENT, Timing, gaps_between
+from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._histories import Histories, windows
+from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
 from dien_batch.tables.events._ticks import surely_before
@@ -127,6 +129,7 @@ __all__ = [
     "Description",
     "Encoders",
     "EventColumns",
+    "Events",
     "Field",
     "FieldSpec",
     "Floats",
@@ -173,6 +176,7 @@ __all__ = [
     "hash_ids",
     "inexact_ids",
     "is_list",
+    "is_ruled_out",
     "is_text",
     "lists_of_numbers",
     "number_values",

@@ -80,7 +80,8 @@ class PastAndFuture:
         features = [name for each in setup.bundles.values() for name in each.encoders.event_columns]
         layout = EventColumns.find(source.schema, setup.columns, source.role, features)
         label = _label_column(source, layout, setup)
-        source = source.select([*layout.names, *label])
+        until = setup.until if truth is None else None
+        source = source.select([*layout.names, *label]).before(layout.time, setup.clock, until)
         head = source.head()
         share = min(_MAX_EVENTS * len(head) / max(layout.count(head) * source.rows, 1), 1) or 1
 
@@ -88,7 +89,6 @@ class PastAndFuture:
             return lottery(ids) <= share
 
         table = read_some_users(source, layout.user, is_read)
-        until = setup.until if truth is None else None
         log = Histories.read(table, replace(layout, extras=label), setup.clock, until)
         unusable = [skipped_events(log, table, layout)]
         users, items, ends = log.users, log.items, log.starts[1:]

@@ -53,6 +53,8 @@ class Counts:
     ids. Items count once in each cohort."""
     events: int = 0
     """Those that are usable, and before --as-of."""
+    later_events: int = 0
+    """Those that are not surely before --as-of. Most were never read, or never shuffled."""
     skipped_events: int = 0
     null_list_entries: int = 0
     """Among the skipped events. They are padding, and no fault."""
@@ -114,6 +116,11 @@ class Counts:
 
     def add_cutoff(self, day: float | None) -> None:
         self.earliest_cutoff = min(filter(None, [self.earliest_cutoff, day]), default=None)
+
+    def add_later(self, rows: int) -> None:
+        """Of the histories: those that --as-of ruled out before they reached a cohort."""
+        self.history_rows += rows
+        self.later_events += rows
 
     def add_rejected(self, reasons: pa.ChunkedArray) -> None:
         self.rows_read += len(reasons)

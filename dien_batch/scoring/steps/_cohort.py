@@ -20,6 +20,8 @@ from dien_batch.tables import (
     UNKNOWN,
     Clock,
     Encoders,
+    EventColumns,
+    Events,
     Field,
     Histories,
     Indices,
@@ -28,10 +30,10 @@ from dien_batch.tables import (
     Rows,
     Times,
     Vocabulary,
-    canonical_ids,
     encode_profiles,
     encode_rows,
     example_ids,
+    expand_groups,
     find_column,
 )
 
@@ -49,26 +51,26 @@ class Cohort:
         self,
         encoders: Encoders,
         options: Options,
-        histories: pa.Table,
+        histories: pa.Table | Events,
         profiles: pa.Table | None,
         available: Available | None = None,
         exclude: pa.Table | None = None,
     ) -> None:
         self.encoders, self.options, self.available = encoders, options, available
         self.columns = encoders.columns.updated(options.columns, "--column")
-        self.clock = Clock(options.time_unit, options.time_zone)
-        self._as_of = self.clock.parse(options.as_of, "--as-of") if options.as_of else None
+        self.clock, self._as_of = read_as_of(options)
         self._since = _read_active_since(options, self.clock, self._as_of)
         self.shared_context = shared_context(encoders, options.context)
 
         columns = history_columns(histories.schema, encoders, options)
         self.has_own_time_column = columns != self.columns
-        layout = encoders.layout(histories.schema, columns, "histories")
-        if options.explain and layout.time:  # an explanation gives times as the table has them
-            layout = replace(layout, extras=(*layout.extras, layout.time))
-        self.table, self.layout = histories, layout
-        before = Histories.read(histories, layout, self.clock, until=self._as_of)
-        self.histories, self.users = encoders.index(before).with_untimed()
+        if isinstance(histories, pa.Table):
+            layout = history_layout(histories.schema, encoders, options)
+            histories = Events.read(histories, layout, encoders.items)
+        self.log, self.layout = histories, histories.layout
+        before, self._is_later = Histories.of(histories, self.clock, until=self._as_of)
+        before = replace(before, has_baskets=encoders.has_baskets)
+        self.histories, self.users = before.with_untimed()
         self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
         self.profiles = None
@@ -76,6 +78,7 @@ class Cohort:
             self.profiles = KeyedTable.read(profiles, self.columns, "user_id", "users")
         self.exclusions = None if exclude is None else Exclusions.read(exclude, self.columns)
         self.counts = Counts(earliest_cutoff=day_of(self._as_of, pc.min) if self._as_of else None)
+        self.counts.later_events = int(np.count_nonzero(self._is_later))
         self.counted_items: Vocabulary | None = None
         """Those that the model knows by their counters, whether or not it was trained on them."""
         self._translations: dict[Vocabulary, Indices] = {}
@@ -149,13 +152,10 @@ class Cohort:
         if self._since:
             users = np.arange(self.histories.users.size)
             return users[self.is_active(users, self.histories.starts[1:])]
-        ids = canonical_ids(self.table[self.layout.user], self.layout.user)
-        known = Vocabulary.of(ids).ids
-        if self._as_of and len(known) > len(self.histories.users.ids):
-            others = self.table.filter(self.histories.users.encode(ids) == UNKNOWN)
-            later = Histories.read(others, self.layout, self.clock).users
-            known = known.filter(later.encode(known) == UNKNOWN)
-        return self.encode_users(known)
+        lengths = self.log.lengths
+        later = np.bincount(expand_groups(lengths)[0], self._is_later, len(lengths))
+        exists = (later < lengths) | (lengths == 0)
+        return self.encode_users(Vocabulary.of(self.log.users.filter(exists)).ids)
 
     def rows(self, users: Indices, items: Indices, given: pa.Table, times: Times | None) -> Rows:
         """Join pairs with their context, their user's profile and the events before the cut-off."""
@@ -202,6 +202,19 @@ def history_columns(schema: pa.Schema, encoders: Encoders, options: Options) -> 
     if find_column(schema, trained) and not find_column(schema, columns.timestamp):
         return columns.model_copy(update={"timestamp": trained})
     return columns
+
+
+def history_layout(schema: pa.Schema, encoders: Encoders, options: Options) -> EventColumns:
+    columns = history_columns(schema, encoders, options)
+    layout = encoders.layout(schema, columns, "histories")
+    if options.explain and layout.time:  # an explanation gives times as the table has them
+        return replace(layout, extras=(*layout.extras, layout.time))
+    return layout
+
+
+def read_as_of(options: Options) -> tuple[Clock, Times | None]:
+    clock = Clock(options.time_unit, options.time_zone)
+    return clock, clock.parse(options.as_of, "--as-of") if options.as_of else None
 
 
 def shared_context(encoders: Encoders, given: Mapping[str, str]) -> dict[str, int]:

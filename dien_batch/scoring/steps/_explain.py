@@ -65,7 +65,7 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     fields = {
         "item_id": restore_ids(
             cohort.items.decode(items),
-            cohort.layout.item_type(cohort.table.schema),
+            cohort.layout.item_type(cohort.log.schema),
         ),
         "weight": credits.weights[chosen],
         "reason": pa.array(_REASONS).take(reasons[places[owners]]),

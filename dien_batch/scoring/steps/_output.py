@@ -64,7 +64,7 @@ def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
 
 
 def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
-    schema = cohort.table.schema
+    schema = cohort.log.schema
     # All items that may be listed decide the type, so that it is the same in every bucket.
     if cohort.options.top_users and cohort.available:
         items = restore_ids(cohort.available.items.ids, cohort.available.id_type)

@@ -139,13 +139,11 @@ class Tally:
         cohort, counts, histories = self._cohort, self._counts, self._cohort.histories
         encoders = cohort.encoders
         counts.has_counters = cohort.counted_items is not None
-        counts.history_rows, counts.events = len(cohort.table), len(histories.events)
-        counts.skipped_events, counts.users_with_events = (
-            histories.skipped,
-            histories.users.size - 1,
-        )
+        counts.history_rows += cohort.log.rows
+        counts.events, counts.skipped_events = len(histories.events), histories.skipped
+        counts.users_with_events = histories.users.size - 1
         if cohort.layout.in_lists:
-            counts.null_list_entries = pc.list_flatten(cohort.table[cohort.layout.item]).null_count
+            counts.null_list_entries = int(np.count_nonzero(cohort.log.item == UNKNOWN))
         counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
         counts.latest_event = day_of(histories.times, pc.max) if histories.times else None
 

@@ -133,6 +133,12 @@ def hash_ids(ids: pa.Array) -> NDArray[np.uint64]:
 def _hash_words(words: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> NDArray[np.uint64]:
     left = ends - starts
     hashes, rows = left.astype(np.uint64), np.arange(len(left))
+    if (size := int(left[0])) and (left == size).all():  # as most are: then words lie evenly
+        hashes = hashes[:1]
+        for offset in range(0, size, 8):
+            word = words[starts[0] + offset : ends[-1] : size] & _FIRST_BYTES[min(size - offset, 8)]
+            hashes = scramble(scramble(hashes) ^ word)
+        return hashes
     while len(rows):
         word = words[starts] & _FIRST_BYTES[np.minimum(left, 8)]
         own = slice(None) if len(rows) == len(hashes) else rows

@@ -127,10 +127,13 @@ class Encoders:
     def outputs(self) -> dict[str, Shape]:
         return declare_outputs(self.task, len(self.labels))
 
+    @property
+    def has_baskets(self) -> bool:
+        return self.basket_size > 1
+
     def index(self, histories: Histories) -> Histories:
         """The histories as the model reads them: by its catalog, and in baskets if it has any."""
-        indexed = histories.indexed_by(self.items)
-        return dataclasses.replace(indexed, has_baskets=self.basket_size > 1)
+        return dataclasses.replace(histories.indexed_by(self.items), has_baskets=self.has_baskets)
 
     def encode_events(self, histories: Histories) -> dict[str, np.ndarray]:
         """`Rows.events`, from histories that are indexed by the catalog."""

@@ -11,7 +11,7 @@ events' order in the array is only a hash. In a log without equal times, each ev
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -19,8 +19,10 @@ import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import expand_groups, group_starts, positions_in_groups
+from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
+from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._order import order_events
 from dien_batch.tables.events._ticks import find_ticks, is_within
@@ -56,44 +58,67 @@ class Histories:
     def read(
         cls, table: pa.Table, layout: EventColumns, clock: Clock, until: Times | None = None
     ) -> "Histories":
-        """With `until`, as if the table had only the events that are surely before that time."""
-        rows, extras = layout.read(table, clock)
-        kept = reduce(pc.and_, (rows[name].is_valid() for name in ("user", "item", "time")))
-        kept = kept.to_numpy().copy()
-        is_skipped = ~kept
+        """As `of`, from a table. `items` are then just those that occur."""
+        histories, _ = cls.of(Events.read(table, layout), clock, until)
+        items, events = _in_use(histories.items, histories.events)
+        return replace(histories, items=items, events=events)
+
+    @classmethod
+    def of(
+        cls, events: Events, clock: Clock, until: Times | None = None
+    ) -> tuple["Histories", Mask]:
+        """With `until`, as if there were only the events that are surely before that time.
+
+        Also gives which of the `events` are not.
+        """
+        (users, user), layout = events.owners(), events.layout
+        rows = pa.table({"user": user, "item": events.item, **_time_keys(events, clock)})
+        has_ids = (user != UNKNOWN) & (events.item != UNKNOWN)
+        has_time, is_later = rows["time"].is_valid().to_numpy(), np.zeros(len(rows), bool)
         if until is not None:
             if layout.time is None:
                 raise _no_times(until)
-            is_earlier = Times(layout.time_name, rows["time"]).before(until)
-            kept &= is_earlier
-            is_skipped &= is_earlier | rows["time"].is_null().to_numpy()
-        histories, order = cls._sort(rows, extras, kept, layout)
+            is_later = has_time & ~Times(layout.time_name, rows["time"]).before(until)
+        counts = ~is_later
+        if name := layout.clicked:
+            counts &= read_labels(events.columns[name], name).fill_null(False).to_numpy()
+        kept, is_skipped = counts & has_ids & has_time, counts & ~(has_ids & has_time)
+
+        histories, order = cls._sort(events, users, rows, kept)
         if until is not None:
             ends = histories.ends_before(np.arange(histories.users.size), until)
             if (unsure := np.arange(len(order)) >= ends[histories.owners]).any():
-                kept[np.flatnonzero(kept)[order[unsure]]] = False
-                histories, _ = cls._sort(rows, extras, kept, layout)
-        skipped = rows.select(["user", "item"]).filter(is_skipped)
-        return replace(histories, skipped=len(skipped), untimed=skipped.drop_null())
+                is_later[np.flatnonzero(kept)[order[unsure]]] = True
+                histories, _ = cls._sort(events, users, rows, kept & ~is_later)
+        own = np.flatnonzero(is_skipped & has_ids)
+        ids = {"user": users.decode(user[own]), "item": events.items.decode(events.item[own])}
+        return replace(histories, skipped=int(is_skipped.sum()), untimed=pa.table(ids)), is_later
 
     @classmethod
     def _sort(
-        cls, rows: pa.Table, extras: dict[str, pa.ChunkedArray], kept: Mask, layout: EventColumns
+        cls, events: Events, users: Vocabulary, rows: pa.Table, kept: Mask
     ) -> tuple["Histories", Indices]:
         """The histories of the kept rows, and each event's number among those rows."""
+        layout = events.layout
+        extras = {name: events.columns[name] for name in layout.extras}
         if not kept.all():
             rows = rows.filter(kept)
             extras = {name: column.filter(kept) for name, column in extras.items()}
-        users, user = Vocabulary.encoding(rows["user"])
-        items, item = Vocabulary.encoding(rows["item"])
-        rows = rows.set_column(0, "user", pa.array(user)).set_column(1, "item", pa.array(item))
-        order = order_events(rows, users, items, extras.values())
+        order = order_events(rows, users, events.items, extras.values())
 
-        starts = np.append(0, np.bincount(user, minlength=users.size).cumsum())
-        times = Times(layout.time_name, rows["time"].take(order)) if layout.time else None
-        extras = {name: column.take(order) for name, column in extras.items()}
-        tiebreaks = rows["tiebreak"].take(order) if layout.tiebreak else None
-        return cls(users, items, item[order], times, extras, starts, 0, tiebreaks=tiebreaks), order
+        sizes = np.bincount(rows["user"].to_numpy())
+        present = np.flatnonzero(sizes)
+        histories = cls(
+            Vocabulary(users.decode(present)),
+            events.items,
+            rows["item"].to_numpy()[order],
+            Times(layout.time_name, rows["time"].take(order)) if layout.time else None,
+            {name: column.take(order) for name, column in extras.items()},
+            np.append([0, 0], sizes[present].cumsum()),
+            skipped=0,
+            tiebreaks=rows["tiebreak"].take(order) if layout.tiebreak else None,
+        )
+        return histories, order
 
     def indexed_by(self, catalog: Vocabulary) -> "Histories":
         """The same events with a catalog's indices. Items that it lacks are numbered after it."""
@@ -245,6 +270,25 @@ class Histories:
         pairs = pairs[positions]
         firsts = np.arange(len(pairs)) - positions_in_groups(pairs)
         return pairs, positions, firsts * (len(pairs) + 1) + positions
+
+
+def _time_keys(events: Events, clock: Clock) -> dict[str, pa.ChunkedArray | Indices]:
+    """In lists, an event's position breaks ties, and stands in for its time if it has none."""
+    layout, keys = events.layout, {}
+    if layout.time:
+        keys["time"] = clock.read(events.columns[layout.time], layout.time_name).values
+    if layout.in_lists:
+        keys["tiebreak" if layout.time else "time"] = np.arange(len(events.item))
+    elif layout.tiebreak:
+        keys["tiebreak"] = events.columns[layout.tiebreak]
+        if pa.types.is_nested(keys["tiebreak"].type):
+            raise DienError(f"Column {layout.tiebreak!r} cannot be sorted. Use numbers or text.")
+    return keys
+
+
+def _in_use(vocabulary: Vocabulary, indices: Indices) -> tuple[Vocabulary, Indices]:
+    is_used = np.bincount(indices) > 0
+    return Vocabulary(vocabulary.decode(np.flatnonzero(is_used))), is_used.cumsum()[indices]
 
 
 def _pair(users: Indices, items: Indices) -> Indices:

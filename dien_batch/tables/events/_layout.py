@@ -1,4 +1,4 @@
-"""Reading behaviors from either form of table: one row per event, or one list per user."""
+"""Finding behaviors in either form of table: one row per event, or one list per user."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,11 +9,8 @@ import pyarrow.compute as pc
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._ids import canonical_ids, example_ids
-from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
-from dien_batch.tables.columns._times import Clock
-from dien_batch.tables.columns._types import is_list, plain_column
+from dien_batch.tables.columns._types import is_list
 
 
 @dataclass(frozen=True)
@@ -76,56 +73,11 @@ class EventColumns:
 
     def count(self, table: pa.Table) -> int:
         """How many events a table holds."""
-        return int(_list_lengths(table[self.item]).sum()) if self.in_lists else len(table)
-
-    def read(self, table: pa.Table, clock: Clock) -> tuple[pa.Table, dict[str, pa.ChunkedArray]]:
-        """One row per event: canonical `user` and `item`, `time`, maybe `tiebreak`; and the extras.
-
-        In lists, an event's position breaks ties, and stands in for its time if it has none.
-        """
-        users = canonical_ids(table[self.user], self.user)
-        columns = {name: table[name] for name in self.names[1:]}
-        if self.in_lists:
-            lengths = _list_lengths(table[self.item])
-            self._check_lists(table, users, lengths)
-            users = users.take(np.repeat(np.arange(len(table)), lengths))
-            columns = {name: pc.list_flatten(lists) for name, lists in columns.items()}
-        if self.clicked:
-            is_click = read_labels(columns[self.clicked], self.clicked).fill_null(False).to_numpy()
-            users = users.filter(is_click)
-            columns = {name: plain_column(each).filter(is_click) for name, each in columns.items()}
-
-        events = {"user": users, "item": canonical_ids(columns[self.item], self.item)}
-        if self.time:
-            events["time"] = clock.read(columns[self.time], self.time_name).values
-        if self.in_lists:
-            events["tiebreak" if self.time else "time"] = np.arange(len(users))
-        elif self.tiebreak:
-            events["tiebreak"] = plain_column(columns[self.tiebreak])
-            if pa.types.is_nested(events["tiebreak"].type):
-                raise DienError(f"Column {self.tiebreak!r} cannot be sorted. Use numbers or text.")
-        return pa.table(events), {name: plain_column(columns[name]) for name in self.extras}
+        return int(list_lengths(table[self.item]).sum()) if self.in_lists else len(table)
 
     @property
     def time_name(self) -> str:
         return f"column {self.time!r} of the {self.role} table"
-
-    def _check_lists(self, table: pa.Table, users: pa.Array, lengths: np.ndarray) -> None:
-        for name in self.names[2:]:
-            if len(uneven := np.flatnonzero(_list_lengths(table[name]) != lengths)):
-                raise DienError(
-                    f"The lists {self.item!r} and {name!r} of user "
-                    f"{example_ids(users.take(uneven), 1)} differ in length. "
-                    "Give each an entry for every event, with nulls for gaps."
-                )
-        counts = users.filter(lengths > 0).drop_null().value_counts()
-        repeated = counts.field("values").filter(pc.greater(counts.field("counts"), 1))
-        if len(repeated):
-            raise DienError(
-                f"User {example_ids(repeated, 1)} has more than one {self.item!r} list, so the "
-                "order of their events is unknown. Keep one row per user, or give one row per "
-                "event with a timestamp."
-            )
 
 
 def _list_of_items(schema: pa.Schema, columns: Columns) -> str | None:
@@ -142,5 +94,5 @@ def _feature_columns(schema: pa.Schema, names: Sequence[str], role: str) -> tupl
     return tuple(dict.fromkeys(feature_column(schema, name, role) for name in names))
 
 
-def _list_lengths(lists: pa.ChunkedArray) -> np.ndarray:
-    return pc.list_value_length(lists).fill_null(0).to_numpy()
+def list_lengths(lists: pa.ChunkedArray) -> np.ndarray:
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)

@@ -27,8 +27,7 @@ def order_events(
     tied = order[is_tied]
     events = events.take(tied)
     # Ties fall to a hash of user and item: row order and id order often leak the answer.
-    user_hashes = hash_ids(users.ids)[events["user"].to_numpy() - 1]
-    item_hashes = hash_ids(items.ids)[events["item"].to_numpy() - 1]
+    user_hashes, item_hashes = _hashes(users, events["user"]), _hashes(items, events["item"])
     keys = [
         *events.drop_columns("item").columns,
         pa.array(scramble(scramble(user_hashes) ^ item_hashes)),
@@ -38,6 +37,12 @@ def order_events(
     ascending = [(name, "ascending") for name in table.column_names]
     order[is_tied] = tied[pc.sort_indices(table, ascending).to_numpy()]
     return order
+
+
+def _hashes(vocabulary: Vocabulary, indices: pa.ChunkedArray) -> np.ndarray:
+    """Each id that occurs is hashed once, however large the vocabulary."""
+    coded = indices.combine_chunks().dictionary_encode()
+    return hash_ids(vocabulary.decode(coded.dictionary.to_numpy()))[coded.indices.to_numpy()]
 
 
 def _rough_order(users: Indices, times: pa.ChunkedArray) -> tuple[Indices, Mask]:

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from dien_batch._errors import DienError
+from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import with_types, with_wide_codes
 from dien_batch.tables.parquet._table import ParquetTable
 
@@ -57,6 +58,9 @@ class MemoryTable:
         if isinstance(self.source, pa.Table):
             return replace(self, source=self.source.select(places))
         return replace(self, source=replace(self, source=self.source.iloc[:, places]).table)
+
+    def before(self, time: str | None, clock: Clock, cutoff: Times | None) -> "MemoryTable":
+        return self
 
     def batches(self) -> Iterator[pa.Table]:
         yield self.table

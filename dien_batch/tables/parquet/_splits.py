@@ -21,7 +21,7 @@ from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._types import map_children
 from dien_batch.tables.parquet._drift import as_common
 
-_BATCH_ROWS = 8192
+_BATCH_ROWS = 65_536
 _BATCH_BYTES = 32 << 20
 _SMALL_CHUNK = 1024
 
@@ -145,6 +145,26 @@ def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
 def leaf_names(parquet: pq.ParquetFile) -> list[str]:
     """For each of Parquet's own columns, the table's column that it is, or is nested in."""
     return [path[0] for path in parquet.reader.column_paths]
+
+
+def row_group_bounds(file: Location, column: pa.Field) -> pa.Array:
+    """[row groups x 2]: the least and greatest value of each, where it has no null.
+
+    Only for timestamps, dates and signed integers: a float's statistics leave NaN out.
+    """
+    dtype = column.type
+    is_exact = pa.types.is_timestamp(dtype) or pa.types.is_signed_integer(dtype)
+    with open_parquet(file) as parquet:
+        bounds: list[int | None] = [None] * 2 * parquet.num_row_groups
+        if not ((is_exact or dtype == pa.date32()) and column.name in leaf_names(parquet)):
+            return pa.nulls(len(bounds))
+        leaf = leaf_names(parquet).index(column.name)
+        for group in range(parquet.num_row_groups):
+            known = parquet.metadata.row_group(group).column(leaf).statistics
+            is_whole = known and known.has_min_max and known.null_count == 0
+            if is_whole and known.physical_type != "INT96":
+                bounds[2 * group : 2 * group + 2] = known.min_raw, known.max_raw
+    return pa.array(bounds, dtype)
 
 
 def file_schema(parquet: pq.ParquetFile) -> pa.Schema:

@@ -7,8 +7,9 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -19,11 +20,13 @@ from pyarrow import fs
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.tables.columns._schemas import find_column
+from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import plain_type, with_wide_codes
+from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.lakehouse._delta import delta_snapshot
 from dien_batch.tables.lakehouse._iceberg import iceberg_snapshot, table_location
 from dien_batch.tables.lakehouse._snapshot import DataFile, Snapshot
-from dien_batch.tables.parquet._drift import common_type
+from dien_batch.tables.parquet._drift import as_common, common_type
 from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type
 from dien_batch.tables.parquet._splits import (
     Split,
@@ -32,6 +35,7 @@ from dien_batch.tables.parquet._splits import (
     open_parquet,
     pack_deleted,
     range_indexes,
+    row_group_bounds,
     version_of,
 )
 
@@ -52,11 +56,16 @@ class _File:
     names: dict[str, str] | None = None
     """What it calls the table's columns, where a log says so."""
     deleted: np.ndarray | None = None
+    skipped: frozenset[int] = frozenset()
+    """The row groups that are not to be read."""
 
-    @property
+    @cached_property
     def rows(self) -> int:
-        gone = 0 if self.deleted is None else len(self.deleted)
-        return sum(rows for rows, _ in self.row_groups) - gone
+        sizes = np.array([rows for rows, _ in self.row_groups], np.int64)
+        if self.deleted is not None:
+            groups = np.searchsorted(sizes.cumsum(), self.deleted, side="right")
+            sizes -= np.bincount(groups, minlength=len(sizes))
+        return int(np.delete(sizes, list(self.skipped)).sum())
 
 
 @dataclass(frozen=True)
@@ -72,6 +81,8 @@ class ParquetTable:
     """What is wrong with each column that has no one type. It matters only if that is read."""
     snapshot: dict[str, Any] | None = None
     """Of a Delta or Iceberg table: its `source`, `format`, `version`, and that one's `path`."""
+    later_rows: int = 0
+    """Those that `before` has ruled out. They are not among `rows`."""
 
     @classmethod
     def open(cls, where: PathLike, role: str) -> "ParquetTable":
@@ -133,6 +144,27 @@ class ParquetTable:
         self.require_in_every_file(names)
         return replace(self, schema=pa.schema(map(self.schema.field, dict.fromkeys(names))))
 
+    def before(self, time: str | None, clock: Clock, cutoff: Times | None) -> "ParquetTable":
+        """Without the row groups whose footers, or partitions, put every row at or after a cut-off.
+
+        Other rows from after it stay.
+        """
+        if time is None or cutoff is None:
+            return self
+        column = self.schema.field(time)
+        with ThreadPoolExecutor(16) as pool:
+            bounds = list(pool.map(partial(_bounds, column), self.files))
+        is_later = is_ruled_out(pa.chunked_array(bounds, column.type), clock, cutoff)
+        ends = np.cumsum([len(file.row_groups) for file in self.files])
+        files = [
+            replace(file, skipped=frozenset(np.flatnonzero(groups).tolist()))
+            for file, groups in zip(
+                self.files, np.split(is_later.reshape(-1, 2).all(axis=1), ends), strict=False
+            )
+        ]
+        later_rows = self.later_rows + self.rows - sum(file.rows for file in files)
+        return replace(self, files=files, later_rows=later_rows)
+
     def splits(self, max_rows: int) -> Iterator[Split]:
         """Each file's row groups, joined up to `max_rows`. A larger row group stays whole."""
         for name in self.schema.names:
@@ -141,8 +173,11 @@ class ParquetTable:
         for file in self.files:
             start = first_row = rows = nbytes = 0
             for stop, (group_rows, group_bytes) in enumerate(file.row_groups, start=1):
+                if stop - 1 in file.skipped:
+                    start, first_row = stop, first_row + group_rows
+                    continue
                 rows, nbytes = rows + group_rows, nbytes + group_bytes
-                last = stop == len(file.row_groups)
+                last = stop == len(file.row_groups) or stop in file.skipped
                 if rows and (last or rows + file.row_groups[stop][0] > max_rows):
                     groups = start, stop
                     yield Split(
@@ -186,6 +221,20 @@ def _read_footer(root: Location, info: fs.FileInfo) -> _File:
         raise DienError(f"{location} repeats a column name in {schema.names}. Rename one.")
     checksum = hashlib.sha256(footer.getvalue()).hexdigest()
     return _File(location, info, schema, hive_partition(root, info.path), sizes, entries, checksum)
+
+
+def _bounds(column: pa.Field, file: _File) -> pa.Array:
+    """[row groups x 2]: each one's least and greatest time. Null unless all its rows have one."""
+    stored = find_column(file.schema, column.name)
+    if file.names is not None:
+        stored = file.names.get(column.name)
+    with suppress(pa.ArrowException):  # reading the column will say what is wrong with it
+        if stored is None:
+            bounds = pa.repeat(file.partition.get(column.name), 2 * len(file.row_groups))
+        else:
+            bounds = row_group_bounds(file.location, file.schema.field(stored))
+        return bounds if bounds.type == column.type else as_common(bounds, column.type)
+    return pa.nulls(2 * len(file.row_groups), column.type)
 
 
 def _as_logged(snapshot: Snapshot, logged: DataFile, conflicts: dict[str, str]) -> _File:

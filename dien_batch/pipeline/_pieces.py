@@ -1,0 +1,74 @@
+"""What crosses Beam's shuffle: compressed Arrow batches, or where on disk they lie."""
+
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import pyarrow as pa
+
+from dien_batch._storage import Location
+
+_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_Key = TypeVar("_Key")
+
+
+@dataclass(frozen=True)
+class _Spilled:
+    """Where a piece's bytes lie on disk."""
+
+    file: Location
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of one chunk of one table that go the same way."""
+
+    role: str
+    position: tuple[int, int]
+    """The number of the read, and of the chunk in it. The shuffle loses order; this restores it."""
+    payload: bytes | _Spilled
+    """Arrow IPC. A pickled slice would carry its whole table along."""
+    events: int = 0
+    later_rows: int = 0
+    """Left out of the chunk, since --as-of rules them out. One of its pieces accounts for them."""
+
+    def table(self) -> pa.Table:
+        data = self.payload
+        if isinstance(data, _Spilled):
+            with data.file.filesystem.open_input_file(data.file.path) as file:
+                data = file.read_at(data.size, data.offset)
+        return deserialize(data)
+
+
+def by_role(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
+    """Each table's pieces in order, and once: a runner that retries may deliver one twice."""
+    distinct = {(piece.role, piece.position): piece for piece in pieces}
+    tables: dict[str, list[Piece]] = {}
+    for role, position in sorted(distinct):
+        tables.setdefault(role, []).append(distinct[role, position])
+    return tables
+
+
+def serialize(table: pa.Table) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema, options=_IPC) as writer:
+        writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def deserialize(data: bytes) -> pa.Table:
+    return pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_all()
+
+
+def spill(pieces: Iterable[tuple[_Key, Piece]], folder: Location) -> list[tuple[_Key, Piece]]:
+    """Move payloads to a file. The local runner and Dask keep all they shuffle in memory."""
+    file, spilled, offset = folder / uuid.uuid4().hex, [], 0
+    with file.create() as stream:
+        for key, piece in pieces:
+            size = stream.write(piece.payload)
+            spilled.append((key, replace(piece, payload=_Spilled(file, offset, size))))
+            offset += size
+    return spilled

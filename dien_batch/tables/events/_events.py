@@ -1,0 +1,151 @@
+"""A log as it was read, from either form of table, with its items as indices.
+
+It is held in *runs*: consecutive events of one user, whose id is then needed only once. In a table
+of lists, each row is a run.
+
+    item      7 3 9 | 7 | 2 2
+    users     ann     bo  ann
+    lengths   3       1   2
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError
+from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids
+from dien_batch.tables.columns._types import plain_column
+from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
+from dien_batch.tables.events._layout import EventColumns, list_lengths
+
+_NEW_ITEM = -1
+
+
+@dataclass(frozen=True)
+class Events:
+    """In no order yet, and with those that lack a user, an item or a time."""
+
+    layout: EventColumns
+    schema: pa.Schema
+    """Of the table that they came from."""
+    users: pa.Array
+    """[runs]: canonical ids."""
+    lengths: Indices
+    """[runs]"""
+    items: Vocabulary
+    item: Indices
+    """[events]: indices into `items`."""
+    columns: dict[str, pa.ChunkedArray]
+    """[events]: the time, the tiebreak and the extras, as the table has them."""
+
+    @classmethod
+    def read(
+        cls, table: pa.Table, layout: EventColumns, catalog: Vocabulary | None = None
+    ) -> "Events":
+        """With a `catalog`, items get its indices, and those that it lacks are numbered after."""
+        users, lengths = canonical_ids(table[layout.user], layout.user), np.ones(len(table), int)
+        columns = {name: table[name] for name in layout.names[1:]}
+        if layout.in_lists:
+            lengths = _equal_lengths(table, layout, users)
+            columns = {name: pc.list_flatten(lists) for name, lists in columns.items()}
+        ids = canonical_ids(columns[layout.item], layout.item)
+        items, item = catalog.extended(ids) if catalog else Vocabulary.encoding(ids)
+        others = {name: plain_column(columns[name]) for name in layout.names[2:]}
+        return cls(layout, table.schema, users, lengths, items, item, others)._joined()
+
+    @property
+    def rows(self) -> int:
+        """Of the table that they came from."""
+        return len(self.users if self.layout.in_lists else self.item)
+
+    def owners(self) -> tuple[Vocabulary, Indices]:
+        """The users, and the index of each event's."""
+        users, runs = Vocabulary.encoding(self.users)
+        if self.layout.in_lists:
+            repeated = np.flatnonzero(np.bincount(runs[self.lengths > 0])[1:] > 1) + 1
+            if len(repeated):
+                raise DienError(
+                    f"User {example_ids(users.decode(repeated), 1)} has more than one "
+                    f"{self.layout.item!r} list, so the order of their events is unknown. Keep one "
+                    "row per user, or give one row per event with a timestamp."
+                )
+        return users, np.repeat(runs, self.lengths)
+
+    def by_user(self) -> "Events":
+        """In the order of the users' hashes, which brings each one's runs together."""
+        row_bits = np.uint64(len(self.users).bit_length())
+        # Hash and row share one integer, since NumPy sorts many times as fast as it argsorts.
+        keys = hash_ids(self.users) >> row_bits << row_bits
+        keys |= np.arange(len(keys), dtype=np.uint64)
+        keys.sort()
+        runs = (keys & np.uint64(2 ** int(row_bits) - 1)).view(np.int64)
+        lengths = self.lengths[runs]
+        events = np.repeat(self.lengths.cumsum()[runs] - lengths.cumsum(), lengths)
+        events += np.arange(len(events))
+        return replace(
+            self,
+            users=self.users.take(runs),
+            lengths=lengths,
+            item=self.item[events],
+            columns={name: column.take(events) for name, column in self.columns.items()},
+        )._joined()
+
+    def pack(self, catalog: Vocabulary) -> pa.Table:
+        """A row for each run. Only the items that the catalog lacks are spelled out."""
+        offsets, new = (
+            np.append(0, self.lengths.cumsum()),
+            np.flatnonzero(self.item >= catalog.size),
+        )
+        item = self.item.astype(np.int32)
+        item[new] = _NEW_ITEM
+        fields = [pa.array(item), *(column.combine_chunks() for column in self.columns.values())]
+        events = pa.StructArray.from_arrays(fields, list(map(str, range(len(fields)))))
+        new_items = self.items.decode(self.item[new])
+        return pa.table(
+            {
+                "user": self.users,
+                "events": pa.ListArray.from_arrays(offsets, events),
+                "new_items": pa.ListArray.from_arrays(np.searchsorted(new, offsets), new_items),
+            }
+        )
+
+    @staticmethod
+    def count(packed: pa.Table) -> int:
+        return int(list_lengths(packed["events"]).sum())
+
+    @classmethod
+    def unpack(
+        cls, packed: pa.Table, layout: EventColumns, schema: pa.Schema, catalog: Vocabulary
+    ) -> "Events":
+        codes, *others = pc.list_flatten(packed["events"]).flatten()
+        item = codes.to_numpy().astype(np.int64)
+        items, new = catalog.extended(pc.list_flatten(packed["new_items"]).combine_chunks())
+        item[item == _NEW_ITEM] = new
+        users, lengths = packed["user"].combine_chunks(), list_lengths(packed["events"])
+        columns = dict(zip(dict.fromkeys(layout.names[2:]), others, strict=True))
+        return cls(layout, schema, users, lengths, items, item, columns)
+
+    def _joined(self) -> "Events":
+        """With neighboring runs of one user as one. Two lists stay two, which is an error."""
+        if self.layout.in_lists or len(self.users) == 0:
+            return self
+        differs = pc.not_equal(self.users[1:], self.users[:-1]).fill_null(True)
+        is_first = np.append(True, differs.to_numpy(zero_copy_only=False))
+        if is_first.all():
+            return self
+        lengths = np.add.reduceat(self.lengths, np.flatnonzero(is_first))
+        return replace(self, users=self.users.filter(is_first), lengths=lengths)
+
+
+def _equal_lengths(table: pa.Table, layout: EventColumns, users: pa.Array) -> Indices:
+    lengths = list_lengths(table[layout.item])
+    for name in layout.names[2:]:
+        if len(uneven := np.flatnonzero(list_lengths(table[name]) != lengths)):
+            raise DienError(
+                f"The lists {layout.item!r} and {name!r} of user "
+                f"{example_ids(users.take(uneven), 1)} differ in length. "
+                "Give each an entry for every event, with nulls for gaps."
+            )
+    return lengths
