@@ -1,4 +1,4 @@
-"""The job's time and peak memory at two sizes, with one heavy user, and for audiences.
+"""The job's time and peak memory with one heavy user, and for audiences.
 
     python benchmarks/scale.py
 
@@ -24,7 +24,7 @@ _HEAVY = 2_000_000
     type=click.IntRange(min=1),
     default=50_000,
     show_default=True,
-    help="At the small size.",
+    help="Of the standard load.",
 )
 def main(users: int) -> None:
     def usual(count: int) -> tuple[np.ndarray, np.ndarray]:
@@ -34,8 +34,6 @@ def main(users: int) -> None:
     top_k = ["--top-k=10"]
     cases = [
         ("standard", *usual(users), []),
-        ("ten times that", *usual(10 * users), []),
-        ("standard, again", *usual(users), []),
         ("one user has 2M candidates", np.append(candidates, _HEAVY), np.append(events, 50), top_k),
         ("one user has 2M events", np.append(candidates, 100), np.append(events, _HEAVY), top_k),
     ]

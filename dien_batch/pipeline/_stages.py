@@ -3,6 +3,7 @@
 ListReads -> ReadPieces -> (the shared graph) -> Publish
 """
 
+import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -79,7 +80,7 @@ class Job(Graph):
         tables = ((part, self.sink.cast(rows, self.schema(part))) for part, rows in scored.parts())
         parts, engine = self.staging.stage(scored.bucket, tables), scored.engine
         scored_by = (engine.device, engine.name) if engine else ("", "")
-        receipt = Receipt(scored.bucket, *scored_by, parts, scored.counts)
+        receipt = Receipt(scored.bucket, *scored_by, parts, json.dumps(vars(scored.counts)))
         self.staging.confirm(receipt)
         return [receipt]
 

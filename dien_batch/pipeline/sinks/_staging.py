@@ -40,8 +40,13 @@ class Receipt:
     device: str
     engine: str
     parts: list[Part]
-    counts: Counts
+    stored_counts: str
+    """As JSON, a tenth of their size as objects: the last step holds every bucket's."""
     reused: bool = False
+
+    @property
+    def counts(self) -> Counts:
+        return Counts.from_json(json.loads(self.stored_counts))
 
 
 @dataclass(frozen=True)
@@ -138,7 +143,7 @@ class Staging:
         return list(parts)
 
     def confirm(self, receipt: Receipt) -> None:
-        stored = json.dumps(vars(receipt) | {"counts": vars(receipt.counts)})
+        stored = json.dumps(vars(receipt))
         with self.writers.writing():
             self.file(receipt.bucket, "json").write_bytes(stored.encode())
 
@@ -147,7 +152,7 @@ class Staging:
         stored = read_json(self.file(bucket, "json"))
         if not stored or not all(self.file(bucket, part).exists() for part in stored["parts"]):
             return None
-        return replace(Receipt(**stored), counts=Counts.from_json(stored["counts"]), reused=True)
+        return replace(Receipt(**stored), reused=True)
 
     def finished_buckets(self) -> int:
         return sum(entry.path.endswith(f"-{self.token}.json") for entry in self.folder.entries())

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import logit
+import scipy
 
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
@@ -96,7 +96,7 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
 
     def logits(signals: Floats) -> np.ndarray:
         scores = engine.values("scores", replace(rows, signals=signals), cohort.histories)
-        return logit(scores.astype(np.float64).clip(1e-30, 1 - 1e-9))
+        return scipy.special.logit(scores.astype(np.float64).clip(1e-30, 1 - 1e-9))
 
     network = logits(rows.signals * ~of_pair)
     covisited = logits(rows.signals * (~of_pair | of_others))

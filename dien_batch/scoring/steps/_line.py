@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-from scipy.special import expit, logit
+import scipy
 
 from dien_batch.retrieval import ItemCaps, Pairs
 from dien_batch.scoring.accounting._counts import Counts
@@ -73,7 +73,7 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
         assert engine.retriever
         shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
         shares = shares[np.where(items < len(shares), items, UNKNOWN)]
-        lifts = expit(logit(scores.astype(np.float64)) - shares)
+        lifts = scipy.special.expit(scipy.special.logit(scores.astype(np.float64)) - shares)
         # In float32, many a rare item's lift is 1. An audience's users all share one popularity.
         scores, priority = lifts.astype(np.float32), scores if cohort.options.top_users else lifts
     return replace(batch, priority=priority).with_result("score", pa.array(scores))

@@ -17,31 +17,24 @@ def find_column(schema: pa.Schema, name: str) -> str | None:
 
 def require_column(schema: pa.Schema, name: str, key: str, role: str) -> str:
     """Like `find_column`, for the column that `--column KEY=...` names in the `role` table."""
-    found = find_column(schema, name)
-    if found is None:
-        raise DienError(
-            f"The {role} table has no column {name!r}; it has {', '.join(schema.names)}."
-            f"{did_you_mean(name, schema.names)} Name the right one with --column {key}=NAME."
-        )
-    return found
+    problem = f"The {role} table has no column {name!r}; it has"
+    return _require(schema, name, problem, f"Name the right one with --column {key}=NAME.")
 
 
 def feature_column(schema: pa.Schema, name: str, role: str) -> str:
-    found = find_column(schema, name)
-    if found is None:
-        raise DienError(
-            f"The {role} table lacks the feature {name!r}; it has {', '.join(schema.names)}."
-            f"{did_you_mean(name, schema.names)} Add the column, or train without it."
-        )
-    return found
+    problem = f"The {role} table lacks the feature {name!r}; it has"
+    return _require(schema, name, problem, "Add the column, or train without it.")
 
 
 def flag_column(schema: pa.Schema, name: str, flag: str, role: str) -> str:
     """Like `find_column`, for a column that a flag names."""
+    problem = f"{flag} names {name!r}, but the {role} table has only"
+    return _require(schema, name, problem, "Add the column, or name another.")
+
+
+def _require(schema: pa.Schema, name: str, problem: str, fix: str) -> str:
     found = find_column(schema, name)
     if found is None:
-        raise DienError(
-            f"{flag} names {name!r}, but the {role} table has only {', '.join(schema.names)}."
-            f"{did_you_mean(name, schema.names)} Add the column, or name another."
-        )
+        names = schema.names
+        raise DienError(f"{problem} {', '.join(names)}.{did_you_mean(name, names)} {fix}")
     return found

@@ -305,8 +305,8 @@ def _no_times(cutoff: Times) -> DienError:
 def windows(events: np.ndarray, ends: Indices, lengths: Indices) -> np.ndarray:
     """[windows, steps, ...]: each one's events, padded to the longest, and to a step at least."""
     steps = np.arange(max(lengths.max(initial=0), 1))
-    mask = steps < lengths[:, None]
-    positions = (ends - lengths)[:, None] + steps
-    padded = np.full((*mask.shape, *events.shape[1:]), UNKNOWN, events.dtype)
-    padded[mask] = events[positions[mask]]
+    if len(events) == 0:
+        return np.full((len(ends), len(steps), *events.shape[1:]), UNKNOWN, events.dtype)
+    padded = events.take((ends - lengths)[:, None] + steps, axis=0, mode="clip")
+    padded[steps >= lengths[:, None]] = UNKNOWN
     return padded
