@@ -12,6 +12,7 @@ import pytest
 from dien_batch import DienError, Options
 from dien_batch.pipeline import _buckets, _plan, _stages
 from dien_batch.tables import ParquetTable, open_table
+from dien_batch.tables.parquet import _splits
 
 from helpers import assert_same_scores, cli, replace, summary, write
 
@@ -128,6 +129,7 @@ def test_chunks_are_sized_by_what_a_dictionary_decodes_to(
         {"user_id": np.arange(rows) % 40, "item_id": np.arange(rows) % 30, "text": text}
     )
     pq.write_table(table, tmp_path / "c.parquet", store_schema=as_dictionary)
+    monkeypatch.setattr(_splits, "_BATCH_BYTES", 2 << 20)
     monkeypatch.setattr(_stages, "READ_BYTES", 4 << 20)
     monkeypatch.setattr(_plan, "_BUCKET_BYTES", 4 << 20)
     monkeypatch.setattr(
