@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from dien_batch.retrieval import Limits
+from dien_batch.retrieval import OutlierLimits
 
 
 def counted_events(users, items):
-    return Limits.fit([(users, items)]).counted(users, items)
+    return OutlierLimits.fit([(users, items)]).counted(users, items)
 
 
 def log_of(sizes, rng, items=500):

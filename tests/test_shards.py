@@ -22,8 +22,10 @@ from dien_batch.tables.shards import _parts
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks._examples import ExampleMaker
 from dien_batch.training.data import _batches, _shuffling
+from dien_batch.training.next_item import _occasions
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._sequences import SequenceSampler
+from dien_batch.training.next_item._task import NextItem
 
 START, HOUR = 1_700_000_000, 3600
 SMALL = {"model": {"embedding_size": 4, "max_history": 5}}
@@ -89,11 +91,25 @@ def as_lists(log):
     return in_order.groupby("user_id")[["item_id", "timestamp"]].agg(list)
 
 
+def with_empty_shards():
+    """The first user fills a shard, and the last users are all too late. Times are text."""
+    log = shop().dropna(subset=["user_id", "timestamp"]).replace({"user_id": {"150": "0"}})
+    times = pd.to_datetime(log.timestamp + 10**9 * (log.user_id > "7"), unit="s")
+    return log.assign(timestamp=times.astype(str), order=np.arange(len(log)) % 3)
+
+
 WEIGHTED = {"features": FEATURES, "training": {"target_weights": {"action": {"cart": 3}}}}
 CASES = {
     "regulars": lambda: of_lists(read(shop(), PRESETS["default"].updated(WEIGHTED, ""))),
     "reviews, until": lambda: of_lists(
         read(shop(regulars=False), PRESETS["default"], until=START + 9000 * HOUR + 60)
+    ),
+    "empty shards": lambda: of_lists(
+        read(
+            with_empty_shards(),
+            PRESETS["default"].updated({"columns": {"tiebreak": "order"}}, ""),
+            until="2030-01-01",
+        )
     ),
     "lists": lambda: of_lists(read(as_lists(shop()), PRESETS["default"])),
     "lists without times": lambda: of_lists(read(as_lists(shop())[["item_id"]], PRESETS["paper"])),
@@ -133,7 +149,7 @@ def small_parts(monkeypatch):
     monkeypatch.setattr(_parts, "SHARD_EVENTS", 4000)
     monkeypatch.setattr(_parts, "SAMPLE_EVENTS", 4000)
     monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 4000)
-    monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 20_000)
+    monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 60_000)
     monkeypatch.setattr(_batches, "_MOST_LISTED", 1000)
 
 
@@ -159,38 +175,37 @@ def test_draws_keep_their_chances_in_a_large_log(small_parts):
     np.testing.assert_allclose(np.bincount(drawn // 4000), [0, 3000, 9000], rtol=0.05)
 
 
-def count_for_lists(events):
-    data = read(events, PRESETS["default"].updated(WEIGHTED, ""))
-    HeldOut(data)
-    next(
-        SequenceSampler(Sampler(data, 64, "cpu"), data.training, data.target_counts, 8).batches(
-            np.random.default_rng(0)
-        )
-    )
+def steps_for_lists(events):
+    config = PRESETS["default"].updated(WEIGHTED, "").updated({"training": {"batch_size": 64}}, "")
+    yield (data := read(events, config))
+    yield next(NextItem(data, config, "cpu").batches(np.random.default_rng(0)))
+    yield HeldOut(data)
 
 
-def count_for_clicks(events):
-    samples = impressions(events[:20_000].to_pandas())
-    data, rng = (
-        read(events, CLICK_DEFAULT.updated({"features": FEATURES}, ""), samples),
-        np.random.default_rng(0),
-    )
-    maker = ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1)
-    maker.with_signals(maker.on_schedule(data.training))
-    next(maker.batches(maker.of_events(maker.other_events, rng), rng))
+def steps_for_clicks(events):
+    config, rng = CLICK_DEFAULT.updated({"features": FEATURES}, ""), np.random.default_rng(0)
+    yield (data := read(events, config, impressions(events[:5000].to_pandas())))
+    yield (maker := ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1))
+    yield maker.with_signals(maker.on_schedule(data.training))
+    yield next(maker.batches(maker.of_events(maker.other_events, rng), rng))
 
 
-@pytest.mark.parametrize("work", [count_for_lists, count_for_clicks])
-def test_memory_does_not_grow_with_the_events(work, small_parts):
-    """NumPy's, for users of one length. A single array of numbers would be 8 bytes an event."""
-    peaks = []
-    for users in (100, 400):
+@pytest.mark.parametrize("steps", [steps_for_lists, steps_for_clicks])
+def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
+    """NumPy's peak in each step, by less than one number for each further event."""
+    monkeypatch.setattr(_occasions, "_ROWS_AT_A_CUT", 50)
+    monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 1000)
+
+    def peaks(users):
         events = pa.table(shop(users, each=150))
         tracemalloc.start()
-        work(events)
-        peaks.append(tracemalloc.get_traced_memory()[1])
+        for _ in steps(events):
+            yield tracemalloc.get_traced_memory()[1]
+            tracemalloc.reset_peak()
         tracemalloc.stop()
-    assert peaks[1] - peaks[0] < 8 * 300 * 150
+
+    small, large = (np.array(list(peaks(users))) for users in (110, 330))
+    assert max(large - small) < 8 * 220 * 150
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -214,6 +229,9 @@ def test_shards_go_beside_the_run_and_a_full_disk_names_the_flag(tmp_path, monke
     for scratch, folder in [(None, tmp_path), (other, other)]:
         with pytest.raises(DienError, match=f"shards in {folder}: No space.*--scratch"):
             dien_batch.train(shop(), tmp_path / "runs" / "new", scratch=scratch)
+    monkeypatch.undo()
+    with pytest.raises(DienError, match="typo: No such file"):
+        dien_batch.train(shop(), tmp_path / "run", scratch=tmp_path / "typo")
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,7 @@ from dien_batch.retrieval._covisitation import (
     weighted_history,
 )
 from dien_batch.retrieval._metrics import judge_lists, list_metrics
-from dien_batch.retrieval._outliers import Limits, describe_outliers
+from dien_batch.retrieval._outliers import OutlierLimits, describe_outliers
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Drops, Query
 from dien_batch.retrieval._retriever import Baselines, Retriever, full_lists
@@ -35,7 +35,7 @@ __all__ = [
     "ItemStatistics",
     "ItemVectors",
     "Latest",
-    "Limits",
+    "OutlierLimits",
     "Pairs",
     "Popular",
     "Query",

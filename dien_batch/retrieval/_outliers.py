@@ -29,14 +29,14 @@ _REPEATS_FACTOR, _LEAST_REPEATS = 3, 10
 
 
 @dataclass(frozen=True)
-class Limits:
+class OutlierLimits:
     """How many events one user may have, in all and with one item."""
 
     events: float = np.inf
     repeats: float = np.inf
 
     @classmethod
-    def fit(cls, shards: Iterable[tuple[Indices, Indices]]) -> "Limits":
+    def fit(cls, shards: Iterable[tuple[Indices, Indices]]) -> "OutlierLimits":
         """From each shard's users and items, as in `counted`."""
         totals, favorites = map(np.concatenate, zip(*starmap(_of_each_user, shards), strict=True))
         if len(totals) < _ENOUGH_USERS:

@@ -18,7 +18,7 @@ from dien_batch.retrieval._covisitation import (
     Events,
     count_tastes,
 )
-from dien_batch.retrieval._outliers import Limits
+from dien_batch.retrieval._outliers import OutlierLimits
 from dien_batch.retrieval._timeline import Timeline
 from dien_batch.tables import (
     UNKNOWN,
@@ -195,7 +195,7 @@ class ItemStatistics:
 
 def _without_outliers(log: Timeline, chosen: Indices | None) -> Indices:
     owners, items = log.histories.owners, log.histories.events
-    limits = Limits.fit((owners[events], items[events]) for events in log.shards(chosen))
+    limits = OutlierLimits.fit((owners[events], items[events]) for events in log.shards(chosen))
     return log.scratch.array(x[limits.counted(owners[x], items[x])] for x in log.shards(chosen))
 
 

@@ -65,14 +65,18 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
 
 
 def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
-    """The run's own disk, since the temporary folder is often small, or itself in memory."""
-    if given is None and output.origin:
+    """By default the run's own disk: the temporary folder is often small, or itself in memory."""
+    if given is not None:
+        if (folder := Location.parse(given)).origin:
+            raise DienError(
+                f"Shards cannot be mapped from {folder}. Give --scratch a local folder."
+            )
+        return Scratch(folder.path)
+    if output.origin:
         return Scratch(tempfile.gettempdir())
-    folder = output if given is None else Location.parse(given)
-    if folder.origin:
-        raise DienError(f"Shards cannot be mapped from {folder}. Give --scratch a local folder.")
-    # Their files have no names, so any folder on that disk will do, and none has to be made.
-    return Scratch(next(str(x) for x in Path(folder.path, "shard").parents if x.exists()))
+    # The files have no names, so any folder on that disk will do, and none has to be made.
+    run = Path(output.path)
+    return Scratch(next(str(folder) for folder in (run, *run.parents) if folder.exists()))
 
 
 def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str) -> Run:

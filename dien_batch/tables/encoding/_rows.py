@@ -35,7 +35,7 @@ class Rows:
         return len(self.users)
 
     def __getitem__(self, chosen: np.ndarray) -> "Rows":
-        return replace(self, **{name: x[chosen] for name, x in self._columns().items()})
+        return replace(self, **{name: x[chosen] for name, x in self.columns().items()})
 
     def history_numbers(self) -> Indices:
         """[rows]: grows by one at each row whose user, history or moment is not the last row's."""
@@ -66,7 +66,7 @@ class Rows:
     def concat(parts: Sequence["Rows"]) -> "Rows":
         columns: dict[str, Any] = {
             name: np.concatenate([getattr(part, name) for part in parts])
-            for name in parts[0]._columns()
+            for name in parts[0].columns()
         }
         return replace(parts[-1], **columns)  # a later part has the ids of the earlier ones too
 
@@ -75,7 +75,7 @@ class Rows:
             return [self.ends, self.users]
         return [np.unique(self.moments, return_inverse=True)[1], self.ends, self.users]
 
-    def _columns(self) -> dict[str, Any]:
+    def columns(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
 

@@ -57,14 +57,11 @@ class Examples:
         return Examples(*(each[chosen] for each in vars(self).values()))
 
     def arrays(self) -> list[np.ndarray]:
-        return [self.targets, self.weights, self.watermarks, *self._of_rows().values()]
+        return [self.targets, self.weights, self.watermarks, *self.rows.columns().values()]
 
     def with_arrays(self, arrays: Sequence[np.ndarray]) -> "Examples":
-        of_rows: dict[str, Any] = dict(zip(self._of_rows(), arrays[3:], strict=True))
+        of_rows: dict[str, Any] = dict(zip(self.rows.columns(), arrays[3:], strict=True))
         return Examples(replace(self.rows, **of_rows), *arrays[:3])
-
-    def _of_rows(self) -> dict[str, np.ndarray]:
-        return {name: x for name, x in vars(self.rows).items() if isinstance(x, np.ndarray)}
 
     def __add__(self, other: "Examples") -> "Examples":
         pairs = zip(self.arrays(), other.arrays(), strict=True)

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import Limits, describe_outliers
+from dien_batch.retrieval import OutlierLimits, describe_outliers
 from dien_batch.scoring import Measure, check_inputs
 from dien_batch.tables import (
     UNKNOWN,
@@ -188,7 +188,7 @@ def _counted(
     """Which of the `rows`, events or samples, are not an outlier's. None if that is all."""
     starts = users.searchsorted(np.arange(ids.size + 1))
     spans = shard_spans(starts)
-    limits = Limits.fit((users[span], items[span]) for span in spans)
+    limits = OutlierLimits.fit((users[span], items[span]) for span in spans)
     counted = scratch.array(limits.counted(users[span], items[span]) for span in spans)
     if counted.all():
         return None

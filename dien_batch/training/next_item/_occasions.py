@@ -87,7 +87,8 @@ def is_for_next_visit(data: Dataset) -> bool:
 
 def after_cut_offs(data: Dataset, counting: Counting) -> list[Occasions]:
     """At the start of the held-out time and, if that gives few, halfway through it."""
-    times = data.timeline.scratch.sorted(data.timeline.times[x] for x in parts(data.validation))
+    log = data.timeline
+    times = log.scratch.sorted(log.times[part] for part in parts(data.validation))
     first = _at_cut_off(data, counting, times[0], np.inf)
     if len(first.rows) >= _ROWS_AT_A_CUT:
         return [first]

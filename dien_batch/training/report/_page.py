@@ -7,7 +7,7 @@ import numpy as np
 from dien_batch.evaluation import render_page
 from dien_batch.runs import Run
 from dien_batch.signals import with_signals
-from dien_batch.tables import UNKNOWN, Indices, Vocabulary, encode_inputs
+from dien_batch.tables import UNKNOWN, Indices, Vocabulary, encode_inputs, sample_places
 from dien_batch.training.data._batches import Popularity
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.next_item._held_out import EPOCH_K
@@ -46,8 +46,8 @@ def render_report(run: Run, data: Dataset, findings: Findings) -> str:
 
 def _attention_example(run: Run, data: Dataset) -> dict[str, Any]:
     """One held-out sample, scored for its own target and for others drawn by popularity."""
-    distance = np.abs(data.rows.lengths[data.validation] - _SHOWN_STEPS)
-    row = data.validation[[distance.argmin()]]
+    some = data.validation[sample_places(len(data.validation))]
+    row = some[[np.abs(data.rows.lengths[some] - _SHOWN_STEPS).argmin()]]
     own = data.rows.items[row, None]
     others = Popularity(data.counts).other_than(
         np.where(own < len(data.counts), own, UNKNOWN).repeat(_SHOWN_TARGETS - 1, axis=1),
