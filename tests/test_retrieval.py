@@ -18,6 +18,7 @@ from dien_batch.retrieval import (
     Query,
     Timeline,
     _covisitation,
+    _groups,
     _vectors,
 )
 from dien_batch.retrieval._sources import Nearest
@@ -80,7 +81,7 @@ def test_signals_follow_their_formulas_and_see_no_later_event(log, block, at_onc
     none = np.empty((len(cases), 0), int)
     rows = Rows({}, users + 1, histories.starts[users + 1] + cuts, cuts, items, none, none)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_covisitation, "_BLOCK_PAIRS", 20 * block)
+        patch.setattr(_groups, "_BLOCK_PAIRS", 20 * block)
         patch.setattr(_related, "_HISTORIES_AT_ONCE", at_once)
         encoders = SimpleNamespace(timing=None, event=(), items=SimpleNamespace(size=CATALOG))
         signals = count_signals(Facts(rows, histories, statistics_of(histories), encoders), NAMES)
