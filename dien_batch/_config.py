@@ -157,7 +157,7 @@ class TrainingConfig(Settings):
     auxiliary_weight: float = Field(default=1.0, ge=0)
     """The paper's alpha."""
     averaging: float = Field(default=0.0, ge=0, lt=1)
-    """How much of the weights' running average each update of it keeps. 0 turns it off."""
+    """How much of the weights' running average an epoch keeps, or on samples a twentieth of one."""
     target_weights: dict[str, dict[str, NonNegativeFloat]] = {}
     """For a column of the events, how much a target with each value counts. The others count 1."""
     validation_size: PositiveInt | None = None
@@ -224,7 +224,7 @@ PRESETS = {
             auxiliary="next_item",
             head_sizes=(64, 32),
             activation="prelu",
-            dropout=0.3,
+            dropout=0.2,
         ),
         training=TrainingConfig(
             patience=3,
@@ -232,7 +232,7 @@ PRESETS = {
             learning_rate=0.005,
             negatives=15,
             auxiliary_weight=3,
-            averaging=0.6,
+            averaging=0.35,
         ),
     ),
     "paper": Config(),

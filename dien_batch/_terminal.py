@@ -16,25 +16,25 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def show_progress(
-    task: str, share_done: Callable[[], float], bound: str = "about"
+    task: str, done: Callable[[], float], total: Callable[[], float] = lambda: 1
 ) -> Iterator[None]:
     """A bar if standard error is a terminal, and otherwise a line in the log twice a minute.
 
     Args:
-        share_done: from 0 to 1. Another thread calls it.
-        bound: what kind of estimate the time left is.
+        done: how much of the work is done, or 0 if that is not known. Another thread calls it.
+        total: how much there is in all, which may be a forecast that changes.
     """
     console = Console(stderr=True, force_jupyter=False)
     interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS
     bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
-    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(share_done(), bound)
+    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done())
     started = shown = time.monotonic()
 
     def refresh() -> RenderableType:
         nonlocal shown
         if (now := time.monotonic()) - shown >= interval / 2:  # Live also asks at both ends
             with suppress(OSError):  # the share may come from files that come and go
-                status, shown = estimate.update(share_done(), now - started), now
+                status, shown = estimate.update(done(), total(), now - started), now
                 bar.update(row, completed=estimate.share, status=status)
                 if not console.is_terminal:
                     _log.info(f"{task}: {status}.")
@@ -49,16 +49,19 @@ def show_progress(
 class _Estimate:
     """The time left. It is worked out anew only after progress, so a pause does not grow it."""
 
-    def __init__(self, share: float, bound: str) -> None:
-        self.share = self._first = share
-        self._bound, self._end = bound, 0.0
+    def __init__(self, done: float) -> None:
+        self._done = self._first = done
+        self.share = self._pace = 0.0
 
-    def update(self, share: float, seconds: float) -> str:
-        if share > self.share:
-            self.share, self._end = share, seconds * (1 - self._first) / (share - self._first)
+    def update(self, done: float, total: float, seconds: float) -> str:
+        if done > self._done:
+            self._done, self._pace = done, seconds / (done - self._first)
+        if self._done == 0:
+            return f"{_duration(seconds)} so far"
+        self.share, end = self._done / total, self._pace * (total - self._first)
         left = "time left not known"
-        if self._end > seconds or self.share >= 1:
-            left = f"{self._bound} {_duration(max(self._end - seconds, 0))} left"
+        if end > seconds or self.share >= 1:
+            left = f"about {_duration(max(end - seconds, 0))} left"
         return f"{self.share:.0%} done in {_duration(seconds)}, {left}"
 
 

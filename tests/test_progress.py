@@ -1,5 +1,6 @@
 """Without a terminal, long commands say how far they are."""
 
+import math
 import re
 import threading
 
@@ -7,7 +8,9 @@ import pytest
 
 from dien_batch import _terminal
 from dien_batch.pipeline.sinks import Staging
+from dien_batch.training._stopping import Stopping
 from dien_batch.training._trainer import Trainer
+from dien_batch.training.next_item._task import NextItem
 
 from helpers import cli
 
@@ -45,7 +48,7 @@ def test_training_logs_the_share_done_and_the_time_left(
 ):
     lines = lines_after(Trainer, "_epoch")
     cli("train", events=paths["events"], epochs=1, output=tmp_path / "run")
-    pattern = r"Training: [1-9]\d*% done in .*, at most \d+ (s|min) left\."
+    pattern = r"Training: [1-9]\d*% done in .*, about \d+ (s|min) left\."
     assert any(re.fullmatch(pattern, line) for line in lines)
 
 
@@ -56,11 +59,36 @@ def test_scoring_logs_them_too(lines_after, job):
 
 
 def test_the_time_left_counts_down_while_the_share_stands_still():
-    estimate = _terminal._Estimate(0.2, "about")
-    assert estimate.update(0.2, 5) == "20% done in 5 s, time left not known"
-    assert estimate.update(0.6, 30) == "60% done in 30 s, about 30 s left"
-    assert estimate.update(0.6, 50) == "60% done in 50 s, about 10 s left"
-    assert estimate.update(0.1, 600) == "60% done in 10 min, time left not known"
+    estimate = _terminal._Estimate(0.2)
+    assert estimate.update(0.2, 1, 5) == "20% done in 5 s, time left not known"
+    assert estimate.update(0.6, 1, 30) == "60% done in 30 s, about 30 s left"
+    assert estimate.update(0.6, 1, 50) == "60% done in 50 s, about 10 s left"
+    assert estimate.update(0.1, 1, 600) == "60% done in 10 min, time left not known"
+
+
+def test_the_time_left_follows_a_total_that_changes():
+    estimate = _terminal._Estimate(0)
+    assert estimate.update(0, 8, 5) == "5 s so far"
+    assert estimate.update(2, 8, 20) == "25% done in 20 s, about 60 s left"
+    assert estimate.update(2, 10, 20) == "20% done in 20 s, about 80 s left"
+
+
+@pytest.mark.parametrize(
+    "ndcgs",
+    [
+        "974 1006 1033 1044 1061 1074 1087 1089 1096 1098 1102 1111 1115 1123 1114 1107",  # Beauty
+        "3387 3425 3448 3455 3457 3465",  # Online Retail
+        "1183 1158 1166 1168",  # Taobao
+    ],
+)
+def test_the_expected_epochs_are_near_those_of_real_runs(ndcgs):
+    merits, stopping = (
+        [math.log(int(x)) for x in ndcgs.split()],
+        Stopping(0, 100, 3, NextItem.least_gain),
+    )
+    assert [stopping.is_due(merits[:n]) for n in (len(merits) - 1, len(merits))] == [False, True]
+    for done in range(2, len(merits) + 1):
+        assert stopping.expected_epochs(merits[:done]) == pytest.approx(len(merits), rel=0.4)
 
 
 def test_a_short_task_says_nothing(capsys, caplog):

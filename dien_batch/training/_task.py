@@ -1,5 +1,6 @@
 """A task is all that the training loop does not know: the split, batches, loss and judgement."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -11,6 +12,7 @@ from dien_batch._config import Config, TrainingConfig
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch, Run
 from dien_batch.tables import Indices
+from dien_batch.training._stopping import Stopping
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._log import Log
@@ -18,6 +20,9 @@ from dien_batch.training.report._findings import Findings
 
 if TYPE_CHECKING:
     from dien_batch.training._trainer import Trainer
+
+AVERAGINGS = 20
+"""How often in an epoch the weights join their average."""
 
 
 class Task(ABC):
@@ -49,9 +54,14 @@ class Task(ABC):
         return self.sampler.count(self.data.training)
 
     @property
-    def averaging_interval(self) -> int | None:
-        """After how many batches the weights join their average, beside each epoch's end."""
-        return None
+    def stopping(self) -> Stopping:
+        config, least = self.config.training, math.ceil(self.least_steps / self.batch_count)
+        return Stopping(least, config.epochs, config.patience, self.least_gain)
+
+    @property
+    def averaging(self) -> float:
+        """How much of the weights' average each update keeps. The setting is for a whole epoch."""
+        return self.config.training.averaging ** (1 / AVERAGINGS)
 
     @abstractmethod
     def batches(self, rng: np.random.Generator) -> Iterator[Any]: ...

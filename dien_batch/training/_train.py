@@ -92,12 +92,8 @@ def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, dev
     _describe(data, device)
     checkpoint.go_on(trainer, overwrite)
     task.start(trainer)
-
-    def share_done() -> float:
-        return (len(trainer.epochs) + trainer.share_of_epoch) / config.training.epochs
-
-    with show_progress("Training", share_done, bound="at most"):
-        trainer.fit(task, config.training, lambda: checkpoint.save(trainer))
+    with show_progress("Training", trainer.epochs_done, lambda: trainer.expected_epochs(task)):
+        trainer.fit(task, lambda: checkpoint.save(trainer))
     with show_progress("Finishing the run", lambda: 0):
         run, findings = task.finish(trainer)
         findings.log()

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
-from dien_batch._config import TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
-from dien_batch.training._task import Task
+from dien_batch.training._task import AVERAGINGS, Task
 from dien_batch.training.next_item._held_out import EPOCH_K
 
 _log = logging.getLogger(__name__)
@@ -44,20 +43,26 @@ class Trainer:
         of_sparse = torch.optim.SparseAdam([{"params": sparse}], learning_rate)
         return cls(model, [of_sparse, torch.optim.Adam(dense, learning_rate, fused=True)])
 
-    def fit(self, task: Task, config: TrainingConfig, after_epoch: Callable[[], None]) -> None:
+    def fit(self, task: Task, after_epoch: Callable[[], None]) -> None:
         """Train until validation stops improving, and leave the model with its best weights."""
-        while len(self.epochs) < config.epochs and self._is_improving(task, config.patience):
-            self._epoch(task, config)
+        while not task.stopping.is_due(self._merits(task)):
+            self._epoch(task)
             after_epoch()
         self.model.load_state_dict(self.best_weights)
         _log.info("Kept epoch %d.", self.best_epoch)
 
+    def epochs_done(self) -> float:
+        return len(self.epochs) + self.share_of_epoch
+
+    def expected_epochs(self, task: Task) -> int:
+        return task.stopping.expected_epochs(self._merits(task))
+
     def step(self, loss: Tensor) -> float:
         value = _finite(loss.item())
-        self.model.zero_grad()
         loss.backward()
         for optimizer in self.optimizers:
             optimizer.step()
+            optimizer.zero_grad()
         return value
 
     def state_dict(self) -> dict[str, Any]:
@@ -95,29 +100,26 @@ class Trainer:
         for group in groups:
             group["lr"] = usual
 
-    def _is_improving(self, task: Task, patience: int) -> bool:
-        if len(self.epochs) <= patience or len(self.epochs) * task.batch_count < task.least_steps:
-            return True
-        merits = [task.merit(epoch) for epoch in self.epochs]
-        return max(merits[-patience:]) > max(merits[:-patience]) + task.least_gain
+    def _merits(self, task: Task) -> list[float]:
+        return [task.merit(epoch) for epoch in self.epochs]
 
-    def _epoch(self, task: Task, config: TrainingConfig) -> None:
+    def _epoch(self, task: Task) -> None:
         number, started = len(self.epochs) + 1, time.perf_counter()
         # Each epoch has its own seeds, so a resumed run equals one that was never stopped.
-        rng = np.random.default_rng([config.seed, number])
+        rng = np.random.default_rng([task.config.training.seed, number])
         torch.manual_seed(rng.integers(2**63))
         self.model.train()
-        losses, count, interval = [], task.batch_count, task.averaging_interval
+        losses, count, decay = [], task.batch_count, task.averaging
         for batch in task.batches(rng):
             losses.append(self.step(task.loss(self.model, batch)))
             self.share_of_epoch = min(len(losses) / count, 1)
-            if config.averaging and interval and len(losses) % interval == 0:
-                self._add_to_average(config)
+            if decay and len(losses) % (count // AVERAGINGS + 1) == 0:
+                self._add_to_average(decay)
 
         # The average is for the weights that are kept. It must not steer training.
         trained = self._weights()
-        if config.averaging:
-            self.model.load_state_dict(self._add_to_average(config).state_dict())
+        if decay:
+            self.model.load_state_dict(self._add_to_average(decay).state_dict())
         validation = task.validate(self.model, rng)
         _finite(validation["validation_loss"])
         epoch = Epoch(number=number, loss=float(np.mean(losses)), **validation)
@@ -128,8 +130,8 @@ class Trainer:
         self.model.load_state_dict(trained)
         _log.info(f"{_describe(epoch)} ({time.perf_counter() - started:.0f} s)")
 
-    def _add_to_average(self, config: TrainingConfig) -> torch.nn.Module:
-        self.average = self.average or RunningAverage(self.model, config.averaging)
+    def _add_to_average(self, decay: float) -> torch.nn.Module:
+        self.average = self.average or RunningAverage(self.model, decay)
         self.average.update_parameters(self.model)
         return self.average.module
 

@@ -31,7 +31,6 @@ from dien_batch.training.report._findings import Findings
 
 _FITTED_SAMPLES = 200_000  # are enough for the signals' scales, and for the baseline
 _PREDICTED_AT_ONCE = 2048
-_AVERAGINGS = 20  # in an epoch
 _MOST_NEW_ITEMS = 0.8
 _FIRST_PASS_RATE, _LAST_PASS_RATE = 1.5, 0.3  # of the learning rate
 _LONG_HISTORY = 2  # times what the network reads
@@ -114,9 +113,9 @@ class Impressions(Task):
         return rows // self.sampler.batch_size + 1
 
     @property
-    def averaging_interval(self) -> int:
-        """A click model is at its best within few epochs, so it is averaged during them."""
-        return self.batch_count // _AVERAGINGS + 1
+    def averaging(self) -> float:
+        """A click model is at its best within few epochs, so its setting is for each update."""
+        return self.config.training.averaging
 
     def batches(self, rng: np.random.Generator) -> Iterator[Group]:
         examples = self._maker.for_training(self.data.training, rng)

@@ -13,7 +13,7 @@ from dien_batch.model import NETWORK_EVIDENCE, Blend
 from dien_batch.tables import Encoders
 from dien_batch.training.next_item._pools import K, Pool
 
-_STEPS, _BATCH = 400, 64
+_STEPS, _BATCH = 200, 64
 _PRIOR_HITS = 5000
 _TOP, _TOP_WEIGHT, _SEVERAL = 50, 4, 2
 _UNLISTED = -1e4

@@ -1,5 +1,6 @@
 """The next-item task: pick each event from the whole catalog."""
 
+import copy
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property
@@ -16,6 +17,7 @@ from dien_batch.runs import Epoch, Run
 from dien_batch.tables import Indices
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
+from dien_batch.training.data._batches import Sampler
 from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.data._shuffling import shuffle_pools
@@ -26,6 +28,7 @@ from dien_batch.training.next_item._sequences import SequenceBatch, SequenceSamp
 from dien_batch.training.report._findings import Findings
 
 _LAST_PASSES, _LAST_RATE = 3, 0.7  # the rate is a share of the usual one, and falls to 0
+_CURVE_SAMPLES = 2000
 _NOTE = (
     "A score is the chance that the item is the user's next. "
     "AUC and loss are of the network alone, against negatives drawn by popularity."
@@ -35,7 +38,7 @@ _NOTE = (
 class NextItem(Task):
     """The network learns from whole sequences, and the blend then from held-out visits."""
 
-    least_gain = 0.003  # as a share of the NDCG
+    least_gain = 0.0075  # as a share of the NDCG
 
     @staticmethod
     def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
@@ -45,6 +48,14 @@ class NextItem(Task):
     def _held_out(self) -> HeldOut:
         return HeldOut(self.data)
 
+    @cached_property
+    def _of_curves(self) -> Sampler:
+        """An epoch's loss and AUC decide nothing, so some of the held-out samples will do."""
+        sampler, held_out = copy.copy(self.sampler), self.data.validation
+        some = held_out[:: len(held_out) // _CURVE_SAMPLES + 1]
+        sampler.data = replace(self.data, validation=some)
+        return sampler
+
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
         return self._batches_of(self.data.training, self.data.target_counts, rng)
 
@@ -52,7 +63,7 @@ class NextItem(Task):
         return next_item_loss(_own(model), batch, self.config.training)
 
     def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
-        predictions = Predictions.of_events(model, self.sampler, self.config.training)
+        predictions = Predictions.of_events(model, self._of_curves, self.config.training)
         loss = predictions.softmax_loss()
         return {
             "validation_loss": loss,
