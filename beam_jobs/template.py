@@ -65,7 +65,9 @@ def _pattern(option: click.Option) -> str | None:
         return "[1-9][0-9]*"
     if isinstance(option.type, click.FloatRange):
         return r"0|1|0?\.[0-9]+|1\.0+" if option.type.max == 1 else r"[0-9]*\.?[0-9]+"
-    return "gs://.+" if option.metavar in ("P", "BUNDLE", "DIR") else None
+    if option.metavar == "P":
+        return "(gs|iceberg)://.+"
+    return "gs://.+" if option.metavar in ("BUNDLE", "DIR") else None
 
 
 if __name__ == "__main__":
