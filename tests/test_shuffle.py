@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from apache_beam.testing.util import assert_that
-from deltalake import WriterProperties, write_deltalake
+from deltalake import DeltaTable, WriterProperties, write_deltalake
 
 import dien_batch
 from dien_batch._storage import Location
@@ -171,6 +171,12 @@ def test_later_partitions_are_skipped(tmp_path):
     for day in (1, 2, 3):
         write(tmp_path / f"timestamp=2024-01-0{day}", part={"row": [day]})
     assert rows_before(tmp_path, "2024-01-02") == [1]
+
+
+def test_a_table_without_files_has_nothing_to_skip(tmp_path):
+    write_deltalake(tmp_path, pa.table({"row": [1], "timestamp": [1]}))
+    DeltaTable(tmp_path).delete()
+    assert rows_before(tmp_path, "5") == []
 
 
 def test_deleted_rows_stay_deleted_beside_skipped_row_groups(tmp_path):
