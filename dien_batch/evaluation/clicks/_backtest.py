@@ -36,7 +36,7 @@ _SPANS, _MAX_SPANS = (_HOUR, _DAY, 7 * _DAY, 30 * _DAY, 365 * _DAY), 48
 
 def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
     for name, bundle in setup.bundles.items():
-        if "lift" in bundle.encoders.outputs:
+        if bundle.encoders.task == "next_item":
             raise DienError(
                 f"--{name} gives the chance of being a user's next item, and not of a click. Judge "
                 "its lists with --as-of or --truth, or train a click model with --samples."

@@ -69,7 +69,7 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
         return replace(batch, results=results, priority=values[:, 0])
 
     scores = priority = engine.values("scores", rows, cohort.histories)
-    if cohort.options.without_popularity and "lift" in encoders.outputs:
+    if cohort.options.without_popularity and encoders.task == "next_item":
         assert engine.retriever
         shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
         shares = shares[np.where(items < len(shares), items, UNKNOWN)]
