@@ -90,15 +90,19 @@ def test_histories_cross_with_each_id_once_and_no_known_item_spelled_out(bundle,
     assert pc.list_flatten(crossed["new_items"]).unique().to_pylist() == [b"999"]
 
 
-def test_the_transform_takes_several_rounds(bundle, shop, clean, monkeypatch):
-    monkeypatch.setattr(_shuffle, "MAX_FAN_OUT", 2)
+@pytest.mark.parametrize(("fan_out", "top_users"), [(2, None), (64, 2)])
+def test_the_transform_in_any_rounds(fan_out, top_users, bundle, shop, scorer, monkeypatch):
+    """In one round it also keeps the first of a pair's duplicates, as a `Scorer` does."""
+    monkeypatch.setattr(_shuffle, "MAX_FAN_OUT", fan_out)
+    options = dien_batch.Options(top_users=top_users)
+    clean = scorer.score(shop["candidates"], shop["events"], options=options).scored
     with beam.Pipeline("FnApiRunner") as pipeline:
         tables = {"candidates": shop["candidates"], "histories": shop["events"]}
         tables = {
-            role: pipeline | role >> beam.Create(table.to_batches(100))
+            role: pipeline | role >> beam.Create(table.to_batches(60), reshuffle=False)
             for role, table in tables.items()
         }
-        scored = (tables | dien_batch.ScoreCandidates(bundle, buckets=5))["scored"]
+        scored = (tables | dien_batch.ScoreCandidates(bundle, options=options, buckets=5))["scored"]
         assert_that(scored, lambda parts: assert_same_scores(pa.concat_tables(parts), clean))
 
 
@@ -150,7 +154,7 @@ def rows_before(path, cutoff):
 @pytest.mark.parametrize(
     ("times", "cutoff", "read"),
     [
-        ([1, 2, 5, 6, 4, 9, 7, 8], "5", [0, 1, 4, 5]),
+        ([0, 12, 15, 16, 14, 19, 17, 18], "15", [0, 1, 4, 5]),
         ([5, 6, 7, None], "5", [2, 3]),  # an event without a time still counts as seen
         ([5.0, 6.0, 7.0, np.nan], "5", [0, 1, 2, 3]),
         (["10", "9", "11", "12"], "10", [0, 1, 2, 3]),
@@ -180,12 +184,33 @@ def test_a_table_without_files_has_nothing_to_skip(tmp_path):
 
 
 def test_deleted_rows_stay_deleted_beside_skipped_row_groups(tmp_path):
-    table = pa.table({"row": range(6), "timestamp": [8, 9, 1, 2, 8, 9]})
+    table = pa.table({"row": range(6), "timestamp": [8, 9, 3, 4, 8, 9]})
     settings = {"delta.enableDeletionVectors": "true"}
     sizes = WriterProperties(max_row_group_size=2)
     write_deltalake(tmp_path, table, configuration=settings, writer_properties=sizes)
     add_deletion_vector(tmp_path, [0, 2])
     assert rows_before(tmp_path, "5") == [3]
+
+
+@pytest.mark.parametrize("placeholder", [19000101, 99991231])
+def test_placeholders_do_not_outvote_the_times_that_are_left(placeholder, job, tmp_path):
+    times = [20240101, 20240105, 20240106, 20240107, placeholder]
+    events = pa.table({"user_id": [1] * 5, "item_id": range(5), "timestamp": times})
+    pq.write_table(events, tmp_path / "h", row_group_size=1)
+    job |= {"histories": tmp_path / "h", "candidates": None}
+    counts = dien_batch.score(**job, top_k=2, as_of="2024-01-03")["counts"]
+    assert counts["events"] == (2 if placeholder < times[0] else 1)
+
+
+@pytest.mark.parametrize("kind", [pa.uuid(), pa.null()])
+def test_a_tiebreak_may_be_a_uuid_or_all_missing(kind, job, shop, scorer, tmp_path):
+    rows = range(len(shop["events"]))
+    values = [None if kind == pa.null() else row.to_bytes(16, "big") for row in rows]
+    job |= write(tmp_path, histories=replace(shop["events"], order=pa.array(values, kind)))
+    dien_batch.score(**job, columns={"tiebreak": "order"})
+    plain = replace(shop["events"], order=[[row * (kind != pa.null()) for row in rows]])
+    options = dien_batch.Options(columns={"tiebreak": "order"})
+    assert_same_scores(job["output"], scorer.score(shop["candidates"], plain, None, options).scored)
 
 
 def test_a_file_in_a_finer_unit_is_refused_and_not_taken_for_later(job, shop, tmp_path):

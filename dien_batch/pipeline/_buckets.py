@@ -65,8 +65,9 @@ def make_pieces(
         return shuffle.split(table, user, role, position)
     layout, (clock, as_of) = history_layout(table.schema, encoders, options), read_as_of(options)
     rows, table = len(table), without_views(table.select(dict.fromkeys(layout.names)))
-    if as_of and layout.time and (later := is_ruled_out(table[layout.time], clock, as_of)).any():
-        table = table.filter(~later)
+    if as_of and layout.time:
+        is_later = is_ruled_out(table[layout.time], clock, as_of, is_whole=False)
+        table = table.filter(~is_later) if is_later.any() else table
     runs = Events.read(table, layout, encoders.items).by_user().pack(encoders.items)
     return shuffle.split(runs, "user", role, position, later_rows=rows - len(table))
 

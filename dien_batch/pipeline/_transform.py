@@ -1,6 +1,7 @@
 """The scoring step alone, for people's own pipelines."""
 
-import uuid
+import secrets
+import time
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
@@ -137,10 +138,12 @@ def _read_available(tables: list[Any], columns: Columns, options: Options) -> Av
 
 
 def _split(table: pa.Table | pa.RecordBatch, role: str, graph: Graph) -> Pieces:
-    # These tables have no numbers. One from the content spreads them over the shuffle's blocks.
+    """The tables have no numbers, so they are ordered as they come. Where the shuffle has several
+    blocks, a table's first row picks one.
+    """
+    shuffle, encoders = Shuffle(graph.buckets), graph.model.acquire().encoders
     number = zlib.crc32(str(table.slice(0, 1)).encode()) % graph.buckets
-    position, encoders = (number, uuid.uuid4().int), graph.model.acquire().encoders
-    shuffle = Shuffle(graph.buckets)
+    position = number - number % shuffle.fan_out, time.time_ns() << 64 | secrets.randbits(64)
     return make_pieces(pa.table(table), role, encoders, graph.options, shuffle, position)
 
 

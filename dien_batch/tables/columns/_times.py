@@ -177,10 +177,10 @@ def seconds_per_unit(number: float) -> float | None:
     return next((scale / 1e9 for scale in fitting), None)
 
 
-def differ_in_unit(first: float, second: float | np.ndarray) -> np.ndarray:
+def differ_in_unit(first: float, second: float) -> bool:
     """Whether two typical numbers are too far apart to be readings of one clock."""
-    small, large = np.minimum(first, second), np.maximum(first, second)
-    return (small > 0) & (large > np.maximum(_EPOCH_LIKE, 30 * small))
+    small, large = sorted([first, second])
+    return small > 0 and large > max(_EPOCH_LIKE, 30 * small)
 
 
 def _is_a_time(number: float, nanoseconds: int) -> bool:

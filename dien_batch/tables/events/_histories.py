@@ -280,9 +280,12 @@ def _time_keys(events: Events, clock: Clock) -> dict[str, pa.ChunkedArray | Indi
     if layout.in_lists:
         keys["tiebreak" if layout.time else "time"] = np.arange(len(events.item))
     elif layout.tiebreak:
-        keys["tiebreak"] = events.columns[layout.tiebreak]
-        if pa.types.is_nested(keys["tiebreak"].type):
+        column = events.columns[layout.tiebreak]
+        if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
+            column = column.cast(column.type.storage_type)
+        if pa.types.is_nested(column.type):
             raise DienError(f"Column {layout.tiebreak!r} cannot be sorted. Use numbers or text.")
+        keys["tiebreak"] = column.cast(pa.int64()) if column.type == pa.null() else column
     return keys
 
 

@@ -154,7 +154,7 @@ class ParquetTable:
         column = self.schema.field(time)
         with ThreadPoolExecutor(16) as pool:
             bounds = list(pool.map(partial(_bounds, column), self.files))
-        is_later = is_ruled_out(pa.chunked_array(bounds, column.type), clock, cutoff)
+        is_later = is_ruled_out(pa.chunked_array(bounds, column.type), clock, cutoff, is_whole=True)
         ends = np.cumsum([len(file.row_groups) for file in self.files])
         files = [
             replace(file, skipped=frozenset(np.flatnonzero(groups).tolist()))
