@@ -17,7 +17,7 @@ import dien_batch
 from dien_batch import DienError
 from dien_batch._config import CLICK_DEFAULT, PRESETS, Columns
 from dien_batch.retrieval import _groups
-from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories
+from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories, Split
 from dien_batch.tables.shards import _parts
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks._examples import ExampleMaker
@@ -251,3 +251,29 @@ def test_times_must_agree_between_shards(first, second, problem):
     with pytest.raises(DienError, match=problem) if problem else nullcontext():
         joined = ShardedHistories.join([shard("a", first), shard("b", second)], Scratch())
         assert 0 < np.diff(joined.times.floats()) < 1
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda log: log.assign(x=pd.cut(log.index, 4)), "Convert them to text"),
+        (lambda log: log.assign(x=pd.Timedelta("1s")), "which is no category"),
+        (lambda log: log.assign(x=1)[:0], "has no events"),
+    ],
+)
+def test_events_that_cannot_be_used_are_named(change, message):
+    config = PRESETS["default"].updated({"features": {"event": ["x"]}}, "the test")
+    with pytest.raises(DienError, match=message):
+        read(change(shop()), config)
+
+
+def test_row_groups_after_until_are_not_read(tmp_path, monkeypatch):
+    log, rows, real = shop().sort_values("timestamp"), [], Split.read
+    log.to_parquet(tmp_path / "log", row_group_size=500)
+    until = str(log["timestamp"].iloc[1700])
+    monkeypatch.setattr(Split, "read", lambda *x: rows.append(x[0].rows) or real(*x))
+    from_file, in_memory = (
+        read(x, PRESETS["default"], until=until) for x in (tmp_path / "log", log)
+    )
+    assert np.array_equal(from_file.rows.events["item"], in_memory.rows.events["item"])
+    assert set(rows) == {2000, len(log) % 500}  # the last has events without a time

@@ -1,6 +1,5 @@
 """Arrow in, arrays out. Training and scoring share all of it, so they cannot drift apart."""
 
-from dien_batch.tables.columns._categories import canonical_categories
 from dien_batch.tables.columns._groups import (
     best_in_groups,
     earlier_in_groups,
@@ -29,6 +28,7 @@ from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_tex
 from dien_batch.tables.columns._types import (
     is_list,
     is_text,
+    list_lengths,
     number_values,
     plain_column,
     plain_table,
@@ -55,6 +55,7 @@ from dien_batch.tables.encoding._fields import (
     Field,
     FieldSpec,
     Kind,
+    feature_categories,
     lists_of_numbers,
     read_numbers,
 )
@@ -155,7 +156,6 @@ __all__ = [
     "Vocabulary",
     "best_in_groups",
     "by_shard",
-    "canonical_categories",
     "canonical_ids",
     "chunks_of",
     "count_unclicked",
@@ -166,6 +166,7 @@ __all__ = [
     "encode_rows",
     "example_ids",
     "expand_groups",
+    "feature_categories",
     "feature_column",
     "fields_from_files",
     "fields_to_files",
@@ -178,6 +179,7 @@ __all__ = [
     "is_list",
     "is_ruled_out",
     "is_text",
+    "list_lengths",
     "lists_of_numbers",
     "number_values",
     "open_table",

@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._types import is_list, is_text, plain_column
+from dien_batch.tables.columns._types import is_list, is_text, list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import Floats, Mask
 
 _MAX_CHARACTERS = 1000
@@ -33,7 +33,7 @@ def read_vectors(column: pa.ChunkedArray, name: str, width: int | None) -> tuple
     if column.null_count == len(column):
         return np.zeros(len(column), bool), np.empty((0, width or 1), np.float32)
     try:
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        lengths = list_lengths(column)
         values = pc.list_flatten(column).cast(pa.float32(), safe=False).to_numpy()
     except pa.ArrowException as error:
         raise DienError(

@@ -13,6 +13,11 @@ def is_list(dtype: pa.DataType) -> bool:
     return isinstance(dtype, pa.ListType | pa.LargeListType | pa.FixedSizeListType)
 
 
+def list_lengths(lists: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """0 for a missing list."""
+    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)
+
+
 def is_text(dtype: pa.DataType) -> bool:
     return dtype in (pa.string(), pa.large_string(), pa.string_view())
 
@@ -101,13 +106,19 @@ def _cast(column: pa.ChunkedArray, dtype: pa.DataType) -> pa.ChunkedArray:
     return column if column.type == dtype else column.cast(dtype)
 
 
+def sortable(column: pa.ChunkedArray) -> pa.ChunkedArray:
+    """In a type that Arrow can sort and compare, unless it is nested."""
+    if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
+        column = column.cast(column.type.storage_type)
+    return column.cast(pa.float32()) if column.type in (pa.null(), pa.float16()) else column
+
+
 def number_values(column: pa.ChunkedArray, name: str) -> np.ndarray:
     """Equal values get equal numbers, from 1 and in their order. A missing value gets 0."""
     column = plain_column(column)
     if pa.types.is_dictionary(column.type):  # such as the intervals of pandas' `cut`
         column = pa.chunked_array([column.combine_chunks().indices])
-    if isinstance(column.type, pa.BaseExtensionType):
-        column = column.cast(column.type.storage_type)
+    column = sortable(column)
     if pa.types.is_nested(column.type):
         raise DienError(
             f"Column {name!r} holds {column.type}. Choose one with a single value a row."

@@ -13,7 +13,7 @@ from dien_batch.tables.columns._categories import canonical_categories, look_up
 from dien_batch.tables.columns._content import read_vectors, words
 from dien_batch.tables.columns._groups import positions_in_groups
 from dien_batch.tables.columns._ids import canonical_ids
-from dien_batch.tables.columns._types import is_list, is_text, plain_column
+from dien_batch.tables.columns._types import is_list, is_text, list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 
 Kind = Literal["id", "category", "number", "list", "text", "vector"]
@@ -199,10 +199,14 @@ def _flat_categories(column: pa.ChunkedArray, name: str, kind: Kind) -> tuple[In
     if kind == "text":
         column = words(column, name)
     if kind in ITEM_KINDS and is_list(column.type):
-        rows = np.repeat(rows, pc.list_value_length(column).fill_null(0).to_numpy())
+        rows = np.repeat(rows, list_lengths(column))
         column = pc.list_flatten(column)
+    return rows, feature_categories(column, name, kind)
+
+
+def feature_categories(column: pa.ChunkedArray, name: str, kind: Kind = "category") -> pa.Array:
     try:
-        return rows, (canonical_ids if kind == "id" else canonical_categories)(column, name)
+        return (canonical_ids if kind == "id" else canonical_categories)(column, name)
     except DienError:
         raise DienError(
             f"Feature {name!r} holds {column.type}, which is no category. {_CHOOSE}"

@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids
-from dien_batch.tables.columns._types import plain_column
+from dien_batch.tables.columns._types import list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
-from dien_batch.tables.events._layout import EventColumns, list_lengths
+from dien_batch.tables.events._layout import EventColumns
 
 _NEW_ITEM = -1
 

@@ -21,6 +21,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import expand_groups, group_starts, positions_in_groups
 from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._times import Clock, Times
+from dien_batch.tables.columns._types import sortable
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._layout import EventColumns
@@ -280,12 +281,9 @@ def _time_keys(events: Events, clock: Clock) -> dict[str, pa.ChunkedArray | Indi
     if layout.in_lists:
         keys["tiebreak" if layout.time else "time"] = np.arange(len(events.item))
     elif layout.tiebreak:
-        column = events.columns[layout.tiebreak]
-        if isinstance(column.type, pa.BaseExtensionType):  # such as a UUID
-            column = column.cast(column.type.storage_type)
-        if pa.types.is_nested(column.type):
+        keys["tiebreak"] = sortable(events.columns[layout.tiebreak])
+        if pa.types.is_nested(keys["tiebreak"].type):
             raise DienError(f"Column {layout.tiebreak!r} cannot be sorted. Use numbers or text.")
-        keys["tiebreak"] = column.cast(pa.int64()) if column.type == pa.null() else column
     return keys
 
 

@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
-from dien_batch.tables.columns._types import is_list
+from dien_batch.tables.columns._types import is_list, list_lengths
 
 
 @dataclass(frozen=True)
@@ -92,7 +90,3 @@ def _list_of_items(schema: pa.Schema, columns: Columns) -> str | None:
 
 def _feature_columns(schema: pa.Schema, names: Sequence[str], role: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(feature_column(schema, name, role) for name in names))
-
-
-def list_lengths(lists: pa.ChunkedArray) -> np.ndarray:
-    return pc.list_value_length(lists).fill_null(0).to_numpy().astype(np.int64)

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
+from dien_batch._errors import DienError
 from dien_batch.tables.columns._ids import ID_TYPE, canonical_ids
-from dien_batch.tables.columns._types import plain_column
+from dien_batch.tables.columns._types import list_lengths, plain_column, plain_type
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.parquet._memory import Table
@@ -26,6 +26,12 @@ _SHARD = "__shard__"
 
 def shard_tables(source: Table, layout: EventColumns, scratch: Scratch) -> Iterator[pa.Table]:
     """One table or more, each with all the rows of some users. Those of later ones sort later."""
+    for column in source.schema:
+        if pa.types.is_dictionary(plain_type(column.type)):  # Arrow cannot read these back
+            raise DienError(
+                f"Column {column.name!r} of the {source.role} table holds categories of "
+                f"{column.type.value_type}. Convert them to text."
+            )
     firsts, spool = _first_users(source, layout), Spool(scratch)
     for chunk in chunks_of(source, layout):
         ids = canonical_ids(chunk[layout.user], layout.user)
@@ -63,7 +69,7 @@ def _first_users(source: Table, layout: EventColumns) -> pa.Array:
     for chunk in chunks_of(keys, layout):
         events = rng.integers(max(layout.count(chunk), 1), size=layout.count(chunk) // step)
         if layout.in_lists:
-            ends = pc.list_value_length(chunk[layout.item]).fill_null(0).to_numpy().cumsum()
+            ends = list_lengths(chunk[layout.item]).cumsum()
             events = ends.searchsorted(events, side="right")
         sample.append(canonical_ids(plain_column(chunk[layout.user]).take(events), layout.user))
     ids, each = pa.concat_arrays(sample).drop_null().sort(), _parts.SHARD_EVENTS // step

@@ -20,10 +20,11 @@ from dien_batch.tables import (
     Kind,
     ShardedHistories,
     Vocabulary,
-    canonical_categories,
     canonical_ids,
+    feature_categories,
     feature_column,
     is_list,
+    list_lengths,
     number_values,
     parts,
     plain_column,
@@ -154,7 +155,7 @@ def _fit_categories(name: str, column: pa.ChunkedArray, settings: Features) -> F
     """`Field.fit`, from the counts of each part's distinct values."""
     counted = pa.table({"values": pa.array([], pa.large_binary()), "counts": np.empty(0, np.int64)})
     for part in slices(len(column)):
-        own = pa.Table.from_struct_array(canonical_categories(column[part], name).value_counts())
+        own = pa.Table.from_struct_array(feature_categories(column[part], name).value_counts())
         both = pa.concat_tables([counted, own]).group_by("values", use_threads=False)
         counted = both.aggregate([("counts", "sum")]).rename_columns(counted.column_names)
     return Field.fit(name, "category", counted["values"], counted["counts"].to_numpy(), settings)
@@ -167,7 +168,7 @@ def _own_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indi
     """
     column, rows = plain_column(column), np.arange(len(column))
     if is_list(column.type):
-        rows = rows.repeat(pc.list_value_length(column).fill_null(0).to_numpy())
+        rows = rows.repeat(list_lengths(column))
         column = pc.list_flatten(column)
     values, (owners, owner_of) = number_values(column, name), Vocabulary.encoding(ids)
     pairs = np.unique((values * owners.size + owner_of[rows])[values > 0])
@@ -235,8 +236,10 @@ def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> N
         events = events[np.lexsort((times, histories.events[events]))]
         values = take_in_parts(histories.extras[name], events)
         is_same_item = np.diff(histories.events[events]) == 0
-        changes = pc.not_equal(values[1:], values[:-1]).filter(is_same_item)
-        if (share := pc.mean(changes).as_py() or 0) > _MOST_CHANGES:
+        numbers = number_values(values, name)
+        pairs = is_same_item & (numbers[1:] != UNKNOWN) & (numbers[:-1] != UNKNOWN)
+        share = (np.diff(numbers)[pairs] != 0).sum() / max(pairs.sum(), 1)
+        if share > _MOST_CHANGES:
             raise DienError(
                 f"{name!r} changes between {share:.0%} of an item's events, so its latest value "
                 "would tell earlier samples of their future. List it as `context`, and not `item`."

@@ -13,6 +13,7 @@ from dien_batch.tables import (
     Kind,
     is_list,
     is_text,
+    list_lengths,
     lists_of_numbers,
     plain_column,
     read_numbers,
@@ -129,7 +130,7 @@ def _are_vectors(name: str, lists: pa.ChunkedArray) -> bool:
     numbers = read_numbers(entries, name)
     if not _are_whole(numbers):
         return True
-    lengths = pc.list_value_length(lists).fill_null(0).to_numpy()
+    lengths = list_lengths(lists)
     widths = np.unique(lengths[lengths > 0])
     if len(widths) != 1 or widths[0] < _SHORTEST_WHOLE_VECTOR:
         return False

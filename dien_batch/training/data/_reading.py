@@ -147,22 +147,25 @@ def _read_events(
 ) -> tuple[ShardedHistories, float]:
     """The events that count, and the share of the rows that could not be used."""
     cut, layout = None if config.training.ignore_time else until, sources.layout
-    tables = shard_tables(sources.events, layout, scratch)
+    source = sources.events.before(layout.time, clock, cut)
+    tables = shard_tables(source, layout, scratch)
     histories = ShardedHistories.join(
         (Histories.read(x, layout, clock, cut) for x in tables), scratch
     )
     skipped = histories.skipped
     if skipped and layout.in_lists:  # nulls are the right way to pad them
-        lists = (batch[layout.item] for batch in chunks_of(sources.events, layout))
+        lists = (batch[layout.item] for batch in chunks_of(source, layout))
         skipped = max(skipped - sum(pc.list_flatten(each).null_count for each in lists), 0)
     measure = Measure("skipped_events", skipped, skipped + len(histories.events))
     if cut and len(histories.events) == 0:
         raise DienError("No row of the events table is before --until. Give a later time.")
     if skipped:
         keys = filter(None, (layout.user, layout.item, layout.time))
-        nulls = count_nulls(chunks_of(sources.events, layout), *keys)
+        nulls = count_nulls(chunks_of(source, layout), *keys)
         check_inputs([replace(measure, examples=nulls)], limits)
         _log.warning(f"Skipped {skipped:,} events without a usable user, item or time.")
+    if len(histories.events) == 0:
+        raise DienError("The events table has no events. Check its path, and what writes it.")
     if layout.in_lists:
         padded = Counter[str]()
         for shard in histories.shards():
