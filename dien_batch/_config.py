@@ -224,7 +224,7 @@ PRESETS = {
             auxiliary="next_item",
             head_sizes=(64, 32),
             activation="prelu",
-            dropout=0.2,
+            dropout=0.3,
         ),
         training=TrainingConfig(
             patience=3,
