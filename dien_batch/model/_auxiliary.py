@@ -70,8 +70,9 @@ class SoftmaxLoss(nn.Module):
         mean = (weights[:, None] @ behaviors)[:, 0] / weights.sum(dim=1, keepdim=True).clamp(min=1)
         return self.project((interests * (age == 1)[..., None]).sum(dim=1)) + mean
 
-    def forward(self, queries: Tensor, targets: Tensor, chosen: Tensor) -> Tensor:
-        """[samples, width] each; `chosen` [samples] is 1 where the user did pick the target."""
+    def forward(self, queries: Tensor, targets: Tensor, picked: Tensor) -> Tensor:
+        """`queries` are of the samples whose user did pick the target, which `picked` marks among
+        all `targets` [samples, width].
+        """
         cosines = functional.normalize(queries, dim=1) @ functional.normalize(targets, dim=1).T
-        losses = -(cosines / _TEMPERATURE).log_softmax(dim=1).diagonal()
-        return losses @ chosen / chosen.sum().clamp(min=1)
+        return functional.cross_entropy(cosines / _TEMPERATURE, picked.nonzero()[:, 0])

@@ -73,9 +73,12 @@ class Evolution(nn.Module):
             parts = [self.forward(interests, part, mask) for part in attention.split(most, dim=1)]
             return torch.cat(parts, dim=1)
 
-        a, bias = attention[users, :, steps], self.from_input.bias[:, None, None]
-        # Once for each user: it does not depend on the candidate.
-        inputs = (self.from_input.weight @ interests[users, steps].T)[..., None]
+        a, W, bias = attention[users, :, steps], self.from_input.weight, self.from_input.bias
+        x = interests.flatten(0, 1).index_select(0, users * mask.shape[1] + steps).T
+        if self.kind == "aigru":
+            inputs = a * (W @ x)[..., None] + bias[:, None, None]
+        else:  # once for each user: it does not depend on the candidate
+            inputs = bias[:, None].addmm(W, x)[..., None]
         zero, one = torch.zeros_like(a), torch.ones_like(a)
         match self.kind:  # m = base + slope * u
             case "augru":
@@ -85,12 +88,12 @@ class Evolution(nn.Module):
             case "agru":
                 base, slope = a, zero
             case "aigru":
-                base, slope, inputs = zero, one, a * inputs
+                base, slope = zero, one
 
         U = self.from_state.weight
         state_bias = U.new_zeros(U.shape[1]) if self.state_bias is None else self.state_bias
         cell, counts = Cell(U, state_bias, self.reset_before), mask.sum(dim=0).tolist()
-        states = recur(cell, inputs + bias, base, slope, counts, every_state=False).permute(1, 2, 0)
+        states = recur(cell, inputs, base, slope, counts, every_state=False).permute(1, 2, 0)
         # Users without a history come last, and keep the zero state.
         states = nn.functional.pad(states, (0, 0, 0, 0, 0, len(mask) - len(states)))
         return states.index_select(0, order.argsort())

@@ -86,7 +86,7 @@ class Impressions(Task):
                 model.standardize.scale[columns] = 0
         rates = np.nanmean(self._labels, axis=0).clip(1e-6, 1 - 1e-6)
         with torch.no_grad():
-            shift = logit(rates) - self._logits(model, self._validation).mean(axis=0)
+            shift = logit(rates) - self._logits(model, self._validation)[0].mean(axis=0)
             model.head.output.bias[: len(rates)] += torch.from_numpy(shift).float()
 
     def start(self, trainer: Trainer) -> None:
@@ -162,17 +162,21 @@ class Impressions(Task):
         examples = self._maker.with_signals(self._maker.on_schedule(samples))
         labels = self._labels[samples]
 
-        def shifts(rows: Examples) -> Tensor:
-            pairs = zip(self._logits(model, rows).T, labels.T, strict=True)
+        def shifts(logits: Floats) -> Tensor:
+            pairs = zip(logits.T, labels.T, strict=True)
             return model.head.output.bias.new_tensor(
                 [calibrating_shift(*x, weights) for x in pairs]
             )
 
-        model.head.output.bias[: model.labels] += shifts(examples)
+        ways = [examples]
         if model.counted is not None:
             hidden = self._maker.on_schedule(samples)
             hidden = replace(hidden, watermarks=np.full(len(hidden), np.nan))
-            model.uncounted_shift[:] = shifts(self._maker.with_signals(hidden))
+            ways.append(self._maker.with_signals(hidden))
+        shift, *uncounted = map(shifts, self._logits(model, *ways))
+        model.head.output.bias[: model.labels] += shift
+        if uncounted:
+            model.uncounted_shift[:] = uncounted[0] - shift
         if examples.rows.signals is None:
             return ()
         slopes = self._rates(np.union1d(self._some_samples, self.data.validation))
@@ -210,7 +214,7 @@ class Impressions(Task):
         return fit_rates(signals, self._labels[samples, 0])
 
     def _predictions(self, model: DIEN) -> Predictions:
-        logits = self._shifted(self._logits(_own(model), self._validation)[:, 0])
+        logits = self._shifted(self._logits(_own(model), self._validation)[0, :, 0])
         arrays = logits, self._validation.targets[:, 0], self._validation.rows.lengths
         columns = [torch.from_numpy(array)[:, None] for array in arrays]
         return Predictions(columns[0], columns[1], columns[2], torch.ones_like(columns[0]))
@@ -223,15 +227,16 @@ class Impressions(Task):
         return logits + np.float32(calibrating_shift(logits, labels, np.ones_like(labels)))
 
     @torch.no_grad()
-    def _logits(self, model: ClickDIEN, examples: Examples) -> Floats:
-        """[rows, labels]"""
+    def _logits(self, model: ClickDIEN, *ways: Examples) -> Floats:
+        """[ways, rows, labels]. The ways differ only in their signals, so the trunk runs once."""
         model.eval()
         parts = []
-        for rows in torch.arange(len(examples)).split(_PREDICTED_AT_ONCE):
-            inputs = self._maker.group(examples[rows.numpy()]).inputs
-            signals = inputs.pop("signals", None)
-            parts.append(model.head(model.features(model.encode(**inputs), signals)))
-        return torch.cat(parts)[:, 0, : model.labels].cpu().numpy()
+        for rows in torch.arange(len(ways[0])).split(_PREDICTED_AT_ONCE):
+            inputs = [self._maker.group(each[rows.numpy()]).inputs for each in ways]
+            signals = [each.pop("signals", None) for each in inputs]
+            encoding = model.encode(**inputs[0])
+            parts.append(torch.stack([model.head(model.features(encoding, x)) for x in signals]))
+        return torch.cat(parts, dim=1)[:, :, 0, : model.labels].cpu().numpy()
 
     @property
     def _has_many_events(self) -> bool:

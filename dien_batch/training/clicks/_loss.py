@@ -24,6 +24,8 @@ def batch_loss(model: DIEN, groups: list[Group], auxiliary_weight: float) -> Ten
     loss = (losses * torch.cat(weights)).sum(dim=-1).mean()
     if model.auxiliary is None or auxiliary_weight == 0:
         return loss
+    if isinstance(model.auxiliary, SoftmaxLoss) and not labels[:, 0, 0].any():
+        return loss  # as in a batch of events that are no samples
     return loss + auxiliary_weight * _auxiliary_loss(model, groups, encodings)
 
 
@@ -34,13 +36,10 @@ def _auxiliary_loss(model: ClickDIEN, groups: list[Group], encodings: list[Encod
     for group, encoding in zip(groups, encodings, strict=True):
         mask, behaviors, interests = encoding.mask, encoding.past.behaviors, encoding.past.interests
         if isinstance(loss, SoftmaxLoss):
-            parts.append(
-                (
-                    loss.query(interests, behaviors, mask),
-                    encoding.targets[:, 0],
-                    group.labels[:, 0, 0],
-                )
-            )
+            picked = group.labels[:, 0, 0] == 1
+            rows = picked.nonzero()[:, 0]
+            queries = loss.query(*(x.index_select(0, rows) for x in (interests, behaviors, mask)))
+            parts.append((queries, encoding.targets[:, 0], picked))
         else:
             has_next = mask[:, 1:]
             negatives = model.items(group.negatives[:, 1:][has_next])
