@@ -232,7 +232,7 @@ PRESETS = {
             learning_rate=0.005,
             negatives=15,
             auxiliary_weight=3,
-            averaging=0.35,
+            averaging=0.6,
         ),
     ),
     "paper": Config(),

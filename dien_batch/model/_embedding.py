@@ -11,17 +11,11 @@ from dien_batch.model._dropout import Dropout
 
 ITEM_LENGTH = 4.0
 """Of every item's vector, in a model that adds an item's fields."""
-_FEW_ROWS = 1000
 
 
 def with_item_length(vectors: Tensor) -> Tensor:
     # Its gradient takes half the passes that a quotient's does.
     return vectors * (ITEM_LENGTH / vectors.norm(dim=-1, keepdim=True).clamp(min=1e-12))
-
-
-def embedding_table(rows: int, width: int) -> nn.Embedding:
-    """Sparse gradients make a step's cost independent of the rows. For few, dense are cheaper."""
-    return nn.Embedding(rows, width, sparse=rows > _FEW_ROWS)
 
 
 class FieldEmbedding(nn.Module):
@@ -39,10 +33,11 @@ class FieldEmbedding(nn.Module):
         pretrained: Mapping[int, Tensor] | None = None,
     ) -> None:
         super().__init__()
+        # Sparse gradients keep a training step's cost independent of the tables' size.
         self.tables = nn.ModuleList(
             Projected(pretrained[i], config.embedding_size)
             if pretrained and i in pretrained
-            else embedding_table(size, config.embedding_size)
+            else nn.Embedding(size, config.embedding_size, sparse=True)
             for i, size in enumerate(sizes)
         )
         for weight in self.tables.parameters():

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dien_batch.model._embedding import embedding_table
-
 
 class Recency(NamedTuple):
     """What the ages of a history's events mean, at each of some moments."""
@@ -49,7 +47,7 @@ class EventEmbedding(nn.Module):
 
     def __init__(self, sizes: Sequence[int], gaps: int, width: int, unknown_rate: float) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(embedding_table(size, width) for size in sizes)
+        self.tables = nn.ModuleList(nn.Embedding(size, width, sparse=True) for size in sizes)
         for weight in self.tables.parameters():
             nn.init.normal_(weight, std=0.05)
         self.gaps = nn.Parameter(torch.zeros(gaps, width)) if gaps else None

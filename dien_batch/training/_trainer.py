@@ -37,11 +37,10 @@ class Trainer:
 
     @classmethod
     def start(cls, model: DIEN, learning_rate: float) -> "Trainer":
-        tables = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-        sparse = [table.weight for table in tables if table.sparse]
-        dense = [p for p in model.parameters() if not any(p is weight for weight in sparse)]
-        of_sparse = torch.optim.SparseAdam([{"params": sparse}], learning_rate)
-        return cls(model, [of_sparse, torch.optim.Adam(dense, learning_rate, fused=True)])
+        sparse = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+        dense = [p for p in model.parameters() if not any(p is table for table in sparse)]
+        of_dense = torch.optim.Adam(dense, learning_rate, fused=True)
+        return cls(model, [torch.optim.SparseAdam(sparse, learning_rate), of_dense])
 
     def fit(self, task: Task, after_epoch: Callable[[], None]) -> None:
         """Train until validation stops improving, and leave the model with its best weights."""

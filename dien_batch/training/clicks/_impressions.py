@@ -33,6 +33,7 @@ _FITTED_SAMPLES = 200_000  # are enough for the signals' scales, and for the bas
 _PREDICTED_AT_ONCE = 2048
 _MOST_NEW_ITEMS = 0.8
 _FIRST_PASS_RATE, _LAST_PASS_RATE = 1.5, 0.3  # of the learning rate
+_FEW_VALUES = 1000
 _LONG_HISTORY = 2  # times what the network reads
 _log = logging.getLogger(__name__)
 
@@ -104,7 +105,7 @@ class Impressions(Task):
             with show_progress("Learning from events", lambda: trainer.share_of_epoch):
                 self._one_pass(trainer, self._maker.of_events(others, rng), _FIRST_PASS_RATE, rng)
         for table in trainer.model.modules():
-            if isinstance(table, nn.Embedding) and table.sparse:
+            if isinstance(table, nn.Embedding) and table.num_embeddings > _FEW_VALUES:
                 table.requires_grad_(False)
 
     @property

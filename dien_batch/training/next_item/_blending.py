@@ -13,7 +13,7 @@ from dien_batch.model import NETWORK_EVIDENCE, Blend
 from dien_batch.tables import Encoders
 from dien_batch.training.next_item._pools import K, Pool
 
-_STEPS, _BATCH = 200, 64
+_STEPS, _BATCH = 400, 64
 _PRIOR_HITS = 5000
 _TOP, _TOP_WEIGHT, _SEVERAL = 50, 4, 2
 _UNLISTED = -1e4
@@ -99,11 +99,12 @@ def _fit(blend: Blend, pool: Pool, pace: _Pace) -> Blend:
         {"params": layers, "lr": pace.hidden_rate, "weight_decay": pace.decay},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = math.ceil(pace.length * min(_STEPS, 50 + int(pool.wanted.sum()) // 2))
+    # With one answer to a list there is less to learn, and too few are near its top to learn from.
+    has_several = pool.wanted.float().mean() >= _SEVERAL
+    most = _STEPS if has_several else _STEPS / 2
+    steps = math.ceil(pace.length * min(most, 50 + int(pool.wanted.sum()) // 2))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     calibrate(blend, pool)
-    # With one answer to a list, too few are near its top to learn from.
-    has_several = pool.wanted.float().mean() >= _SEVERAL
     for _ in range(steps):
         batch = pool[usable[torch.randint(len(usable), (_BATCH,), generator=generator)]]
         blend.zero_grad()

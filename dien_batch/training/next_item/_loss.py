@@ -23,7 +23,7 @@ from dien_batch.model import (
 from dien_batch.training.next_item._sequences import SequenceBatch
 
 # The AUGRU costs a pass over the history for each candidate, so it gets only some of the targets.
-_HEAD_TARGETS = 40
+_HEAD_TARGETS = 80
 _EXCLUDED = -50
 
 
