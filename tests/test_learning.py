@@ -45,6 +45,15 @@ def random_events(rng):
     return {"user_id": user, "item_id": rng.integers(ITEMS, size=len(user)), "timestamp": step}
 
 
+def aucs_of_augru_and_pooled(folder, events, samples, settings):
+    samples, held_out = split(samples)
+    tables = {"events": events, "samples": samples}
+    return [
+        fit_and_judge(folder / kind, tables, held_out, f"evolution = '{kind}'\n{settings}")["auc"]
+        for kind in ("augru", "pooled")
+    ]
+
+
 def test_dien_beats_pooling_where_only_the_order_tells(tmp_path):
     """Everybody has the same four items, and clicks the one that they had last."""
     rng = np.random.default_rng(0)
@@ -52,19 +61,11 @@ def test_dien_beats_pooling_where_only_the_order_tells(tmp_path):
     user, step = np.divmod(np.arange(4 * USERS), 4)
     events = {"user_id": user, "item_id": histories.ravel(), "timestamp": step}
     samples = {"user_id": user, "item_id": step, "timestamp": np.full(len(user), 100)}
-    samples, held_out = split({**samples, "label": histories[user, -1] == step})
-    aucs = {
-        evolution: fit_and_judge(
-            tmp_path / evolution,
-            {"events": events, "samples": samples},
-            held_out,
-            # Each of these would tell the order too.
-            f"evolution = '{evolution}'\nsignals = false\nsimilarity = false\ntime = false",
-        )["auc"]
-        for evolution in ("augru", "pooled")
-    }
-    assert aucs["augru"] > 0.95
-    assert aucs["pooled"] < 0.55
+    samples["label"] = histories[user, -1] == step
+    settings = "signals = false\nsimilarity = false\ntime = false"  # each would tell the order too
+    augru, pooled = aucs_of_augru_and_pooled(tmp_path, events, samples, settings)
+    assert augru > 0.95
+    assert pooled < 0.55
 
 
 def test_the_augru_follows_two_interleaved_interests(tmp_path):
@@ -78,19 +79,11 @@ def test_the_augru_follows_two_interleaved_interests(tmp_path):
     items = 3 * aisles[user, turn] + shelves[user, turn, place]
     events = {"user_id": user, "item_id": items, "timestamp": step}
     samples = {**events, "timestamp": np.full(len(user), 100)}
-    wanted = shelves[user, turn, place] == (shelves[user, turn, 2] + 1) % 3
-    samples, held_out = split({**samples, "label": wanted})
-    aucs = {
-        evolution: fit_and_judge(
-            tmp_path / evolution,
-            {"events": events, "samples": samples},
-            held_out,
-            f"evolution = '{evolution}'\nsignals = false\ntime = false\ndropout = 0",
-        )["auc"]
-        for evolution in ("augru", "pooled")
-    }
-    assert aucs["augru"] > 0.95
-    assert aucs["pooled"] < 0.9  # it sees the very last behavior, and so gets one aisle right
+    samples["label"] = shelves[user, turn, place] == (shelves[user, turn, 2] + 1) % 3
+    settings = "signals = false\ntime = false\ndropout = 0"
+    augru, pooled = aucs_of_augru_and_pooled(tmp_path, events, samples, settings)
+    assert augru > 0.95
+    assert pooled < 0.9  # it sees the very last behavior, and so gets one aisle right
 
 
 @pytest.mark.parametrize("source", ["profile", "context"])

@@ -18,6 +18,7 @@ from dien_batch.runs import Epoch
 from dien_batch.training._task import AVERAGINGS, Task
 from dien_batch.training.next_item._held_out import EPOCH_K
 
+_STEPS_SHARE = 0.8  # of an epoch's time, about; the rest is its validation
 _log = logging.getLogger(__name__)
 
 
@@ -51,7 +52,7 @@ class Trainer:
         _log.info("Kept epoch %d.", self.best_epoch)
 
     def epochs_done(self) -> float:
-        return len(self.epochs) + self.share_of_epoch
+        return len(self.epochs) + _STEPS_SHARE * self.share_of_epoch
 
     def expected_epochs(self, task: Task) -> int:
         return task.stopping.expected_epochs(self._merits(task))

@@ -9,8 +9,7 @@ import numpy as np
 
 from dien_batch.evaluation import METHODS
 from dien_batch.model import DIEN, Blend, NextItemDIEN
-from dien_batch.retrieval import Baselines, Pairs, Popular, Retriever
-from dien_batch.tables import positions_in_groups
+from dien_batch.retrieval import Baselines, Popular, Retriever, judge_lists
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item import _occasions
@@ -22,8 +21,7 @@ from dien_batch.training.next_item._blending import (
     logits_of,
 )
 from dien_batch.training.next_item._newcomers import fit_newcomer
-from dien_batch.training.next_item._occasions import Occasions
-from dien_batch.training.next_item._pools import K, ModelEngine, Pool, judge_hits, make_pool
+from dien_batch.training.next_item._pools import K, ModelEngine, Pool, make_pool
 from dien_batch.training.report._findings import Findings
 
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
@@ -121,7 +119,8 @@ class HeldOut:
                 pairs = Popular(each.statistics.by_popularity).best(query, everything)
             engine = ModelEngine(model, self._data, retriever)
             scores = engine.values("scores", each.rows.paired(*pairs), histories)
-            parts.append(_judge(each, pairs.where(np.lexsort((-scores, pairs.rows))).first(K)))
+            lists = pairs.where(np.lexsort((-scores, pairs.rows))).first(K)
+            parts.append(judge_lists(lists, each.wanted, K))
         return TopK.of(*parts)
 
     def findings(
@@ -163,7 +162,7 @@ class HeldOut:
             query = replace(query, eligible=None, exclude_seen=self.exclude_seen)
             baselines = Baselines.fit(each.statistics, query, K, self._is_by_time)
             for name, lists in baselines.lists(query, K).items():
-                results.setdefault(name, []).append(_judge(each, lists))
+                results.setdefault(name, []).append(judge_lists(lists, each.wanted, K))
         return {name: TopK.of(*parts) for name, parts in results.items()}
 
     def _fit_counts(self) -> Blend | None:
@@ -183,8 +182,3 @@ def _cross_validate(fit: _Fit, pool: Pool) -> TopK:
         if len(judged)
     ]
     return TopK.of(*parts)
-
-
-def _judge(occasions: Occasions, lists: Pairs) -> dict[str, np.ndarray]:
-    is_hit, wanted = lists.is_in(occasions.wanted), np.bincount(occasions.wanted.rows)
-    return judge_hits(lists.rows[is_hit], positions_in_groups(lists.rows)[is_hit], wanted, K)

@@ -68,10 +68,10 @@ class Pool:
         best = torch.from_numpy(np.lexsort(keys)[:, :k])
         hits = (self.is_wanted & self.listed).gather(1, best).numpy()
         rows, places = np.nonzero(hits)
-        return judge_hits(rows, places, self.wanted.numpy(), k)
+        return _judge_hits(rows, places, self.wanted.numpy(), k)
 
 
-def judge_hits(rows: Indices, places: Indices, wanted: Indices, k: int) -> dict[str, np.ndarray]:
+def _judge_hits(rows: Indices, places: Indices, wanted: Indices, k: int) -> dict[str, np.ndarray]:
     """From the row and the place, from 0, of each hit, and how many items each row wants."""
     misses = np.arange(len(wanted)).repeat(wanted - np.bincount(rows, minlength=len(wanted)))
     ranks = np.append(places + 1, np.full(len(misses), np.inf))
