@@ -164,6 +164,12 @@ def test_a_model_that_has_seen_the_samples_is_not_trusted(model, feed, tmp_path)
     assert re.search("answers have been seen.*--as-of", shown.stderr.splitlines()[-1])
 
 
+def test_a_run_records_enough_to_know_its_samples_without_their_times(model, feed):
+    for rows, seen in [(feed.filter(TIME < AS_OF), True), (feed.filter(TIME >= AS_OF), False)]:
+        tables = {"samples": rows.drop_columns("timestamp"), "histories": feed[:300]}
+        assert dien_batch.backtest(model, **tables, ignore_time=True)["seen_answers"] == seen
+
+
 def test_sampled_negatives_are_not_trusted_until_their_rate_is_given(result, model, feed):
     is_kept = feed["label"].to_numpy() | (np.random.default_rng(0).random(len(feed)) < 0.3)
     tables = {"samples": feed.filter(is_kept), "histories": feed, "as_of": AS_OF}

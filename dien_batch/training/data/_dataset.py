@@ -10,7 +10,7 @@ import numpy as np
 
 from dien_batch._config import Config, TrainingConfig
 from dien_batch._errors import DienError
-from dien_batch.evaluation import event_fingerprints
+from dien_batch.evaluation import event_fingerprints, sample_fingerprints
 from dien_batch.options import TrainLimits
 from dien_batch.retrieval import (
     CountedLog,
@@ -151,7 +151,11 @@ class Dataset:
 
     @property
     def fingerprints(self) -> list[int]:
-        return event_fingerprints(self.histories)
+        samples, prints = self.samples, event_fingerprints(self.histories)
+        if samples.labels is None:
+            return prints
+        ids = samples.user_ids.decode(samples.users), samples.item_ids.decode(samples.items)
+        return prints + sample_fingerprints(*ids, samples.labels[:, 0] == 1)
 
     @cached_property
     def target_counts(self) -> Indices:
