@@ -462,3 +462,13 @@ def test_rules_that_cannot_be_applied(changes, message, job, tmp_path):
 def test_a_wrong_value_in_python_is_a_clear_error(wrong, job):
     with pytest.raises(DienError):
         dien_batch.score(**job | wrong)
+
+
+def test_a_stock_that_matches_only_by_chance_is_refused(scorer, shop):
+    def lists(items):
+        stock = pa.table({"item_id": items})
+        return scorer.score(None, shop["events"], options=Options(top_k=1), available=stock).scored
+
+    with pytest.raises(DienError, match="knows only 2 of the 30 available items"):
+        lists([f"0{item}" for item in range(28)] + ["28", "29"])
+    assert len(lists(range(10_000))) == len(lists([3, 500])) == 40

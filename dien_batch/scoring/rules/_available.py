@@ -30,6 +30,7 @@ from dien_batch.tables import (
 )
 
 _ROLE = "available"
+_CHANCE_OVERLAP = 0.1  # even ids that have lost their leading zeros match here and there
 _ADD_THEM = (
     "Train again to add them. For a model with item features, `dien-batch export --items` does too."
 )
@@ -164,12 +165,15 @@ class Available:
 
     def check_against(self, catalog: Vocabulary) -> None:
         """For lists that are made from the model's catalog, which hold only items that it knows."""
-        known, total = np.count_nonzero(catalog.encode(self.items.ids)), len(self.items.ids)
-        if known == 0:
+        ids = self.items.ids
+        unknown = ids.filter(catalog.encode(ids) == UNKNOWN)
+        known, total = len(ids) - len(unknown), len(ids)
+        if known <= _CHANCE_OVERLAP * min(total, len(catalog.ids)):
             raise DienError(
-                f"The model knows none of the {total:,} available items (those: "
-                f"{example_ids(self.items.ids)}; the model's: {example_ids(catalog.ids)}). Check "
-                f"that their ids are spelled as in training. {_ADD_THEM}"
+                f"The model knows {f'only {known:,}' if known else 'none'} of the {total:,} "
+                f"available items (those: {example_ids(unknown)}; the model's: "
+                f"{example_ids(catalog.ids)}). Check that their ids are spelled as in training. "
+                f"{_ADD_THEM}"
             )
         if known < total:
             _log.warning(
