@@ -221,12 +221,16 @@ def test_it_trains_and_every_weight_takes_part(variant):
     trainer, moved = Trainer.start(model.train(), 0.01), set()
     batches = list(islice(task.batches(np.random.default_rng(0)), 3))
     losses = []
-    for seed, batch in 2 * list(enumerate(batches)):
-        torch.manual_seed(seed)  # so that both rounds hide the same values
-        losses.append(trainer.step(task.loss(model, batch)))
+
+    def note_gradients(*_):
         for name, weight in model.named_parameters():
             if weight.grad is not None and weight.grad.to_dense().abs().max() > 1e-7:
                 moved.add(name)
+
+    trainer.optimizers[0].register_step_pre_hook(note_gradients)
+    for seed, batch in 2 * list(enumerate(batches)):
+        torch.manual_seed(seed)  # so that both rounds hide the same values
+        losses.append(trainer.step(task.loss(model, batch)))
     assert sum(losses[3:]) < sum(losses[:3])
     idle = {name for name, _ in model.named_parameters()} - moved
     # The blend is fitted apart. A softmax does not see a shift of all its logits.
