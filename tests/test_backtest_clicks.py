@@ -147,8 +147,10 @@ def test_each_event_is_counted_in_one_refresh(model, feed, monkeypatch):
     assert sum(sizes) == len(feed.filter(TIME < FIRST + 8 * DAY))
 
 
-def test_the_gate_fails_only_a_worse_model(model, bundle, feed, tmp_path):
-    tables = write(tmp_path, samples=feed) | {"as_of": AS_OF}
+def test_the_gate_fails_only_a_worse_model(model, feed, tmp_path, quick_training):
+    tables, bundle = write(tmp_path, samples=feed) | {"as_of": AS_OF}, tmp_path / "bundle"
+    dien_batch.train(None, tmp_path / "run", samples=feed, preset="paper", epochs=1, until=AS_OF)
+    dien_batch.export(tmp_path / "run", bundle)
     worse = command(model=bundle, against=model, **tables, histories=tables["samples"])
     assert worse.exit_code == 3
     assert "The model LOSES TO --against: log loss" in worse.stdout
@@ -257,7 +259,8 @@ def test_fingerprints_tell_held_out_samples_from_training_ones(bundle, monkeypat
             return dataclasses.replace(own, manifest=own.manifest.model_copy(update=fields))
 
         monkeypatch.setattr(Bundle, "load", load)
-        return dien_batch.backtest(bundle, samples=samples, histories=rows, **flags)["seen_answers"]
+        tables = {"samples": samples, "histories": rows.drop_columns("label")}
+        return dien_batch.backtest(bundle, **tables, **flags)["seen_answers"]
 
     assert not seen(earlier, later)
     assert seen(rows, later)

@@ -135,7 +135,7 @@ def test_a_deletion_vector_is_applied_in_each_split(tmp_path):
     add_deletion_vector(folder, deleted)
     expected, table = sorted(set(range(30_000)) - set(deleted)), open_table(folder, "events")
     assert rows_in(folder)["n"] == expected
-    (read,) = _READS.validate_json(_READS.dump_json([Read("events", 0, list(table.splits(1)))]))
+    (read,) = _READS.validate_json(_READS.dump_json([Read("events", list(table.splits(1)))]))
     batches = [batch for split in read.splits for batch in split.read(table.schema)]
     assert pa.concat_tables(batches)["n"].to_pylist() == expected
 

@@ -1,7 +1,9 @@
 """`score` and `predict`."""
 
+import ctypes
 import gc
 import os
+import platform
 import signal
 from collections.abc import Mapping
 from functools import cache
@@ -18,6 +20,8 @@ from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
 if TYPE_CHECKING:
     from dien_batch.scoring import Engine, Hardware
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
+
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
 @click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
@@ -27,6 +31,7 @@ if TYPE_CHECKING:
 def score(**flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
     _import_beam()
+    _reuse_freed_memory()
     try:
         summary = dien_batch.score(**flags)
     except KeyboardInterrupt:
@@ -67,6 +72,17 @@ def _import_beam() -> None:
     finally:
         gc.freeze()
         gc.enable()
+
+
+def _reuse_freed_memory() -> None:
+    """glibc hands each large array's pages back at once, and the next array faults them in again.
+
+    That costs a tenth of a job with few candidates a user.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _load(path: str, hardware: "Hardware") -> "Engine":

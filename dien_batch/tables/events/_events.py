@@ -1,7 +1,7 @@
 """A log as it was read, from either form of table, with its items as indices.
 
-It is held in *runs*: consecutive events of one user, whose id is then needed only once. In a table
-of lists, each row is a run.
+It is held in *runs*: consecutive events of one user, whose id is then needed only once. Each row of
+the table is a run, until `by_user` joins them.
 
     item      7 3 9 | 7 | 2 2
     users     ann     bo  ann
@@ -53,7 +53,7 @@ class Events:
         ids = canonical_ids(columns[layout.item], layout.item)
         items, item = catalog.extended(ids) if catalog else Vocabulary.encoding(ids)
         others = {name: plain_column(columns[name]) for name in layout.names[2:]}
-        return cls(layout, table.schema, users, lengths, items, item, others)._joined()
+        return cls(layout, table.schema, users, lengths, items, item, others)
 
     @property
     def rows(self) -> int:
@@ -74,23 +74,26 @@ class Events:
         return users, np.repeat(runs, self.lengths)
 
     def by_user(self) -> "Events":
-        """In the order of the users' hashes, which brings each one's runs together."""
+        """With one run for each user, in the order of their hashes. Call it right after `read`."""
+        if self.layout.in_lists or len(self.users) == 0:  # two lists of a user must stay two
+            return self
         row_bits = np.uint64(len(self.users).bit_length())
         # Hash and row share one integer, since NumPy sorts many times as fast as it argsorts.
         keys = hash_ids(self.users) >> row_bits << row_bits
         keys |= np.arange(len(keys), dtype=np.uint64)
         keys.sort()
-        runs = (keys & np.uint64(2 ** int(row_bits) - 1)).view(np.int64)
-        lengths = self.lengths[runs]
-        events = np.repeat(self.lengths.cumsum()[runs] - lengths.cumsum(), lengths)
-        events += np.arange(len(events))
+        keys &= np.uint64(2 ** int(row_bits) - 1)
+        order = keys.view(np.int64)
+        users = self.users.take(order)
+        differs = pc.not_equal(users[1:], users[:-1]).fill_null(True)
+        is_first = np.append(True, differs.to_numpy(zero_copy_only=False))
         return replace(
             self,
-            users=self.users.take(runs),
-            lengths=lengths,
-            item=self.item[events],
-            columns={name: column.take(events) for name, column in self.columns.items()},
-        )._joined()
+            users=users.filter(is_first),
+            lengths=np.diff(np.flatnonzero(is_first), append=len(order)),
+            item=self.item[order],
+            columns={name: column.take(order) for name, column in self.columns.items()},
+        )
 
     def pack(self, catalog: Vocabulary) -> pa.Table:
         """A row for each run. Only the items that the catalog lacks are spelled out."""
@@ -126,17 +129,6 @@ class Events:
         users, lengths = packed["user"].combine_chunks(), list_lengths(packed["events"])
         columns = dict(zip(dict.fromkeys(layout.names[2:]), others, strict=True))
         return cls(layout, schema, users, lengths, items, item, columns)
-
-    def _joined(self) -> "Events":
-        """With neighboring runs of one user as one. Two lists stay two, which is an error."""
-        if self.layout.in_lists or len(self.users) == 0:
-            return self
-        differs = pc.not_equal(self.users[1:], self.users[:-1]).fill_null(True)
-        is_first = np.append(True, differs.to_numpy(zero_copy_only=False))
-        if is_first.all():
-            return self
-        lengths = np.add.reduceat(self.lengths, np.flatnonzero(is_first))
-        return replace(self, users=self.users.filter(is_first), lengths=lengths)
 
 
 def _equal_lengths(table: pa.Table, layout: EventColumns, users: pa.Array) -> Indices:

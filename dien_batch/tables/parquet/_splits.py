@@ -21,7 +21,7 @@ from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._types import map_children
 from dien_batch.tables.parquet._drift import as_common
 
-_BATCH_ROWS = 65_536
+_BATCH_ROWS = 16_384
 _BATCH_BYTES = 32 << 20
 _SMALL_CHUNK = 1024
 
