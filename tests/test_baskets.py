@@ -20,7 +20,7 @@ from dien_batch.retrieval import (
     Retriever,
     Timeline,
 )
-from dien_batch.retrieval._covisitation import Baskets, Events
+from dien_batch.retrieval._covisitation import Baskets, ShardEvents
 from dien_batch.retrieval._frequent import Frequent
 from dien_batch.runs import Run
 from dien_batch.tables import Clock, EventColumns, Histories, Scratch
@@ -106,7 +106,7 @@ def test_pairs_are_counted_by_baskets_apart(weighting):
         has_item.T @ weights @ has_item * np.outer((counts + 5) ** -0.5, (counts + 5) ** -0.25)
     )
     np.fill_diagonal(expected, 0)
-    counted = Baskets.of(lambda: [Events(users, baskets, items)], 9, Scratch()).count_pairs(
+    counted = Baskets.of(lambda: [ShardEvents(users, baskets, items)], 9, Scratch()).count_pairs(
         counts, weighting
     )
     np.testing.assert_allclose(counted.toarray(), expected, rtol=1e-5)

@@ -43,7 +43,7 @@ _MAX_BASKET = 100  # of a larger one only so many events are paired with others
 _MAX_TASTE_EVENTS = 300  # of each user, the latest
 
 
-class Events(NamedTuple):
+class ShardEvents(NamedTuple):
     """Some events of a shard, in order of user and time. There is one at least."""
 
     users: Indices
@@ -60,8 +60,10 @@ class Baskets:
     """[baskets]"""
 
     @classmethod
-    def of(cls, shards: Callable[[], Iterable[Events]], size: int, scratch: Scratch) -> "Baskets":
-        def contents(events: Events) -> sparse.csr_array:
+    def of(
+        cls, shards: Callable[[], Iterable[ShardEvents]], size: int, scratch: Scratch
+    ) -> "Baskets":
+        def contents(events: ShardEvents) -> sparse.csr_array:
             baskets, items = (np.diff(events.baskets, prepend=-1) != 0).cumsum() - 1, events.items
             paired = (items != UNKNOWN) & (positions_in_groups(baskets) < _MAX_BASKET)
             places = baskets[paired], items[paired]
@@ -96,7 +98,7 @@ class Baskets:
 
 
 def count_tastes(
-    shards: Iterable[tuple[Events, Floats]], size: int, scratch: Scratch
+    shards: Iterable[tuple[ShardEvents, Floats]], size: int, scratch: Scratch
 ) -> sparse.csr_array:
     """[items, items]: the cosine of two items' users, from events and their weights."""
     totals = np.zeros(size, np.float32)

@@ -15,7 +15,7 @@ from dien_batch.retrieval._covisitation import (
     COVISITATION,
     TRANSITIONS,
     Baskets,
-    Events,
+    ShardEvents,
     count_tastes,
 )
 from dien_batch.retrieval._outliers import OutlierLimits
@@ -80,11 +80,11 @@ class ItemStatistics:
         counters = _count_popularity(log, counted, counting)
         statistics = cls.of_counters(counters, histories.items, size)
 
-        def shards() -> Iterator[Events]:
+        def shards() -> Iterator[ShardEvents]:
             for events in log.shards(counted):
                 items = histories.events[events]
                 known = np.where(items < size, items, UNKNOWN)
-                yield Events(histories.owners[events], histories.baskets[events], known)
+                yield ShardEvents(histories.owners[events], histories.baskets[events], known)
 
         tastes = None
         if len(log.times) >= _LEAST_BASKET * histories.baskets[-1]:
@@ -212,7 +212,7 @@ def _count_popularity(log: Timeline, chosen: Indices, counting: Counting | None)
     return Counters.count(own, counted, watermark)
 
 
-def _repeat_lifts(shards: Iterable[Events], size: int) -> Floats:
+def _repeat_lifts(shards: Iterable[ShardEvents], size: int) -> Floats:
     """Each item's baskets that repeat it, over those that items with as many users have."""
     takers, takings = np.zeros((2, size), np.int64)
     for users, baskets, items in shards:

@@ -140,7 +140,7 @@ def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns)
     """A model that was trained on a log of clicks would take each impression for one."""
     label = find_column(table.schema, columns.label)
     if encoders.reads_only_clicks:
-        is_misled = not encoders.labels  # or else its layout keeps the clicks
+        is_misled = not encoders.filters_clicks
     else:
         is_misled = encoders.task == "click" and bool(encoders.signals) and not encoders.event
     if not is_misled or label is None:

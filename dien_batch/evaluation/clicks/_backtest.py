@@ -111,7 +111,7 @@ def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
     has_labels = set(encoders.labels[:1]) & set(encoders.event_columns)
     if own.histories is not None:
         table = open_table(own.histories, "histories")
-    elif not (has_labels or (encoders.reads_only_clicks and encoders.labels)):
+    elif not (has_labels or encoders.filters_clicks):
         raise DienError("--model was trained with a table of events. Give it as --histories.")
     elif own.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")

@@ -102,11 +102,15 @@ class Encoders:
     def event_columns(self) -> list[str]:
         return [field.spec.name for field in self.event]
 
+    @property
+    def filters_clicks(self) -> bool:
+        """Whether it keeps a log's clicks itself. Only a model that learned labels trusts them."""
+        return self.reads_only_clicks and bool(self.labels)
+
     def layout(self, schema: pa.Schema, columns: Columns, role: str) -> EventColumns:
-        """Where a table has the model's events. Only a model that learned labels trusts them."""
+        """Where a table has the model's events."""
         layout = EventColumns.find(schema, columns, role, self.event_columns)
-        is_filtered = self.reads_only_clicks and self.labels
-        return layout.of_clicks(schema, columns.label) if is_filtered else layout
+        return layout.of_clicks(schema, columns.label) if self.filters_clicks else layout
 
     @property
     def signal_columns(self) -> list[str]:
