@@ -34,7 +34,7 @@ class InTurn(LocalRunner):
 
 
 def skip_beam(monkeypatch):
-    def acquire(model):
+    def acquire(model, loaded=None):
         if model.bundle not in _engines:
             _engines[model.bundle] = _buckets.open_engine(_load(model.bundle), model.hardware)
         return _engines[model.bundle]

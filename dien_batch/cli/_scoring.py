@@ -1,26 +1,20 @@
 """`score` and `predict`."""
 
-import ctypes
-import gc
 import os
-import platform
 import signal
 from collections.abc import Mapping
-from functools import cache
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 import click
 
 import dien_batch
 from dien_batch._errors import DienError, printable
+from dien_batch.cli._process import import_beam, reuse_freed_memory
 from dien_batch.cli._shared import Command, with_flags
 from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
 
 if TYPE_CHECKING:
     from dien_batch.scoring import Engine, Hardware
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
@@ -30,8 +24,8 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def score(**flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
-    _import_beam()
-    _reuse_freed_memory()
+    reuse_freed_memory()
+    import_beam(is_local=not flags["beam_options"])
     try:
         summary = dien_batch.score(**flags)
     except KeyboardInterrupt:
@@ -58,31 +52,6 @@ def predict(model: str, **flags: Any) -> None:
     request = Request.of(flags)
     engine = _load(model, Hardware(**dict(read_flags(Devices, flags))))
     _show(predict_files(engine, request), flags["output"])
-
-
-@cache
-def _import_beam() -> None:
-    """Its modules live as long as the process, so the garbage collector need never search them.
-
-    That saves a quarter of a small job's time. Only a command may decide it for its process.
-    """
-    gc.disable()
-    try:
-        import_module("dien_batch.pipeline")
-    finally:
-        gc.freeze()
-        gc.enable()
-
-
-def _reuse_freed_memory() -> None:
-    """glibc hands each large array's pages back at once, and the next array faults them in again.
-
-    That costs a tenth of a job with few candidates a user.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_M_MMAP_THRESHOLD, 16 << 20)
-        mallopt(_M_TRIM_THRESHOLD, 64 << 20)
 
 
 def _load(path: str, hardware: "Hardware") -> "Engine":

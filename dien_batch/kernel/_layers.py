@@ -13,6 +13,7 @@ import numpy as np
 
 from dien_batch.kernel._functions import LOG2_E, decay2, prelu, sigmoid2, tanh2
 from dien_batch.kernel._machine import Axes, Kernel, Target
+from dien_batch.kernel._products import linear, products
 from dien_batch.kernel._program import Program
 from dien_batch.kernel._values import Index, Lanes, Series, Vector
 
@@ -58,7 +59,7 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
         for t in k.loop(k.steps):
             if "interests" in used:
                 k.write("interests", t, h[t])
-            k.linear(evolution.W, h[t], evolution.b, into=x[t])
+            linear(k, evolution.W, h[t], evolution.b, into=x[t])
 
         for candidate in k.loop(k.candidates):
             logits = relevance(k.read("targets", candidate))
@@ -81,13 +82,13 @@ def head_kernel(weights: Weights, target: Target) -> Kernel:
         x = k.read("features")
         for layer in layers[:-1]:
             x = _dense(k, weights, layer, x)
-        k.write("logits", 0, k.linear(weights[f"{layers[-1]}.W"], x, weights[f"{layers[-1]}.b"]))
+        k.write("logits", 0, linear(k, weights[f"{layers[-1]}.W"], x, weights[f"{layers[-1]}.b"]))
     return k.compile()
 
 
 def _dense(k: Program, weights: Weights, layer: str, x: Vector) -> Vector:
     """A linear layer under Dice, if it has Dice's statistics, and else under PReLU."""
-    y = k.linear(weights[f"{layer}.W"], x, weights[f"{layer}.b"])
+    y = linear(k, weights[f"{layer}.W"], x, weights[f"{layer}.b"])
     alpha = k.constants(weights[f"{layer}.alpha"])
     for j in k.loop(y.size):
         if f"{layer}.scale" in weights:
@@ -127,18 +128,18 @@ class _GRU:
         """
         k, (U_r, U_u, U_c) = self._k, np.split(self._U, 3)
         x_r, x_u, x_c = (x.part(gate, self.size) for gate in range(3))
-        r, c = k.vector(self.size), k.vector(self.size)
+        h, r, c = h.bounded(), k.vector(self.size).bounded(), k.vector(self.size)
         if self._reset_before:
-            for j, z in k.products(U_r, h, x_r, is_used=t):
+            for j, z in products(k, U_r, h, x_r, is_used=t):
                 r[j] = sigmoid2(z, self._bound) * h[j]
-            for j, z in k.products(U_c, r, x_c, is_used=t):
+            for j, z in products(k, U_c, r, x_c, is_used=t):
                 c[j] = tanh2(z, self._bound)
         else:
-            for j, z in k.products(U_r, h, x_r, is_used=t):
+            for j, z in products(k, U_r, h, x_r, is_used=t):
                 r[j] = sigmoid2(z, self._bound)
-            for j, z in k.products(U_c, h, k.constants(self._b_c), is_used=t):
+            for j, z in products(k, U_c, h, k.constants(self._b_c), is_used=t):
                 c[j] = tanh2(x_c[j] + r[j] * z, self._bound)
-        for j, z in k.products(U_u, h, x_u, is_used=t):
+        for j, z in products(k, U_u, h, x_u, is_used=t):
             yield j, sigmoid2(z, self._bound), c[j]
 
 
@@ -148,11 +149,11 @@ def _extract(k: Program, gru: _GRU) -> Series:
     for j in k.loop(gru.size):
         h[0][j] = 0
     for t in k.loop(k.steps):
-        x = k.linear(gru.W, k.read("behaviors", t), gru.b)
+        x = linear(k, gru.W, k.read("behaviors", t), gru.b)
         old, new = h[t], h[t + 1]
         for j, u, c in gru.gates(x, old, t):
             new[j] = c + u * (old[j] - c)
-    return Series(h[1], gru.size)
+    return Series(h[1].bounded(), gru.size)
 
 
 def _evolve(k: Program, gru: _GRU, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:
@@ -182,7 +183,7 @@ def _bilinear(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vec
     """The paper's relevance of each step to a target e_a: h(t) W e_a."""
 
     def relevance(target: Vector) -> Vector:
-        query, logits = k.linear(weights["attention.W"], target), k.by_step()
+        query, logits = linear(k, weights["attention.W"], target), k.by_step()
         for t in k.loop(k.steps):
             logits[t] = k.dot(h[t], query)
         return logits
@@ -196,24 +197,24 @@ def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
     of_q, of_h, of_difference, of_product = np.split(weights[f"{first}.W"] * LOG2_E, 4, axis=1)
     from_h = k.series(len(of_h))
     for t in k.loop(k.steps):
-        k.linear(of_h - of_difference, h[t], into=from_h[t])
+        linear(k, of_h - of_difference, h[t], into=from_h[t])
 
     def relevance(target: Vector) -> Vector:
         q = _dense(k, weights, "query", target)
-        from_q = k.linear(of_q + of_difference, q, weights[f"{first}.b"] * LOG2_E)
+        from_q = linear(k, of_q + of_difference, q, weights[f"{first}.b"] * LOG2_E)
         product, logits = k.vector(h.size), k.by_step()
         for t in k.loop(k.steps):
             for j in k.loop(h.size):
                 product[j] = q[j] * h[t][j]
             x = k.vector(len(of_product))
-            for j, z in k.products(of_product, product, from_q):
+            for j, z in products(k, of_product, product, from_q):
                 x[j] = sigmoid2(z + from_h[t][j])
             for layer in hidden:
                 weight, bias = (weights[f"{layer}.{name}"] * LOG2_E for name in ("W", "b"))
-                before, x = x, k.vector(len(weight))
-                for j, z in k.products(weight, before, k.constants(bias)):
+                before, x = x.bounded(), k.vector(len(weight))
+                for j, z in products(k, weight, before, k.constants(bias)):
                     x[j] = sigmoid2(z, _bound(weight, bias))
-            logits[t] = k.linear(weights[f"{last}.W"], x, weights[f"{last}.b"])[0]
+            logits[t] = linear(k, weights[f"{last}.W"], x, weights[f"{last}.b"])[0]
         return logits
 
     return relevance

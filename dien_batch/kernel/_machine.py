@@ -52,9 +52,16 @@ class Target:
         return cls(llvm.get_host_cpu_name(), features.flatten(), registers, floats)
 
     @property
+    def adds_beside(self) -> bool:
+        """Whether products should use its adders too. Only on Zen 4 is that known to pay."""
+        return self.cpu == "znver4" and self.floats == 16
+
+    @property
     def lanes(self) -> int:
-        """The users of a block: two registers of them, so that each weight serves twice."""
-        return 2 * self.floats
+        """The users of a block: two registers of them, so that each weight serves twice. But to
+        hold a weight in a register would take the adders' time.
+        """
+        return self.floats if self.adds_beside else 2 * self.floats
 
     def tile(self, outputs: int) -> int:
         """How many of a matrix product's sums to make at once. They may fill three quarters of

@@ -1,4 +1,4 @@
-"""Writing a kernel: its loops, its memory and its matrix products.
+"""Writing a kernel: its loops and its memory.
 
 The Python that uses a `Program` runs once, and what it does to `Lanes` becomes the kernel's code.
 A `for` over `loop` or `blocks` therefore runs its body once, and leaves a loop in the kernel.
@@ -56,8 +56,11 @@ class Program:
 
     def loop(self, stop: Count, stride: int = 1) -> Iterator[Index]:
         """As `range(0, stop, stride)`."""
-        for index, _ in self._loop(stop, stride, []):
+        for index, _ in self.carrying_loop(stop, stride, []):
             yield index
+
+    def index(self, number: int) -> Index:
+        return Index(self._code, INTEGER(number))
 
     def blocks(self) -> Iterator[None]:
         """A loop over the users, as many at a time as there are lanes."""
@@ -99,56 +102,11 @@ class Program:
 
     def dot(self, x: Vector, y: Vector) -> Lanes:
         total = [Lanes(self._code, splat(self._kind, 0))]
-        for unit, running in self._loop(x.size, 1, total):
+        for unit, running in self.carrying_loop(x.size, 1, total):
             running[0] += x[unit] * y[unit]
         return total[0]
 
-    def linear(
-        self,
-        weight: np.ndarray,
-        x: Vector,
-        bias: np.ndarray | None = None,
-        into: Vector | None = None,
-    ) -> Vector:
-        """weight @ x + bias."""
-        result = into or self.vector(len(weight))
-        start = self.constants(np.zeros(len(weight)) if bias is None else bias)
-        for unit, total in self.products(weight, x, start):
-            result[unit] = total
-        return result
-
-    def products(
-        self,
-        weight: np.ndarray,
-        x: Vector,
-        start: "Vector | Constants",
-        is_used: Index | None = None,
-    ) -> Iterator[tuple[Index, Lanes]]:
-        """A loop over the units of weight @ x + start, each while it is still in a register.
-
-        Where `is_used` is 0, x is known to be zero and no product is made.
-        """
-        (outputs, inputs), tile = weight.shape, self.target.tile(len(weight))
-        # Tile after tile, so that the kernel reads the weights in their order.
-        tiles = np.split(weight, range(tile, outputs, tile))
-        weights = self.constants(np.concatenate([each.T.ravel() for each in tiles]))
-        terms = inputs if is_used is None else is_used.at_most(1) * inputs
-
-        def multiply(first: Index, count: int) -> Iterator[tuple[Index, Lanes]]:
-            sums = [start[first + i] for i in range(count)]
-            for term, running in self._loop(terms, 1, sums):
-                column, factor = weights + (first * inputs + term * count), x[term]
-                running[:] = [total + column[i] * factor for i, total in enumerate(running)]
-            return ((first + i, total) for i, total in enumerate(sums))
-
-        whole = outputs - outputs % tile
-        if whole:
-            for first in self.loop(whole, tile):
-                yield from multiply(first, tile)
-        if whole < outputs:
-            yield from multiply(Index(self._code, INTEGER(whole)), outputs - whole)
-
-    def _loop(
+    def carrying_loop(
         self, stop: Count, stride: int, carried: list[Lanes]
     ) -> Iterator[tuple[Index, list[Lanes]]]:
         """A loop whose body updates a list of values, which stay in registers. They start as

@@ -44,9 +44,9 @@ class SharedModel:
     hardware: Hardware
     handle: Shared = field(default_factory=Shared)
 
-    def acquire(self) -> Engine:
+    def acquire(self, loaded: Bundle | None = None) -> Engine:
         return self.handle.acquire(
-            lambda: open_engine(Bundle.load(self.bundle, self.manifest), self.hardware)
+            lambda: open_engine(loaded or Bundle.load(self.bundle, self.manifest), self.hardware)
         )
 
 

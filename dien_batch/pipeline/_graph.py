@@ -65,9 +65,13 @@ class Graph(ABC):
     item_groups: int
     """Their numbers follow those of the buckets."""
 
+    @property
+    def by_user(self) -> Shuffle:
+        return Shuffle(self.buckets)
+
     def score(self, pieces: beam.PCollection, **side_inputs: Any) -> beam.PCollection:
         scoring = beam.ParDo(ScoreBucket(self), **side_inputs)
-        pieces = self._regrouped(pieces, Shuffle(self.buckets), "Users")
+        pieces = self._regrouped(pieces, self.by_user, "Users")
         results = group_pieces(pieces, self.step) | "ScoreBucket" >> scoring
         if not self.options.top_users:
             return results

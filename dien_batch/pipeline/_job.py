@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
 from dien_batch._errors import DienError
@@ -41,13 +42,16 @@ def run_job(
     sink = choose_sink(folder, request.overwrite, job, runner.project)
 
     bundle = Bundle.load(Location.parse(model))
-    inputs, plan = _plan(bundle, request, runner, sink, job.buckets)
+    shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
+    with ThreadPoolExecutor(1) as meanwhile:
+        if runner.is_in_this_process:  # its kernels compile on a core that has nothing else to do
+            engine = meanwhile.submit(shared_model.acquire, bundle)
+        inputs, plan = _plan(bundle, request, runner, sink, job.buckets)
+    if runner.is_in_this_process:
+        engine.result()
     runner.install(sink.requirements())
     runner.fit_workers(bundle.nbytes)
-    shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
-    del bundle  # workers load their own, and it may be large
-    if runner.is_in_this_process and runner.hardware.requires_gpu:
-        shared_model.acquire()
+    del bundle  # other processes load their own, and it may be large
     runner.require_shared(
         [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
     )

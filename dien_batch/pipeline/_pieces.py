@@ -1,4 +1,4 @@
-"""What crosses Beam's shuffle: compressed Arrow batches, or where on disk they lie."""
+"""What crosses Beam's shuffle: Arrow batches, or where on disk they lie."""
 
 import uuid
 from collections.abc import Iterable
@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from dien_batch._storage import Location
 
-_IPC = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
 _Key = TypeVar("_Key")
 
 
@@ -52,9 +51,10 @@ def by_role(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
     return tables
 
 
-def serialize(table: pa.Table) -> bytes:
+def serialize(table: pa.Table, compress: bool = True) -> bytes:
     sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema, options=_IPC) as writer:
+    options = pa.ipc.IpcWriteOptions(compression="lz4" if compress else None, use_threads=False)
+    with pa.ipc.new_stream(sink, table.schema, options=options) as writer:
         writer.write_table(table)
     return sink.getvalue().to_pybytes()
 

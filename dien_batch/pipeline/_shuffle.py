@@ -17,7 +17,15 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch.pipeline._pieces import Piece, by_role, serialize
-from dien_batch.tables import Events, canonical_ids, group_starts, hash_ids, plain_table, rechunk
+from dien_batch.tables import (
+    Events,
+    canonical_ids,
+    group_starts,
+    grouping_order,
+    hash_ids,
+    plain_table,
+    rechunk,
+)
 
 MAX_FAN_OUT = 64
 # Twice a read's chunk, so that a block which is a little over stays one.
@@ -32,6 +40,7 @@ class Shuffle:
     """Brings together the rows of each id. An id's bucket is the same in every table."""
 
     buckets: int
+    compresses: bool = True
 
     @property
     def rounds(self) -> int:
@@ -50,7 +59,7 @@ class Shuffle:
         buckets = (hash_ids(ids) >> np.uint64(32)) * np.uint64(self.buckets) >> np.uint64(32)
         # Rows without an id are only counted, and together they might overfill a bucket.
         buckets[ids.is_null().to_numpy(False)] = np.arange(ids.null_count) % self.buckets
-        buckets = buckets.astype(np.min_scalar_type(self.buckets))  # narrow, to be sorted by radix
+        buckets = buckets.astype(np.min_scalar_type(self.buckets))
         return self._cut(0, table, buckets, role, position, later_rows)
 
     def regroup(self, round_: int, pieces: Iterable[Piece]) -> Pieces:
@@ -78,7 +87,7 @@ class Shuffle:
             table = table.add_column(0, "bucket", pa.array(buckets))
             block = position[0] // self.fan_out ** (round_ + 1)
         if (ranges[1:] < ranges[:-1]).any():
-            order = np.argsort(ranges, kind="stable")
+            order = grouping_order(ranges)
             table, ranges = table.take(order), ranges[order]
         starts = group_starts(ranges).tolist()
         if later_rows and not starts:
@@ -86,6 +95,6 @@ class Shuffle:
         for start, stop in zip(starts, [*starts[1:], len(table)], strict=False):
             rows = table.slice(start, stop - start)
             events = Events.count(rows) if role == "histories" else 0
-            piece = Piece(role, position, serialize(rows), events, later_rows)
+            piece = Piece(role, position, serialize(rows, self.compresses), events, later_rows)
             yield (block, int(ranges[start])), piece
             later_rows = 0

@@ -28,6 +28,8 @@ from dien_batch.tables import plain_table, rechunk, with_types
 
 # Files of each attempt. With a copy of the stock, all workers see the same however long they take.
 READS, AVAILABLE = "reads.json", "available.arrow"
+# So much stays in the page cache, where to compress it would only cost time.
+_CACHED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,11 @@ class Job(Graph):
     started: float
     has_available: bool
     shared: Shared = field(default_factory=Shared)
+
+    @property
+    def by_user(self) -> Shuffle:
+        is_on_disk = self.spill_folder is not None and not self.spill_folder.origin
+        return Shuffle(self.buckets, not (is_on_disk and self.plan.nbytes <= _CACHED_BYTES))
 
     def add_to(self, pipeline: beam.Pipeline, partitions: int) -> None:
         """Only transforms that Dask's runner has too, which rules out Impulse and side inputs.
@@ -140,7 +147,7 @@ class ReadPieces(Step[Job]):
 
     def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[Key, Piece]]:
         job, number, read = self.graph, element[0], next(iter(element[1]))
-        schema, shuffle = job.plan.input_schemas[read.role], Shuffle(job.buckets)
+        schema, shuffle = job.plan.input_schemas[read.role], job.by_user
         batches = (plain_table(batch) for split in read.splits for batch in split.read(schema))
         with job.step():
             job.require_turn()

@@ -14,7 +14,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.pipeline._buckets import SharedModel, make_pieces
 from dien_batch.pipeline._graph import Graph, Loaded, Scored
-from dien_batch.pipeline._shuffle import Pieces, Shuffle
+from dien_batch.pipeline._shuffle import Pieces
 from dien_batch.scoring import (
     Available,
     BundleManifest,
@@ -141,7 +141,7 @@ def _split(table: pa.Table | pa.RecordBatch, role: str, graph: Graph) -> Pieces:
     """The tables have no numbers, so they are ordered as they come. Where the shuffle has several
     blocks, a table's first row picks one.
     """
-    shuffle, encoders = Shuffle(graph.buckets), graph.model.acquire().encoders
+    shuffle, encoders = graph.by_user, graph.model.acquire().encoders
     number = zlib.crc32(str(table.slice(0, 1)).encode()) % graph.buckets
     position = number - number % shuffle.fan_out, time.time_ns() << 64 | secrets.randbits(64)
     return make_pieces(pa.table(table), role, encoders, graph.options, shuffle, position)

@@ -5,6 +5,7 @@ from dien_batch.tables.columns._groups import (
     earlier_in_groups,
     expand_groups,
     group_starts,
+    grouping_order,
     positions_in_groups,
 )
 from dien_batch.tables.columns._ids import (
@@ -174,6 +175,7 @@ __all__ = [
     "flag_column",
     "gaps_between",
     "group_starts",
+    "grouping_order",
     "hash_ids",
     "inexact_ids",
     "is_list",

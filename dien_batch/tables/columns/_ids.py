@@ -16,7 +16,7 @@ MAX_ID_BYTES = 4096
 # From there on, neighbouring integers share one float.
 _EXACT_BELOW = {pa.float32(): 2.0**24, pa.float64(): 2.0**53}
 _SHOWN_BYTES = 40
-_HASHED_AT_ONCE = 8192  # so that the many passes over them stay in the cache
+_HASHED_AT_ONCE = 32_768  # so that the many passes over them stay in the cache
 _FIRST_BYTES = np.array([256**count - 1 for count in range(9)], np.uint64)
 
 
@@ -107,6 +107,12 @@ def readable(ids: pa.Array) -> pa.Array:
         return ids.cast(pa.large_string())
     except pa.ArrowInvalid:
         return ids
+
+
+def packed_ids(ids: pa.Array) -> pa.Array:
+    """Canonical ids, without offsets if all have one length. Those are far quicker to gather."""
+    shortest, longest = pc.min_max(pc.binary_length(ids)).as_py().values()
+    return ids.cast(pa.binary(longest)) if longest and shortest == longest else ids
 
 
 def hash_ids(ids: pa.Array) -> NDArray[np.uint64]:

@@ -15,7 +15,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids
+from dien_batch.tables.columns._groups import grouping_order
+from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids, packed_ids
 from dien_batch.tables.columns._types import list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
@@ -77,21 +78,17 @@ class Events:
         """With one run for each user, in the order of their hashes. Call it right after `read`."""
         if self.layout.in_lists or len(self.users) == 0:  # two lists of a user must stay two
             return self
-        row_bits = np.uint64(len(self.users).bit_length())
-        # Hash and row share one integer, since NumPy sorts many times as fast as it argsorts.
-        keys = hash_ids(self.users) >> row_bits << row_bits
-        keys |= np.arange(len(keys), dtype=np.uint64)
-        keys.sort()
-        keys &= np.uint64(2 ** int(row_bits) - 1)
-        order = keys.view(np.int64)
-        users = self.users.take(order)
+        # Two users may share 24 bits of their hashes, which costs no more than some further runs.
+        order = grouping_order(hash_ids(self.users) >> np.uint64(40))
+        users = packed_ids(self.users).take(order)
         differs = pc.not_equal(users[1:], users[:-1]).fill_null(True)
         is_first = np.append(True, differs.to_numpy(zero_copy_only=False))
+        firsts = np.flatnonzero(is_first)
         return replace(
             self,
-            users=users.filter(is_first),
-            lengths=np.diff(np.flatnonzero(is_first), append=len(order)),
-            item=self.item[order],
+            users=users.take(firsts).cast(self.users.type),
+            lengths=np.diff(firsts, append=len(order)),
+            item=self.item.take(order),
             columns={name: column.take(order) for name, column in self.columns.items()},
         )
 

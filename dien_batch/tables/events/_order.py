@@ -6,10 +6,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dien_batch.tables.columns._groups import grouping_order
 from dien_batch.tables.columns._ids import hash_ids, scramble
 from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
 
 _MANTISSA_BITS = 52
+_WINDOW = 256  # NumPy sorts so many within its vector registers
 
 
 def order_events(
@@ -54,12 +56,18 @@ def _rough_order(users: Indices, times: pa.ChunkedArray) -> tuple[Indices, Mask]
     row_bits, user_bits = len(users).bit_length(), int(users.max(initial=0)).bit_length()
     time_bits = min(64 - row_bits - user_bits, _MANTISSA_BITS)
     keys = users.astype(np.uint64) << np.uint64(time_bits) | _rounded(times, time_bits)
-    keys = np.sort(keys << np.uint64(row_bits) | np.arange(len(users), dtype=np.uint64))
+    order = grouping_order(users)
+    keys = keys.take(order) << np.uint64(row_bits) | order.view(np.uint64)
+    # Only each user's own keys are now out of order. Overlapping windows settle short histories,
+    # and the last sort, which merges whatever runs it finds, has little left to do.
+    for rest in (keys, keys[_WINDOW // 2 :]):
+        rest[: len(rest) // _WINDOW * _WINDOW].reshape(-1, _WINDOW).sort()
+    keys.sort(kind="stable")
     order, keys = keys & np.uint64(2**row_bits - 1), keys >> np.uint64(row_bits)
     is_tied = np.zeros(len(users), bool)
     is_tied[1:] = as_before = keys[1:] == keys[:-1]
     is_tied[:-1] |= as_before
-    return order.astype(np.int64), is_tied
+    return order.view(np.int64), is_tied
 
 
 def _rounded(times: pa.ChunkedArray, bits: int) -> np.ndarray:

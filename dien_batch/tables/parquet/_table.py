@@ -39,6 +39,8 @@ from dien_batch.tables.parquet._splits import (
     version_of,
 )
 
+_HEAD_ROWS = 50_000
+
 
 @dataclass(frozen=True)
 class _File:
@@ -198,7 +200,9 @@ class ParquetTable:
             yield from split.read(self.schema)
 
     def head(self) -> pa.Table:
-        return next(self.batches(), self.schema.empty_table())
+        """The first batch. A small split spares looking into a file's other row groups."""
+        batches = (batch for split in self.splits(_HEAD_ROWS) for batch in split.read(self.schema))
+        return next(batches, self.schema.empty_table())
 
     def read(self) -> pa.Table:
         return pa.concat_tables([self.schema.empty_table(), *self.batches()])
