@@ -1,6 +1,7 @@
 """What reaches the user's terminal."""
 
 import logging
+import threading
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, Progress
 
-_BAR_SECONDS, _LINE_SECONDS = 0.5, 30
+_BAR_SECONDS, _LINE_SECONDS, _LOOKS_A_LINE = 0.5, 30, 10
 _log = logging.getLogger(__name__)
 
 
@@ -25,18 +26,21 @@ def show_progress(
         total: how much there is in all, which may be a forecast that changes.
     """
     console = Console(stderr=True, force_jupyter=False)
-    interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS
+    interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS / _LOOKS_A_LINE
     bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
     row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done())
-    started = shown = time.monotonic()
+    started = logged = time.monotonic()
+    own_thread = threading.current_thread()
 
     def refresh() -> RenderableType:
-        nonlocal shown
-        if (now := time.monotonic()) - shown >= interval / 2:  # Live also asks at both ends
+        nonlocal logged
+        if threading.current_thread() is not own_thread:  # Live also asks at both ends
             with suppress(OSError):  # the share may come from files that come and go
-                status, shown = estimate.update(done(), total(), now - started), now
+                now = time.monotonic()
+                status = estimate.update(done(), total(), now - started)
                 bar.update(row, completed=estimate.share, status=status)
-                if not console.is_terminal:
+                if not console.is_terminal and now - logged >= _LINE_SECONDS:
+                    logged = now
                     _log.info(f"{task}: {status}.")
         return bar
 
@@ -50,19 +54,33 @@ class _Estimate:
     """The time left. It is worked out anew only after progress, so a pause does not grow it."""
 
     def __init__(self, done: float) -> None:
-        self._done = self._first = done
-        self.share = self._pace = 0.0
+        self.share = 0.0
+        self._marks = [(done, 0.0)]
+        """Work and seconds: at the start, at the first progress, and at the latest."""
 
     def update(self, done: float, total: float, seconds: float) -> str:
-        if done > self._done:
-            self._done, self._pace = done, seconds / (done - self._first)
-        if self._done == 0:
+        if done > self._marks[-1][0]:
+            self._marks[2:] = [(done, seconds)]
+        done, end = self._marks[-1]
+        if done == 0:
             return f"{_duration(seconds)} so far"
-        self.share, end = self._done / total, self._pace * (total - self._first)
+        self.share, end = done / total, end + self._pace() * (total - done)
         left = "time left not known"
         if end > seconds or self.share >= 1:
             left = f"about {_duration(max(end - seconds, 0))} left"
         return f"{self.share:.0%} done in {_duration(seconds)}, {left}"
+
+    def _pace(self) -> float:
+        """Seconds for a unit of work. What comes before any progress, such as a job's reading, is
+        left out as soon as enough has followed it.
+        """
+        (before, _), (done, seconds) = self._marks[0], self._marks[-1]
+        if done == before:
+            return 0
+        first, first_seconds = self._marks[1]
+        if done - first >= 2 * (first - before):
+            return (seconds - first_seconds) / (done - first)
+        return seconds / (done - before)
 
 
 def _duration(seconds: float) -> str:

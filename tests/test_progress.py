@@ -66,6 +66,13 @@ def test_the_time_left_counts_down_while_the_share_stands_still():
     assert estimate.update(0.1, 1, 600) == "60% done in 10 min, time left not known"
 
 
+def test_a_long_start_without_progress_is_not_taken_for_the_pace():
+    estimate = _terminal._Estimate(0)
+    assert estimate.update(0, 100, 60) == "60 s so far"
+    estimate.update(2, 100, 62)
+    assert estimate.update(10, 100, 70) == "10% done in 70 s, about 90 s left"
+
+
 def test_the_time_left_follows_a_total_that_changes():
     estimate = _terminal._Estimate(0)
     assert estimate.update(0, 8, 5) == "5 s so far"

@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import dien_batch
+from dien_batch.cli._process import reuse_freed_memory
 from dien_batch.cli._shared import (
     Command,
     column_option,
@@ -20,6 +21,7 @@ from dien_batch.options import ReadOptions, RefreshOptions, TrainLimits, TrainOp
 @with_flags(TrainOptions, ReadOptions, TrainLimits)
 def train(output: str, **arguments: Any) -> None:
     """Train a model on an event log, or on labelled impressions."""
+    reuse_freed_memory()
     dien_batch.train(output=output, **arguments)
     click.echo(f"Wrote the run to {output}; open report.html in it to see how it went.")
 

@@ -1,11 +1,11 @@
 """The last step of a next-item model: the network's logits and the signals as one score."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
 
-from dien_batch.model._head import exact_sigmoid
+from dien_batch.model._head import exact_sigmoid, quick_tanh
 
 NETWORK_EVIDENCE = ("affinity", "correction")
 """The first columns of the evidence. The input `signals` follows them."""
@@ -47,7 +47,7 @@ class Blend(nn.Module):
             is_unknown: [users, candidates], 0 or 1.
         """
         affinity, correction, popularity = (evidence[..., i] for i in (0, 1, self.popularity))
-        lift = affinity + has_history * (correction + self.adjustment(evidence))
+        lift = affinity + has_history * (correction + self.adjustment(evidence, torch.tanh))
         lift = (lift - _UNKNOWN_PENALTY * is_unknown).float()
         return exact_sigmoid(lift + popularity.float()), exact_sigmoid(lift)
 
@@ -56,13 +56,14 @@ class Blend(nn.Module):
 
         Without `hidden` the MLP is skipped, which adds nothing while it is untrained.
         """
-        return self._unadjusted(evidence) + self.adjustment(evidence, hidden)
+        activation = quick_tanh if hidden else None
+        return self._unadjusted(evidence) + self.adjustment(evidence, activation)
 
-    def adjustment(self, evidence: Tensor, hidden: bool = True) -> Tensor:
+    def adjustment(self, evidence: Tensor, activation: Callable[[Tensor], Tensor] | None) -> Tensor:
         inputs = (evidence - self.center) * self.scale
         logits = self.linear(inputs)
-        if hidden:
-            logits = logits + self.output(torch.tanh(self.hidden(inputs)))
+        if activation:
+            logits = logits + self.output(activation(self.hidden(inputs)))
         logits = logits[..., 0]
         if self.comeback is not None:
             instead = self.comeback(inputs) - self._unadjusted(evidence)

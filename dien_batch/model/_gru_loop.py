@@ -22,6 +22,8 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from dien_batch.model._head import quick_tanh
+
 # From the gradient of a function's result, and that result, they give that of its argument.
 _through_sigmoid = torch.ops.aten.sigmoid_backward.default
 _through_tanh = torch.ops.aten.tanh_backward.default
@@ -111,10 +113,10 @@ class _Recurrence(torch.autograd.Function):
             x[: 2 * size].addmm_(U_ru, h).sigmoid_()
             if loop.reset_before:
                 recalled = r * h
-                c.addmm_(U_c, recalled).tanh_()
+                c = quick_tanh(c.addmm_(U_c, recalled))
             else:
                 recalled = bias.addmm(U_c, h)
-                c.addcmul_(r, recalled).tanh_()
+                c = quick_tanh(c.addcmul_(r, recalled))
             m = base_t.addcmul(slope_t, u)
             if loop.keeps_steps:
                 steps.append(_Step(h, r, u, c, m, slope_t, recalled))

@@ -47,3 +47,8 @@ class Head(nn.Module):
 def exact_sigmoid(logits: Tensor) -> Tensor:
     """ONNX Runtime's own Sigmoid is exact only to about 1e-7, which would blur rare outcomes."""
     return 1 / (1 + torch.exp(-logits))
+
+
+def quick_tanh(values: Tensor) -> Tensor:
+    """By way of the sigmoid, since PyTorch's own takes three times as long on an AMD CPU."""
+    return values.tanh() if values.is_cuda else (2 * values).sigmoid_().mul(2).sub_(1)

@@ -34,7 +34,9 @@ class Pairs(NamedTuple):
 
     def is_in(self, other: "Pairs") -> Mask:
         size = max(self.items.max(initial=0), other.items.max(initial=0)) + 1
-        return np.isin(self._keys(size), other._keys(size))
+        # Pairs come by row, so both the sort and the search stay near where they were.
+        own, others = self._keys(size), np.sort(other._keys(size), kind="stable")
+        return np.append(others, -1)[others.searchsorted(own)] == own
 
     def look_up(self, other: "Pairs", values: np.ndarray) -> np.ndarray:
         """Each pair's entry in `values` [other's pairs], or 0. Both have distinct pairs."""

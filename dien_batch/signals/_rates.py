@@ -91,7 +91,7 @@ def _matching_events(
     events, slots = np.nonzero(of_events)
     starts, lengths = pasts.event_starts[events], pasts.event_lengths[events]
     keys = starts * size + of_events[events, slots] * lengths + (events - starts)
-    order = np.argsort(keys)
+    order = np.argsort(keys, kind="stable")  # the quicker, since the users are in order
     keys, events = keys[order], events[order]
     totals = _running_totals(np.column_stack([np.ones(len(events), bool), pasts.actions[events]]))
 

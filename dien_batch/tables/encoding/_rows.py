@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Vocabulary
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Rows:
         them tie exactly, and keeps row order from changing any bit.
         """
         known_items = np.where(self.items < catalog_size, self.items, UNKNOWN)
-        keys = _as_one_key([*reversed(self._history_keys()), known_items, *self.context.T[::-1]])
+        keys = _as_one_key([*self._history_keys(), known_items, *self.context.T[::-1]])
         order = np.argsort(keys)
         is_new = _changes([keys[order]])
         places = np.empty_like(order)
@@ -70,26 +70,35 @@ class Rows:
         }
         return replace(parts[-1], **columns)  # a later part has the ids of the earlier ones too
 
-    def _history_keys(self) -> list[Indices]:
-        if self.moments is None or (self.moments == self.moments[:1]).all():
-            return [self.ends, self.users]
-        return [np.unique(self.moments, return_inverse=True)[1], self.ends, self.users]
+    def _history_keys(self) -> list[np.ndarray]:
+        has_one_moment = self.moments is None or (self.moments == self.moments[:1]).all()
+        return [self.users, self.ends] if has_one_moment else [self.users, self.ends, self.moments]
 
     def columns(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
 
-def _as_one_key(keys: Sequence[Indices]) -> Indices:
-    """Numbers that sort as the rows do by all the keys, none of which is negative."""
+def _as_one_key(keys: Sequence[np.ndarray]) -> Indices:
+    """Numbers that sort as the rows do by all the keys. No key of integers is negative."""
     joined = keys[0]
     for key in keys[1:]:
+        if key.dtype.kind == "f":
+            key = _ranks(key)
         size = int(key.max(initial=0)) + 1
         if (int(joined.max(initial=0)) + 1) * size >= 2**63:
-            joined = np.unique(joined, return_inverse=True)[1]
+            joined = _ranks(joined)
         joined = joined * size + key
     return joined
 
 
-def _changes(keys: Sequence[Indices]) -> np.ndarray:
+def _ranks(values: np.ndarray) -> Indices:
+    """From 0, and alike for equal values. Those are often neighbors, which need no sorting."""
+    is_new = _changes([values])
+    return np.unique(values[is_new], return_inverse=True)[1][is_new.cumsum() - 1]
+
+
+def _changes(keys: Sequence[np.ndarray]) -> Mask:
     """[rows]: whether any key differs from the row before."""
-    return np.any([np.diff(key, prepend=-1) != 0 for key in keys], axis=0)
+    differs = np.ones(len(keys[0]), bool)
+    differs[1:] = np.any([key[1:] != key[:-1] for key in keys], axis=0)
+    return differs
