@@ -159,6 +159,16 @@ def test_events_are_ordered_by_user_exact_time_tiebreak_and_hash(data, dtype):
     assert histories.items.decode(histories.events) == canonical_ids(expected["item_id"], "id")
 
 
+@pytest.mark.parametrize("users", [1, 7, 300, 70_000])
+def test_histories_of_any_length_are_ordered(users):
+    rng = np.random.default_rng(0)
+    rows = 2 * users + 3000
+    owners, moments = rng.integers(users, size=rows), rng.permutation(rows)
+    table = pa.table({"user_id": owners + 10**5, "item_id": owners % 2, "timestamp": moments})
+    histories = Histories.read(table, EventColumns.find(table.schema, Columns(), "log"), Clock())
+    assert np.array_equal(histories.times.values, moments[np.lexsort((moments, owners))])
+
+
 def as_text(column):
     return column.cast(pa.string())
 

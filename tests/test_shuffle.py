@@ -12,12 +12,14 @@ from apache_beam.testing.util import assert_that
 from deltalake import DeltaTable, WriterProperties, write_deltalake
 
 import dien_batch
+from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.pipeline import _buckets, _plan, _reads, _shuffle
 from dien_batch.pipeline._pieces import Piece, by_role
 from dien_batch.pipeline._shuffle import Shuffle
 from dien_batch.scoring import Bundle
-from dien_batch.tables import Clock, canonical_ids, hash_ids, open_table
+from dien_batch.tables import Clock, EventColumns, Events, canonical_ids, hash_ids, open_table
+from dien_batch.tables.events import _events
 
 from helpers import DAY, START, assert_same_scores, cli, refusal, replace, write
 from lakehouse import add_deletion_vector
@@ -88,6 +90,18 @@ def test_histories_cross_with_each_id_once_and_no_known_item_spelled_out(bundle,
     crossed = pa.concat_tables(map(Piece.table, pieces))
     assert sorted(map(int, crossed["user"].to_pylist())) == sorted({*earlier["user_id"].to_numpy()})
     assert pc.list_flatten(crossed["new_items"]).unique().to_pylist() == [b"999"]
+
+
+@pytest.mark.parametrize("names", [["ann", "bob", None], ["ann", "bo", None], [None]])
+def test_users_whose_hashes_collide_stay_apart(names, monkeypatch):
+    monkeypatch.setattr(_events, "hash_ids", lambda ids: np.zeros(len(ids), np.uint64))
+    users = [names[number % len(names)] for number in (0, 0, 1, 0, 2, 2, 1, 1)]
+    table = pa.table({"user_id": users, "item_id": range(8), "timestamp": range(8)})
+    runs = Events.read(table, EventColumns.find(table.schema, Columns(), "log")).by_user()
+    owners = runs.users.take(np.arange(len(runs.users)).repeat(runs.lengths))
+    assert owners == canonical_ids(table["user_id"], "id").take(
+        runs.columns["timestamp"].to_numpy()
+    )
 
 
 @pytest.mark.parametrize(("fan_out", "top_users"), [(2, None), (64, 2)])

@@ -81,9 +81,9 @@ def _tiled(
             w = weights + (first * terms + term * count) * each
             x, *pair = (vector[term] for vector in vectors)
             for i in range(count):
-                running[i] += w[i * each] * x
                 if pair:
                     running[i] += (pair[0] + w[i * each + 2]) * (pair[1] + w[i * each + 1])
+                running[i] += w[i * each] * x
         return ((first + i, total) for i, total in enumerate(sums))
 
     whole = outputs - outputs % tile

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from dien_batch.tables.columns._groups import grouping_order
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 
 
@@ -56,7 +57,7 @@ class Rows:
         """
         known_items = np.where(self.items < catalog_size, self.items, UNKNOWN)
         keys = _as_one_key([*self._history_keys(), known_items, *self.context.T[::-1]])
-        order = np.argsort(keys)
+        order = grouping_order(keys)
         is_new = _changes([keys[order]])
         places = np.empty_like(order)
         places[order] = is_new.cumsum() - 1
