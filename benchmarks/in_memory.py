@@ -7,8 +7,11 @@ from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
+import onnx
+import onnxruntime
 import torch
 
 from dien_batch._storage import Location
@@ -19,16 +22,21 @@ from loads import Load
 from peers import PEERS, Batch, Call
 
 CORES = len(os.sched_getaffinity(0))
+_AVX2 = {"DIEN_BATCH_VECTORS": "avx2", "OPENBLAS_CORETYPE": "Haswell"}
+_PRODUCT = """<ir_version: 8, opset_import: ["": 17]>
+product (float[n, n] x) => (float[n, n] y) { y = MatMul(x, weight) }"""
 _start_together: Any = None
 
 
 class Cores:
     """A pool with one process for each core, whose measurements start together."""
 
-    def __init__(self) -> None:
+    def __init__(self, avx2: bool = False) -> None:
+        """With `avx2`, our kernels and NumPy leave AVX-512 unused. ONNX Runtime has no switch."""
+        self.libraries = ("numpy",) if avx2 else ("numpy", "torch", "onnxruntime")
         context = multiprocessing.get_context("spawn")
-        os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for NumPy in the new processes
-        self._pool = context.Pool(CORES, _start, [context.Barrier(CORES)])
+        with patch.dict(os.environ, _AVX2 if avx2 else {}, OPENBLAS_NUM_THREADS="1"):
+            self._pool = context.Pool(CORES, _start, [context.Barrier(CORES)])
 
     def rate(
         self,
@@ -68,15 +76,23 @@ def graph(bundle: Path, load: Load, choice: EngineChoice = "auto") -> tuple[Call
 
 def matrix_product(library: str) -> tuple[Call, float]:
     """Its work is in FLOPs."""
-    square = torch.rand(1024, 1024)
+    square, flops = torch.rand(1024, 1024), 2 * 1024**3
     factor = square if library == "torch" else square.numpy()
-    return lambda: factor @ factor, 2 * 1024**3
+    if library != "onnxruntime":
+        return lambda: factor @ factor, flops
+    model, options = onnx.parser.parse_model(_PRODUCT), onnxruntime.SessionOptions()
+    model.graph.initializer.append(onnx.numpy_helper.from_array(square.numpy(), "weight"))
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    return lambda: session.run(None, {"x": factor}), flops
 
 
-def limit(cores: Cores, load: Load, alone: bool = False) -> float:
-    """Rows a second, if all time went into matrix products at the better library's rate."""
-    rates = (cores.rate(matrix_product, library, alone=alone) for library in ("torch", "numpy"))
-    return max(rates) / _matrix_flops(load)
+def limit(cores: Cores, load: Load) -> float:
+    """Rows a second, if all time went into matrix products at the best library's rate.
+
+    A library that does not know the CPU uses older instructions, and reaches half the rate.
+    """
+    return max(cores.rate(matrix_product, x) for x in cores.libraries) / _matrix_flops(load)
 
 
 def _matrix_flops(load: Load) -> float:

@@ -16,6 +16,8 @@ import pyarrow.parquet as pq
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
+from dien_batch.kernel import Target
+
 import in_memory
 from loads import Load, run_job
 from peers import PEERS, export_rechub
@@ -34,6 +36,7 @@ _BATCH_SIZES = (50, 100, 200, 400, 800, 1600)
 _JOB, _GRAPH = "dien-batch, the whole job", "dien-batch, the model alone"
 _ROW_WISE, _LIMIT = "torch-rechub under row-wise Beam", "the limit: matrix products alone"
 _DEFAULT, _UNFUSED = "the default preset's model alone", "the model alone, on ONNX Runtime"
+_HELD = ", with AVX-512 off"
 Measures = dict[tuple[str, str], Callable[[], float]]
 
 
@@ -91,14 +94,18 @@ def _standard_extras(cores: in_memory.Cores, work: Path) -> Measures:
     export_rechub(work / "peer.onnx", STANDARD.steps)
     default = replace(STANDARD, preset="default").bundle(work)
     paper = STANDARD.bundle(work)
-    return {
+    measures: Measures = {
         ("standard", _ROW_WISE): partial(row_wise_rate, work / "peer.onnx", work / "few", 200),
-        ("standard", _LIMIT): partial(in_memory.limit, cores, STANDARD),
         ("standard", _UNFUSED): partial(
             cores.rate, in_memory.graph, paper, STANDARD, "onnxruntime"
         ),
         ("standard", _DEFAULT): partial(cores.rate, in_memory.graph, default, STANDARD),
     }
+    if Target.of_this_machine().floats == 16:
+        held = in_memory.Cores(avx2=True)
+        measures["standard", _GRAPH + _HELD] = partial(held.rate, in_memory.graph, paper, STANDARD)
+        measures["standard", _LIMIT + _HELD] = partial(in_memory.limit, held, STANDARD)
+    return measures | {("standard", _LIMIT): partial(in_memory.limit, cores, STANDARD)}
 
 
 def _job_rate(bundle: Path, tables: Path, load: Load) -> float:
