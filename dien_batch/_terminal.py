@@ -1,6 +1,7 @@
 """What reaches the user's terminal."""
 
 import logging
+import math
 import threading
 import time
 import warnings
@@ -17,18 +18,22 @@ _log = logging.getLogger(__name__)
 
 @contextmanager
 def show_progress(
-    task: str, done: Callable[[], float], total: Callable[[], float] = lambda: 1
+    task: str,
+    done: Callable[[], float],
+    total: Callable[[], float] = lambda: 1,
+    first_wave: float = math.inf,
 ) -> Iterator[None]:
     """A bar if standard error is a terminal, and otherwise a line in the log twice a minute.
 
     Args:
         done: how much of the work is done, or 0 if that is not known. Another thread calls it.
         total: how much there is in all, which may be a forecast that changes.
+        first_wave: the work that all workers begin with, if other work, such as reading, is before.
     """
     console = Console(stderr=True, force_jupyter=False)
     interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS / _LOOKS_A_LINE
     bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
-    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done())
+    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done(), first_wave)
     started = logged = time.monotonic()
     own_thread = threading.current_thread()
 
@@ -53,34 +58,33 @@ def show_progress(
 class _Estimate:
     """The time left. It is worked out anew only after progress, so a pause does not grow it."""
 
-    def __init__(self, done: float) -> None:
-        self.share = 0.0
-        self._marks = [(done, 0.0)]
-        """Work and seconds: at the start, at the first progress, and at the latest."""
+    def __init__(self, done: float, first_wave: float = math.inf) -> None:
+        self.share = self._pace = 0.0
+        self._done = self._first = done
+        self._seconds, self._first_wave = 0.0, first_wave
+        self._under_way: tuple[float, float] | None = None
+        """The work and the seconds, when the first wave was seen to be done."""
 
     def update(self, done: float, total: float, seconds: float) -> str:
-        if done > self._marks[-1][0]:
-            self._marks[2:] = [(done, seconds)]
-        done, end = self._marks[-1]
-        if done == 0:
+        if done > self._done:
+            self._advance(done, seconds)
+        if self._done == 0:
             return f"{_duration(seconds)} so far"
-        self.share, end = done / total, end + self._pace() * (total - done)
+        self.share, end = self._done / total, self._seconds + self._pace * (total - self._done)
         left = "time left not known"
         if end > seconds or self.share >= 1:
             left = f"about {_duration(max(end - seconds, 0))} left"
         return f"{self.share:.0%} done in {_duration(seconds)}, {left}"
 
-    def _pace(self) -> float:
-        """Seconds for a unit of work. What comes before any progress, such as a job's reading, is
-        left out as soon as enough has followed it.
-        """
-        (before, _), (done, seconds) = self._marks[0], self._marks[-1]
-        if done == before:
-            return 0
-        first, first_seconds = self._marks[1]
-        if done - first >= 2 * (first - before):
-            return (seconds - first_seconds) / (done - first)
-        return seconds / (done - before)
+    def _advance(self, done: float, seconds: float) -> None:
+        """What came before the first wave is left out of the pace, once a second has followed."""
+        self._done, self._seconds = done, seconds
+        if self._under_way is None and done - self._first >= self._first_wave:
+            self._under_way = done, seconds
+        before, since = self._first, 0.0
+        if self._under_way and done - self._under_way[0] >= self._first_wave:
+            before, since = self._under_way
+        self._pace = (seconds - since) / (done - before)
 
 
 def _duration(seconds: float) -> str:

@@ -4,6 +4,7 @@ import math
 import re
 import threading
 
+import numpy as np
 import pytest
 
 from dien_batch import _terminal
@@ -67,10 +68,21 @@ def test_the_time_left_counts_down_while_the_share_stands_still():
 
 
 def test_a_long_start_without_progress_is_not_taken_for_the_pace():
-    estimate = _terminal._Estimate(0)
+    estimate = _terminal._Estimate(0, first_wave=2)
     assert estimate.update(0, 100, 60) == "60 s so far"
     estimate.update(2, 100, 62)
     assert estimate.update(10, 100, 70) == "10% done in 70 s, about 90 s left"
+
+
+@pytest.mark.parametrize("workers", [1, 2, 8, 16])
+def test_buckets_that_end_in_waves_do_not_shorten_the_time_left(workers):
+    ends = 20 + np.random.default_rng(0).uniform(57, 63, (workers, 10)).cumsum(axis=1)
+    estimate = _terminal._Estimate(0, first_wave=workers)
+    for now in range(0, 400, 3):
+        status = estimate.update((ends <= now).sum(), ends.size, now)
+        if now >= 90:
+            minutes = int(re.search(r"about (\d+) min left", status)[1])
+            assert 0.8 < 60 * minutes / (ends.max() - now) < 2.5
 
 
 def test_the_time_left_follows_a_total_that_changes():

@@ -51,4 +51,6 @@ def exact_sigmoid(logits: Tensor) -> Tensor:
 
 def quick_tanh(values: Tensor) -> Tensor:
     """By way of the sigmoid, since PyTorch's own takes three times as long on an AMD CPU."""
-    return values.tanh() if values.is_cuda else (2 * values).sigmoid_().mul(2).sub_(1)
+    if values.is_cuda or values.dtype == torch.float16:  # which would lose digits near zero
+        return values.tanh()
+    return (2 * values).sigmoid_().mul(2).sub_(1)

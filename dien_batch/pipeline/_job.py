@@ -43,11 +43,13 @@ def run_job(
 
     bundle = Bundle.load(Location.parse(model))
     shared_model = SharedModel(Location.parse(model), bundle.manifest, runner.hardware)
-    with ThreadPoolExecutor(1) as meanwhile:
-        if runner.is_in_this_process:  # its kernels compile on a core that has nothing else to do
-            engine = meanwhile.submit(shared_model.acquire, bundle)
-        inputs, plan = _plan(bundle, request, runner, sink, job.buckets)
-    if runner.is_in_this_process:
+    engine = None
+    if runner.is_in_this_process:  # its kernels compile on a core that has nothing else to do
+        meanwhile = ThreadPoolExecutor(1)
+        engine = meanwhile.submit(shared_model.acquire, bundle)
+        meanwhile.shutdown(wait=False)  # so that a bad table is reported at once
+    inputs, plan = _plan(bundle, request, runner, sink, job.buckets)
+    if engine:
         engine.result()
     runner.install(sink.requirements())
     runner.fit_workers(bundle.nbytes)
@@ -80,8 +82,9 @@ def run_job(
             has_available=inputs.available is not None,
         ).add_to(pipeline, runner.partitions(plan.buckets))
         parts = plan.buckets + plan.item_groups
+        first_wave = runner.workers if runner.is_on_this_machine else parts  # a cluster may grow
         # Counting receipts works on any runner.
-        with show_progress("Scoring", lambda: staging.finished_buckets() / parts):
+        with show_progress("Scoring", staging.finished_buckets, lambda: parts, first_wave):
             runner.run(pipeline)
     if not runner.waits:
         return None

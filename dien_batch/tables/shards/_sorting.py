@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch._errors import DienError
+from dien_batch.tables.columns._groups import grouping_order
 from dien_batch.tables.columns._ids import ID_TYPE, canonical_ids
 from dien_batch.tables.columns._types import list_lengths, plain_column, plain_type
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Vocabulary
@@ -40,9 +41,9 @@ def shard_tables(source: Table, layout: EventColumns, scratch: Scratch) -> Itera
         shards = of_firsts.searchsorted(of_rows, side="right")
         # Rows without an id are only counted, and together they might overfill a shard.
         shards[of_rows == UNKNOWN] = np.arange(ids.null_count) % (len(firsts) + 1)
-        shards = shards.astype(np.min_scalar_type(len(firsts) + 1))  # to be sorted by radix
+        shards = shards.astype(np.min_scalar_type(len(firsts) + 1))
         columns = {name: plain_column(chunk[name]) for name in chunk.column_names}
-        spool.append(pa.table(columns | {_SHARD: shards}).take(np.argsort(shards, kind="stable")))
+        spool.append(pa.table(columns | {_SHARD: shards}).take(grouping_order(shards)))
     runs = spool.tables()
     for shard in range(len(firsts) + 1):
         rows = list(rows_between(runs, _SHARD, shard, shard + 1))
