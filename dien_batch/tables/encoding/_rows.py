@@ -72,8 +72,9 @@ class Rows:
         return replace(parts[-1], **columns)  # a later part has the ids of the earlier ones too
 
     def _history_keys(self) -> list[np.ndarray]:
-        has_one_moment = self.moments is None or (self.moments == self.moments[:1]).all()
-        return [self.users, self.ends] if has_one_moment else [self.users, self.ends, self.moments]
+        if self.moments is None or (self.moments == self.moments[:1]).all():
+            return [self.users, self.ends]
+        return [self.users, self.ends, self.moments]
 
     def columns(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
