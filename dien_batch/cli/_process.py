@@ -5,10 +5,12 @@ import gc
 import os
 import platform
 import sys
+from functools import partialmethod
 from importlib import import_module
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # from malloc.h
 _ARROW_POOL = "ARROW_DEFAULT_MEMORY_POOL"
+_SAMPLING_MS = 5
 # Beam's extras, which it imports if it can. Our tables go through Arrow's own file systems.
 _CLOUD_CLIENTS = (
     "apitools",
@@ -41,6 +43,14 @@ def import_beam(is_local: bool) -> None:
         gc.enable()
         for name in hidden:
             del sys.modules[name]
+    if is_local:
+        _shorten_sampling()
+
+
+def _shorten_sampling() -> None:
+    """Beam ends each stage by waiting for a timer that sleeps 200 ms, and has no option for it."""
+    sampler = import_module("apache_beam.runners.worker.statesampler").StateSampler
+    sampler.__init__ = partialmethod(sampler.__init__, sampling_period_ms=_SAMPLING_MS)
 
 
 def reuse_freed_memory() -> None:
