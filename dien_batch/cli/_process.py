@@ -15,6 +15,7 @@ _SAMPLING_MS = 5
 _CLOUD_CLIENTS = (
     "apitools",
     "boto3",
+    "google.api_core",
     "google.auth",
     "google.cloud.bigquery",
     "google.cloud.bigquery_storage_v1",
