@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
@@ -53,6 +54,7 @@ def run_job(
         engine.result()
     runner.install(sink.requirements())
     runner.fit_workers(bundle.nbytes)
+    shared_model = replace(shared_model, hardware=runner.hardware)  # with its share of a card
     del bundle  # other processes load their own, and it may be large
     runner.require_shared(
         [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
