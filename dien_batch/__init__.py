@@ -31,7 +31,8 @@ if TYPE_CHECKING:
     from dien_batch.evaluation import backtest, evaluate
     from dien_batch.onnx_export import export
     from dien_batch.pipeline import ScoreCandidates, related, score
-    from dien_batch.scoring import Options, Scorer, Scores, refresh
+    from dien_batch.refreshing import refresh
+    from dien_batch.scoring import Options, Scorer, Scores
     from dien_batch.training import train
 else:
     # Loaded on first use, so that scoring needs no torch and training no Beam.
@@ -43,7 +44,7 @@ else:
         "backtest": "evaluation",
         "evaluate": "evaluation",
         "export": "onnx_export",
-        "refresh": "scoring",
+        "refresh": "refreshing",
         "related": "pipeline",
         "score": "pipeline",
         "train": "training",

@@ -21,7 +21,10 @@ from dien_batch._errors import DienError, did_you_mean
 
 TEMPERATURE = 0.14
 """Of a next-item model: its affinity is a cosine divided by this. Retrieval needs it too."""
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400, "w": 604_800}
+ITEM_LENGTH = 4.0
+"""Of every item's vector, in a model that adds an item's fields. `refresh` needs it too."""
+DAY = 86_400
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 
 
 class Settings(BaseModel):
@@ -115,7 +118,7 @@ class ModelConfig(Settings):
     gate_bias: float | None = None
     """The starting bias of reset and update gates. None leaves it small and random."""
     auxiliary: Literal["off", "inner_product", "mlp", "softmax", "next_item"] = "inner_product"
-    """`next_item` makes it a model of the next item, with an interest vector and a blend."""
+    """`next_item` makes it a model of the next item, with an interest vector and a ranker."""
     head_sizes: tuple[PositiveInt, ...] = (200, 80)
     head_extras: Literal["none", "history_sum", "attended"] = "none"
     head_norm: bool = False
@@ -165,7 +168,10 @@ class TrainingConfig(Settings):
     labels: tuple[str, ...] = ()
     """Columns of the samples. The first gives `score`. None means the one label column."""
     scored_every: str | None = None
-    """Such as 1d or 30m; 0 for exact. None is 1d with signals and a clock, or else 0."""
+    """Such as 1d or 30m; 0 for each next event. None leaves it to the recipe."""
+    daily_events: PositiveInt | None = None
+    daily_repeats: PositiveInt | None = None
+    """With `daily_events`, the recipe's caps on one user. None takes them from the log."""
     ignore_time: bool = False
     """Every sample sees its user's whole history, which must then be earlier than all samples."""
     negative_rate: float = Field(default=1.0, gt=0, le=1)
@@ -180,6 +186,10 @@ class TrainingConfig(Settings):
         return None if value is None else str(value)
 
     @property
+    def stated_caps(self) -> dict[str, int]:
+        return self.model_dump(include={"daily_events", "daily_repeats"}, exclude_none=True)
+
+    @property
     def period(self) -> int | None:
         """`scored_every` in seconds."""
         if self.scored_every is None:
@@ -187,6 +197,36 @@ class TrainingConfig(Settings):
         if self.scored_every == "0":
             return 0
         return int(self.scored_every[:-1]) * _SECONDS[self.scored_every[-1]]
+
+
+class Recipe(Settings):
+    """How a model reads a log, and what it is for. Training fills it in once, and stores it.
+
+    Durations are in seconds, or in plain numbers if the log's times are no readings of a clock.
+    """
+
+    time_unit: Literal["s", "ms", "us", "ns"] | None = None
+    time_zone: str | None = None
+    """With `time_unit`, the flags of training. Later commands take them unless given their own."""
+    scored_every: float | None = 0
+    """The period of the job. 0 is for each next event. None if a stored model was never told."""
+    resolution: float = 0
+    """An event that was logged at t happened before t + resolution."""
+    day: float = DAY
+    half_lives: tuple[float, ...] = ()
+    """Of the counters, which also count for ever."""
+    pair_half_life: float | None = None
+    """Of the co-occurrence of items lately. None if the model does not count that."""
+    start: float = 0
+    daily_pace: float = 0
+    """When the log began, and how many events a day its average user has had since."""
+    silence: float = DAY
+    """A few events after a longer pause are taken to have a wrong time."""
+    daily_events: int = 50
+    daily_repeats: int | None = None
+    """So many of one user's events count in a day: in all, and with one item."""
+    target_weights: dict[str, dict[str, float]] = {}
+    """As in training. An event with a weight of 0 is no positive."""
 
 
 class Config(Settings):

@@ -3,6 +3,7 @@
 They spell out every value, so that changing a default never changes what a stored model means.
 """
 
+import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -86,8 +87,41 @@ def _bundle_2(fields: Fields, read: ReadFile) -> Fields:
     )
 
 
-RUN_UPGRADES: Mapping[int, Upgrade] = {1: _run_1, 2: _run_2}
-BUNDLE_UPGRADES: Mapping[int, Upgrade] = {1: _bundle_1, 2: _bundle_2}
+def _with_recipe(fields: Fields, read: ReadFile) -> Fields:
+    """Up to format 3, the counters themselves said how a log is counted."""
+    counting: Fields = {"half_lives": [], "tick": 0, "period": 86_400, "cap": 50}
+    if "counters.arrow" in fields["checksums"]:
+        metadata = pa.ipc.open_file(read("counters.arrow")).schema.metadata
+        counting = json.loads(metadata[b"counting"])
+    recipe = {
+        "time_unit": None,
+        "time_zone": None,
+        "scored_every": None if fields["task"] == "next_item" else fields["scored_every"],
+        "resolution": counting["tick"],
+        "day": counting["period"],
+        "half_lives": counting["half_lives"],
+        "pair_half_life": None,
+        "start": 0,
+        "daily_pace": 0,
+        "silence": counting["period"],
+        "daily_events": counting["cap"],
+        "daily_repeats": None,
+        "target_weights": {},
+    }
+    return fields | {"recipe": recipe}
+
+
+def _run_3(fields: Fields, read: ReadFile) -> Fields:
+    caps = {"training": {"daily_events": None, "daily_repeats": None}}
+    return _with_recipe(fields, read) | {"config": _with_keys(fields["config"], caps)}
+
+
+def _bundle_3(fields: Fields, read: ReadFile) -> Fields:
+    return _with_recipe(fields, read) | {"item_fields": [], "adds_item_fields": False}
+
+
+RUN_UPGRADES: Mapping[int, Upgrade] = {1: _run_1, 2: _run_2, 3: _run_3}
+BUNDLE_UPGRADES: Mapping[int, Upgrade] = {1: _bundle_1, 2: _bundle_2, 3: _bundle_3}
 
 
 def _signals_of_2(fields: Fields, read: ReadFile) -> dict[str, int]:

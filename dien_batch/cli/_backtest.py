@@ -28,8 +28,8 @@ _TOTALS = {
 def backtest(model: str, as_json: bool, **arguments: Any) -> None:
     """Compare a model's lists or click scores, and simple baselines', with what users did.
 
-    The exit status is 3 if --model is clearly worse than --against, and 4 if the figures cannot be
-    trusted, as when a model was trained on the answers.
+    The exit status is 3 if --model is clearly worse than a baseline, --lists or --against, and 4 if
+    the figures cannot be trusted, as when a model was trained on the answers.
     """
     result = dien_batch.backtest(model, **arguments)
     if as_json:
@@ -45,7 +45,10 @@ def backtest(model: str, as_json: bool, **arguments: Any) -> None:
         click.secho(f"Failed: the verdict cannot be trusted. {reasons}", fg="red", err=True)
         raise click.exceptions.Exit(_UNTRUSTED)
     if not result["passed"]:
-        click.echo("Failed: --model is worse than --against.", err=True)
+        from dien_batch.evaluation import METHODS
+
+        better = ", ".join(METHODS[name] for name in result["worse_than"])
+        click.echo(f"Failed: --model is worse than {better}.", err=True)
         raise click.exceptions.Exit(_WORSE)
 
 
@@ -74,7 +77,9 @@ def _show_parts(result: Mapping[str, Any]) -> None:
         f"The median item that users took has {result['truth_median_events']:,.0f}."
     )
     if missing := result["methods"]["model"]["users_without_list"]:
-        click.echo(f"  {missing:,} users were not known yet or have no list, and count as misses.")
+        click.echo(f"  {missing:,} lists are empty under the rules, and count as misses.")
+    if unknown := 1 - result["share_with_history"]:
+        click.echo(f"  {unknown:.1%} of those who came had no history yet, and are not judged.")
 
     parts = {f"{span} events": part for span, part in result["by_history_length"].items()}
     parts |= {NEW_ITEMS[key]: part for key, part in result["new_items"].items() if part["users"]}

@@ -6,10 +6,23 @@ from dien_batch.evaluation._fingerprints import event_fingerprints, sample_finge
 from dien_batch.evaluation._metrics import auc, calibration_curve
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period, period_starts
+from dien_batch.evaluation._queries import Queries, joined_lists, refresh_times, split_by
 from dien_batch.evaluation._wording import METHODS
-from dien_batch.evaluation.clicks._figures import CLICK_METRICS, click_verdicts, compare_clicks
+from dien_batch.evaluation.clicks._figures import (
+    CLICK_METRICS,
+    clearly_better_methods,
+    click_verdicts,
+    compare_clicks,
+)
 from dien_batch.evaluation.clicks._report import describe_clicks
-from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
+from dien_batch.evaluation.lists._baselines import Baselines
+from dien_batch.evaluation.lists._comparison import (
+    METRICS,
+    NEW_ITEMS,
+    compare_lists,
+    distinct_methods,
+    verdicts,
+)
 from dien_batch.evaluation.lists._report import describe_lists
 
 __all__ = [
@@ -17,20 +30,28 @@ __all__ = [
     "METHODS",
     "METRICS",
     "NEW_ITEMS",
+    "Baselines",
+    "Queries",
     "as_svg",
     "auc",
     "backtest",
     "calibration_curve",
+    "clearly_better_methods",
     "click_verdicts",
     "compare_clicks",
+    "compare_lists",
     "describe_clicks",
     "describe_lists",
     "describe_period",
+    "distinct_methods",
     "evaluate",
     "event_fingerprints",
+    "joined_lists",
     "new_axes",
     "period_starts",
+    "refresh_times",
     "render_page",
     "sample_fingerprints",
+    "split_by",
     "verdicts",
 ]

@@ -41,10 +41,14 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
     Returns:
         What `--json` prints. "trusted" is false if the figures cannot be believed, and "warnings"
         then has the reasons. "passed" is true if they can, unless the model is clearly worse than
-        `against`.
+        another method, which "worse_than" then names.
     """
     own = read_flags(BacktestOptions, flags)
     _refuse_unused(flags, has_samples=own.samples is not None)
+    if own.scored_every is not None and own.truth is not None:
+        raise DienError(
+            "--truth judges one list for each user. Drop --scored-every, or give --as-of."
+        )
     page = None if own.report is None else _report_file(own.report)
     given = {"model": model, "against": own.against}
     bundles = {name: Bundle.load(Location.parse(x)) for name, x in given.items() if x is not None}
@@ -60,13 +64,15 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
         Hardware(**dict(read_flags(Devices, flags))),
         open_given(own.users, "users"),
         None if own.until is None else str(time_as_text(own.until)),
+        own.scored_every,
     )
     found = (backtest_lists if own.samples is None else backtest_clicks)(setup, own)
 
     leaks = [f"The answers have been seen, so the figures are too good. {x}" for x in found.leaks]
     reasons = leaks + found.doubts
     result = {
-        "passed": not reasons and not found.is_worse,
+        "passed": not reasons and not found.worse_than,
+        "worse_than": found.worse_than,
         "trusted": not reasons,
         "seen_answers": bool(leaks),
         "warnings": reasons,

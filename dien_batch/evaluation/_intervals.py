@@ -18,9 +18,9 @@ class Estimate:
     """[users]: how far the figure would fall, to first order, if that user were left out."""
 
     @classmethod
-    def of_mean(cls, values: np.ndarray) -> "Estimate":
-        """From one value for each user."""
-        return cls(float(values.mean()), (values - values.mean()) / len(values))
+    def of_mean(cls, values: np.ndarray, users: np.ndarray) -> "Estimate":
+        """`users` [values] numbers from 0 whose each value is."""
+        return cls(float(values.mean()), np.bincount(users, values - values.mean()) / len(values))
 
     def __sub__(self, other: "Estimate") -> "Estimate":
         """For the same users. What both figures owe to the choice of users cancels out."""

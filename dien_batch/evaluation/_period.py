@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dien_batch._errors import DienError
 from dien_batch.tables import Times, Timing
 
 _DAY = 86_400
@@ -20,14 +19,13 @@ def seconds_per_unit(times: Times, timing: Timing | None) -> float | None:
 
 
 def period_starts(times: Times, period: float, timing: Timing | None) -> Times:
-    """Periods count from 1970, so a day starts at midnight: in UTC, if the times have a zone."""
-    unit = seconds_per_unit(times, timing)
-    if unit is None:
-        raise DienError(
-            f"A period needs real times, but {times.name} only counts. Give --time-unit."
-        )
+    """Periods count from 1970, so a day starts at midnight: in UTC, if the times have a zone.
+
+    For times that are no readings of a clock, the period is a plain number too.
+    """
     if times.are_numbers:
-        values, length = times.values.to_numpy(), round(period / unit)
+        values, length = times.values.to_numpy(), period / (seconds_per_unit(times, timing) or 1)
+        length = max(round(length), 1) if values.dtype.kind == "i" else length
         return Times(times.name, pa.chunked_array([values // length * length]))
     seconds = (times.floats() // period * period).astype(np.int64)
     return Times(times.name, pa.chunked_array([seconds], pa.timestamp("s", times.zone)))

@@ -2,15 +2,16 @@
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from dien_batch._config import Columns
+from dien_batch._config import Columns, TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.options import Options
-from dien_batch.scoring import Bundle, Engine, Hardware, open_engine
+from dien_batch.scoring import Bundle, Engine, Hardware, Measure, open_engine
 from dien_batch.tables import Clock, Table, TableLike, Times, open_table
 
+_IN_TRAINING = {"skipped_events": "skipped_events", "skipped_samples": "rejected"}
 _log = logging.getLogger(__name__)
 
 
@@ -28,6 +29,8 @@ class Setup:
     hardware: Hardware
     users: Table | None
     until_text: str | None
+    scored_every: str | None
+    """The flag. Without it, the model's own period is played."""
 
     def __post_init__(self) -> None:
         if self.as_of and self.until and not self.as_of.before(self.until)[0]:
@@ -43,7 +46,7 @@ class Setup:
 
     @property
     def clock(self) -> Clock:
-        return Clock(self.options.time_unit, self.options.time_zone)
+        return self.model.encoders.clock(self.options.time_unit, self.options.time_zone)
 
     @property
     def as_of(self) -> Times | None:
@@ -53,6 +56,12 @@ class Setup:
     @property
     def until(self) -> Times | None:
         return None if self.until_text is None else self.clock.parse(self.until_text, "--until")
+
+    @property
+    def period(self) -> float:
+        """Of a backtest of clicks."""
+        given = TrainingConfig().updated({"scored_every": self.scored_every}, "the options").period
+        return self.model.encoders.scored_every if given is None else given
 
     def options_of(self, name: str) -> Options:
         """The other model may have fewer context features than --context gives."""
@@ -69,6 +78,17 @@ class Setup:
         text = self.bundles[name].manifest.latest_event
         return None if text is None else self.clock.parse(text, f"the latest event of --{name}")
 
+    def doubt_skipped(self, *measures: Measure) -> list[str]:
+        """Where a job would refuse so many unusable rows, figures on the others say little."""
+        usual = self.model.encoders.unknown_rates
+        judged = (replace(each, usual=usual.get(_IN_TRAINING[each.check])) for each in measures)
+        return [
+            f"{each.describe()}. Check those columns of the {each.detail} table for nulls and for "
+            "their types, or leave out rows that are meant to have none."
+            for each in judged
+            if each.value > each.default_limit()
+        ]
+
     def warn_unchecked(self, name: str) -> None:
         _log.warning(
             f"Cannot tell whether --{name} was trained on the answers: it does not record "
@@ -81,8 +101,8 @@ class Findings:
     """What a backtest found."""
 
     figures: dict[str, Any]
-    is_worse: bool
-    """Whether the model is clearly worse than "against"."""
+    worse_than: list[str]
+    """The methods that the model is clearly worse than."""
     leaks: list[str]
     """How a model has seen the answers, each with its fix."""
     doubts: list[str]

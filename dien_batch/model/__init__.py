@@ -1,21 +1,19 @@
 """The network of Zhou et al., "Deep Interest Evolution Network" (AAAI 2019, arXiv:1809.03672)."""
 
 from dien_batch.model._auxiliary import SoftmaxLoss
-from dien_batch.model._blend import NETWORK_EVIDENCE, Blend
 from dien_batch.model._click import ClickDIEN
-from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding, with_item_length
+from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding, Projected, with_item_length
 from dien_batch.model._events import Recency
 from dien_batch.model._head import Dice, Head
 from dien_batch.model._interest_layers import Evolution, Extractor
 from dien_batch.model._next_item import AFFINITY_SCALE, NextItemDIEN, affinity
+from dien_batch.model._ranker import NETWORK_FEATURES, Ranker
 from dien_batch.model._trunk import DIEN, Encoding, Past, Sizes
 
 __all__ = [
     "AFFINITY_SCALE",
     "DIEN",
-    "ITEM_LENGTH",
-    "NETWORK_EVIDENCE",
-    "Blend",
+    "NETWORK_FEATURES",
     "ClickDIEN",
     "Dice",
     "Encoding",
@@ -26,6 +24,8 @@ __all__ = [
     "ItemEmbedding",
     "NextItemDIEN",
     "Past",
+    "Projected",
+    "Ranker",
     "Recency",
     "Sizes",
     "SoftmaxLoss",

@@ -6,7 +6,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 
-from dien_batch.model._embedding import ITEM_LENGTH
+from dien_batch._config import ITEM_LENGTH
 
 
 class Attention(nn.Module):

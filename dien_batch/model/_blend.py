@@ -1,30 +1,26 @@
-"""The last step of a next-item model: the network's logits and the signals as one score."""
+"""The last step of the next-item models that were stored in formats 2 and 3. Nothing trains it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
 
-from dien_batch.model._head import exact_sigmoid, quick_tanh
+from dien_batch.model._head import exact_sigmoid
+from dien_batch.model._ranker import NETWORK_FEATURES
 
-NETWORK_EVIDENCE = ("affinity", "correction")
-"""The first columns of the evidence. The input `signals` follows them."""
 _PAUSE = 3.0  # the log of a wait of 20 typical gaps
 _UNKNOWN_PENALTY = 30.0  # in logits: below any item that the model knows
 
 
 class Blend(nn.Module):
-    """Adjusts the network's lift by a small MLP over all evidence. Untrained, it adds nothing.
-
-    It is fitted apart from the network, which is too sure of its own training events.
-    """
+    """Adjusts the network's lift by a small MLP over the same features as a `Ranker` takes."""
 
     center: Tensor
     scale: Tensor
 
     def __init__(self, signals: Sequence[str], hidden: int, has_comeback: bool = False) -> None:
         super().__init__()
-        names = [*NETWORK_EVIDENCE, *signals]
+        names = [*NETWORK_FEATURES, *signals]
         size, self.popularity = len(names), names.index("popularity")
         self.register_buffer("center", torch.zeros(size))
         self.register_buffer("scale", torch.ones(size))
@@ -33,8 +29,6 @@ class Blend(nn.Module):
         self.output = nn.Linear(hidden, 1, bias=False)
         self.comeback = Comeback(names) if has_comeback and "wait" in names else None
         self.newcomer = Newcomer(names) if "is_new" in names else None
-        for weight in (*self.linear.parameters(), *self.output.parameters()):
-            nn.init.zeros_(weight)
 
     def forward(
         self, evidence: Tensor, has_history: Tensor, is_unknown: Tensor
@@ -47,23 +41,13 @@ class Blend(nn.Module):
             is_unknown: [users, candidates], 0 or 1.
         """
         affinity, correction, popularity = (evidence[..., i] for i in (0, 1, self.popularity))
-        lift = affinity + has_history * (correction + self.adjustment(evidence, torch.tanh))
+        lift = affinity + has_history * (correction + self.adjustment(evidence))
         lift = (lift - _UNKNOWN_PENALTY * is_unknown).float()
         return exact_sigmoid(lift + popularity.float()), exact_sigmoid(lift)
 
-    def logits(self, evidence: Tensor, hidden: bool = True) -> Tensor:
-        """[..., evidence] to [...], for known items and users with a history.
-
-        Without `hidden` the MLP is skipped, which adds nothing while it is untrained.
-        """
-        activation = quick_tanh if hidden else None
-        return self._unadjusted(evidence) + self.adjustment(evidence, activation)
-
-    def adjustment(self, evidence: Tensor, activation: Callable[[Tensor], Tensor] | None) -> Tensor:
+    def adjustment(self, evidence: Tensor) -> Tensor:
         inputs = (evidence - self.center) * self.scale
-        logits = self.linear(inputs)
-        if activation:
-            logits = logits + self.output(activation(self.hidden(inputs)))
+        logits = self.linear(inputs) + self.output(torch.tanh(self.hidden(inputs)))
         logits = logits[..., 0]
         if self.comeback is not None:
             instead = self.comeback(inputs) - self._unadjusted(evidence)
@@ -101,7 +85,7 @@ class Newcomer(nn.Module):
 class Comeback(nn.Module):
     """The logit of an item that the user already has, long after their latest event.
 
-    Nothing trains this. It is part of the score of runs that were stored in format 2.
+    Only runs of format 2 have it.
     """
 
     is_fitted: Tensor
@@ -110,7 +94,6 @@ class Comeback(nn.Module):
         super().__init__()
         self.seen, self.wait = evidence.index("seen"), evidence.index("wait")
         self.linear = nn.Linear(len(evidence), 1)
-        nn.init.zeros_(self.linear.weight)
         self.register_buffer("is_fitted", torch.zeros(1))
 
     def forward(self, inputs: Tensor) -> Tensor:

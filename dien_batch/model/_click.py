@@ -75,6 +75,7 @@ class Standardize(nn.Module):
 
     def fit(self, signals: Tensor) -> None:
         """[rows, signals]. Signals are logarithms, so one that hardly varies is not magnified."""
+        signals = signals.to(self.center.device)
         self.low, self.high = signals.amin(dim=0), signals.amax(dim=0)
         self.center, self.scale = signals.mean(dim=0), 1 / (signals.std(dim=0) + 0.3)
 

@@ -6,11 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from dien_batch._config import ModelConfig
+from dien_batch._config import ITEM_LENGTH, ModelConfig
 from dien_batch.model._dropout import Dropout
-
-ITEM_LENGTH = 4.0
-"""Of every item's vector, in a model that adds an item's fields."""
 
 
 def with_item_length(vectors: Tensor) -> Tensor:
@@ -128,12 +125,9 @@ class ItemEmbedding(nn.Module):
         distinct, places = items.unique(return_inverse=True)
         return self.fields.dropout(functional.embedding(places, self.added(distinct)))
 
-    def added(self, items: Tensor, as_new: bool = False) -> Tensor:
-        """With `adds_fields`, the vectors before dropout. `as_new` hides the ids."""
-        codes = self._codes(items)
-        if as_new:
-            codes[..., 0] = 0
-        first, *others = self.fields.vectors(codes)
+    def added(self, items: Tensor) -> Tensor:
+        """With `adds_fields`, the vectors before dropout."""
+        first, *others = self.fields.vectors(self._codes(items))
         return with_item_length(sum(others, first))
 
     @torch.no_grad()

@@ -9,11 +9,11 @@ popularity.
 import torch
 from torch import Tensor, nn
 
-from dien_batch._config import TEMPERATURE, ModelConfig
+from dien_batch._config import ITEM_LENGTH, TEMPERATURE, ModelConfig
 from dien_batch.model._blend import Blend
-from dien_batch.model._embedding import ITEM_LENGTH
 from dien_batch.model._events import Ages, Recency
 from dien_batch.model._head import Head
+from dien_batch.model._ranker import Ranker
 from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
 AFFINITY_SCALE = 1 / (ITEM_LENGTH * TEMPERATURE)
@@ -21,7 +21,7 @@ AFFINITY_SCALE = 1 / (ITEM_LENGTH * TEMPERATURE)
 
 
 class NextItemDIEN(DIEN):
-    """The blend joins the affinity, the head's correction and the signals into one score."""
+    """The ranker joins the affinity, the head's correction and the signals into one score."""
 
     def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes, similarity=True)
@@ -34,7 +34,11 @@ class NextItemDIEN(DIEN):
             has_time=self.ages is not None,
             basket_size=sizes.basket_size,
         )
-        self.blend = Blend(sizes.signals, sizes.blend_size, sizes.has_comeback)
+        self.ranker: Ranker | Blend
+        if "has_events" in sizes.signals:
+            self.ranker = Ranker(sizes.signals, sizes.blend_size)
+        else:
+            self.ranker = Blend(sizes.signals, sizes.blend_size, sizes.has_comeback)
 
     def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
         """
@@ -47,18 +51,16 @@ class NextItemDIEN(DIEN):
             candidates] and the interest vector [users, width].
         """
         encoding = self.encode(**inputs)
-        evidence, interest = self.evidence(encoding, signals)
+        interest, own = self.ranker_features(encoding)
+        features = torch.cat([own, signals.to(own.dtype)], dim=-1)
         has_history, is_unknown = inputs["lengths"][:, None] > 0, inputs["candidates"] == 0
-        scores, lift = self.blend(
-            evidence, has_history.to(evidence.dtype), is_unknown.to(evidence.dtype)
-        )
+        scores, lift = self.ranker(features, has_history.to(own.dtype), is_unknown.to(own.dtype))
         return scores, encoding.attention.float(), lift, interest.float()
 
-    def evidence(self, encoding: Encoding, signals: Tensor) -> tuple[Tensor, Tensor]:
-        """The blend's input [users, candidates, evidence], and the interest vector."""
+    def ranker_features(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
+        """The interest vector, and the affinity and the correction [users, candidates, 2]."""
         interest, affinities = self._affinities(encoding)
-        parts = [affinities[..., None], self.head(encoding.features), signals.to(affinities.dtype)]
-        return torch.cat(parts, dim=-1), interest
+        return interest, torch.cat([affinities[..., None], self.head(encoding.features)], dim=-1)
 
     def logits(self, encoding: Encoding) -> Tensor:
         return super().logits(encoding) + self._affinities(encoding)[1]

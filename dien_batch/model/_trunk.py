@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from dien_batch._config import ModelConfig
+from dien_batch._config import ITEM_LENGTH, ModelConfig
 from dien_batch.model._attention import (
     Attention,
     BilinearAttention,
@@ -15,7 +15,7 @@ from dien_batch.model._attention import (
     MLPAttention,
     UniformAttention,
 )
-from dien_batch.model._embedding import ITEM_LENGTH, FieldEmbedding, ItemEmbedding
+from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Ages, EventEmbedding, Recency
 from dien_batch.model._head import Head
 from dien_batch.model._interest_layers import Evolution, Extractor, Pooling

@@ -14,9 +14,7 @@ from dien_batch.tables import (
     KeyedTable,
     Table,
     TableLike,
-    feature_column,
     open_table,
-    require_column,
 )
 
 _log = logging.getLogger(__name__)
@@ -59,25 +57,22 @@ def export(
         cut_graph(trained.model, graph),
         trained.encoders,
         record_probes(trained),
-        precision,
-        parity,
         trained.retriever(),
-        trained.latest_event,
-        trained.trained_on,
+        trained.item_encoder(),
+        precision=precision,
+        parity=parity,
+        latest_event=trained.latest_event,
+        trained_on=trained.trained_on,
     )
     return parity.max_difference
 
 
 def _with_items(run: Run, source: Table) -> Run:
-    features = [field.spec.name for field in run.catalog.fields if field.spec.kind != "id"]
-    columns = run.config.columns
-    names = [require_column(source.schema, columns.item_id, "item_id", source.role)]
-    names += [feature_column(source.schema, name, source.role) for name in features]
-    table = KeyedTable.read(source.select(names).read(), columns, "item_id", source.role)
+    table = KeyedTable.of_items(source, run.config.columns, run.catalog.fields)
     grown = run.with_items(table)
     new = grown.catalog.items.size - run.catalog.items.size
     _log.info(f"{new:,} items are new since training.")
-    if new and not features:
+    if new and len(run.catalog.fields) == 1:
         _log.info(
             "The run has no item features, so only their counts tell new items apart. "
             "To describe them too, train with --items."

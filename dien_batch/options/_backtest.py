@@ -10,8 +10,11 @@ class BacktestOptions(ListTables):
     """What is judged, and by what. Whatever reads a time, a table or a path checks its type."""
 
     histories: Any = flag(None, "Event rows, or one list per user.", "P")
-    as_of: Any = flag(None, "Start the truth there. Lists are made from earlier events.", "TIME")
+    as_of: Any = flag(None, "Play the job from this cut-off on.", "TIME")
     until: Any = flag(None, "End the truth there, and not with the log.", "TIME")
+    scored_every: Any = flag(
+        None, "How often the job runs; 0 for each next event. By default, as trained.", "PERIOD"
+    )
     truth: Any = flag(None, "Or else, user_id and item_id of what users did next.", "P")
     samples: Any = flag(None, "Judge a click model on these labelled impressions.", "P")
     group_by: str | None = flag(None, "Take grouped AUC within each request of a user.", "COLUMN")

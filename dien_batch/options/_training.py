@@ -24,7 +24,7 @@ class TrainOptions(Settings):
     seed: int | None = flag(None, "The same seed gives the same run.", low=0)
     until: Any = flag(None, "Learn only from what is strictly before this time.", "TIME")
     scored_every: Any = flag(
-        None, "How often the samples' job would run: 1d unless given, or 0 for exact.", "PERIOD"
+        None, "How often the job runs, as in 3h; 0 for each next event. Usually 1d.", "PERIOD"
     )
     negative_rate: float | None = flag(
         None, "The share of the negatives that the samples have kept.", "SHARE", low=0, high=1
@@ -55,6 +55,7 @@ class TrainLimits(InputLimits):
 class RefreshOptions(Settings):
     """The log to count."""
 
-    events: Any = flag(..., "The log, or just its events since the bundle's last day began.", "P")
+    events: Any = flag(..., "The log, or just its latest days.", "P")
+    items: Any = flag(None, "item_id and item features, for the items that are new.", "P")
     as_of: Any = flag(None, "Count the events before this time; all, unless it is given.", "TIME")
     overwrite: bool = flag(False, "Replace an earlier bundle in --output, which may be BUNDLE.")

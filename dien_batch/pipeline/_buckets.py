@@ -63,7 +63,10 @@ def make_pieces(
         name = encoders.columns.updated(options.columns, "--column").user_id
         user = require_column(table.schema, name, "user_id", role)
         return shuffle.split(table, user, role, position)
-    layout, (clock, as_of) = history_layout(table.schema, encoders, options), read_as_of(options)
+    layout, (clock, as_of) = (
+        history_layout(table.schema, encoders, options),
+        read_as_of(encoders, options),
+    )
     rows, table = len(table), without_views(table.select(dict.fromkeys(layout.names)))
     if as_of and layout.time:
         is_later = is_ruled_out(table[layout.time], clock, as_of, is_whole=False)

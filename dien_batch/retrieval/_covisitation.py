@@ -5,7 +5,7 @@ the later, and a share of that the other way. A user's value for an item then su
 own latest items, the newest first. In both, an event of a basket of n counts 1 / sqrt(n).
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -34,13 +34,13 @@ class Weighting:
 COVISITATION = Weighting(10, 0.8, backward=0.5, together=1, history_baskets=16, history_decay=0.6)
 TRANSITIONS = Weighting(3, 0.3, backward=0.1, together=0, history_baskets=4, history_decay=0.3)
 TASTE = Weighting(0, 1, backward=0, together=1, history_baskets=50, history_decay=0.9)
-"""Counted with all of a user's events as one basket."""
+"""Of the `tastes` that a stored model may have."""
+COOCCURRENCE = Weighting(0, 1, backward=0, together=1, history_baskets=30, history_decay=0.95)
 
 _SMOOTHING = 5  # added to each count, so that a single pair of rare items is not a certainty
 _NEIGHBORS = (20, 100)  # kept for each item: as many as fit into `_MAX_PAIRS`
 _MAX_PAIRS = 20_000_000
 _MAX_BASKET = 100  # of a larger one only so many events are paired with others
-_MAX_TASTE_EVENTS = 300  # of each user, the latest
 
 
 class ShardEvents(NamedTuple):
@@ -95,26 +95,6 @@ class Baskets:
             parts.append((own.row[counted], others[counted], weight * own.data[counted]))
         items, baskets, weights = map(np.concatenate, zip(*parts, strict=True))
         return sparse.csr_array((weights, (items, baskets)), shape=own.shape)
-
-
-def count_tastes(
-    shards: Iterable[tuple[ShardEvents, Floats]], size: int, scratch: Scratch
-) -> sparse.csr_array:
-    """[items, items]: the cosine of two items' users, from events and their weights."""
-    totals = np.zeros(size, np.float32)
-
-    def contents() -> Iterator[sparse.csr_array]:
-        for (users, _, items), weights in shards:
-            is_latest = positions_in_groups(users[::-1])[::-1] < _MAX_TASTE_EVENTS
-            kept, shape = is_latest & (items != UNKNOWN), (users[-1] - users[0] + 1, size)
-            places = users[kept] - users[0], items[kept]
-            taken = sparse.csr_array((weights[kept], places), shape=shape)
-            np.add.at(totals, taken.indices, taken.data)
-            yield (taken.sqrt() * ((taken.sum(axis=1) + _SMOOTHING) ** -0.5)[:, None]).tocsr()
-
-    users = Groups.join(contents(), size, scratch)
-    scale, neighbors = (totals + 2 * _SMOOTHING) ** -0.5, users.neighbors(_MAX_PAIRS, *_NEIGHBORS)
-    return users.strongest(sparse.csr_array, _scaled(scale, scale), neighbors)
 
 
 def _scaled(by_source: Floats, by_target: Floats) -> Strength:

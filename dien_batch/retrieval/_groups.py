@@ -91,7 +91,7 @@ class Groups:
         for first, stop in pairwise([*cuts, size]):
             products = (weigh(own) @ self.contents for own in self._entries(first, stop, spread))
             pairs = reduce(add, products, sparse.csr_array((stop - first, size), dtype=np.float32))
-            blocks.append(_strongest(pairs, first, strength, neighbors))
+            blocks.append(strongest_pairs(pairs, first, strength, neighbors))
         return sparse.vstack(blocks, format="csr")
 
     def _entries(self, first: int, stop: int, spread: int) -> Iterator[sparse.coo_array]:
@@ -104,7 +104,7 @@ class Groups:
             yield sparse.coo_array((weights, places), shape=shape)
 
 
-def _strongest(
+def strongest_pairs(
     pairs: sparse.csr_array, first: int, strength: Strength, count: int
 ) -> sparse.csr_array:
     """Of the rows of the items from `first` on. The earlier item wins a tie."""

@@ -43,7 +43,8 @@ class Query:
     def latest_events(self, limit: int) -> tuple[Indices, Indices, Indices]:
         """The row, the age in events and the item of each row's latest events, the newest first."""
         rows, ages = expand_groups(np.minimum(self.ends - self._starts, limit))
-        return rows, ages, self.histories.events[self.ends[rows] - 1 - ages]
+        rows, ages, events = self._positives(rows, ages, self.ends[rows] - 1 - ages)
+        return rows, ages, self.histories.events[events]
 
     def latest_baskets(self, limit: int) -> tuple[Indices, Indices, Indices]:
         """The row, the age in baskets and the position of each event in a row's latest baskets."""
@@ -52,7 +53,14 @@ class Query:
         lengths = self.ends - np.maximum(oldest, self._starts)
         rows, back = expand_groups(np.minimum(lengths, MAX_OWN_EVENTS))
         events = self.ends[rows] - 1 - back
-        return rows, histories.ages(events, self.ends[rows]), events
+        return self._positives(rows, histories.ages(events, self.ends[rows]), events)
+
+    def _positives(
+        self, rows: Indices, ages: Indices, events: Indices
+    ) -> tuple[Indices, Indices, Indices]:
+        positive = self.histories.positive
+        kept = slice(None) if positive is None else positive[events]
+        return rows[kept], ages[kept], events[kept]
 
     @property
     def _starts(self) -> Indices:

@@ -8,14 +8,16 @@ from typing import Protocol
 import numpy as np
 from scipy import sparse
 
-from dien_batch.retrieval._covisitation import COVISITATION, related_items
+from dien_batch.retrieval._covisitation import COVISITATION, Weighting, related_items
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import MAX_OWN_EVENTS, Query
 from dien_batch.retrieval._vectors import ItemVectors
-from dien_batch.tables import UNKNOWN, Floats, Indices, positions_in_groups
+from dien_batch.tables import UNKNOWN, Floats, Indices, best_in_groups, positions_in_groups
 
 # A search for more than this finds little that is near, and popular items fill the list.
 _MAX_NEAREST = 8192
+_FAVORITE_BASKETS, _FAVORITE_DECAY = 100, 0.9
+_FAVORITE_VALUES = 8  # of each user, whose items are candidates
 _BOOSTED_DEPTH = 4  # a boost may lift items that are so many times further down
 
 
@@ -79,11 +81,71 @@ class Latest(Valued):
 class Covisited(Valued):
     """Items that other users took close to this user's latest ones."""
 
-    covisitation: sparse.csr_array
+    pairs: sparse.csr_array
+    weighting: Weighting = COVISITATION
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        related = related_items(query, self.covisitation, COVISITATION).tocoo()
-        return Pairs(related.row.astype(np.int64), related.col.astype(np.int64)), related.data
+        return _entries(related_items(query, self.pairs, self.weighting))
+
+
+@dataclass(frozen=True)
+class Frequent(Valued):
+    """The user's own items. Each event counts `decay` for every basket since, and the item's
+    popularity adds up to `popular_weight`.
+    """
+
+    counts: Floats
+    """[items]: their popularity."""
+    decay: float
+    popular_weight: float
+    day: float | None = None
+    """In the unit of the histories' times, if the decay is for each day and not each basket."""
+
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
+        rows, ages, events = query.latest_baskets(0 if query.exclude_seen else MAX_OWN_EVENTS)
+        if self.day and (times := query.histories.times):
+            ages = (
+                times.take(query.ends[rows] - 1).floats() - times.take(events).floats()
+            ) / self.day
+        places = rows, query.histories.events[events]
+        shape = len(query), query.histories.items.size
+        pairs, values = _entries(sparse.csr_array((self.decay**ages, places), shape=shape))
+        popularity = self.counts.take(pairs.items, mode="clip") * (pairs.items < len(self.counts))
+        return pairs, values + self.popular_weight * popularity / max(self.counts.max(), 1)
+
+
+@dataclass(frozen=True)
+class Favorites(Valued):
+    """Popular items that share a feature value, such as an artist, with the user's own."""
+
+    codes: Indices
+    """[items, slots]: each item's values of the feature."""
+    leaders: sparse.csr_array
+    """[values, items]: the counts of each value's most popular items."""
+
+    @classmethod
+    def of(cls, codes: Indices, counts: Floats, each: int) -> "Favorites":
+        items, slots = np.nonzero(codes * (counts[:, None] > 0))
+        best = best_in_groups(codes[items, slots], counts[items], each)
+        entries = counts[items[best]], (codes[items[best], slots[best]], items[best])
+        return cls(codes, sparse.csr_array(entries, shape=(codes.max() + 1, len(counts))))
+
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
+        shares = favorite_values(query, self.codes, self.leaders.shape[0]).tocoo()
+        best = best_in_groups(shares.row, shares.data, _FAVORITE_VALUES)
+        entries = shares.data[best], (shares.row[best], shares.col[best])
+        return _entries(sparse.csr_array(entries, shape=shares.shape) @ self.leaders)
+
+
+def favorite_values(query: Query, codes: Indices, values: int) -> sparse.csr_array:
+    """[rows, values]: the share of the user's events, mostly the latest, that have each value."""
+    rows, ages, events = query.latest_baskets(_FAVORITE_BASKETS)
+    weights, items = _FAVORITE_DECAY**ages, query.histories.events[events]
+    shares = (weights / np.bincount(rows, weights)[rows]).astype(np.float32)
+    own = codes[np.where(items < len(codes), items, UNKNOWN)]
+    event, slot = np.nonzero(own)
+    entries = shares[event], (rows[event], own[event, slot])
+    return sparse.csr_array(entries, shape=(len(query), values))
 
 
 @dataclass(frozen=True)
@@ -108,6 +170,12 @@ class Nearest:
 def gather(sources: Sequence[tuple[Source, int]], query: Query) -> Pairs:
     """Each source's best, up to its count. An item that two sources give is there once."""
     return Pairs.merge([source.best(query, count) for source, count in sources]).distinct()
+
+
+def _entries(matrix: sparse.csr_array) -> tuple[Pairs, np.ndarray]:
+    matrix.sort_indices()
+    entries = matrix.tocoo()
+    return Pairs(entries.row.astype(np.int64), entries.col.astype(np.int64)), entries.data
 
 
 def _by_rank(pairs: Pairs) -> tuple[Pairs, np.ndarray]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from scipy import sparse
 
+from dien_batch.replay import Log
 from dien_batch.retrieval._groups import Groups
-from dien_batch.retrieval._timeline import Timeline
 from dien_batch.tables import Floats, Indices, Mask, parts, positions_in_groups, slices, tally
 
 _MAX_VISIT = 300  # events; a longer one counts as several
@@ -16,12 +16,12 @@ _NEIGHBORS = (10, 50)  # kept for each item: as many as fit into `_MAX_PAIRS`
 _MAX_PAIRS = 10_000_000
 
 
-def count_together(log: Timeline, size: int) -> sparse.csr_array:
+def count_together(log: Log, size: int) -> sparse.csr_array:
     """[items, items]: the share of the row's item's visits that have the column's, minus the share
     of all visits that do. Each row keeps its largest, if they are above 0.
     """
     items = log.histories.events
-    if log.histories.times is None or items.min(initial=size) >= size:
+    if log.histories.times is None or not any((items[x] < size).any() for x in log.shards()):
         return sparse.csr_array((size, size), dtype=np.float32)
 
     def contents(events: Indices, is_first: Mask) -> sparse.csr_array:
@@ -45,14 +45,14 @@ def count_together(log: Timeline, size: int) -> sparse.csr_array:
     return visits.strongest(weigh, excess, visits.neighbors(_MAX_PAIRS, *_NEIGHBORS))
 
 
-def _visits(log: Timeline, size: int) -> Iterator[tuple[Indices, Mask]]:
+def _visits(log: Log, size: int) -> Iterator[tuple[Indices, Mask]]:
     """For each shard, its events with an item of the catalog, and which of them start a visit."""
     for events in log.shards():
         known = events[log.histories.events[events] < size]
-        yield known, positions_in_groups(log.starts_visit(known).cumsum()) % _MAX_VISIT == 0
+        yield known, positions_in_groups(log.starts_session(known).cumsum()) % _MAX_VISIT == 0
 
 
-def _weights(log: Timeline, size: int, bounds: Indices) -> Floats:
+def _weights(log: Log, size: int, bounds: Indices) -> Floats:
     """[visits], 1 on average. The latest has eight times the first one's, at the same size."""
     starts = log.scratch.array(log.times[x[is_first]] for x, is_first in _visits(log, size))
     in_order = log.scratch.sorted(parts(starts))  # for ranks, since times may stray

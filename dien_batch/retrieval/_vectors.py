@@ -56,9 +56,16 @@ class ItemVectors:
             clusters = kmeans.assign(vectors)[1].astype(np.int32)
         return cls(vectors.astype(np.float16), centroids, clusters)
 
-    def with_counts(self, counts: Floats) -> "ItemVectors":
-        vectors = np.column_stack([self.vectors[:, :-1], _popularity(counts).astype(np.float16)])
-        return replace(self, vectors=vectors)
+    def extended(self, directions: Floats, counts: Floats) -> "ItemVectors":
+        """With more items, each in the nearest of the clusters that there are."""
+        added = np.column_stack([directions, _popularity(counts)]).astype(np.float32)
+        clusters = np.zeros(len(added), np.int32)
+        if len(self.centroids):
+            import faiss
+
+            clusters[:] = faiss.knn(added, self.centroids, 1)[1][:, 0]
+        vectors = np.vstack([self.vectors, added.astype(np.float16)])
+        return replace(self, vectors=vectors, clusters=np.append(self.clusters, clusters))
 
     @property
     def width(self) -> int:

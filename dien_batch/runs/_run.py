@@ -1,6 +1,7 @@
 """A run: a trained network with all that is needed to use it, stored without pickle."""
 
 import logging
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -14,9 +15,11 @@ from dien_batch._errors import DienError
 from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch._upgrades import RUN_UPGRADES
-from dien_batch.model import DIEN, ClickDIEN, NextItemDIEN, Sizes
+from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding, NextItemDIEN, Projected, Sizes
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
+from dien_batch.scoring import ItemEncoder
 from dien_batch.tables import (
+    UNKNOWN,
     Arrays,
     Catalog,
     Description,
@@ -24,6 +27,7 @@ from dien_batch.tables import (
     FieldSpec,
     Floats,
     KeyedTable,
+    Vocabulary,
     fields_from_files,
     fields_to_files,
 )
@@ -51,7 +55,7 @@ class RunManifest(Manifest, Description):
 
     KIND = "run"
     FILE = "run.json"
-    VERSION = 3
+    VERSION = 4
     MADE_BY = "dien-batch train"
     UPGRADES = RUN_UPGRADES
 
@@ -127,9 +131,11 @@ class Run:
             [codes[f"item-{i}"] for i in range(len(fields))],
             {i: codes[f"vectors-{i}"] for i in range(len(fields)) if f"vectors-{i}" in codes},
         )
-        statistics = ItemStatistics.from_files(files)
+        statistics = ItemStatistics.from_files(files, encoders)
         model = build_model(config.model, catalog, encoders)
-        model.load_state_dict(safetensors.torch.load(files[_WEIGHTS]))
+        weights = safetensors.torch.load(files[_WEIGHTS])
+        # Up to format 3, the ranker's weights had another name.
+        model.load_state_dict({re.sub(r"^blend\.", "ranker.", x): weights[x] for x in weights})
         return cls(
             config,
             catalog,
@@ -144,9 +150,15 @@ class Run:
 
     def with_items(self, table: KeyedTable) -> "Run":
         """The same weights over a newer item table. Items that it lacks have left the catalog."""
-        catalog = Catalog.build(self.catalog.fields, table, self.catalog)
-        places = self.catalog.items.translation_to(catalog.items)
-        statistics = self.statistics and self.statistics.reindexed(places, catalog.items.size)
+        catalog, statistics = (
+            Catalog.build(self.catalog.fields, table, self.catalog),
+            self.statistics,
+        )
+        if statistics:
+            is_new = catalog.items.translation_to(self.catalog.items) == UNKNOWN
+            is_new[UNKNOWN] = False
+            statistics = statistics.reindexed(catalog.items).with_typical_counts(is_new)
+            statistics = replace(statistics, is_described=catalog.is_described)
         encoders = replace(
             self.encoders,
             items=catalog.items,
@@ -163,7 +175,24 @@ class Run:
     def retriever(self) -> Retriever | None:
         if self.statistics is None:
             return None
-        return Retriever(self.statistics, item_vectors(self.model, self.statistics))
+        vectors = item_vectors(self.model, self.statistics)
+        return Retriever(self.statistics, vectors, self.encoders.item_features)
+
+    @torch.no_grad()
+    def item_encoder(self) -> ItemEncoder | None:
+        """None for a model without item features, or without counts to refresh."""
+        (ids, *features), embedding = self.catalog.fields, self.model.items
+        if not (features and self.encoders.signals):
+            return None
+        assert isinstance(embedding, ItemEmbedding)
+        tables = [
+            torch.vstack([x.unknown, x.project.weight.T * x.scale])
+            if isinstance(x, Projected)
+            else x.get_parameter("weight")[: None if number else 1]
+            for number, x in enumerate(embedding.fields.tables)
+        ]
+        fields = [replace(ids, values=Vocabulary.of()), *features]
+        return ItemEncoder(fields, [x.detach().numpy() for x in tables], embedding.adds_fields)
 
     @torch.inference_mode()
     def compute(self, output: str, inputs: Arrays) -> Floats:

@@ -9,11 +9,15 @@ from dien_batch.scoring._job_tables import (
     require_same_kind_of_log,
 )
 from dien_batch.scoring._predict import predict_files
-from dien_batch.scoring._refresh import counted_log, refresh
 from dien_batch.scoring._scorer import Scorer, Scores
 from dien_batch.scoring.accounting._checks import Measure, check_inputs
 from dien_batch.scoring.accounting._counts import DROPPED, Counts
-from dien_batch.scoring.accounting._measures import check_call, check_counts, event_mix
+from dien_batch.scoring.accounting._measures import (
+    check_call,
+    check_counts,
+    event_mix,
+    skipped_events,
+)
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.bundle._bundle import (
     TOLERANCES,
@@ -24,6 +28,7 @@ from dien_batch.scoring.bundle._bundle import (
     write_bundle,
 )
 from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
+from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings
 from dien_batch.scoring.bundle._probes import Probes, largest_difference
 from dien_batch.scoring.engines._base import DryRunEngine, Engine
@@ -41,9 +46,9 @@ from dien_batch.scoring.related._lists import RelatedLists
 from dien_batch.scoring.rules._available import Available
 from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
 from dien_batch.scoring.steps._cohort import Cohort, history_layout, read_as_of
-from dien_batch.scoring.steps._line import Outcome, score_cohort
+from dien_batch.scoring.steps._line import Outcome, make_lists, score_cohort
 from dien_batch.scoring.steps._rules import query_for
-from dien_batch.scoring.steps._select import PRIORITY, merge_audiences
+from dien_batch.scoring.steps._select import PRIORITY, list_numbers, merge_audiences
 from dien_batch.scoring.steps._weigh import activity
 
 __all__ = [
@@ -67,6 +72,7 @@ __all__ = [
     "FusedSettings",
     "Graph",
     "Hardware",
+    "ItemEncoder",
     "JobTables",
     "Limits",
     "Measure",
@@ -85,13 +91,14 @@ __all__ = [
     "check_catalog",
     "check_counts",
     "check_inputs",
-    "counted_log",
     "cpu_cores",
     "event_mix",
     "gpu_count",
     "history_layout",
     "in_groups",
     "largest_difference",
+    "list_numbers",
+    "make_lists",
     "make_summary",
     "merge_audiences",
     "open_available",
@@ -103,10 +110,10 @@ __all__ = [
     "predict_files",
     "query_for",
     "read_as_of",
-    "refresh",
     "require_same_kind_of_log",
     "retrieves",
     "score_cohort",
+    "skipped_events",
     "users_by_store",
     "write_bundle",
 ]

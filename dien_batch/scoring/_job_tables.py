@@ -58,7 +58,7 @@ class JobTables:
             ParquetTable.open(request.histories, "histories"), encoders, options
         )
         time = history_layout(histories.schema, encoders, options).time
-        histories = histories.before(time, *read_as_of(options))
+        histories = histories.before(time, *read_as_of(encoders, options))
         candidates, users, available, exclude = (
             None if (where := getattr(request, role)) is None else ParquetTable.open(where, role)
             for role in ("candidates", "users", "available", "exclude")

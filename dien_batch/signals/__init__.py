@@ -7,6 +7,7 @@ from dien_batch.signals._declared import (
     declared_columns,
     is_before_watermark,
     random_signals,
+    ranks_cold_items,
     tells_unknown_items_apart,
     with_signals,
 )
@@ -22,6 +23,7 @@ __all__ = [
     "declared_columns",
     "is_before_watermark",
     "random_signals",
+    "ranks_cold_items",
     "tells_unknown_items_apart",
     "with_signals",
 ]

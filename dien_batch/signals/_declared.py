@@ -1,6 +1,6 @@
 """Each signal, declared once. A model stores the names of those that it was trained with."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from dien_batch._config import TaskName
 from dien_batch.retrieval import ItemStatistics
-from dien_batch.signals import _items, _rates, _related, _seen
+from dien_batch.signals import _items, _rates, _related, _seen, _trends
 from dien_batch.signals._facts import Facts
 from dien_batch.tables import NO_MOMENT, Encoders, Floats, Histories, Mask, Rows
 
@@ -19,8 +19,8 @@ class Signal:
 
     count: Callable[[Facts], np.ndarray]
     """[rows] or [rows, columns]"""
-    task: TaskName
-    """Whose new models get it."""
+    task: TaskName | None
+    """Whose new models get it. None if only stored models have it."""
     source: Literal["history", "statistics", "counters"]
     """A user's history ends at the row's cut-off. Statistics are of the whole training log, and so
     have seen a training sample's answer. Counters have, if the cut-off is before their watermark.
@@ -29,15 +29,13 @@ class Signal:
     needs_time: bool = False
     usual: tuple[float, float] = (0, 5)
     """Its range, for the inputs that export compares runtimes on."""
-    needs_cut_offs: bool = False
-    """It tells of the present, so training can weigh it only if it holds out the latest time."""
 
 
 _FLAG, _LIFT, _LOG_SHARE = (0, 1), (-2, 2), (-10, -3)
 SIGNALS = {
     "popularity": Signal(_related.popularity, "next_item", "statistics", "item", usual=_LOG_SHARE),
     "recent_popularity": Signal(
-        _related.recent_popularity, "next_item", "statistics", "item", usual=_LOG_SHARE
+        _related.recent_popularity, None, "statistics", "item", usual=_LOG_SHARE
     ),
     "covisitation": Signal(_related.covisitation, "next_item", "statistics", "pair"),
     "transition": Signal(_related.transition, "next_item", "statistics", "pair"),
@@ -51,35 +49,51 @@ SIGNALS = {
     "has_moment": Signal(_seen.has_moment, "next_item", "history", "user", True, _FLAG),
     "wait": Signal(_seen.wait, "next_item", "history", "user", True, (0, 8)),
     "seen_as": Signal(_seen.seen_as, "next_item", "history", "pair"),
-    "taste": Signal(_related.taste, "next_item", "statistics", "pair"),
-    "repeat_lift": Signal(_related.repeat_lift, "next_item", "statistics", "item", usual=_LIFT),
-    "is_new": Signal(_items.is_new, "next_item", "statistics", "item", usual=_FLAG),
-    "trend": Signal(_items.trend, "next_item", "statistics", "item", True, _LIFT, True),
-    "launch": Signal(_items.launch, "next_item", "statistics", "item", True, _FLAG, True),
-    "habits": Signal(_seen.habits, "next_item", "history", "user"),
+    "taste": Signal(_related.taste, None, "statistics", "pair"),
+    "repeat_lift": Signal(_related.repeat_lift, None, "statistics", "item", usual=_LIFT),
+    "is_new": Signal(_items.is_new, None, "statistics", "item", usual=_FLAG),
+    "trend": Signal(_items.trend, None, "statistics", "item", True, _LIFT),
+    "launch": Signal(_items.launch, None, "statistics", "item", True, _FLAG),
+    "habits": Signal(_seen.habits, None, "history", "user"),
     "frequency": Signal(_seen.frequency, "next_item", "history", "pair", usual=(0, 2)),
-    "overdue": Signal(_seen.overdue, "next_item", "history", "pair", True, _LIFT),
+    "overdue": Signal(_seen.overdue, None, "history", "pair", True, _LIFT),
+    "own_counts": Signal(_seen.own_counts, "next_item", "history", "pair", True),
+    "favorites": Signal(_related.favorites, "next_item", "history", "pair"),
+    "cooccurrence": Signal(_related.cooccurrence, "next_item", "statistics", "pair", usual=_LIFT),
+    "is_trained": Signal(_trends.is_trained, "next_item", "statistics", "item", usual=_FLAG),
+    "is_described": Signal(_trends.is_described, "next_item", "statistics", "item", usual=_FLAG),
+    "has_events": Signal(_trends.has_events, "next_item", "statistics", "item", usual=_FLAG),
+    "decayed_counts": Signal(_trends.decayed_counts, "next_item", "statistics", "item"),
+    "decayed_shares": Signal(
+        _trends.decayed_shares, "next_item", "statistics", "item", usual=_LOG_SHARE
+    ),
+    "event_ages": Signal(_trends.event_ages, "next_item", "statistics", "item", True),
+    "counts_distance": Signal(_trends.counts_distance, "next_item", "statistics", "user", True),
     "freshness": Signal(_items.freshness, "click", "counters", "user", True),
-    "item_events": Signal(_items.item_events, "click", "counters", "item", True),
+    "item_events": Signal(_items.item_events, None, "counters", "item", True),
+    "item_recent_events": Signal(_items.item_recent_events, "click", "counters", "item", True),
     "item_shares": Signal(_items.item_shares, "click", "counters", "item", True),
     "item_rates": Signal(_items.item_rates, "click", "counters", "item", True, _LIFT),
     "item_ages": Signal(_items.item_ages, "click", "counters", "item", True),
-    "user_events": Signal(_rates.user_events, "click", "history", "user"),
+    "user_events": Signal(_rates.user_events, None, "history", "user"),
+    "user_pace": Signal(_rates.user_pace, "click", "history", "user", True, _LIFT),
     "user_activity": Signal(_rates.user_activity, "click", "history", "user", True),
     "user_rates": Signal(_rates.user_rates, "click", "history", "user", usual=_LIFT),
     "matches": Signal(_rates.matches, "click", "history", "pair", usual=(-2, 3)),
 }
 
 
-def choose_signals(facts: Facts, has_cut_offs: bool) -> dict[str, int]:
-    """Those that a new model gets, each with its number of columns. One row will tell."""
-    encoders = facts.encoders
+def choose_signals(facts: Facts, earlier: Collection[str] = ()) -> dict[str, int]:
+    """Those that a new model gets, each with its number of columns. One row will tell.
+
+    A model that starts from an `earlier` one's signals keeps those that new models go without.
+    """
+    encoders, is_older = facts.encoders, any(SIGNALS[name].task is None for name in earlier)
     widths = {
         name: _columns(signal, facts).shape[1]
         for name, signal in SIGNALS.items()
-        if signal.task == encoders.task
+        if (name in earlier if is_older else signal.task == encoders.task)
         and (encoders.timing or not signal.needs_time)
-        and (has_cut_offs or not signal.needs_cut_offs)
     }
     return {name: width for name, width in widths.items() if width}
 
@@ -109,7 +123,12 @@ def count_signals(facts: Facts, names: Iterable[str]) -> Floats:
 
 def tells_unknown_items_apart(encoders: Encoders) -> bool:
     """Whether two items that the network never saw can differ in their signals."""
-    return any(SIGNALS[name].task == "click" for name in encoders.signals)
+    return encoders.task == "click" and bool(encoders.signals)
+
+
+def ranks_cold_items(encoders: Encoders) -> bool:
+    """Whether the model can tell from an item's counts alone how good it is."""
+    return tells_unknown_items_apart(encoders) or "has_events" in encoders.signals
 
 
 def is_before_watermark(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -> Mask:
@@ -130,7 +149,7 @@ def random_signals(encoders: Encoders, shape: tuple[int, ...], rng: np.random.Ge
 
 
 def _at_next_visit(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -> Rows:
-    """A model of the next visit takes the watermark for a missing cut-off. If the user has been
+    """A model of format 3 may take the watermark for a missing as-of time. If the user has been
     there since, it is the usual wait after their latest event.
     """
     if encoders.usual_wait is None:

@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dien_batch.retrieval import CountedLog, ItemStatistics, Reading
+from dien_batch.replay import CountedEvents, Reading, read_counters_at
+from dien_batch.retrieval import ItemStatistics
 from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows
 
 _Result = TypeVar("_Result")
@@ -21,13 +22,13 @@ class Facts:
     histories: Histories
     statistics: ItemStatistics
     encoders: Encoders
-    replayed: tuple[CountedLog, np.ndarray] | None = None
+    replayed: tuple[CountedEvents, np.ndarray] | None = None
     """In training, the log to replay the counters from, and when each row meets them."""
     memory: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
     def known_items(self) -> Indices:
-        """[rows]: each row's item, or UNKNOWN if the network does not know it."""
+        """[rows]: each row's item, or UNKNOWN if it is not in the catalog."""
         return np.where(self.rows.items < self.encoders.items.size, self.rows.items, UNKNOWN)
 
     @cached_property
@@ -40,7 +41,7 @@ class Facts:
             items, places = np.unique(rows.items, return_inverse=True)
             return counters.read(rows.item_ids.decode(items)), places
         log, watermarks = self.replayed
-        return counters.counting.replay(log, rows.items, watermarks), np.arange(len(rows))
+        return read_counters_at(counters.recipe, log, rows.items, watermarks), np.arange(len(rows))
 
 
 def shared(work_out: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from dien_batch.retrieval import Reading
+from dien_batch.replay import Reading
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.tables import NO_MOMENT, Floats, Indices
+from dien_batch.tables import NO_MOMENT, Floats, Indices, Rows
 
 _PRIOR_EVENTS = 10
 _TREND_PRIOR = 1
@@ -14,17 +14,27 @@ _SHARE_SCALE = 10_000
 def freshness(facts: Facts) -> np.ndarray:
     """1, to tell rows that have counters from those that go without; and how stale they are."""
     rows, (reading, _) = facts.rows, facts.reading
+    staleness = moments_or_latest(rows) - reading.watermarks
+    return np.column_stack([np.ones(len(rows)), _log_age(facts, staleness)])
+
+
+def moments_or_latest(rows: Rows) -> np.ndarray:
+    """[rows]: a row without an as-of time is at least as late as its user's latest event."""
     assert rows.moments is not None
     moments = rows.moments.copy()
-    # A row without a cut-off is at least as late as its user's latest event.
     guessed = np.flatnonzero((moments == NO_MOMENT) & (rows.lengths > 0))
     moments[guessed] = np.nan_to_num(rows.events["time"][rows.ends[guessed] - 1], nan=NO_MOMENT)
-    return np.column_stack([np.ones(len(rows)), _log_age(facts, moments - reading.watermarks)])
+    return moments
 
 
 def item_events(facts: Facts) -> Floats:
     reading, places = facts.reading
     return np.log1p(reading.counts[..., 0])[places]
+
+
+def item_recent_events(facts: Facts) -> Floats:
+    """Under half-lives of up to a day. The longer ones would grow with the age of the log."""
+    return item_events(facts)[:, :-3]
 
 
 def item_shares(facts: Facts) -> Floats:
@@ -43,13 +53,13 @@ def item_rates(facts: Facts) -> Floats:
 
 
 def is_new(facts: Facts) -> np.ndarray:
-    reading, places = _of_known_items(facts)
+    reading, places = of_known_items(facts)
     return np.isinf(reading.first)[places]
 
 
 def trend(facts: Facts) -> Floats:
     """For each half-life, the item's events against those that its share of all time would give."""
-    reading, places = _of_known_items(facts)
+    reading, places = of_known_items(facts)
     counts, totals = reading.counts[..., 0], reading.totals[..., 0]
     expected = counts[:, -1:] * totals[:, :-1] / totals[:, -1:]
     return np.log((counts[:, :-1] + _TREND_PRIOR) / (expected + _TREND_PRIOR))[places]
@@ -57,10 +67,9 @@ def trend(facts: Facts) -> Floats:
 
 def launch(facts: Facts) -> Floats:
     """How lately the item had its first event, and its latest: 1 for just now, or not yet."""
-    reading, places = _of_known_items(facts)
-    assert facts.statistics.counters
+    reading, places = of_known_items(facts)
     ages = reading.watermarks - np.column_stack([reading.first, reading.latest])
-    half_lives = facts.statistics.counters.counting.half_lives
+    half_lives = facts.encoders.recipe.half_lives
     ages = np.where(np.isfinite(ages), ages, 0) / [half_lives[-1], half_lives[0]]
     return (1 / (1 + ages)).astype(np.float32)[places]
 
@@ -81,7 +90,7 @@ def lifts(hits: np.ndarray, events: np.ndarray, usual: np.ndarray, prior_events:
 
 
 @shared
-def _of_known_items(facts: Facts) -> tuple[Reading, Indices]:
+def of_known_items(facts: Facts) -> tuple[Reading, Indices]:
     """As `Facts.reading`, for a model to which all unknown items are alike."""
     assert facts.statistics.counters
     items, places = np.unique(facts.known_items, return_inverse=True)
@@ -89,7 +98,6 @@ def _of_known_items(facts: Facts) -> tuple[Reading, Indices]:
 
 
 def _log_age(facts: Facts, ages: np.ndarray) -> np.ndarray:
-    """In shortest half-lives, and up to the longest: beyond it, an age would only date the row."""
-    assert facts.statistics.counters
-    half_lives = facts.statistics.counters.counting.half_lives
-    return np.log1p(ages.clip(0, half_lives[-1]) / half_lives[0])
+    """In quarters of an hour, and up to a week: beyond it, an age would only date the row."""
+    day = facts.encoders.recipe.day
+    return np.log1p(ages.clip(0, 7 * day) / (day / 96))

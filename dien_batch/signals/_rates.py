@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.signals._items import lifts
+from dien_batch.signals._items import lifts, moments_or_latest
 from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Indices, expand_groups
 
+_PACE_EVENTS, _PACE_PRIOR = 1000, 2
 _USER_PRIOR_EVENTS, _MATCH_PRIOR_EVENTS = 4, 4
-_ACTIVITY_HALF_LIVES = slice(-2, None)
 
 
 class _Pasts(NamedTuple):
@@ -37,11 +37,25 @@ def user_events(facts: Facts) -> Floats:
     return np.log1p(pasts.ends - pasts.starts, dtype=np.float32)[pasts.of_rows]
 
 
+def user_pace(facts: Facts) -> Floats:
+    """The user's decayed events over an average user's. Unlike a count, it does not grow with the
+    age of the log, so a steady user's score stays as it is.
+    """
+    pasts, recipe = _pasts(facts), facts.encoders.recipe
+    half_life, times = recipe.half_lives[-1], facts.rows.events["time"][pasts.events]
+    moments = moments_or_latest(facts.rows[pasts.leaders])
+    owners, steps = expand_groups(np.minimum(pasts.ends - pasts.starts, _PACE_EVENTS))
+    ages = moments[owners] - times[pasts.ends[owners] - 1 - steps]
+    own = np.bincount(owners, np.exp2(-np.nan_to_num(ages) / half_life), len(moments))
+    filled = 1 - np.exp2(-(moments - recipe.start).clip(min=0) / half_life)
+    usual = recipe.daily_pace * half_life / recipe.day / np.log(2) * filled
+    return np.log((own + _PACE_PRIOR) / (usual + _PACE_PRIOR), dtype=np.float32)[pasts.of_rows]
+
+
 def user_activity(facts: Facts) -> Floats:
     """The user's events in the day and the week before the moment, or else up to their latest."""
-    pasts, counters, histories = _pasts(facts), facts.statistics.counters, facts.histories
-    assert counters
-    spans = counters.counting.half_lives[_ACTIVITY_HALF_LIVES]
+    pasts, histories, day = _pasts(facts), facts.histories, facts.encoders.recipe.day
+    spans = day, 7 * day
     counts = np.zeros((len(pasts.leaders), len(spans)), np.float32)
     warm = np.flatnonzero(pasts.ends > pasts.starts)
     rows = facts.rows[pasts.leaders[warm]]

@@ -5,7 +5,7 @@ import numpy as np
 from dien_batch.signals._facts import Facts, shared
 from dien_batch.tables import NO_MOMENT, Floats, Indices, Mask, group_starts
 
-_SIGHTINGS = 32
+_SIGHTINGS, _OWN_EVENTS = 32, 200
 _FORGETTING = 0.7
 _DECAYS = 0.5, 0.8, 0.95
 _MAX_COUNTED_VALUES = 16
@@ -66,6 +66,28 @@ def overdue(facts: Facts) -> np.ndarray:
     return values
 
 
+def own_counts(facts: Facts) -> np.ndarray:
+    """The days on which the user had the item, under each of the counters' three longest
+    half-lives. One evening on repeat says less than as many plays over a week.
+    """
+    timing, recipe, (rows, events) = (
+        facts.encoders.timing,
+        facts.encoders.recipe,
+        _latest(facts, _OWN_EVENTS),
+    )
+    assert timing
+    days = facts.rows.events["time"][events] // recipe.day
+    is_last = (np.diff(days, prepend=np.nan) != 0) | (np.diff(rows, prepend=-1) != 0)
+    rows, ages = (
+        rows[is_last],
+        _time_since(facts, rows[is_last], events[is_last]) * timing.typical_gap,
+    )
+    counts = [
+        np.bincount(rows, np.exp2(-ages / x), len(facts.rows)) for x in recipe.half_lives[-3:]
+    ]
+    return np.log1p(10 * np.column_stack(counts))
+
+
 def has_moment(facts: Facts) -> Mask:
     return (facts.rows.moments != NO_MOMENT) & (facts.rows.lengths > 0)
 
@@ -114,10 +136,14 @@ def _count_and_age(facts: Facts) -> tuple[Indices, Indices]:
 
 @shared
 def _sightings(facts: Facts) -> tuple[Indices, Indices]:
+    return _latest(facts, _SIGHTINGS)
+
+
+def _latest(facts: Facts, most: int) -> tuple[Indices, Indices]:
     """The row and the position of each row's latest events with its item, the newest first."""
     rows, again = facts.rows, np.flatnonzero(seen(facts))
     sighted, events = facts.histories.latest_sightings(
-        rows.users[again], facts.known_items[again], rows.ends[again], _SIGHTINGS
+        rows.users[again], facts.known_items[again], rows.ends[again], most
     )
     return again[sighted], events
 
@@ -135,12 +161,12 @@ def _waits(facts: Facts) -> Floats:
 
 @shared
 def _lapses(facts: Facts) -> np.ndarray:
-    """From each of the `_sightings` to the moment of scoring."""
-    (rows, events), times, timing = (
-        _sightings(facts),
-        facts.rows.events["time"],
-        facts.encoders.timing,
-    )
+    return _time_since(facts, *_sightings(facts))
+
+
+def _time_since(facts: Facts, rows: Indices, events: Indices) -> np.ndarray:
+    """From some of the rows' events to the as-of time."""
+    times, timing = facts.rows.events["time"], facts.encoders.timing
     assert timing
     latest = facts.rows.ends[rows] - 1
     lapses = _waits(facts)[rows] + (times[latest] - times[events]) / timing.typical_gap

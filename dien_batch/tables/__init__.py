@@ -1,5 +1,6 @@
 """Arrow in, arrays out. Training and scoring share all of it, so they cannot drift apart."""
 
+from dien_batch.tables.columns._categories import look_up
 from dien_batch.tables.columns._groups import (
     best_in_groups,
     earlier_in_groups,
@@ -25,7 +26,7 @@ from dien_batch.tables.columns._schemas import (
     require_column,
 )
 from dien_batch.tables.columns._time_forms import require_century
-from dien_batch.tables.columns._times import Clock, Times, TimeUnit, time_as_text
+from dien_batch.tables.columns._times import Clock, Times, TimeUnit, seconds_per_unit, time_as_text
 from dien_batch.tables.columns._types import (
     is_list,
     is_text,
@@ -80,7 +81,7 @@ from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
-from dien_batch.tables.events._ticks import surely_before
+from dien_batch.tables.events._ticks import find_ticks, surely_before
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
 from dien_batch.tables.parquet._memory import Table, TableLike, open_table, to_arrow
@@ -172,6 +173,7 @@ __all__ = [
     "fields_from_files",
     "fields_to_files",
     "find_column",
+    "find_ticks",
     "flag_column",
     "gaps_between",
     "group_starts",
@@ -183,6 +185,7 @@ __all__ = [
     "is_text",
     "list_lengths",
     "lists_of_numbers",
+    "look_up",
     "number_values",
     "open_table",
     "pack_grids",
@@ -206,6 +209,7 @@ __all__ = [
     "sample_places",
     "sample_step",
     "scramble",
+    "seconds_per_unit",
     "shard_spans",
     "shard_tables",
     "slices",

@@ -58,12 +58,15 @@ def choose_task(config: Config, has_labels: bool) -> type[Task]:
             )
         return Impressions
     of_samples = {
-        "--scored-every": training.period,
         "--negative-rate": training.negative_rate < 1,
         "--ignore-time": training.ignore_time,
         "labels": training.labels,
         "signals = true": config.model.signals and not is_next_item,
     }
+    if training.period and not is_next_item:
+        raise DienError(
+            "This preset learns from each event's exact history. Drop --scored-every, or --preset."
+        )
     for name in filter(of_samples.get, of_samples):
         raise DienError(f"{name} is for impressions. Give them as --samples, or drop it.")
     return NextItem if is_next_item else EventClicks

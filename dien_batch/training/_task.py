@@ -10,12 +10,13 @@ from torch import Tensor
 
 from dien_batch._config import Config, TrainingConfig
 from dien_batch.model import DIEN
+from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import Indices
+from dien_batch.tables import Indices, Mask
 from dien_batch.training._stopping import Stopping
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.data._dataset import Dataset
-from dien_batch.training.data._log import Log
+from dien_batch.training.data._samples import Samples
 from dien_batch.training.report._findings import Findings
 
 if TYPE_CHECKING:
@@ -39,8 +40,13 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        """The numbers of the training samples, and of those held out."""
+    def split(
+        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
+    ) -> tuple[Indices, Indices]:
+        """The numbers of the training samples, and of those held out.
+
+        `unseen` marks the samples that a warm start has not learned already.
+        """
 
     def prepare(self, model: DIEN) -> None:  # noqa: B027
         """Set what the data decides in a model that is about to be trained."""

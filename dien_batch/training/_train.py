@@ -32,7 +32,8 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     has its name. A table may also be an Arrow, pandas or Polars one, and the config a mapping.
 
     Returns:
-        The validation AUC of the epoch that was kept, if it is defined.
+        What a backtest of the held-out samples gives: the NDCG at 10 of lists, or the AUC of clicks
+        if it is defined.
     """
     if output is None:
         raise TypeError("train() needs an output folder.")
@@ -51,7 +52,7 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     tables = events, options.items, options.users, options.samples
     sources = Sources.open(config, *tables, is_warm_start=earlier is not None)
     config = sources.config
-    clock = Clock(reading.time_unit, reading.time_zone)
+    clock = (earlier.encoders.clock if earlier else Clock)(reading.time_unit, reading.time_zone)
     until = (
         None if options.until is None else clock.parse(str(time_as_text(options.until)), "--until")
     )
@@ -60,8 +61,7 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
         data = Dataset.read(sources, config, clock, task.split, earlier, until, limits, scratch)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
-        run = _fit(task(data, config, device), earlier, folder, options.overwrite, device)
-    return run.epochs[run.kept_epoch - 1].validation_auc
+        return _fit(task(data, config, device), earlier, folder, options.overwrite, device)
 
 
 def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
@@ -79,7 +79,9 @@ def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
     return Scratch(next(str(folder) for folder in (run, *run.parents) if folder.exists()))
 
 
-def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str) -> Run:
+def _fit(
+    task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str
+) -> float | None:
     data, config = task.data, task.config
     torch.manual_seed(config.training.seed)
     model = build_model(config.model, data.catalog, data.encoders)
@@ -99,7 +101,7 @@ def _fit(task: Task, earlier: Run | None, folder: Location, overwrite: bool, dev
         findings.log()
         run.save(folder, render_report(run, data, findings))
     checkpoint.file.delete()
-    return run
+    return findings.figure
 
 
 def _describe(data: Dataset, device: str) -> None:
@@ -116,8 +118,3 @@ def _describe(data: Dataset, device: str) -> None:
     for group, fields in groups.items():
         if fields:
             _log.info("%s features: %s.", group, ", ".join(field.describe() for field in fields))
-    if period := data.encoders.scored_every:
-        _log.info(
-            f"Each sample sees what a job saw at the start of its {period / 3600:g} hours. "
-            "If you score more or less often, say so with --scored-every."
-        )

@@ -34,10 +34,10 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
         # The two networks have only these embeddings in common.
         shared = "items.", "profile.", "context."
         weights = own | {name: x for name, x in weights.items() if name.startswith(shared)}
-    blends = [(list(x.signals.items()), x.blend_size) for x in (earlier.encoders, data.encoders)]
-    if blends[0] != blends[1]:  # as when a new value of an event feature gives one more signal
-        weights = {name: x for name, x in weights.items() if not name.startswith("blend.")}
-        weights |= {name: x for name, x in own.items() if name.startswith("blend.")}
+    rankers = [(list(x.signals.items()), x.blend_size) for x in (earlier.encoders, data.encoders)]
+    if rankers[0] != rankers[1]:  # as when a new value of an event feature gives one more signal
+        weights = {name: x for name, x in weights.items() if not name.startswith("ranker.")}
+        weights |= {name: x for name, x in own.items() if name.startswith("ranker.")}
     try:
         if earlier.encoders.task == data.encoders.task == "click":
             weights |= _with_new_actions(weights, own, earlier.encoders, data.encoders)

@@ -8,16 +8,16 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of, period_starts, seconds_per_unit
+from dien_batch.evaluation._queries import split_by
 from dien_batch.evaluation._setup import Findings, Setup
-from dien_batch.evaluation._skipped import doubt_skipped, skipped_events
-from dien_batch.evaluation.clicks._figures import compare_clicks
-from dien_batch.evaluation.clicks._impressions import Impressions, split_by
+from dien_batch.evaluation.clicks._figures import clearly_better_methods, compare_clicks
+from dien_batch.evaluation.clicks._impressions import Impressions
 from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.evaluation.clicks._report import render_clicks
 from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks, find_missing_negatives
 from dien_batch.evaluation.clicks._worth import feature_worth, rows_to_shuffle
 from dien_batch.options import BacktestOptions
-from dien_batch.scoring import require_same_kind_of_log
+from dien_batch.scoring import require_same_kind_of_log, skipped_events
 from dien_batch.tables import (
     Floats,
     Indices,
@@ -44,6 +44,14 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
     if own.negative_rate == 0:
         raise DienError("--negative-rate is the share of the negatives kept. Give one above 0.")
     samples, encoders = open_table(own.samples, "samples"), setup.model.encoders
+    if (
+        setup.scored_every not in (None, 0, "0")
+        and encoders.timing
+        and not encoders.timing.seconds_per_unit
+    ):
+        raise DienError(
+            "--scored-every needs a model whose times are readings of a clock. Drop it."
+        )
     log = _log_table(samples, setup, own)
     shown = Impressions.read(samples, setup, own)
     groups, by = shown.groups(own.group_by), shown.parts_by(own.by, setup.columns.user_id)
@@ -77,7 +85,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
     timing = encoders.timing or Timing.fit(model.histories, setup.clock)
     result: dict[str, Any] = {
         "truth_period": period_of(shown.times, timing),
-        "scored_every": None if own.ignore_time else encoders.scored_every,
+        "scored_every": None if own.ignore_time else setup.period,
         "group_by": own.group_by,
         "negative_rate": own.negative_rate or 1,
         "users_with_truth": shown.users_with_truth,
@@ -91,14 +99,13 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
         "labels": further,
         "worth": feature_worth(model, shown, groups),
     }
-    gains = result["differences"].get("against", {})
-    unusable = shown.unusable, skipped_events(model.histories, events, model.layout)
-    doubts = doubt_skipped(encoders, *unusable) + find_doubts(setup, shown, replays)
+    unusable = shown.unusable, skipped_events(model.histories, log, model.layout)
+    doubts = setup.doubt_skipped(*unusable) + find_doubts(setup, shown, replays)
     if own.negative_rate is None and not doubts:
         doubts = find_missing_negatives(setup, shown, result)
     return Findings(
         result,
-        is_worse=any(gain["model"] == "worse" for gain in gains.values()),
+        worse_than=clearly_better_methods(result),
         leaks=find_leaks(setup, shown, replays, own.ignore_time),
         doubts=doubts,
         render=lambda whole: render_clicks(whole, shown, scores),

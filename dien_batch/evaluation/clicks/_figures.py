@@ -74,6 +74,12 @@ def click_verdicts(figures: Mapping[str, Any]) -> list[str]:
     ]
 
 
+def clearly_better_methods(figures: Mapping[str, Any]) -> list[str]:
+    """From `compare_clicks`, those that the model clearly loses to in any figure."""
+    gains = figures["differences"]
+    return [name for name in gains if any(x["model"] == "worse" for x in gains[name].values())]
+
+
 def _estimates(
     labels: Mask, scores: np.ndarray, users: Indices, groups: Indices, weights: np.ndarray
 ) -> dict[str, Estimate]:

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.evaluation._fingerprints import lottery
 from dien_batch.evaluation._period import period_starts
+from dien_batch.evaluation._queries import split_by
 from dien_batch.evaluation._setup import Setup
 from dien_batch.options import BacktestOptions
 from dien_batch.scoring import Measure
@@ -142,17 +143,10 @@ class Impressions:
     def cutoffs(self, setup: Setup) -> Times:
         """The start of each row's period; for the first period, --as-of or else the first row."""
         assert self.times
-        encoders = setup.model.encoders
-        if not encoders.scored_every:
+        if not setup.period:
             return self.times
-        starts = period_starts(self.times, encoders.scored_every, encoders.timing)
+        starts = period_starts(self.times, setup.period, setup.model.encoders.timing)
         return no_earlier_than(starts, setup.as_of or self.times.take(earliest(self.times)))
-
-
-def split_by(keys: np.ndarray) -> list[Indices]:
-    """The rows of each distinct key, in the keys' order."""
-    order = np.argsort(keys, kind="stable")
-    return np.split(order, np.flatnonzero(np.diff(keys[order])) + 1)
 
 
 def earliest(times: Times) -> Indices:

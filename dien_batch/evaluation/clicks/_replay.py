@@ -10,13 +10,14 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._terminal import show_progress
+from dien_batch.evaluation._queries import refresh_times, split_by
 from dien_batch.evaluation._setup import Setup
-from dien_batch.evaluation.clicks._impressions import Impressions, split_by
-from dien_batch.scoring import Cohort, Engine, counted_log, cpu_cores, open_users
-from dien_batch.tables import EventColumns, Floats, Histories, Indices, Mask, Rows, Times
+from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.replay import Log
+from dien_batch.scoring import Cohort, Engine, cpu_cores, open_users
+from dien_batch.tables import EventColumns, Floats, Histories, Indices, Mask, Rows, Scratch, Times
 
 _BATCH_ROWS = 8192
-_HOURS_A_PERIOD = 24  # the counters cap each user by the day
 _MAX_REFRESHES = 1000
 
 
@@ -115,26 +116,15 @@ def _periods(
     engine: Engine, histories: Histories, rows: Rows, setup: Setup
 ) -> Iterator[tuple[Engine, Indices]]:
     """In time order, the engine as `refresh` would have left it, and the rows that it scores."""
-    counters, moments = engine.counters, rows.moments
-    if not (counters and engine.encoders.signals) or moments is None or np.isinf(moments).any():
+    encoders, moments = engine.encoders, rows.moments
+    if not (engine.counters and encoders.signals) or moments is None or np.isinf(moments).any():
         yield engine, np.arange(len(rows))
         return
-    if not setup.model.encoders.scored_every:
-        # Each row has a moment of its own. The counters are refreshed hourly, or in longer steps.
-        moments, hour = (
-            moments.clip(min=counters.watermark),
-            counters.counting.period / _HOURS_A_PERIOD,
-        )
-        step = hour * max(np.ceil(np.ptp(moments) / hour / _MAX_REFRESHES), 1)
-        moments = np.maximum(moments // step * step, moments.min())
-    log = counted_log(engine.encoders, counters, histories)
-    order = np.argsort(log.times)
-    times = log.times[order]
-    done = times.searchsorted(counters.open_since)  # the log may have more than training's did
-    for part in split_by(moments):
-        start = float(moments[part[0]])
-        if start >= counters.watermark:
-            end = times.searchsorted(start, "right")
-            counters, done = counters.refreshed(log.where(order[done:end]), start), end
-            engine = engine.with_counters(counters)
-        yield engine, part
+    assert engine.retriever
+    if not setup.period:
+        moments = moments.clip(min=engine.counters.watermark)
+        moments = refresh_times(moments, encoders.recipe.day, _MAX_REFRESHES)
+    log, parts = Log.for_model(histories, encoders, Scratch()), split_by(moments)
+    replayed = engine.retriever.statistics.replay(log, (moments[part[0]] for part in parts))
+    for statistics, part in zip(replayed, parts, strict=True):
+        yield engine.with_statistics(statistics, encoders), part

@@ -22,7 +22,12 @@ def describe_clicks(result: Mapping[str, Any]) -> list[str]:
     if every is None:
         seen = "Times were ignored."
     elif every:
-        seen = f"Each row saw what a job at the start of its {every / 3600:g}-hour period saw."
+        period = (
+            f"{every / 3600:g}-hour period"
+            if result["truth_period"]["days"] is not None
+            else "period"
+        )
+        seen = f"Each row saw what a job at the start of its {period} saw."
     else:
         seen = "Each row saw its user's events up to its own time."
     if result["negative_rate"] < 1:
@@ -42,9 +47,6 @@ def render_clicks(
         "dien_batch.evaluation.clicks",
         result=result,
         verdicts=click_verdicts(result),
-        is_behind=any(
-            gain["model"] == "worse" for x in result["differences"].values() for gain in x.values()
-        ),
         description=describe_clicks(result),
         names=METHODS,
         metrics=CLICK_METRICS,

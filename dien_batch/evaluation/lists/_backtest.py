@@ -1,6 +1,5 @@
 """Making lists as the job would have, and comparing them with what the users did next."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,24 +8,33 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of
 from dien_batch.evaluation._setup import Findings, Setup, open_given
-from dien_batch.evaluation._skipped import doubt_skipped
-from dien_batch.evaluation.lists._comparison import compare, compare_audiences
-from dien_batch.evaluation.lists._methods import Methods
-from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
+from dien_batch.evaluation.lists._comparison import (
+    compare_in_detail,
+    compare_lists,
+    distinct_methods,
+)
+from dien_batch.evaluation.lists._methods import Methods, refreshed_encoders
 from dien_batch.evaluation.lists._report import ItemNames, render_backtest
+from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.evaluation.lists._trust import find_doubts, find_leaks
-from dien_batch.options import BacktestOptions, ListOptions, Options
-from dien_batch.scoring import Available, Bundle, check_catalog, open_available
+from dien_batch.options import BacktestOptions, ListOptions
+from dien_batch.scoring import Available, check_catalog, open_available
 from dien_batch.tables import (
     UNKNOWN,
     Mask,
     Table,
-    Timing,
     canonical_ids,
     example_ids,
+    find_column,
     open_table,
     require_column,
 )
+
+_NO_QUERIES = (
+    "No user has events both before and after a cut-off, so no list can be judged. For anonymous "
+    "sessions, give --scored-every 0."
+)
+_ONLY_SEEN = "All that users did next is with items that they had seen. Drop --exclude-seen."
 
 
 def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
@@ -50,71 +58,90 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
     histories, truth = open_table(own.histories, "histories"), open_given(own.truth, "truth")
     available = open_given(own.available, "available")
     item_names = ItemNames.open(open_given(own.items, "items"), setup.columns)
-    data = PastAndFuture.read(histories, truth, setup, own.max_users)
-    data = data.with_items(model.encoders.items.ids)
-    exclude = _read_pairs(own.exclude, "exclude", setup, data)
-    if (given := _read_pairs(own.lists, "lists", setup, data)) is not None:
-        data = data.with_items(canonical_ids(given.column(1), given.column_names[1]))
-    allowed = _allowed_items(setup, data, available)
-    catalog = allowed.offered[data.items.translation_to(allowed.items)]
-    leaks = find_leaks(setup, data)
+    trial = Trial.read(histories, truth, setup, own.max_users)
+    if not trial.queries.sizes.any():
+        raise DienError(_NO_QUERIES if trial.share_known < 0.5 else _ONLY_SEEN)
+    trial = trial.with_items(model.encoders.items.ids)
+    exclude = _read_pairs(own.exclude, "exclude", setup, trial)
+    if (given := _read_pairs(own.lists, "lists", setup, trial)) is not None:
+        trial = trial.with_items(canonical_ids(given.column(1), given.column_names[1]))
+    allowed = _allowed_items(setup, trial, available)
+    catalog = allowed.offered[trial.items.translation_to(allowed.items)]
+    leaks = find_leaks(setup, trial)
 
-    methods = Methods(setup, data, allowed, exclude)
+    methods, targets = Methods(setup, trial, allowed, exclude), trial.queries.targets
     methods.require_stock()
-    timing = model.encoders.timing or Timing.fit(data.histories, setup.clock)
-    worth = methods.worth(data.truth)
+    worth = methods.worth(targets)
     lists = {name: methods.model(name) for name in setup.bundles}
     lists |= {} if given is None else {"lists": methods.given(given)}
-    lists |= methods.baselines(timing)
+    baselines, same_as = distinct_methods(methods.baselines())
+    lists |= baselines
 
-    figures: dict[str, Any] = {
+    if options.top_users:
+        chosen = catalog[targets.items]
+        targets = methods.as_audiences(targets.where(chosen))
+        items = np.arange(targets.rows.max(initial=0) + 1) % trial.items.size
+        figures = compare_lists(
+            lists, targets, items, methods.k, None if worth is None else worth[chosen]
+        )
+        figures |= {"items_with_truth": figures["users"], "users": len(trial.judged_users.ids)}
+    else:
+        figures = compare_in_detail(trial, lists, methods.k, catalog, worth)
+    figures = {
         "k": methods.k,
         "options": options.model_dump(include=set(ListOptions.model_fields)),
-        "truth_period": period_of(data.truth_times, timing),
+        "truth_period": period_of(trial.truth_times, trial.log.timing),
+        "scored_every": trial.log.recipe.scored_every if setup.as_of else None,
+        "cut_offs": len(np.unique(trial.queries.cut_offs)),
         "items": int(catalog.sum()),
-        "users_with_truth": data.users_with_truth,
-        "share_of_users_read": data.share_read,
-        **(compare_audiences if options.top_users else compare)(
-            data, lists, methods.k, catalog, worth
-        ),
+        "users_with_truth": trial.users_with_truth,
+        "share_of_users_read": 1,
+        "share_of_users_judged": trial.share_judged,
+        "share_with_history": trial.share_known,
+        "same_as": same_as,
+        **figures,
     }
-    gains, doubts = figures["ndcg_differences"], doubt_skipped(model.encoders, *data.unusable)
+    # Under --boost a list is meant to earn more, and may rightly have fewer hits.
+    gains = figures.get("value_differences", figures["ndcg_differences"])
     return Findings(
         figures,
-        is_worse="against" in gains and gains["against"]["model"] == "worse",
+        worse_than=[name for name, gain in gains.items() if gain["model"] == "worse"],
         leaks=leaks,
-        doubts=doubts + find_doubts(setup, data, lists, catalog),
-        render=lambda result: render_backtest(result, data, lists, item_names),
+        doubts=setup.doubt_skipped(*trial.unusable)
+        + find_doubts(setup, trial, lists, targets, catalog),
+        render=lambda result: render_backtest(result, trial, lists, item_names),
     )
 
 
-def _allowed_items(setup: Setup, data: PastAndFuture, available: Table | None) -> Available:
+def _allowed_items(setup: Setup, trial: Trial, available: Table | None) -> Available:
     """What is available; or else what has not left the catalog."""
     options, columns, model = setup.options, setup.columns, setup.model
-    catalog = _catalog(data, setup.bundles, options)
+    catalog = _catalog(setup, trial)
     if available is None:
         for encoders in (bundle.encoders for bundle in setup.bundles.values()):
-            catalog[data.items.encode(encoders.items.decode(encoders.retired))] = False
-        table = pa.table({columns.item_id: data.items.decode(np.flatnonzero(catalog))})
+            catalog[trial.items.encode(encoders.items.decode(encoders.retired))] = False
+        table = pa.table({columns.item_id: trial.items.decode(np.flatnonzero(catalog))})
     else:
         table = open_available(available, columns, options).read()
     allowed = Available.read(table, columns, options)
     check_catalog(model.encoders, model.retriever, options, allowed if available else None)
-    return allowed.where(catalog[allowed.items.translation_to(data.items)])
+    return allowed.where(catalog[allowed.items.translation_to(trial.items)])
 
 
-def _catalog(data: PastAndFuture, bundles: Mapping[str, Bundle], options: Options) -> Mask:
+def _catalog(setup: Setup, trial: Trial) -> Mask:
     """[items]: what lists may hold. Two models get only the items that both know."""
-    in_past = data.statistics.counts > 0
+    options, bundles, in_past = setup.options, setup.bundles, np.zeros(trial.items.size, bool)
+    for part in trial.log.events.between(-np.inf, trial.queries.cut_offs.max()).parts():
+        in_past[part.items] = True
     known = {
-        name: data.items.translation_to(bundle.encoders.items) != UNKNOWN
-        for name, bundle in bundles.items()
+        name: trial.items.translation_to(refreshed_encoders(setup, name, trial).items) != UNKNOWN
+        for name in bundles
     }
     for name, is_known in known.items():
         if not (is_known & in_past).any():
             raise DienError(
                 f"--{name} knows no item of the histories, which have "
-                f"{example_ids(data.histories.items.ids)} where the model has "
+                f"{example_ids(trial.log.histories.items.ids)} where the model has "
                 f"{example_ids(bundles[name].encoders.items.ids)}. "
                 "Check that they spell item ids as in training."
             )
@@ -125,18 +152,19 @@ def _catalog(data: PastAndFuture, bundles: Mapping[str, Bundle], options: Option
     return known["model"] & known["against"]
 
 
-def _read_pairs(where: Any, role: str, setup: Setup, data: PastAndFuture) -> pa.Table | None:
+def _read_pairs(where: Any, role: str, setup: Setup, trial: Trial) -> pa.Table | None:
     """The user, the item and, of lists, the rank; for the users who were read."""
     if where is None:
         return None
     source, keys = open_table(where, role), ["user_id", "item_id", *["rank"] * (role == "lists")]
     names = [require_column(source.schema, getattr(setup.columns, key), key, role) for key in keys]
+    time = find_column(source.schema, setup.columns.timestamp)
+    names += [time] if time and role == "lists" else []
     source = source.select(names)
-    table = read_some_users(source, names[0], lambda ids: data.users.encode(ids) != UNKNOWN)
-    for name, known in zip(names, (data.users, data.items), strict=False):
-        if not known.encode(canonical_ids(table[name], name)).any() and (
-            source.rows or role == "lists"
-        ):
+    table = trial.of_judged_users(source)
+    for name, known in zip(names, (trial.log.histories.users, trial.items), strict=False):
+        columns = (canonical_ids(batch[name], name) for batch in source.batches())
+        if not any(known.encode(ids).any() for ids in columns) and (source.rows or role == "lists"):
             raise DienError(
                 f"No {name} of the {role} table, such as "
                 f"{example_ids(canonical_ids(source.head()[name], name))}, is in the histories, "

@@ -8,63 +8,95 @@ import numpy as np
 
 from dien_batch.evaluation._intervals import Estimate, difference, share_interval
 from dien_batch.evaluation._wording import METHODS, VERBS, with_interval
-from dien_batch.evaluation.lists._past_and_future import PastAndFuture
+from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.retrieval import Pairs, judge_lists
-from dien_batch.tables import Mask
+from dien_batch.tables import Indices, Mask
 
 METRICS = {"hit_rate": "hit rate", "recall": "recall", "ndcg": "NDCG", "mrr": "MRR"}
 NEW_ITEMS = {"to_the_user": "items new to the user", "to_the_log": "items with no event"}
-_LENGTH_EDGES = (0, 1, 3, 6, 11, 21, 51)
+_LENGTH_EDGES = (1, 3, 6, 11, 21, 51)
 
 
-def compare(
-    data: PastAndFuture, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
+def compare_lists(
+    lists: Mapping[str, Pairs],
+    targets: Pairs,
+    users: Indices,
+    k: int,
+    worth: np.ndarray | None = None,
 ) -> dict[str, Any]:
-    """`catalog` [items] marks what coverage is a share of, and `worth` is the truth's boosts."""
+    """Each method's figures over the lists that have a target, and the model's lead over it.
+
+    Args:
+        users: [lists]: whose each is. The intervals are over them.
+        worth: [targets], if hits are also to be valued.
+    """
+    judged, owners = np.unique(targets.rows, return_inverse=True)
+    distinct, users = np.unique(users[judged], return_inverse=True)
+    methods, ndcg, value = {}, {}, {}
+    for name, pairs in lists.items() if len(judged) else ():
+        metrics, is_hit = judge_lists(pairs, targets, k), targets.is_in(pairs)
+        estimates = {key: Estimate.of_mean(values, users) for key, values in metrics.items()}
+        intervals = {key: each.interval(0, 1) for key, each in estimates.items()}
+        if len(distinct) == len(judged):
+            intervals["hit_rate"] = share_interval(metrics["hit_rate"])
+        means, ndcg[name] = {key: each.value for key, each in estimates.items()}, estimates["ndcg"]
+        methods[name] = {**means, "intervals": intervals, "hits": int(is_hit.sum())}
+        if worth is not None:
+            each = np.bincount(owners, worth * is_hit)
+            value[name] = Estimate.of_mean(each * len(each), users)  # which is their total
+            methods[name]["value"] = value[name].value
+
+    def gains(figures: Mapping[str, Estimate], largest: float) -> dict[str, Any]:
+        others = (name for name in figures if name != "model")
+        return {name: difference(figures["model"], figures[name], largest) for name in others}
+
+    values = {} if worth is None else {"value_differences": gains(value, float(worth.sum()))}
+    counts = {"users": len(distinct), "lists": len(judged)}
+    return {**counts, "methods": methods, "ndcg_differences": gains(ndcg, 1), **values}
+
+
+def compare_in_detail(
+    trial: Trial, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
+) -> dict[str, Any]:
+    """Also for parts of the targets. `catalog` [items] marks what coverage is a share of."""
+    queries, counts = trial.queries, trial.statistics.counts
 
     def figures(chosen: Mask) -> dict[str, Any]:
-        """Against some of the truth, for the users who have any of it."""
-        truth = data.truth.where(chosen)
-        users, found = np.unique(truth.rows), _figures(lists, truth, k, worth, chosen)
+        targets = queries.targets.where(chosen)
+        found = compare_lists(
+            lists, targets, queries.users, k, None if worth is None else worth[chosen]
+        )
+        has_target = np.bincount(targets.rows, minlength=len(queries)) > 0
         for name, method in found["methods"].items():
-            own = lists[name].where(np.isin(lists[name].rows, users))
-            events = data.statistics.counts[own.items]
-            method["coverage"] = int(catalog[np.unique(own.items)].sum()) / max(
-                int(catalog.sum()), 1
-            )
-            method["median_events"] = float(np.median(events)) if len(events) else None
-            method["users_without_list"] = len(users) - len(np.unique(own.rows))
-        return {"users": len(users), **found}
+            rows, items = lists[name].where(has_target[lists[name].rows])
+            method["coverage"] = int(catalog[np.unique(items)].sum()) / max(int(catalog.sum()), 1)
+            method["median_events"] = float(np.median(counts[items])) if len(items) else None
+            method["users_without_list"] = found["lists"] - len(np.unique(rows))
+        return found
 
-    rows, items = data.truth
-    lengths = data.lengths[rows]
+    rows, items = queries.targets
+    lengths = trial.lengths[rows]
     by_length = {
         _span(low, above): figures((low <= lengths) & (lengths < above))
         for low, above in pairwise([*_LENGTH_EDGES, np.inf])
     }
-    new_items = {
-        "to_the_user": figures(~data.histories.has_seen(data.judged[rows], items, data.ends[rows])),
-        "to_the_log": figures(data.statistics.counts[items] == 0),
-    }
+    is_seen = trial.log.histories.has_seen(queries.users[rows], items, queries.ends[rows])
     return {
         **figures(np.ones(len(rows), bool)),
-        "truth_median_events": float(np.median(data.statistics.counts[items])),
+        "truth_median_events": float(np.median(counts[items])),
         "by_history_length": {span: part for span, part in by_length.items() if part["users"]},
-        "new_items": new_items,
+        "new_items": {"to_the_user": figures(~is_seen), "to_the_log": figures(counts[items] == 0)},
     }
 
 
-def compare_audiences(
-    data: PastAndFuture, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
-) -> dict[str, Any]:
-    """The same figures with users and items swapped, over the items that anybody took."""
-    chosen = catalog[data.truth.items]
-    truth = Pairs(data.truth.items[chosen], data.truth.rows[chosen])
-    return {
-        "users": len(data.judged),
-        "items_with_truth": len(np.unique(truth.rows)),
-        **_figures(lists, truth, k, worth, chosen),
+def distinct_methods(lists: Mapping[str, Pairs]) -> tuple[dict[str, Pairs], dict[str, str]]:
+    """The methods whose lists differ from all before them, and whom each of the others equals."""
+    first = {
+        name: next(x for x in lists if all(map(np.array_equal, lists[x], own)))
+        for name, own in lists.items()
     }
+    same_as = {name: other for name, other in first.items() if name != other}
+    return {name: own for name, own in lists.items() if name not in same_as}, same_as
 
 
 def verdicts(result: Mapping[str, Any]) -> list[str]:
@@ -83,42 +115,10 @@ def verdicts(result: Mapping[str, Any]) -> list[str]:
         if value := values.get(name):
             verdict += f" By value, it {VERBS[value['model']]} {method}: {with_interval(value, 1)}."
         sentences.append(verdict)
-    return sentences
-
-
-def _figures(
-    lists: Mapping[str, Pairs], truth: Pairs, k: int, worth: np.ndarray | None, chosen: Mask
-) -> dict[str, Any]:
-    """Over the lists that have any truth. `worth[chosen]` is that of each pair of the truth."""
-    owners = np.unique(truth.rows, return_inverse=True)[1]
-    methods, ndcg, value = {}, {}, {}
-    for name, pairs in lists.items() if len(owners) else ():
-        metrics, is_hit = judge_lists(pairs, truth, k), truth.is_in(pairs)
-        ndcg[name] = Estimate.of_mean(metrics["ndcg"])
-        methods[name] = {
-            **{key: float(values.mean()) for key, values in metrics.items()},
-            "intervals": {key: _interval(key, values) for key, values in metrics.items()},
-            "hits": int(is_hit.sum()),
-        }
-        if worth is not None:
-            each = np.bincount(owners, worth[chosen] * is_hit)
-            value[name] = Estimate.of_mean(each * len(each))  # which is their total
-            methods[name]["value"] = value[name].value
-
-    def gains(figures: Mapping[str, Estimate], largest: float) -> dict[str, Any]:
-        others = (name for name in figures if name != "model")
-        return {name: difference(figures["model"], figures[name], largest) for name in others}
-
-    values = (
-        {} if worth is None else {"value_differences": gains(value, float(worth[chosen].sum()))}
-    )
-    return {"methods": methods, "ndcg_differences": gains(ndcg, 1), **values}
-
-
-def _interval(metric: str, values: np.ndarray) -> list[float]:
-    if metric == "hit_rate":
-        return share_interval(values)
-    return Estimate.of_mean(values).interval(0, 1)
+    same_as = result.get("same_as", {}).items()
+    return sentences + [
+        f"{METHODS[x].capitalize()} gives the lists of {METHODS[y]}." for x, y in same_as
+    ]
 
 
 def _span(low: float, above: float) -> str:

@@ -1,10 +1,11 @@
 """Each method's lists. The models and the baselines get the job's own cohorts, and so its rules."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -12,34 +13,40 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._terminal import show_progress
+from dien_batch.evaluation._queries import split_by
 from dien_batch.evaluation._setup import Setup
-from dien_batch.evaluation.lists._past_and_future import PastAndFuture, read_some_users
+from dien_batch.evaluation.lists._baselines import Baselines
+from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.options import Options
-from dien_batch.retrieval import Baselines, Pairs
+from dien_batch.replay import Log, read_times
+from dien_batch.retrieval import ItemStatistics, Pairs
 from dien_batch.scoring import (
-    PRIORITY,
     Available,
     Cohort,
     activity,
     cpu_cores,
     in_groups,
+    list_numbers,
+    make_lists,
     open_users,
     query_for,
-    score_cohort,
     users_by_store,
 )
+from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     UNKNOWN,
     Encoders,
     Indices,
     KeyedTable,
-    Timing,
+    Rows,
+    Scratch,
     canonical_ids,
     example_ids,
+    expand_groups,
     positions_in_groups,
 )
 
-_COHORT_USERS = 2000
+_LISTS_AT_ONCE = 2000
 _FITTED_LENGTH = 10  # of the lists that the baselines of audiences are fitted on
 
 
@@ -52,14 +59,16 @@ class _Entries(NamedTuple):
 
 
 _Parts = Iterable[tuple[str, _Entries]]
+_Make = Callable[[ItemStatistics | None, Cohort, Rows], _Parts]
+"""From what was known at a cut-off, entries whose `rows` are the `list_numbers` of the given."""
 
 
 @dataclass(frozen=True)
 class Methods:
-    """A list is `Pairs` of a row and its items, and an audience of an item and its rows."""
+    """A list is `Pairs` of a query and its items, and an audience of its number and its queries."""
 
     setup: Setup
-    data: PastAndFuture
+    trial: Trial
     available: Available
     exclude: pa.Table | None
 
@@ -67,49 +76,111 @@ class Methods:
     def k(self) -> int:
         """An audience is as much smaller as the sample of users is."""
         options = self.setup.options
-        return options.top_k or math.ceil((options.top_users or 0) * self.data.share_judged)
+        return options.top_k or math.ceil((options.top_users or 0) * self.trial.share_judged)
 
     def model(self, name: str) -> Pairs:
-        engine = self.setup.engine(name)
+        """With its bundle refreshed at each cut-off."""
+        engine, encoders = self.setup.engine(name), refreshed_encoders(self.setup, name, self.trial)
+        to_trial, own_items = (
+            encoders.items.translation_to(self.trial.items),
+            engine.encoders.items.size,
+        )
 
-        def make(cohort: Cohort) -> _Parts:
-            for outcome, table in score_cohort(engine, cohort, None, awaits_merge=True):
-                if outcome == "scored":
-                    yield name, _Entries(*self._pairs(table), table[PRIORITY].to_numpy())
+        def make(statistics: ItemStatistics | None, cohort: Cohort, asked: Rows) -> _Parts:
+            listable, refreshed = np.arange(encoders.items.size) < own_items, engine
+            if statistics:
+                listable |= statistics.counts > 0
+                refreshed = engine.with_statistics(statistics, encoders)
+            lists = make_lists(refreshed, cohort.listing_only(listable), asked)
+            assert lists.priority is not None
+            entries = _Entries(list_numbers(lists.rows), to_trial[lists.rows.items], lists.priority)
+            return [(name, _Entries(*(each[listable[lists.rows.items]] for each in entries)))]
 
-        return self._by_cohort(engine.encoders, self.setup.options_of(name), make)[name]
+        steps: Iterable[tuple[ItemStatistics | None, Indices]]
+        if self.setup.as_of and self.setup.bundles[name].can_refresh:
+            assert engine.retriever
+            statistics = engine.retriever.statistics.reindexed(encoders.items)
+            steps = self.trial.queries.replay(statistics, self._log_for(encoders))
+        else:
+            steps = ((None, rows) for rows in split_by(self.trial.queries.cut_offs))
+        return self._play(encoders, self.setup.options_of(name), steps, make)[name]
 
-    def baselines(self, timing: Timing | None) -> dict[str, Pairs]:
-        """They know every item of the past, whether or not a model does."""
-        data, options = self.data, self.setup.options.model_copy(update={"context": {}})
-        # With any basket size above 1, the events of one time are a set, as in `data.histories`.
-        columns = self.setup.model.encoders.columns
-        encoders = Encoders(columns, 1, data.items, [], [], timing=timing, basket_size=2)
-        query = replace(data.query, exclude_seen=options.exclude_seen)
-        lately = data.is_cut or self.setup.model.encoders.usual_wait is not None
-        baselines = Baselines.fit(data.statistics, query, options.top_k or _FITTED_LENGTH, lately)
-        make = self._baseline_audiences if options.top_users else self._baseline_lists
-        return self._by_cohort(encoders, options, partial(make, baselines))
+    def baselines(self) -> dict[str, Pairs]:
+        """They know every item with an event before the cut-off, whether or not a model does."""
+        trial, model = self.trial, self.setup.model.encoders
+        options, log = self.setup.options.model_copy(update={"context": {}}), trial.log
+        # With any basket size above 1, the events of one time are a set, as in the log.
+        encoders = Encoders(
+            model.columns,
+            1,
+            trial.items,
+            [],
+            [],
+            timing=log.timing,
+            basket_size=2,
+            recipe=log.recipe,
+        )
+        features = [x[trial.items.translation_to(model.items)] for x in model.item_features]
+        k = options.top_k or _FITTED_LENGTH
+        is_later = self.setup.as_of or (log.recipe.scored_every and trial.truth_times)
+        baselines = Baselines.fit(
+            log, trial.items, features, trial.start if is_later else None, k, options.exclude_seen
+        )
+
+        def make(statistics: ItemStatistics | None, cohort: Cohort, asked: Rows) -> _Parts:
+            assert statistics
+            cohort = cohort.listing_only(np.ones(trial.items.size, bool))
+            for users in users_by_store(cohort, asked):
+                stock = cohort.stock(users.users)
+                if options.top_k:
+                    lists = baselines.lists(statistics, query_for(cohort, users), k, stock.caps)
+                    for name, (rows, items) in lists.items():
+                        yield name, _Entries(list_numbers(users)[rows], items, np.zeros(len(rows)))
+                    continue
+                for some in in_groups(users, int(stock.eligible.sum())):
+                    (rows, items), values = baselines.values(statistics, query_for(cohort, some))
+                    events = activity(cohort, some, statistics.counters)[rows]
+                    for name, value in values.items():
+                        yield name, _Entries(list_numbers(some)[rows], items, value * events)
+
+        return self._play(encoders, options, trial.queries.replay(trial.statistics, log), make)
 
     def given(self, table: pa.Table) -> Pairs:
-        """Lists that were made elsewhere, as they are."""
-        name = table.column_names[-1]
+        """Lists that were made elsewhere, as they are. If they have times, a query gets its user's
+        latest up to the cut-off. If not, a user has the same one at every cut-off.
+        """
+        trial, (user, item, rank, *time) = self.trial, table.column_names
         try:
-            ranks = table[name].cast(pa.float64()).fill_null(np.nan).to_numpy()
+            ranks = table[rank].cast(pa.float64()).fill_null(np.nan).to_numpy()
         except pa.ArrowException:
             ranks = np.full(len(table), np.nan)
         if np.isnan(ranks).any():
-            raise DienError(f"Column {name!r} of the lists table must have a number in every row.")
-        pairs = self._pairs(table).where(np.argsort(ranks, kind="stable"))
-        pairs = pairs.where((pairs.rows >= 0) & (pairs.items != UNKNOWN)).distinct()
-        return self._joined([_Entries(*pairs, np.zeros(len(pairs.rows)))])
+            raise DienError(f"Column {rank!r} of the lists table must have a number in every row.")
+        users = trial.log.histories.users.encode(canonical_ids(table[user], user))
+        made, asked = np.zeros(len(table)), np.zeros(len(trial.queries))
+        if time and self.setup.as_of:
+            times = self.setup.clock.read(table[time[0]], f"column {time[0]!r} of the lists table")
+            if times.values.null_count:
+                raise DienError(
+                    f"Column {time[0]!r} of the lists table must have a time in every row."
+                )
+            made, asked = read_times(times, 0, trial.log.timing, Scratch()), trial.queries.as_of
+        # Complex numbers sort by their real part first, so these are by user and then by time.
+        keys, numbers = np.unique(users + 1j * made, return_inverse=True)
+        latest = keys.searchsorted(trial.queries.users + 1j * asked, "right") - 1
+        latest[np.append(keys.real, UNKNOWN)[latest] != trial.queries.users] = -1
+        pairs = Pairs(numbers, trial.items.encode(canonical_ids(table[item], item)))
+        pairs = pairs.where(np.argsort(ranks, kind="stable"))
+        pairs = pairs.where(pairs.items != UNKNOWN).distinct()
+        entries = _Entries(*pairs, -np.arange(len(pairs.rows), dtype=float))
+        return self._joined([_for_queries(entries, latest, np.arange(len(latest)))])
 
     def worth(self, pairs: Pairs) -> np.ndarray | None:
-        """With --boost, that of each row's item; 0 if their store does not have it."""
-        available, data = self.available, self.data
+        """With --boost, that of each query's item; 0 if their store does not have it."""
+        available, trial = self.available, self.trial
         if available.boosts is None:
             return None
-        places = data.items.translation_to(available.items)[pairs.items]
+        places = trial.items.translation_to(available.items)[pairs.items]
         return available.boosts[available.offers(self._stores[pairs.rows], places)]
 
     def require_stock(self) -> None:
@@ -120,86 +191,123 @@ class Methods:
                 "its values alike, and its ids as the histories do."
             )
 
+    def as_audiences(self, pairs: Pairs) -> Pairs:
+        """From queries and items to audiences and queries. Each cut-off has one for each item."""
+        return Pairs(self._steps[pairs.rows] * self.trial.items.size + pairs.items, pairs.rows)
+
+    @cached_property
+    def _steps(self) -> Indices:
+        return np.unique(self.trial.queries.cut_offs, return_inverse=True)[1]
+
     @cached_property
     def _stores(self) -> Indices:
-        """[rows]"""
+        """[queries]"""
         setup, profiles = self.setup, None
         if self.available.by:
             table = self._profiles(setup.model.encoders)
             profiles = KeyedTable.read(table, setup.columns, "user_id", "users")
-        return self.available.stores_of(self.data.users, profiles)[self.data.judged]
+        return self.available.stores_of(self.trial.log.histories.users, profiles)[
+            self.trial.queries.users
+        ]
 
-    def _baseline_lists(self, baselines: Baselines, cohort: Cohort) -> _Parts:
-        for users in users_by_store(cohort):
-            stock, rows = cohort.stock(users.users), self._rows(cohort, users.users)
-            eligible = stock.eligible & (self.data.statistics.counts > 0)
-            query = replace(query_for(cohort, users), eligible=eligible)
-            for name, pairs in baselines.lists(query, self.k, stock.caps).items():
-                yield name, _Entries(rows[pairs.rows], pairs.items, np.zeros(len(pairs.rows)))
+    @cached_property
+    def _histories(self) -> pa.Table:
+        return self.trial.of_judged_users(self.trial.source)
 
-    def _baseline_audiences(self, baselines: Baselines, cohort: Cohort) -> _Parts:
-        for everybody in users_by_store(cohort):
-            for users in in_groups(everybody, int(cohort.stock(everybody.users).eligible.sum())):
-                pairs, values = baselines.values(query_for(cohort, users))
-                rows = self._rows(cohort, users.users)[pairs.rows]
-                events = activity(cohort, users, self.data.statistics.counters)[pairs.rows]
-                for name, value in values.items():
-                    yield name, self._best([_Entries(rows, pairs.items, value * events)])
+    def _log_for(self, encoders: Encoders) -> Log:
+        """A model of impressions counts them all, and not only the clicked ones."""
+        log = self.trial.log
+        histories = (
+            log.histories if encoders.reads_only_clicks else replace(log.histories, positive=None)
+        )
+        return Log.for_model(histories, encoders, log.scratch)
 
-    def _by_cohort(
-        self, encoders: Encoders, options: Options, make: Callable[[Cohort], _Parts]
+    def _play(
+        self,
+        encoders: Encoders,
+        options: Options,
+        steps: Iterable[tuple[ItemStatistics | None, Indices]],
+        make: _Make,
     ) -> dict[str, Pairs]:
-        """For the users whom the job would have known, a cohort of them on each core."""
-        data = self.data
+        """The job at each cut-off. The histories are read once, and each query is a window."""
+        log, queries = self.trial.log, self.trial.queries
+        tables = self._histories, self._profiles(encoders), self.available, self.exclude
+        cohort = Cohort(encoders, options.model_copy(update={"as_of": None}), *tables)
+        users, times = cohort.encode_users(log.histories.users.decode(queries.users)), None
+        if self.setup.as_of and log.histories.times:
+            is_own = not (log.recipe.scored_every or options.top_users)  # floats would round them
+            times = (
+                log.histories.times.take(queries.ends) if is_own else log.as_times(queries.as_of)
+            )
+        asked = cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), times)
+        is_asked = cohort.is_active(users, asked.ends) if options.active_since else users >= 0
 
-        def cohorts_of(rows: Indices) -> Indices:
-            return np.where((rows >= 0) & data.has_list[rows], rows // _COHORT_USERS, -1)
+        def run(statistics: ItemStatistics | None, rows: Indices) -> list[tuple[str, _Entries]]:
+            numbers = list_numbers(asked[rows])
+            parts = make(statistics, cohort, asked[rows[np.unique(numbers, return_index=True)[1]]])
+            return [(name, self._best([_for_queries(x, numbers, rows)])) for name, x in parts]
 
-        profiles, exclude = self._profiles(encoders), self.exclude
-        of_events = cohorts_of(data.table_rows)
-        of_pairs = None if exclude is None else cohorts_of(self._pairs(exclude).rows)
-
-        def run(number: int) -> list[tuple[str, _Entries]]:
-            events = data.table.filter(of_events == number)
-            pairs = None if exclude is None else exclude.filter(of_pairs == number)
-            return list(make(Cohort(encoders, options, events, profiles, self.available, pairs)))
-
-        numbers = np.unique(of_events[of_events >= 0]).tolist() or [0]
-        done: list[list[tuple[str, _Entries]]] = []
-        with (
-            ThreadPoolExecutor(cpu_cores()) as pool,
-            show_progress("Listing", lambda: len(done) / len(numbers)),
-        ):
-            done.extend(pool.map(run, numbers))
+        tasks = (
+            (statistics, part)
+            for statistics, rows in steps
+            for part in np.array_split(rows[is_asked[rows]], len(rows) // _LISTS_AT_ONCE + 1)
+        )
         parts: dict[str, list[_Entries]] = {}
-        for name, entries in (part for cohort in done for part in cohort):
+        for name, entries in _on_all_cores(run, tasks, len(queries)):
             parts.setdefault(name, []).append(entries)
         return {name: self._joined(entries) for name, entries in parts.items()}
 
     def _profiles(self, encoders: Encoders) -> pa.Table | None:
-        setup = self.setup
-        source = setup.users and open_users(setup.users, encoders, setup.options)
-        if source is None:
-            return None
-        return read_some_users(
-            source, source.schema.names[0], lambda ids: self.data.rows_of(ids) >= 0
-        )
-
-    def _rows(self, cohort: Cohort, users: Indices) -> Indices:
-        return self.data.rows_of(cohort.users.decode(users))
-
-    def _pairs(self, table: pa.Table) -> Pairs:
-        """Of a table whose first columns are the user and the item."""
-        users, items = (canonical_ids(table[name], name) for name in table.column_names[:2])
-        return Pairs(self.data.rows_of(users), self.data.items.encode(items))
+        source = self.setup.users and open_users(self.setup.users, encoders, self.setup.options)
+        return source and self.trial.of_judged_users(source)
 
     def _best(self, parts: Sequence[_Entries]) -> _Entries:
         """Each list's best K. The earlier wins a tie."""
         entries = _Entries(*map(np.concatenate, zip(*parts, strict=True)))
-        lists = entries.items if self.setup.options.top_users else entries.rows
+        lists = self._oriented(entries).rows
         order = np.lexsort((-entries.priorities, lists))
         return _Entries(*(x[order[positions_in_groups(lists[order]) < self.k]] for x in entries))
 
     def _joined(self, parts: Sequence[_Entries]) -> Pairs:
-        rows, items, _ = self._best(parts)
-        return Pairs(items, rows) if self.setup.options.top_users else Pairs(rows, items)
+        return self._oriented(self._best(parts))
+
+    def _oriented(self, entries: _Entries) -> Pairs:
+        pairs = Pairs(entries.rows, entries.items)
+        return self.as_audiences(pairs) if self.setup.options.top_users else pairs
+
+
+def refreshed_encoders(setup: Setup, name: str, trial: Trial) -> Encoders:
+    """A model's, with the items that the refreshes up to the last cut-off would admit."""
+    bundle, encoders = setup.bundles[name], setup.bundles[name].encoders
+    if not (setup.as_of and bundle.can_refresh and ranks_cold_items(encoders)):
+        return encoders
+    assert bundle.retriever
+    assert bundle.retriever.statistics.counters
+    counted, last = bundle.retriever.statistics.counters.last_counted, trial.queries.cut_offs.max()
+    later = trial.log.events.between(counted, max(last, counted))
+    return encoders.with_cold_items(later.item_ids.decode(np.unique(later.items)))
+
+
+def _for_queries(entries: _Entries, keys: Indices, queries: Indices) -> _Entries:
+    """Each of the `queries` with the entries whose `rows` equal its key, in their order."""
+    order = np.argsort(entries.rows, kind="stable")
+    firsts, stops = (entries.rows[order].searchsorted(keys, side) for side in ("left", "right"))
+    rows, steps = expand_groups(stops - firsts)
+    taken = order[firsts[rows] + steps]
+    return _Entries(queries[rows], entries.items[taken], entries.priorities[taken])
+
+
+def _on_all_cores(
+    run: Callable[..., _Parts], tasks: Iterable[tuple[ItemStatistics | None, Indices]], total: int
+) -> Iterator[tuple[str, _Entries]]:
+    """Few tasks are ahead at a time, since each holds the counts of its cut-off."""
+    running: deque[Future[_Parts]] = deque()
+    done = 0
+    with ThreadPoolExecutor(cpu_cores()) as pool, show_progress("Listing", lambda: done / total):
+        for statistics, rows in tasks:
+            running.append(pool.submit(run, statistics, rows))
+            done += len(rows)
+            if len(running) > cpu_cores():
+                yield from running.popleft().result()
+        for each in running:
+            yield from each.result()

@@ -14,8 +14,8 @@ from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period
 from dien_batch.evaluation._wording import COLORS, METHODS
 from dien_batch.evaluation.lists._comparison import METRICS, NEW_ITEMS, verdicts
-from dien_batch.evaluation.lists._past_and_future import PastAndFuture
-from dien_batch.retrieval import Pairs
+from dien_batch.evaluation.lists._trial import Trial
+from dien_batch.retrieval import Pairs, Query
 from dien_batch.tables import (
     Indices,
     Table,
@@ -55,7 +55,7 @@ class ItemNames:
 
 
 def render_backtest(
-    result: Mapping[str, Any], data: PastAndFuture, lists: Mapping[str, Pairs], names: ItemNames
+    result: Mapping[str, Any], data: Trial, lists: Mapping[str, Pairs], names: ItemNames
 ) -> str:
     charts, examples = [_ndcg_bars(result)], []
     if not result["options"]["top_users"]:
@@ -80,12 +80,16 @@ def render_backtest(
 
 
 def describe_lists(result: Mapping[str, Any]) -> str:
-    sampled = result["users"] < result["users_with_truth"] or result["share_of_users_read"] < 1
     k, items, top_users = result["k"], f"{result['items']:,} items", result["options"]["top_users"]
-    users = f"{'a sample of ' * (k < top_users if top_users else sampled)}{result['users']:,} users"
+    users, every = f"{result['users']:,} users", result["scored_every"]
+    when = f", at {result['cut_offs']:,} cut-offs {every / 3600:g} hours apart" if every else ""
     if top_users:
-        return f"Audiences of {k:,} from {users}, for {items}"
-    return f"Lists of {k} from {items}, for {users}"
+        return (
+            f"Audiences of {k:,} from {'a sample of ' * (k < top_users)}{users}, for {items}{when}"
+        )
+    users = "a sample of " * (result["share_of_users_judged"] < 1) + users
+    when = ", before each of their events" if every == 0 else when
+    return f"Lists of {k} from {items}, for {users}{when}"
 
 
 def _ndcg_bars(result: Mapping[str, Any]) -> str:
@@ -99,14 +103,14 @@ def _ndcg_bars(result: Mapping[str, Any]) -> str:
     return as_svg(axes)
 
 
-def _hits_by_list_length(data: PastAndFuture, lists: Mapping[str, Pairs], k: int) -> str:
+def _hits_by_list_length(data: Trial, lists: Mapping[str, Pairs], k: int) -> str:
     axes = new_axes("Hit rate by length of list", "items shown", "")
     lengths = np.unique(np.linspace(1, k, min(k, 20)).round())
     for name, pairs in lists.items():
-        hit = pairs.is_in(data.truth)
-        first_hit = np.full(len(data.judged), np.inf)
+        hit = pairs.is_in(data.queries.targets)
+        first_hit = np.full(len(data.queries), np.inf)
         np.minimum.at(first_hit, pairs.rows[hit], positions_in_groups(pairs.rows)[hit] + 1)
-        rates = (first_hit <= lengths[:, None]).mean(axis=1)
+        rates = (first_hit[data.queries.sizes > 0] <= lengths[:, None]).mean(axis=1)
         axes.plot(lengths, rates, ".-", color=COLORS[name])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_ylim(bottom=0)
@@ -122,7 +126,7 @@ def _ndcg_by_history_length(result: Mapping[str, Any]) -> str:
     return as_svg(axes)
 
 
-def _popularity(data: PastAndFuture, lists: Mapping[str, Pairs]) -> str:
+def _popularity(data: Trial, lists: Mapping[str, Pairs]) -> str:
     axes = new_axes("How popular the items are", "an item's events, plus 1", "share at or below")
     shares = np.linspace(0, 1, 101)
 
@@ -132,27 +136,29 @@ def _popularity(data: PastAndFuture, lists: Mapping[str, Pairs]) -> str:
     for name, pairs in lists.items():
         if len(pairs.items):
             axes.plot(quantiles(pairs), shares, color=COLORS[name])
-    axes.plot(quantiles(data.truth), shares, "k:", label="the truth")
+    axes.plot(quantiles(data.queries.targets), shares, "k:", label="the truth")
     axes.set_xscale("log")
     axes.legend(frameon=False, loc="upper left")
     return as_svg(axes)
 
 
-def _examples(
-    data: PastAndFuture, lists: Mapping[str, Pairs], names: ItemNames
-) -> list[dict[str, Any]]:
+def _examples(data: Trial, lists: Mapping[str, Pairs], names: ItemNames) -> list[dict[str, Any]]:
     """Users from short histories to long ones. Whether the model did well plays no part.
 
     A report is passed around, so it does not say who they are.
     """
     by_length = np.argsort(data.lengths, kind="stable")
-    by_length = by_length[data.has_list[by_length]]
+    by_length = by_length[data.queries.sizes[by_length] > 0]
     places = (np.arange(_SHOWN_USERS) + 0.5) / _SHOWN_USERS * len(by_length)
     rows = by_length[np.unique(places.astype(int))[: len(by_length)]]
-    event_rows, _, events = data.query.latest_events(_SHOWN_ITEMS)
-    columns = {"history, latest first": Pairs(event_rows, events), "what they did next": data.truth}
+    query = Query(data.log.histories, data.queries.users[rows], data.queries.ends[rows])
+    event_rows, _, events = query.latest_events(_SHOWN_ITEMS)
+    columns = {
+        "history, latest first": Pairs(rows[event_rows], events),
+        "what they did next": data.queries.targets,
+    }
     shown_methods = [
-        name for name in ("model", "against", "lists", "covisitation") if name in lists
+        name for name in ("model", "against", "lists", "trending", "covisitation") if name in lists
     ]
     columns |= {METHODS[name]: lists[name] for name in shown_methods}
 
@@ -164,10 +170,13 @@ def _examples(
 
     def entries(pairs: Pairs, row: int) -> list[dict[str, Any]]:
         items = own(pairs, row)[:_SHOWN_ITEMS]
-        ids, hits = data.items.decode(items).to_pylist(), np.isin(items, own(data.truth, row))
+        ids, hits = (
+            data.items.decode(items).to_pylist(),
+            np.isin(items, own(data.queries.targets, row)),
+        )
         return [
             {"id": item.decode(errors="replace"), "words": words.get(item, ""), "hit": hit}
-            for item, hit in zip(ids, hits & (pairs is not data.truth), strict=True)
+            for item, hit in zip(ids, hits & (pairs is not data.queries.targets), strict=True)
         ]
 
     return [

@@ -21,6 +21,8 @@ DROPPED = {
     "below_top_k": "below top K",
 }
 """Why a row may be dropped, and what a command calls that. A summary has each as `rows_NAME`."""
+LATEST_EVENTS = 1000
+"""So many times are kept, to tell where the histories end even if some clocks are wrong."""
 # Bins in logit space resolve click probabilities near 0 as finely as those near 0.5.
 _BINS_PER_LOGIT = 128
 _QUANTILES = (0.01, 0.05, 0.25, 0.5, 0.75, 0.95, 0.99)
@@ -68,9 +70,10 @@ class Counts:
     """By the id that fills most of their history."""
     users_with_events: int = 0
     event_values: Counter[str] = field(default_factory=Counter)
-    latest_event: float | None = None
+    latest_events: list[float] = field(default_factory=list)
     earliest_cutoff: float | None = None
-    """Both in days since 1970, if times are readings of a clock."""
+    watermark: float | None = None
+    """These three are in days since 1970, if times are readings of a clock."""
     has_counters: bool = False
     """Whether the model scores new items by their counters."""
     rules: list[str] = field(default_factory=list)
@@ -97,7 +100,8 @@ class Counts:
         }
         return Counts(
             **sums,
-            latest_event=max(filter(None, (x.latest_event for x in both)), default=None),
+            latest_events=sorted(self.latest_events + other.latest_events)[-LATEST_EVENTS:],
+            watermark=self.watermark or other.watermark,
             earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
             has_counters=self.has_counters or other.has_counters,
             rules=self.rules or other.rules,

@@ -6,12 +6,23 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch.options import Limits, Options
+from dien_batch.replay import log_end
 from dien_batch.scoring.accounting._checks import CHECKS, Measure, fails, given_limit, refuse_any
 from dien_batch.scoring.accounting._counts import Counts
-from dien_batch.tables import HISTORY, UNKNOWN, Encoders, Indices, example_ids
+from dien_batch.tables import (
+    HISTORY,
+    UNKNOWN,
+    Encoders,
+    EventColumns,
+    Histories,
+    Indices,
+    Table,
+    example_ids,
+)
 
 _FEW_VALUES = 50  # a feature with more, such as a page or a query, drifts from week to week
 _ENOUGH_CASES = 20
@@ -77,6 +88,17 @@ def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str
     return warnings + [_warning(each) for each in measures if each.value > each.default_limit()]
 
 
+def skipped_events(histories: Histories, source: Table, layout: EventColumns) -> Measure:
+    """Of a log that training or a backtest has read. Nulls that pad lists are no events."""
+    skipped = histories.skipped
+    if skipped and layout.in_lists:
+        lists = (batch[layout.item] for batch in source.select([layout.item]).batches())
+        skipped = max(skipped - sum(pc.list_flatten(each).null_count for each in lists), 0)
+    if skipped:
+        _log.warning(f"Skipped {skipped:,} events without a usable user, item or time.")
+    return Measure("skipped_events", skipped, skipped + len(histories.events), source.role)
+
+
 def count_event_values(encoders: Encoders, features: Indices) -> Counter[str]:
     """Of [events, fields]: how often each known value occurs, by its field, a tab and itself."""
     counts = Counter[str]()
@@ -128,11 +150,14 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
         check = "unknown_events" if key == HISTORY else "unknown_values"
         yield measure(check, counts.unknown_values[key], total, f"{group} feature {name!r}", key)
     yield from _shifts(counts, usual)
-    if counts.latest_event is not None and counts.earliest_cutoff is not None:
-        days = counts.earliest_cutoff - counts.latest_event
+    # A job without a cut-off is for a time no earlier than its bundle's counts.
+    if counts.latest_events and (cutoff := counts.earliest_cutoff or counts.watermark):
+        silence = max(2 * usual.get("longest_pause", 0), 1)
+        end = log_end(np.array(counts.latest_events), silence, counts.events)
+        days, name = cutoff - end, "cut-off" if counts.earliest_cutoff else "the bundle's counts"
         dates = {
-            "latest event": str(np.datetime64(int(counts.latest_event), "D")),
-            "cut-off": str(np.datetime64(int(counts.earliest_cutoff), "D")),
+            "latest event": str(np.datetime64(int(end), "D")),
+            name: str(np.datetime64(int(cutoff), "D")),
         }
         # A few users may all have been away for any time.
         pause = usual.get("longest_pause") if counts.users_with_events >= _ENOUGH_CASES else np.inf

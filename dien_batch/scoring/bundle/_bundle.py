@@ -1,24 +1,26 @@
 """A bundle: the ONNX graph and the vocabularies that go with it."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from dien_batch._config import Columns, Settings
-from dien_batch._formats import Manifest
+from dien_batch._formats import Manifest, checksum
 from dien_batch._storage import Location
 from dien_batch._upgrades import BUNDLE_UPGRADES
 from dien_batch.retrieval import Retriever
-from dien_batch.scoring.bundle._graph import MODEL, Graph
+from dien_batch.scoring.bundle._graph import Graph
+from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused
 from dien_batch.scoring.bundle._probes import Probes
-from dien_batch.tables import Description, Encoders, Shape
+from dien_batch.tables import Clock, Description, Encoders, FieldSpec, Shape
 
 Precision = Literal["fp32", "fp16"]
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
 """How far a probability may be from PyTorch's."""
 _PROBES = "probes.json"
 _FUSED = "fused.npz"
+_OF_EXPORT = "precision", "parity", "latest_event", "trained_on"
+_ROUNDING = 1e-5  # of a time in seconds
 
 
 class Parity(Settings):
@@ -35,7 +37,7 @@ class BundleManifest(Manifest, Description):
 
     KIND = "bundle"
     FILE = "manifest.json"
-    VERSION = 3
+    VERSION = 4
     MADE_BY = "dien-batch export"
     UPGRADES = BUNDLE_UPGRADES
 
@@ -48,10 +50,14 @@ class BundleManifest(Manifest, Description):
     latest_event: str | None
     trained_on: tuple[int, ...]
     """With `latest_event`, as in the run. A refresh changes neither."""
+    item_fields: list[FieldSpec]
+    adds_item_fields: bool
+    """With `item_fields`, of the `ItemEncoder`."""
 
     @property
     def model_checksum(self) -> str:
-        return self.checksums[MODEL]
+        """Of all its files, so that a refresh changes it as it changes the scores."""
+        return checksum("".join(sorted(self.checksums.values())).encode())
 
 
 @dataclass(frozen=True)
@@ -66,6 +72,7 @@ class Bundle:
     """None if the run had no statistics: one from RecBole, for example."""
     fused: Fused | None
     """None if the kernels do not cover the model."""
+    item_encoder: ItemEncoder | None
     nbytes: int
     """Of all its files."""
 
@@ -76,15 +83,27 @@ class Bundle:
         files = manifest.read_files(folder)
         encoders = Encoders.from_files(files, manifest, manifest.columns, manifest.max_history)
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
+        retriever = Retriever.from_files(files, encoders)
         return cls(
             manifest,
             Graph.from_files(files),
             encoders,
             probes,
-            Retriever.from_files(files),
+            retriever and replace(retriever, refreshed_until=_refreshed_until(manifest, retriever)),
             Fused.from_bytes(files[_FUSED]) if _FUSED in files else None,
+            ItemEncoder.from_files(files, manifest.item_fields, manifest.adds_item_fields),
             sum(map(len, files.values())),
         )
+
+    @property
+    def can_refresh(self) -> bool:
+        counters = self.retriever and self.retriever.statistics.counters
+        return bool(counters and counters.days and self.encoders.timing and self.encoders.signals)
+
+    def save(self, folder: Location) -> None:
+        fields = {key: getattr(self.manifest, key) for key in _OF_EXPORT}
+        parts = self.graph, self.fused, self.encoders, self.probes, self.retriever
+        write_bundle(folder, *parts, self.item_encoder, **fields)
 
 
 def write_bundle(
@@ -93,25 +112,34 @@ def write_bundle(
     fused: Fused | None,
     encoders: Encoders,
     probes: Probes,
-    precision: Precision,
-    parity: Parity,
     retriever: Retriever | None,
-    latest_event: str | None,
-    trained_on: Sequence[int],
+    item_encoder: ItemEncoder | None,
+    **of_export: object,
 ) -> None:
+    """`of_export` are the manifest's `precision`, `parity`, `latest_event` and `trained_on`."""
     files = {**graph.files, _PROBES: probes.to_json(), **encoders.to_files()}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
+    for part in filter(None, [retriever, item_encoder]):
+        files |= part.to_files()
     BundleManifest.write(
         folder,
-        files | (retriever.to_files() if retriever else {}),
+        files,
         {},
         columns=encoders.columns,
         max_history=encoders.max_history,
         inputs={each.name: each.axes for each in encoders.inputs},
         outputs=encoders.outputs,
-        precision=precision,
-        parity=parity,
-        latest_event=latest_event,
-        trained_on=trained_on,
+        item_fields=[field.spec for field in item_encoder.fields] if item_encoder else [],
+        adds_item_fields=bool(item_encoder and item_encoder.adds_fields),
+        **of_export,
         **encoders.describe(),
     )
+
+
+def _refreshed_until(manifest: BundleManifest, retriever: Retriever) -> float | None:
+    counters, timing = retriever.statistics.counters, manifest.timing
+    if not (counters and timing and manifest.latest_event):
+        return None
+    trained = timing.read(Clock().parse(manifest.latest_event, "the bundle's latest event"))[0]
+    latest = counters.last_counted - counters.recipe.resolution
+    return latest if latest > trained + _ROUNDING else None

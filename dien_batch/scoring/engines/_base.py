@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from dien_batch._errors import DienError
-from dien_batch.retrieval import Counters, Retriever
+from dien_batch.replay import Counters
+from dien_batch.retrieval import ItemStatistics, Retriever
 from dien_batch.signals import tells_unknown_items_apart, with_signals
 from dien_batch.tables import (
     CANDIDATES,
@@ -56,11 +57,12 @@ class Engine(ABC):
     def counters(self) -> Counters | None:
         return self.retriever.statistics.counters if self.retriever else None
 
-    def with_counters(self, counters: Counters) -> "Engine":
-        """The same model, as `refresh` would leave it."""
+    def with_statistics(self, statistics: ItemStatistics, encoders: Encoders) -> "Engine":
+        """The same network, as `refresh` would leave it. The encoders may have more cold items."""
         assert self.retriever
         engine = copy.copy(self)
-        engine.retriever = self.retriever.refreshed(counters, self.encoders.items)
+        engine.encoders = encoders
+        engine.retriever = self.retriever.with_statistics(statistics, encoders)
         return engine
 
     def distinct(self, rows: Rows) -> tuple[Rows, Indices]:

@@ -41,8 +41,9 @@ class Similar(Kind):
         vectors = retriever.vectors
         self._directions = directions = vectors.vectors[:, :-1]  # the last column is popularity
         # Without events and features an item has the unknown one's vector, as all such items do.
-        self.is_described = (directions != directions[UNKNOWN]).any(axis=1)
-        self.groups = vectors.clusters
+        cold = 0, len(eligible) - len(directions)
+        self.is_described = np.pad((directions != directions[UNKNOWN]).any(axis=1), cold)
+        self.groups = np.pad(vectors.clusters, cold)
         centers = vectors.centroids[:, :-1] if len(vectors.centroids) else np.ones((1, 1))
         self._centers = centers / np.linalg.norm(centers, axis=1, keepdims=True).clip(min=1e-9)
         listed = np.flatnonzero(eligible & self.is_described)

@@ -31,9 +31,7 @@ from dien_batch.tables import (
 
 _ROLE = "available"
 _CHANCE_OVERLAP = 0.1  # even ids that have lost their leading zeros match here and there
-_ADD_THEM = (
-    "Train again to add them. For a model with item features, `dien-batch export --items` does too."
-)
+_ADD_THEM = "`dien-batch refresh` adds those with events, and with --items those with features."
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
 _LEAST_BOOST = 1e-20  # in place of 0, so that such items come last in the order of their scores
 _log = logging.getLogger(__name__)

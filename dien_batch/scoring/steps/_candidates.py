@@ -48,17 +48,21 @@ def choose_candidates(
             )
     if options.group_by:
         raise DienError("--group-by names a column of the candidates. Give --candidates.")
-    source = _audiences if options.top_users else partial(_lists, engine)
-    return (each for users in users_by_store(cohort) for each in source(cohort, users))
-
-
-def users_by_store(cohort: Cohort) -> list[Rows]:
-    """One row, with no item yet, for each user who gets a list. There is one part at least."""
     users = cohort.everybody()
-    rows, stores = (
-        cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None),
-        cohort.stores(users),
+    return make_candidates(
+        engine, cohort, cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None)
     )
+
+
+def make_candidates(engine: Engine, cohort: Cohort, asked: Rows) -> Candidates:
+    """`asked` has one row, with no item yet, for each list."""
+    source = _audiences if cohort.options.top_users else partial(_lists, engine)
+    return (each for users in users_by_store(cohort, asked) for each in source(cohort, users))
+
+
+def users_by_store(cohort: Cohort, rows: Rows) -> list[Rows]:
+    """There is one part at least."""
+    stores = cohort.stores(rows.users)
     order = np.argsort(stores, kind="stable")
     return [rows[part] for part in np.split(order, group_starts(stores[order])[1:])]
 

@@ -1,5 +1,6 @@
 """The first step: a set of users whose histories are all at hand, and the indices of their ids."""
 
+import copy
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pyarrow.compute as pc
 from dien_batch._config import Columns
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.options import Options
+from dien_batch.replay import with_positives
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.rules._available import Available, Stock
 from dien_batch.scoring.rules._exclusions import Exclusions
@@ -28,6 +30,7 @@ from dien_batch.tables import (
     KeyedTable,
     Mask,
     Rows,
+    Scratch,
     Times,
     Vocabulary,
     encode_profiles,
@@ -58,7 +61,7 @@ class Cohort:
     ) -> None:
         self.encoders, self.options, self.available = encoders, options, available
         self.columns = encoders.columns.updated(options.columns, "--column")
-        self.clock, self._as_of = read_as_of(options)
+        self.clock, self._as_of = read_as_of(encoders, options)
         self._since = _read_active_since(options, self.clock, self._as_of)
         self.shared_context = shared_context(encoders, options.context)
 
@@ -70,7 +73,9 @@ class Cohort:
         self.log, self.layout = histories, histories.layout
         before, self._is_later = Histories.of(histories, self.clock, until=self._as_of)
         before = replace(before, has_baskets=encoders.has_baskets)
-        self.histories, self.users = before.with_untimed()
+        read = {name.casefold() for name in before.extras}
+        weights = {x: y for x, y in encoders.recipe.target_weights.items() if x.casefold() in read}
+        self.histories, self.users = with_positives(before, weights, Scratch()).with_untimed()
         self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
         self.profiles = None
@@ -84,6 +89,13 @@ class Cohort:
         self._translations: dict[Vocabulary, Indices] = {}
         self._stores = np.empty(0, np.int64)
         self._stock: tuple[int, Stock] | None = None
+        self._listable: Mask | None = None
+
+    def listing_only(self, listable: Mask) -> "Cohort":
+        """A copy for one of a backtest's jobs, whose lists may hold only these items."""
+        cohort = copy.copy(self)
+        cohort.counts, cohort._stock, cohort._listable = Counts(), None, listable
+        return cohort
 
     def encode_users(self, ids: pa.Array) -> Indices:
         self.users, indices = self.users.extended(ids)
@@ -131,6 +143,8 @@ class Cohort:
                 stock = self.available.stock(store, places, catalog.size, self.options.max_per)
             else:
                 stock = Stock.whole(self.encoders)
+            if self._listable is not None:
+                stock = replace(stock, eligible=stock.eligible & self._listable)
             self._stock = store, stock
         return self._stock[1]
 
@@ -212,8 +226,8 @@ def history_layout(schema: pa.Schema, encoders: Encoders, options: Options) -> E
     return layout
 
 
-def read_as_of(options: Options) -> tuple[Clock, Times | None]:
-    clock = Clock(options.time_unit, options.time_zone)
+def read_as_of(encoders: Encoders, options: Options) -> tuple[Clock, Times | None]:
+    clock = encoders.clock(options.time_unit, options.time_zone)
     return clock, clock.parse(options.as_of, "--as-of") if options.as_of else None
 
 

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import scipy
 
+from dien_batch.retrieval import ItemStatistics
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
@@ -16,6 +17,7 @@ from dien_batch.tables import (
     UNKNOWN,
     Floats,
     Indices,
+    Mask,
     Rows,
     best_in_groups,
     expand_groups,
@@ -28,6 +30,7 @@ _SEEN, _COVISITATION, _TRENDING, _POPULAR, _ATTENTION = range(5)
 _LEAST_GAIN = np.log(1.1)  # in logits
 _POPULAR_SHARE = 0.1  # of the items, by their recent events
 _TRENDING_RATIO = 2  # of an item's share of the recent events to its share of all
+_TREND_EVENTS, _LEAST_TRENDING = 200, 2  # recent events: of all items, and of the one
 _NO_EVENT = -1
 
 
@@ -102,16 +105,35 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     covisited = logits(rows.signals * (~of_pair | of_others))
     is_seen = rows.signals[:, names.index("seen")] > 0
     items = np.where(rows.items < len(statistics.counts), rows.items, UNKNOWN)
-    counts, recent = statistics.counts[items], statistics.recent_counts[items]
-    recent = recent * (not cohort.options.without_popularity)
-    usual, high = np.quantile(statistics.recent_counts, [0.5, 1 - _POPULAR_SHARE])
+    is_trending, is_popular = (
+        marks[items] & (not cohort.options.without_popularity) for marks in _crowd(statistics)
+    )
     holds = [
         is_seen & (cohort.options.only_seen or logits(rows.signals) > covisited),
         covisited - network > _LEAST_GAIN,
-        recent > np.maximum(_TRENDING_RATIO * counts, usual),
-        recent > high,
+        is_trending,
+        is_popular,
     ]
-    return np.select(holds, range(len(holds)), _ATTENTION)
+    reasons = np.select(holds, range(len(holds)), _ATTENTION)
+    if "is_trained" in names:  # attention says nothing of an item that the network does not know
+        has_vector = rows.signals[:, [names.index(x) for x in ("is_trained", "is_described")]]
+        reasons[(reasons == _ATTENTION) & ~has_vector.any(axis=1)] = _POPULAR
+    return reasons
+
+
+def _crowd(statistics: ItemStatistics) -> tuple[Mask, Mask]:
+    """[items]: which are trending, and which are popular.
+
+    A trend is read at the shortest half-life that holds enough events to show one.
+    """
+    counts = recent = statistics.recent_counts
+    if counters := statistics.counters:
+        reading = counters.read(statistics.catalog.ids)
+        is_enough = np.append(reading.totals[0, :-2, 0] >= _TREND_EVENTS, True)
+        recent = np.append(0, reading.counts[:, is_enough.argmax(), 0])
+    usual = statistics.counts * recent.sum() / max(statistics.counts.sum(), 1)
+    is_trending = recent > np.maximum(_TRENDING_RATIO * usual, _LEAST_TRENDING)
+    return is_trending, counts > np.quantile(counts, 1 - _POPULAR_SHARE)
 
 
 def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> Iterator[_Credits]:

@@ -8,20 +8,21 @@ import numpy as np
 import pyarrow as pa
 import scipy
 
+from dien_batch._errors import DienError
 from dien_batch.retrieval import ItemCaps, Pairs
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
-from dien_batch.scoring.steps._candidates import choose_candidates, retrieves
+from dien_batch.scoring.steps._candidates import choose_candidates, make_candidates, retrieves
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._explain import explain
 from dien_batch.scoring.steps._output import score_keys, to_table
 from dien_batch.scoring.steps._rules import apply_rules, query_for
-from dien_batch.scoring.steps._select import PRIORITY, best_rows, select
+from dien_batch.scoring.steps._select import PRIORITY, best_rows, list_numbers, select
 from dien_batch.scoring.steps._tally import Tally
 from dien_batch.scoring.steps._weigh import weigh
 from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
-from dien_batch.tables import UNKNOWN
+from dien_batch.tables import NO_MOMENT, UNKNOWN, Rows
 
 Outcome = Literal["scored", "rejected"]
 
@@ -43,17 +44,41 @@ def score_cohort(
     """
     if engine.counters and tells_unknown_items_apart(engine.encoders):
         cohort.counted_items = engine.counters.items
-    tally = Tally(cohort, is_given=given is not None)
+    tally = Tally(cohort, engine.counters, is_given=given is not None)
     batches = (tally.read(*each) for each in choose_candidates(engine, cohort, given))
-    batches = (apply_rules(cohort, batch) for batch in batches)
-    batches = (score(engine, cohort, batch) for batch in batches)
-    batches = (weigh(engine, cohort, batch) for batch in batches)
-    batches = (fill_up(engine, cohort, batch) for batch in batches)
-    for batch in select(cohort, batches):
+    for batch in _rank(engine, cohort, (_unless_backfill(engine, each) for each in batches)):
         table = to_table(cohort, explain(engine, cohort, batch))
         yield "scored", table.append_column(PRIORITY, [batch.priority]) if awaits_merge else table
         yield "rejected", tally.write(batch)
     tally.finish()
+
+
+def make_lists(engine: Engine, cohort: Cohort, asked: Rows) -> Batch:
+    """For a backtest: the job's lists for these rows, each with its own history and as-of time."""
+    (lists,) = _rank(engine, cohort, (each for each, _ in make_candidates(engine, cohort, asked)))
+    return lists
+
+
+def _rank(engine: Engine, cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
+    batches = (apply_rules(cohort, batch) for batch in batches)
+    batches = (score(engine, cohort, batch) for batch in batches)
+    batches = (weigh(engine, cohort, batch) for batch in batches)
+    return select(cohort, (fill_up(engine, cohort, batch) for batch in batches))
+
+
+def _unless_backfill(engine: Engine, batch: Batch) -> Batch:
+    """A click model can go without its counters for such rows. A list is mostly made of them."""
+    encoders, moments = engine.encoders, batch.rows.moments
+    until = engine.retriever and engine.retriever.refreshed_until
+    if until and encoders.task == "next_item" and encoders.timing and moments is not None:
+        earliest = moments[moments != NO_MOMENT].min(initial=np.inf)
+        if earliest <= until:
+            raise DienError(
+                f"The bundle was refreshed with events up to {encoders.timing.show(until)}, so its "
+                f"counts hold what happened after the cut-off {encoders.timing.show(earliest)}. "
+                "Refresh the exported bundle with --as-of set to that cut-off, and score with that."
+            )
+    return batch
 
 
 def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
@@ -91,11 +116,12 @@ def fill_up(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     assert retriever
     assert options.top_k
 
-    users = batch.rows[np.unique(batch.rows.users, return_index=True)[1]]
+    numbers, firsts = np.unique(list_numbers(batch.rows), return_index=True)
+    users = batch.rows[firsts]
     query = query_for(cohort, users)
     rules = ItemCaps.of(stock.caps, options.top_k, retriever.popular(query).order, query)
     while True:
-        lists = Pairs(np.searchsorted(users.users, listed.rows.users), listed.rows.items)
+        lists = Pairs(numbers.searchsorted(list_numbers(listed.rows)), listed.rows.items)
         more = Batch(users.paired(*rules.additions(query, lists)))
         if len(more) == 0:
             return batch

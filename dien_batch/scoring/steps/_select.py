@@ -14,6 +14,7 @@ from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import rule_column
 from dien_batch.tables import (
     Indices,
+    Rows,
     Vocabulary,
     canonical_ids,
     flag_column,
@@ -125,9 +126,17 @@ def _best(
     return chosen, pa.array(positions_in_groups(lists[chosen]) + 1, pa.int32())
 
 
+def list_numbers(rows: Rows, users: Indices | None = None) -> Indices:
+    """Of candidates that the job made. In a backtest, a user has a list for each history."""
+    return (rows.users if users is None else users) * (len(rows.events["item"]) + 1) + rows.ends
+
+
 def _list_numbers(cohort: Cohort, batch: Batch) -> Indices:
     users = cohort.users.text_order(batch.rows.users)
-    if batch.given is None or not cohort.options.group_by:
+    if batch.given is None:
+        numbers = list_numbers(batch.rows, users)
+        return numbers if not cohort.options.max_per else np.unique(numbers, return_inverse=True)[1]
+    if not cohort.options.group_by:
         return users
     name = flag_column(batch.given.schema, cohort.options.group_by, "--group-by", "candidates")
     groups = number_values(batch.given[name], name)

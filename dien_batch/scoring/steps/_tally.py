@@ -6,10 +6,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dien_batch._config import DAY
 from dien_batch.options import ListOptions
+from dien_batch.replay import Counters
+from dien_batch.scoring.accounting._counts import LATEST_EVENTS
 from dien_batch.scoring.accounting._measures import count_event_values
 from dien_batch.scoring.steps._batch import Batch
-from dien_batch.scoring.steps._cohort import Cohort, day_of
+from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._select import count_lists, count_short, list_keys
 from dien_batch.tables import (
@@ -30,8 +33,11 @@ _SEARCHED_ROWS = 1000  # for examples
 class Tally:
     """Fills `cohort.counts`, but for the dropped rows, which the steps count."""
 
-    def __init__(self, cohort: Cohort, is_given: bool) -> None:
+    def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
+        timing = cohort.encoders.timing
+        if counters and timing and timing.seconds_per_unit:
+            self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
         rules |= {"candidates": is_given, "available": cohort.available is not None}
         rules |= {"exclude": cohort.exclusions is not None}
@@ -145,7 +151,9 @@ class Tally:
         if cohort.layout.in_lists:
             counts.null_list_entries = int(np.count_nonzero(cohort.log.item == UNKNOWN))
         counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
-        counts.latest_event = day_of(histories.times, pc.max) if histories.times else None
+        if times := histories.times:
+            latest = times.take(pc.top_k_unstable(times.values, LATEST_EVENTS).to_numpy())
+            counts.latest_events = sorted(filter(None, (latest.nanoseconds() / 1e9 / DAY).tolist()))
 
         # An event that is later than all of its user's rows is nobody's history.
         past: slice | np.ndarray = slice(None)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from dien_batch.retrieval import Counters
+from dien_batch.replay import Counters
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.rules._available import read_boosts
 from dien_batch.scoring.steps._batch import Batch

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.encoding._encoders import KeyedTable, encode_keyed
 from dien_batch.tables.encoding._fields import Field
 
@@ -61,6 +61,13 @@ class Catalog:
             for i, old in earlier.vectors.items():
                 vectors[i] = np.where(kept[:, None] != UNKNOWN, old[kept], vectors[i])
         return cls(items, fields, codes, vectors)
+
+    @property
+    def is_described(self) -> Mask:
+        """[items.size]: those with any feature value that the model knows."""
+        return np.any(
+            [np.zeros(self.items.size, bool), *(x.any(axis=1) for x in self.codes[1:])], 0
+        )
 
     def matched_features(self) -> list[Indices]:
         """The codes of the features that signals match against a history, as in `Encoders`."""

@@ -8,11 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from dien_batch._config import Columns, Settings, TaskName
+from dien_batch._config import Columns, Recipe, Settings, TaskName
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._ids import canonical_ids
-from dien_batch.tables.columns._schemas import feature_column, require_column
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
+from dien_batch.tables.columns._times import Clock, TimeUnit
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.encoding._fields import Field, FieldSpec
 from dien_batch.tables.encoding._inputs import (
     Input,
@@ -23,11 +24,12 @@ from dien_batch.tables.encoding._inputs import (
 from dien_batch.tables.events._durations import Timing, gaps_between
 from dien_batch.tables.events._histories import Histories
 from dien_batch.tables.events._layout import EventColumns
+from dien_batch.tables.parquet._memory import Table
 
 HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
 _GROUPS = "profile", "context", "event"
-_RETIRED = "retired-items.npy"
+_RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
 
 
 class Action(Settings):
@@ -57,6 +59,7 @@ class Description(Settings):
     blend_size: int
     has_comeback: bool
     reads_only_clicks: bool = False
+    recipe: Recipe
 
 
 @dataclass(frozen=True)
@@ -91,12 +94,32 @@ class Encoders:
     basket_size: float = 1
     """The mean events of a basket in a next-item model's log. At 1, equal times are a sequence."""
     usual_wait: float | None = None
-    """Of a model that is for the next visit: how long users had been away when a list was made."""
+    """Only of a model stored in format 3: how long users had been away when a list was made."""
     blend_size: int = 48
     has_comeback: bool = False
     """With `blend_size`, the shape of a next-item model's blend."""
     reads_only_clicks: bool = False
     """Whether its log surely had no unclicked impressions, so that no later one may."""
+    recipe: Recipe = dataclasses.field(default_factory=Recipe)
+    cold_items: int = 0
+    """The last so many `items` came with a refresh. The network takes them as the unknown one."""
+
+    @property
+    def embedded_items(self) -> int:
+        """The rows of the network's table of items, the unknown one included."""
+        return self.items.size - self.cold_items
+
+    def with_cold_items(self, ids: pa.Array) -> "Encoders":
+        items = self.items.extended(ids)[0]
+        added = items.size - self.items.size
+        features = [np.pad(codes, [(0, added), (0, 0)]) for codes in self.item_features]
+        return dataclasses.replace(
+            self, items=items, cold_items=self.cold_items + added, item_features=features
+        )
+
+    def clock(self, unit: TimeUnit | None, zone: str | None) -> Clock:
+        """From a command's flags, and else from those of training."""
+        return Clock(unit or self.recipe.time_unit, zone or self.recipe.time_zone)
 
     @property
     def event_columns(self) -> list[str]:
@@ -108,8 +131,9 @@ class Encoders:
         return self.reads_only_clicks and bool(self.labels)
 
     def layout(self, schema: pa.Schema, columns: Columns, role: str) -> EventColumns:
-        """Where a table has the model's events."""
-        layout = EventColumns.find(schema, columns, role, self.event_columns)
+        """Where a table has the model's events, and what tells which of them are positives."""
+        weighted = [name for name in self.recipe.target_weights if find_column(schema, name)]
+        layout = EventColumns.find(schema, columns, role, [*self.event_columns, *weighted])
         return layout.of_clicks(schema, columns.label) if self.filters_clicks else layout
 
     @property
@@ -119,7 +143,7 @@ class Encoders:
     @property
     def inputs(self) -> list[Input]:
         return declare_inputs(
-            self.items.size,
+            self.embedded_items,
             [field.size for field in self.profile],
             [field.size for field in self.context],
             [field.size for field in self.event],
@@ -145,13 +169,20 @@ class Encoders:
         if self.event:
             events["features"] = encode_rows(self.event, pa.table(histories.extras), "histories")
         if self.actions:
-            fields, indices = zip(*((each.field, each.index) for each in self.actions), strict=True)
-            events["actions"] = events["features"][:, fields] == indices
+            events["actions"] = self._has_actions(events["features"])
         if self.timing:
             unknown = np.full(len(histories.events), np.nan)
             events["time"] = self.timing.read(histories.times) if histories.times else unknown
             events["gap"] = self.timing.buckets(gaps_between(events["time"], histories))
         return events
+
+    def encode_actions(self, extras: pa.Table) -> Mask:
+        """[events, actions]"""
+        return self._has_actions(encode_rows(self.event, extras, "events"))
+
+    def _has_actions(self, features: Indices) -> Mask:
+        fields, indices = zip(*((each.field, each.index) for each in self.actions), strict=True)
+        return features[:, fields] == indices
 
     def count_unknown(self, **codes: Indices) -> dict[str, tuple[int, int]]:
         """From a group's [rows, fields], each field's unknown values and all its values."""
@@ -169,7 +200,10 @@ class Encoders:
         return specs | {key: getattr(self, key) for key in Description.model_fields.keys() - specs}
 
     def to_files(self) -> dict[str, bytes]:
-        files = {"items.parquet": self.items.to_parquet()}
+        ids, count = self.items.ids, self.embedded_items - 1
+        files = {"items.parquet": Vocabulary(ids[:count]).to_parquet()}
+        if self.cold_items:
+            files[_COLD] = Vocabulary(ids[count:]).to_parquet()
         for group in _GROUPS:
             files |= fields_to_files(group, getattr(self, group))
         arrays = {f"item-features-{i}.npy": codes for i, codes in enumerate(self.item_features)}
@@ -193,7 +227,11 @@ class Encoders:
         ]
         if _RETIRED in files:
             values["retired"] = np.load(io.BytesIO(files[_RETIRED]))
-        return cls(columns, max_history, Vocabulary.from_parquet(files["items.parquet"]), **values)
+        items = Vocabulary.from_parquet(files["items.parquet"])
+        if _COLD in files:
+            cold = Vocabulary.from_parquet(files[_COLD]).ids
+            items, values["cold_items"] = Vocabulary(pa.concat_arrays([items.ids, cold])), len(cold)
+        return cls(columns, max_history, items, **values)
 
 
 def fields_to_files(group: str, fields: Sequence[Field]) -> dict[str, bytes]:
@@ -232,6 +270,14 @@ class KeyedTable:
         name = require_column(table.schema, getattr(columns, key), key, role)
         ids = canonical_ids(table[name], name)
         return cls(role, ids, table.drop_columns([name]))
+
+    @classmethod
+    def of_items(cls, source: Table, columns: Columns, fields: Sequence[Field]) -> "KeyedTable":
+        """A newer item table, with just the columns of a model's fields."""
+        features = [field.spec.name for field in fields if field.spec.kind != "id"]
+        names = [require_column(source.schema, columns.item_id, "item_id", source.role)]
+        names += [feature_column(source.schema, name, source.role) for name in features]
+        return cls.read(source.select(names).read(), columns, "item_id", source.role)
 
     def encode(self, field: Field, wanted: Vocabulary) -> Indices:
         """[wanted.size, slots]: the field of each wanted id; unknown for those without a row."""

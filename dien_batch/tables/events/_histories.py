@@ -54,6 +54,8 @@ class Histories:
     """[events], if the layout names such a column."""
     has_baskets: bool = True
     """False for a model that learned none, to which each event is a basket of its own."""
+    positive: Mask | None = None
+    """[events], if some are no sign of interest, such as dislikes. Those are still seen."""
 
     @classmethod
     def read(

@@ -16,8 +16,10 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import expand_groups
 from dien_batch.tables.columns._ids import ID_TYPE
 from dien_batch.tables.columns._times import Clock, Times
-from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
+from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
 from dien_batch.tables.events._histories import Histories
+from dien_batch.tables.events._layout import EventColumns
+from dien_batch.tables.parquet._memory import Table
 from dien_batch.tables.shards._parts import (
     parts,
     sample_places,
@@ -26,6 +28,7 @@ from dien_batch.tables.shards._parts import (
     take_in_parts,
 )
 from dien_batch.tables.shards._scratch import Scratch, Spool
+from dien_batch.tables.shards._sorting import shard_tables
 
 _WHATEVER_THE_ITEMS = "owners", "baskets", "basket_starts", "repeats"
 
@@ -44,6 +47,14 @@ class ShardedHistories(Histories):
     """Memory holds what there is for each user and item, and nothing for each event."""
 
     scratch: Scratch = field(kw_only=True)
+
+    @classmethod
+    def of_table(
+        cls, source: Table, layout: EventColumns, clock: Clock, until: Times | None, to: Scratch
+    ) -> "ShardedHistories":
+        """As `Histories.read`, from a table of any size."""
+        tables = shard_tables(source.before(layout.time, clock, until), layout, to)
+        return cls.join((Histories.read(table, layout, clock, until) for table in tables), to)
 
     @classmethod
     def join(cls, shards: Iterable[Histories], scratch: Scratch) -> "ShardedHistories":
@@ -113,25 +124,6 @@ class ShardedHistories(Histories):
         return self._of(
             Vocabulary(self.users.decode(users)), np.append([0, 0], sizes.cumsum()), take
         )
-
-    def only(self, kept: Mask) -> "ShardedHistories":
-        """With some of the events, of which each user must keep one."""
-
-        def rest(shard: Shard) -> Histories:
-            own, mask = shard.own, kept[shard.span]
-            items, events = np.unique(own.events[mask], return_inverse=True)
-            return replace(
-                own,
-                items=Vocabulary(own.items.decode(items)),
-                events=events + 1,
-                times=own.times and own.times.take(np.flatnonzero(mask)),
-                extras={name: column.filter(mask) for name, column in own.extras.items()},
-                tiebreaks=None if own.tiebreaks is None else own.tiebreaks.filter(mask),
-                starts=np.append(0, mask.cumsum())[own.starts],
-            )
-
-        joined = ShardedHistories.join(map(rest, self.shards()), self.scratch)
-        return replace(joined, skipped=self.skipped, has_baskets=self.has_baskets)
 
     def indexed_by(self, catalog: Vocabulary) -> "ShardedHistories":
         items, indices = catalog.extended(self.items.ids)

@@ -8,14 +8,15 @@ from torch import Tensor
 
 from dien_batch._config import TrainingConfig
 from dien_batch.model import DIEN
+from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import Indices
+from dien_batch.tables import Indices, Mask
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group
-from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.data._samples import Samples
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.report._findings import Findings
 
@@ -24,8 +25,10 @@ class EventClicks(Task):
     """Negatives are drawn by popularity, so a logit is an item's lift over its popularity."""
 
     @staticmethod
-    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        return log.samples.split_by_user(config.validation_size, np.random.default_rng(config.seed))
+    def split(
+        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
+    ) -> tuple[Indices, Indices]:
+        return samples.split_by_user(config.validation_size, np.random.default_rng(config.seed))
 
     def batches(self, rng: np.random.Generator) -> Iterator[list[Group]]:
         samples = self.data.by_weight(self.data.training, rng)
@@ -45,10 +48,10 @@ class EventClicks(Task):
     def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
         held_out, config = HeldOut(self.data), self.config.training
         findings = held_out.findings(
-            held_out.judge_network(trainer.model.eval()),
+            held_out.network_lists(trainer.model.eval()),
             Predictions.of_events(trainer.model, self.sampler, config),
             "Negatives were drawn by popularity, so scores are not click probabilities. "
             f"Calibration is shown for {config.negatives} negatives to each positive.",
             is_calibrated=True,
         )
-        return self.run(trainer, statistics=held_out.statistics), findings
+        return self.run(trainer, statistics=self.data.statistics()), findings

@@ -27,12 +27,12 @@ from dien_batch.tables import (
     positions_in_groups,
 )
 from dien_batch.training.data._batches import Group, Sampler, hide_some_times
-from dien_batch.training.data._log import events_before
+from dien_batch.training.data._rows import events_before
 from dien_batch.training.data._shuffling import shuffle_pools
 
 _EXACT_SHARE, _NO_MOMENT_SHARE = 0.15, 0.1
 _STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
-_STALEST = 30  # in the counters' periods, which are days
+_STALEST = 30  # days
 _RUN = 8  # so many of a user's events in a row are predicted from one history
 _MOST_ROWS_OF_A_HISTORY = 16  # in one batch, so that one long page is not most of it
 _ROWS_AT_ONCE = 500_000
@@ -110,9 +110,9 @@ class ExampleMaker:
             moments=np.where(cut_off > 1 - _NO_MOMENT_SHARE, NO_MOMENT, moments),
         )
         if self._statistics.counters:
-            counting = self._statistics.counters.counting
-            step = data.encoders.scored_every or counting.half_lives[0]
-            lags = step * np.floor(max(_STALEST * counting.period / step, 2) ** lag)
+            day = data.log.recipe.day
+            step = data.encoders.scored_every or day / 96
+            lags = step * np.floor(max(_STALEST * day / step, 2) ** lag)
             watermarks = np.where(counters < _STALE_SHARE, watermarks - lags, watermarks)
             is_hidden = (counters > 1 - _HIDDEN_SHARE) | (watermarks <= self._first_time)
             watermarks = np.where(is_hidden, np.nan, watermarks)
@@ -186,7 +186,7 @@ class ExampleMaker:
 
         if of_counters.any():
             watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
-            count(np.arange(len(rows)), True, replayed=(data.counted_log, watermarks))
+            count(np.arange(len(rows)), True, replayed=(data.log.events, watermarks))
             signals[np.ix_(is_hidden, of_counters)] = 0
         # The others read all the events of the rows' users, so they take a shard's at a time.
         shards = np.searchsorted([span.start for span in data.histories.spans], rows.ends)

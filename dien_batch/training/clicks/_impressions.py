@@ -14,10 +14,16 @@ from torch import Tensor, nn
 
 from dien_batch._config import Config, TrainingConfig
 from dien_batch._terminal import show_progress
-from dien_batch.evaluation import CLICK_METRICS, METHODS, click_verdicts, compare_clicks
+from dien_batch.evaluation import (
+    CLICK_METRICS,
+    clearly_better_methods,
+    click_verdicts,
+    compare_clicks,
+)
 from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding
+from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import UNKNOWN, Floats, Indices
+from dien_batch.tables import UNKNOWN, Floats, Indices, Mask
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._calibration import calibrating_shift, fit_rates, latest_samples
@@ -25,8 +31,8 @@ from dien_batch.training.clicks._examples import ExampleMaker, Examples
 from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group
 from dien_batch.training.data._dataset import Dataset
-from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.data._samples import Samples
 from dien_batch.training.report._findings import Findings
 
 _FITTED_SAMPLES = 200_000  # are enough for the signals' scales, and for the baseline
@@ -48,23 +54,16 @@ class Impressions(Task):
 
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
         super().__init__(data, config, device)
-        self._statistics = data.counted_actions
+        self._statistics = data.counts_at_end
         self._maker = ExampleMaker(self.sampler, self._statistics, config.training.negative_rate)
         assert data.samples.labels is not None
         self._labels = data.samples.labels
 
     @staticmethod
-    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        """By time, unless that would judge the model only on users whom it has never met, as in
-        years of ratings. Each user's latest samples are then held out. That needs exact histories,
-        or a held-out sample would share its history with a learned one.
-        """
-        samples, size = log.samples, config.validation_size
-        training, latest = samples.split_by_time(size, log.unseen)
-        is_in_time = samples.times and np.ptp(samples.times.floats()[latest]) > 0
-        if is_in_time and not log.period and samples.are_of_strangers(latest):
-            return samples.split_by_user(size, np.random.default_rng(0), log.unseen)
-        return training, latest
+    def split(
+        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
+    ) -> tuple[Indices, Indices]:
+        return samples.split_by_time(config.validation_size, unseen)
 
     def prepare(self, model: DIEN) -> None:
         data, model = self.data, _own(model)
@@ -88,7 +87,7 @@ class Impressions(Task):
         rates = np.nanmean(self._labels, axis=0).clip(1e-6, 1 - 1e-6)
         with torch.no_grad():
             shift = logit(rates) - self._logits(model, self._validation)[0].mean(axis=0)
-            model.head.output.bias[: len(rates)] += torch.from_numpy(shift).float()
+            model.head.output.bias[: len(rates)] += model.head.output.bias.new_tensor(shift)
 
     def start(self, trainer: Trainer) -> None:
         """If the log's other events outnumber the samples, they alone teach the ids' vectors.
@@ -190,20 +189,16 @@ class Impressions(Task):
         if (signals := self._validation.rows.signals) is not None:
             scores["rates"] = expit(self._shifted(signals @ self._rates(self._some_samples)))
         result = compare_clicks(labels == 1, scores, data.samples.users[data.validation])
-        shown = [name for name in CLICK_METRICS if name != "calibration"]
-        figures = {
-            METHODS[name]: {CLICK_METRICS[key]: _with_interval(method, key) for key in shown}
-            for name, method in result["methods"].items()
-        }
-        gains = result["differences"].get("rates", {}).values()
         notes = ["Scores are click probabilities. Log loss is after calibrating on these samples."]
         if self.config.training.negative_rate < 1:
             notes.append("These figures are of the samples as they are, with few negatives.")
         return Findings(
             f"On the latest {len(labels):,} samples, which were held out",
-            figures,
+            result["methods"],
+            {key: title for key, title in CLICK_METRICS.items() if key != "calibration"},
+            result["methods"]["model"]["auc"],
             " ".join(click_verdicts(result)) or "This preset has no signals, and so no baseline.",
-            any(gain and gain["model"] == "worse" for gain in gains),
+            bool(clearly_better_methods(result)),
             notes,
             predictions,
         )
@@ -250,13 +245,6 @@ class Impressions(Task):
     @cached_property
     def _some_samples(self) -> Indices:
         return np.sort(np.random.default_rng(0).permutation(self.data.training)[:_FITTED_SAMPLES])
-
-
-def _with_interval(method: dict[str, Any], metric: str) -> str:
-    if method[metric] is None:
-        return "undefined"
-    low, high = method["intervals"][metric]
-    return f"{method[metric]:.4f} ±{(high - low) / 2:.4f}"
 
 
 def _own(model: DIEN) -> ClickDIEN:

@@ -3,32 +3,30 @@
 import hashlib
 import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from dien_batch._config import Config, TrainingConfig
 from dien_batch._errors import DienError
-from dien_batch.evaluation import event_fingerprints, sample_fingerprints
+from dien_batch.evaluation import Queries, event_fingerprints, sample_fingerprints
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import (
-    CountedLog,
-    Counters,
-    Counting,
-    ItemStatistics,
-    Timeline,
-    count_together,
-)
+from dien_batch.replay import Log, event_weights
+from dien_batch.retrieval import ItemStatistics, count_together
 from dien_batch.runs import Run
 from dien_batch.scoring import check_inputs
 from dien_batch.signals import Facts, choose_signals
 from dien_batch.tables import (
+    UNKNOWN,
     Catalog,
     Clock,
     Encoders,
     Floats,
     Indices,
+    Mask,
     Rows,
     Scratch,
     ShardedHistories,
@@ -36,19 +34,17 @@ from dien_batch.tables import (
     parts,
     tally,
 )
-from dien_batch.training.data._cutoffs import choose_actions
-from dien_batch.training.data._features import target_weights
+from dien_batch.training.data._actions import choose_actions
 from dien_batch.training.data._leaks import find_leaks
-from dien_batch.training.data._log import Log, events_before
 from dien_batch.training.data._reading import Tables
-from dien_batch.training.data._rows import encode_events, exact_rows, scheduled_rows
+from dien_batch.training.data._rows import encode_events, events_before, exact_rows, scheduled_rows
 from dien_batch.training.data._samples import Samples
 from dien_batch.training.data._shuffling import draw_by_weight
 from dien_batch.training.data._sources import Sources
 from dien_batch.training.data._usual import usual_rates
 from dien_batch.training.data._vocabularies import learn_vocabularies
 
-Split = Callable[[Log, TrainingConfig], tuple[Indices, Indices]]
+Split = Callable[[Samples, Log, TrainingConfig, Mask | None], tuple[Indices, Indices]]
 
 
 @dataclass(frozen=True)
@@ -59,7 +55,7 @@ class Dataset:
     encoders: Encoders
     histories: ShardedHistories
     """Indexed by the catalog."""
-    timeline: Timeline
+    log: Log
     samples: Samples
     training: Indices
     validation: Indices
@@ -95,40 +91,47 @@ class Dataset:
     ) -> "Dataset":
         """With an `earlier` run, its vocabularies are kept and grown."""
         limits, scratch = limits or TrainLimits(), scratch or Scratch(tempfile.gettempdir())
-        tables = Tables.read(sources, config, clock, until, limits, scratch)
-        log, samples = Log.of(tables, config, clock, earlier), tables.samples
-        training, validation = split(log, config.training)
+        tables = Tables.read(sources, config, clock, until, limits, scratch, earlier)
+        log, samples = tables.log, tables.samples
+        unseen = samples.later_than(earlier.latest_event if earlier else None, clock)
+        training, validation = split(samples, log, config.training, unseen)
+        if samples.labels is None:
+            training, validation = (_without_bots(log, x) for x in (training, validation))
         is_split_by_time = samples.all_precede(training, validation)
-        earlier_events = events_before(log.histories, samples, validation)
+        earlier_events = events_before(tables.histories, samples, validation)
 
         learned = training
         if config.model.has_signals and samples.labels is None and is_split_by_time:
-            learned = scratch.array(log.timeline.shards())  # in the end it learns all
+            learned = scratch.array(log.shards())  # in the end it learns all
         catalog, encoders, counts = learn_vocabularies(
-            log, learned, earlier_events, tables, sources, config, earlier
+            learned, earlier_events, tables, sources, config, earlier
         )
-        histories = log.histories.indexed_by(catalog.items)
-        log = replace(log, histories=histories, timeline=replace(log.timeline, histories=histories))
+        histories = tables.histories.indexed_by(catalog.items)
+        log = replace(log, histories=histories)
         events = encode_events(log, encoders)
+        if config.model.has_signals:
+            encoders = replace(encoders, item_features=catalog.matched_features())
         if config.model.signals:
             codes = events.get("features", np.empty((len(histories.events), 0), np.int64))
             actions = choose_actions(list(encoders.event), codes, events.get("time"), earlier)
-            encoders = replace(encoders, actions=actions, item_features=catalog.matched_features())
-            events = encode_events(log, encoders)
+            events = encode_events(log, encoders := replace(encoders, actions=actions))
+            log = replace(log, actions=events.get("actions"))
 
-        exact, profiles = exact_rows(log, encoders, events, tables.users, config.model.has_signals)
+        exact, profiles = exact_rows(
+            log, samples, encoders, events, tables.users, config.model.has_signals
+        )
         check_inputs(find_leaks(samples, exact, histories, encoders), limits)
-        rows = scheduled_rows(log, exact, encoders.max_history)
+        rows = scheduled_rows(log, samples, exact, encoders.max_history)
         rates = usual_rates(tables, histories, rows, encoders)
         if samples.labels is not None:
             positives, negatives = (np.sum(samples.labels[:, 0] == value) for value in (1, 0))
             rates["positives"] = positives / (positives + negatives / config.training.negative_rate)
-        encoders = replace(encoders, scored_every=log.period, unknown_rates=rates)
+        encoders = replace(encoders, unknown_rates=rates)
         data = cls(
             catalog,
             encoders,
             histories,
-            log.timeline,
+            log,
             samples,
             training,
             validation,
@@ -138,15 +141,20 @@ class Dataset:
             profiles,
             earlier_events,
             counts,
-            log.latest_event,
+            _latest_event(tables, earlier, clock),
             _weights(histories, config, training, validation),
-            log.unseen is not None and not all(log.unseen[x].all() for x in parts(validation)),
+            unseen is not None and not all(unseen[x].all() for x in parts(validation)),
         )
         if not config.model.has_signals:
             return data
-        counted = data.counted_actions if config.model.signals else data.statistics_of(training[:1])
-        one_row = Facts(rows[training[:1]], histories, counted, encoders)
-        signals = choose_signals(one_row, data.is_split_by_time)
+        one_row = Facts(rows[training[:1]], histories, data.counts_at_end, encoders)
+        # A click model's head reads its signals, so a warm start needs the same ones.
+        kept = (
+            earlier.encoders.signals
+            if earlier and earlier.encoders.task == encoders.task == "click"
+            else ()
+        )
+        signals = choose_signals(one_row, kept)
         return replace(data, encoders=replace(encoders, signals=signals))
 
     @property
@@ -159,45 +167,43 @@ class Dataset:
 
     @cached_property
     def target_counts(self) -> Indices:
-        """[items]: how many training samples have each."""
-        assert self.rows.item_ids
-        targets = (self.rows.items[part] for part in parts(self.training))
-        return tally(targets, self.rows.item_ids.size)[: len(self.counts)]
+        """[items]: how many of an event log's counted training samples have each."""
+        targets = (self.rows.items[part[self.log.counted[part]]] for part in parts(self.training))
+        return tally(targets, self.histories.items.size)[: len(self.counts)]
 
     @cached_property
-    def counted_log(self) -> CountedLog:
-        """With every action. The model must see time."""
-        return self.timeline.counted_log(self._counting, actions=self.rows.events.get("actions"))
+    def counts_at_end(self) -> ItemStatistics:
+        """Only what a refresh counts, which is all that a click model stores."""
+        statistics = ItemStatistics.empty(self.catalog.items)
+        has_counts = self.encoders.timing or self.encoders.task == "next_item"
+        statistics = statistics.at(self.log, self.log.end) if has_counts else statistics
+        return self.described(statistics) if self.encoders.task == "next_item" else statistics
 
-    @cached_property
-    def counted_actions(self) -> ItemStatistics:
-        """Counters of every action and half-life at the end of the log, and no pairs of items."""
-        counters = None
-        if self.encoders.timing:
-            counting, log = self._counting, self.counted_log
-            counters = Counters.count(counting, log, log.end(counting.period))
-        return ItemStatistics.of_counters(counters, self.catalog.items, self.catalog.items.size)
+    def statistics(self) -> ItemStatistics:
+        """Of the whole log: all that a run of lists stores."""
+        statistics = self.described(ItemStatistics.count(self.log, self.catalog.items))
+        return replace(statistics, together=count_together(self.log, self.catalog.items.size))
 
-    @cached_property
-    def _counting(self) -> Counting:
-        return self.timeline.fit_counting()
+    def described(self, statistics: ItemStatistics) -> ItemStatistics:
+        """With what a network knows of each item, once it has learned the counted events."""
+        is_trained = (statistics.counts > 0) & (self.catalog.codes[0][:, 0] != UNKNOWN)
+        return replace(statistics, is_trained=is_trained, is_described=self.catalog.is_described)
+
+    def rows_of(self, queries: Queries) -> Rows:
+        """A row for each, with no item yet."""
+        lengths = queries.ends - self.histories.starts[queries.users]
+        return replace(
+            self.rows[self.histories.starts[queries.users]],
+            ends=queries.ends,
+            lengths=np.minimum(lengths, self.encoders.max_history),
+            moments=None if self.rows.moments is None else queries.as_of,
+        )
 
     def by_weight(self, samples: Indices, rng: np.random.Generator) -> Indices:
         """As many samples, drawn in proportion to their weights if they have any."""
         if self.weights is None:
             return samples
         return self.histories.scratch.array(draw_by_weight(samples, self.weights, rng))
-
-    def statistics(self) -> ItemStatistics:
-        """Of the whole log: all that a run stores."""
-        size = self.catalog.items.size
-        return replace(self.statistics_of(None), together=count_together(self.timeline, size))
-
-    def statistics_of(
-        self, events: Indices | None, counting: Counting | None = None
-    ) -> ItemStatistics:
-        """Counted over the events at these positions, or all."""
-        return ItemStatistics.count(self.timeline, self.catalog.items.size, events, counting)
 
     def fingerprint(self) -> str:
         """Changes with anything that training would see."""
@@ -214,10 +220,29 @@ class Dataset:
         return digest.hexdigest()
 
 
+def _without_bots(log: Log, events: Indices) -> Indices:
+    """An event past its user's caps is no target. One that is no positive stays, with no weight."""
+    positive = log.histories.positive
+    return log.scratch.array(
+        x[log.counted[x] | (False if positive is None else ~positive[x])] for x in parts(events)
+    )
+
+
+def _latest_event(tables: Tables, earlier: Run | None, clock: Clock) -> str | None:
+    """Over this run and the one that it starts from; None if any of their times is not known."""
+    texts = [times and times.latest() for times in (tables.histories.times, tables.samples.times)]
+    texts += [earlier.latest_event] if earlier else []
+    with suppress(DienError):
+        return (
+            None if None in texts else clock.read(pa.chunked_array([texts]), "the events").latest()
+        )
+    return None
+
+
 def _weights(histories: ShardedHistories, config: Config, *splits: Indices) -> Floats | None:
     if not config.training.target_weights:
         return None
-    weights = target_weights(histories, config.training.target_weights)
+    weights = event_weights(histories, config.training.target_weights, histories.scratch)
     if not all(any(weights[part].any() for part in parts(split)) for split in splits):
         raise DienError(
             "target_weights leaves no target to train or to validate on. Give fewer weights of 0."

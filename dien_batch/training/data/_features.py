@@ -14,13 +14,11 @@ from dien_batch.tables import (
     ITEM_KINDS,
     UNKNOWN,
     Field,
-    Floats,
     Indices,
     KeyedTable,
     Kind,
     ShardedHistories,
     Vocabulary,
-    canonical_ids,
     feature_categories,
     feature_column,
     is_list,
@@ -246,30 +244,21 @@ def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> N
             )
 
 
-def target_weights(
+def check_target_weights(
     histories: ShardedHistories, settings: Mapping[str, Mapping[str, float]]
-) -> Floats:
-    """[events]: the product of the weights that the settings give to each event's values."""
-    extras, factors = pa.table(histories.extras), []
+) -> None:
+    """A value that no event has is most likely misspelled."""
+    extras = pa.table(histories.extras)
     for name, by_value in settings.items():
-        column = extras[feature_column(extras.schema, name, "events")]
-        field = _fit_categories(name, column, Features())
-        of_index = np.ones(field.size, np.float32)
-        for value, weight in by_value.items():
-            text = {"true": "1", "false": "0"}.get(value) if column.type == pa.bool_() else None
-            index = field.values.encode(canonical_ids(pa.array([text or value]), name))[0]
-            if index == UNKNOWN:
-                known = list(map(str, readable(field.values.ids[:20]).to_pylist()))
-                raise DienError(
-                    f"target_weights names {value!r}, which no event has in {name!r}."
-                    f"{did_you_mean(value, known)} It has {', '.join(known)}."
-                )
-            of_index[index] = weight
-        factors.append((column, field, of_index))
-
-    def of_shard(span: slice) -> Floats:
-        return np.prod(
-            [x[field.encode(column[span])[:, 0]] for column, field, x in factors], axis=0
+        field = _fit_categories(
+            name, extras[feature_column(extras.schema, name, "events")], Features()
         )
-
-    return histories.scratch.array(map(of_shard, histories.spans))
+        codes = field.encode(pa.chunked_array([list(by_value)], pa.string()))[:, 0]
+        for value in (
+            value for value, code in zip(by_value, codes, strict=True) if code == UNKNOWN
+        ):
+            known = list(map(str, readable(field.values.ids[:20]).to_pylist()))
+            raise DienError(
+                f"target_weights names {value!r}, which no event has in {name!r}."
+                f"{did_you_mean(value, known)} It has {', '.join(known)}."
+            )

@@ -1,4 +1,4 @@
-"""Reading the training tables, checking that they fit together, and leaving outliers out."""
+"""Reading the training tables, and checking that they fit together."""
 
 import logging
 from collections import Counter
@@ -7,17 +7,25 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import OutlierLimits, describe_outliers
-from dien_batch.scoring import Measure, check_inputs
+from dien_batch.replay import (
+    Log,
+    describe_recipe,
+    fit_caps,
+    fit_recipe,
+    read_times,
+    with_positives,
+    within_caps,
+    without_stray_times,
+)
+from dien_batch.runs import Run
+from dien_batch.scoring import Measure, check_inputs, skipped_events
 from dien_batch.tables import (
     UNKNOWN,
     Clock,
-    Histories,
     Indices,
     KeyedTable,
     Mask,
@@ -25,6 +33,7 @@ from dien_batch.tables import (
     ShardedHistories,
     Table,
     Times,
+    Timing,
     Vocabulary,
     chunks_of,
     example_ids,
@@ -33,11 +42,9 @@ from dien_batch.tables import (
     parts,
     require_century,
     require_column,
-    shard_spans,
-    shard_tables,
     surely_before,
-    tally,
 )
+from dien_batch.training.data._features import check_target_weights
 from dien_batch.training.data._samples import Samples, count_nulls
 from dien_batch.training.data._sources import Sources
 
@@ -49,6 +56,8 @@ class Tables:
     """What training learns from."""
 
     histories: ShardedHistories
+    log: Log
+    """The same events, with their recipe."""
     samples: Samples
     items: KeyedTable | None
     users: KeyedTable | None
@@ -64,25 +73,35 @@ class Tables:
         until: Times | None,
         limits: TrainLimits,
         scratch: Scratch,
+        earlier: Run | None,
     ) -> "Tables":
         histories, of_events = _read_events(sources, config, clock, until, limits, scratch)
         # The pure network, and a model of impressions, take each event as a step of its own.
         has_baskets = config.model.has_signals and sources.samples is None
         histories = replace(histories, has_baskets=has_baskets)
+        check_target_weights(histories, config.training.target_weights)
+        histories = with_positives(histories, config.training.target_weights, scratch)
+        log = _with_recipe(histories, config, clock, earlier)
         skipped = {"skipped_events": of_events}
         if sources.samples is None:
             samples = Samples.from_events(histories)
         else:
-            table = _before(until, sources.samples, config, clock)
+            source = sources.samples
+            table, _ = without_stray_times(
+                lambda end: _before(end, source, config, clock),
+                lambda read: read[1],
+                until,
+                scratch,
+            )
             samples = Samples.from_impressions(table, histories, config, clock, limits)
             skipped["rejected"] = 1 - len(samples.users) / len(table)
-            counted = _counted(samples.user_ids, samples.users, samples.items, scratch, "samples")
-            samples = samples if counted is None else samples.where(counted)
+            if samples.times:
+                samples = samples.where(_counted_samples(samples, log, config))
         items, users = (
             KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
             for source, key in [(sources.items, "item_id"), (sources.users, "user_id")]
         )
-        tables = cls(histories, samples, items, users, skipped)
+        tables = cls(histories, log, samples, items, users, skipped)
         check_inputs(tables._mismatches(), limits)
         if samples.labels is not None and not samples.earlier.any():
             raise DienError(
@@ -147,23 +166,20 @@ def _read_events(
 ) -> tuple[ShardedHistories, float]:
     """The events that count, and the share of the rows that could not be used."""
     cut, layout = None if config.training.ignore_time else until, sources.layout
-    source = sources.events.before(layout.time, clock, cut)
-    tables = shard_tables(source, layout, scratch)
-    histories = ShardedHistories.join(
-        (Histories.read(x, layout, clock, cut) for x in tables), scratch
+    histories = without_stray_times(
+        lambda end: ShardedHistories.of_table(sources.events, layout, clock, end, scratch),
+        lambda histories: None if config.training.ignore_time else histories.times,
+        cut,
+        scratch,
     )
-    skipped = histories.skipped
-    if skipped and layout.in_lists:  # nulls are the right way to pad them
-        lists = (batch[layout.item] for batch in chunks_of(source, layout))
-        skipped = max(skipped - sum(pc.list_flatten(each).null_count for each in lists), 0)
-    measure = Measure("skipped_events", skipped, skipped + len(histories.events))
+    source = sources.events.before(layout.time, clock, cut)
+    measure = skipped_events(histories, source, layout)
     if cut and len(histories.events) == 0:
         raise DienError("No row of the events table is before --until. Give a later time.")
-    if skipped:
+    if measure.count:
         keys = filter(None, (layout.user, layout.item, layout.time))
         nulls = count_nulls(chunks_of(source, layout), *keys)
         check_inputs([replace(measure, examples=nulls)], limits)
-        _log.warning(f"Skipped {skipped:,} events without a usable user, item or time.")
     if len(histories.events) == 0:
         raise DienError("The events table has no events. Check its path, and what writes it.")
     if layout.in_lists:
@@ -181,34 +197,47 @@ def _read_events(
             "The histories are lists without times, so nothing tells what a sample may see. "
             "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
         )
-    counted = _counted(histories.users, histories.owners, histories.events, scratch, "events")
-    return histories if counted is None else histories.only(counted), measure.value
+    return histories, measure.value
 
 
-def _counted(
-    ids: Vocabulary, users: Indices, items: Indices, scratch: Scratch, rows: str
-) -> Mask | None:
-    """Which of the `rows`, events or samples, are not an outlier's. None if that is all."""
-    starts = users.searchsorted(np.arange(ids.size + 1))
-    spans = shard_spans(starts)
-    limits = OutlierLimits.fit((users[span], items[span]) for span in spans)
-    counted = scratch.array(limits.counted(users[span], items[span]) for span in spans)
-    if counted.all():
-        return None
-    lost = tally((users[span][~counted[span]] for span in spans), ids.size)
-    level = logging.WARNING if lost.sum() > 0.01 * len(users) else logging.INFO
-    _log.log(level, describe_outliers(ids, np.diff(starts), lost, rows))
-    return counted
+def _with_recipe(
+    histories: ShardedHistories, config: Config, clock: Clock, earlier: Run | None
+) -> Log:
+    """A warm start inherits how the earlier run sees time and, for the same task, its recipe."""
+    timing, inherited = Timing.fit(histories.sample(), clock), None
+    if earlier and config.model.time and earlier.config.model.time:
+        timing, own = earlier.encoders.timing, earlier.encoders.recipe
+        is_alike = earlier.encoders.task == config.model.task and bool(earlier.encoders.signals)
+        inherited = own if is_alike and own.scored_every is not None and own.half_lives else None
+    times = read_times(histories.times, len(histories.events), timing, histories.scratch)
+    recipe = fit_recipe(histories, times, timing, clock, config, inherited)
+    log = Log(histories, times, timing, recipe, histories.scratch)
+    _log.info(describe_recipe(recipe, log.has_clock))
+    return log
 
 
-def _before(until: Times | None, source: Table, config: Config, clock: Clock) -> pa.Table:
-    """The table without its rows at or after `until`. Those without a time stay, to be counted."""
+def _counted_samples(samples: Samples, log: Log, config: Config) -> Mask:
+    """The caps that suit the events may be too tight for impressions, of which clicks are a few."""
+    times = read_times(samples.times, 0, log.timing, Scratch())
+    recipe = fit_caps(log.recipe, samples.users, samples.items, times)
+    recipe = recipe.model_copy(update=config.training.stated_caps)
+    return within_caps(recipe, samples.users, samples.items, times)
+
+
+def _before(
+    until: Times | None, source: Table, config: Config, clock: Clock
+) -> tuple[pa.Table, Times | None]:
+    """The table without its rows at or after `until`, and the times that it has.
+
+    Rows without a time stay, to be counted.
+    """
     table = source.read()
-    if until is None:
-        return table
+    if until is None and config.training.ignore_time:
+        return table, None
     time = require_column(table.schema, config.columns.timestamp, "timestamp", source.role)
     times = clock.read(table[time], f"column {time!r} of the {source.role} table")
-    earlier = surely_before(times, until)
-    if not earlier.any():
+    earlier = surely_before(times, until) if until else times.values.is_valid().to_numpy()
+    if until and not earlier.any():
         raise DienError(f"No row of the {source.role} table is before --until. Give a later time.")
-    return table.filter(earlier | times.values.is_null().to_numpy())
+    kept = table.filter(earlier | times.values.is_null().to_numpy())
+    return kept, times.take(np.flatnonzero(earlier))

@@ -5,6 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from dien_batch._errors import DienError
+from dien_batch.evaluation import period_starts
+from dien_batch.replay import Log
 from dien_batch.tables import (
     NO_MOMENT,
     Encoders,
@@ -12,20 +14,22 @@ from dien_batch.tables import (
     KeyedTable,
     Rows,
     Shard,
+    ShardedHistories,
     encode_profiles,
     encode_rows,
     parts,
+    where,
 )
-from dien_batch.training.data._cutoffs import period_starts
-from dien_batch.training.data._log import Log
+from dien_batch.training.data._samples import Samples
 
 
 def encode_events(log: Log, encoders: Encoders) -> dict[str, np.ndarray]:
     """`Encoders.encode_events`, a shard at a time. The log is indexed by the catalog."""
     histories, events = log.histories, {"item": log.histories.events}
     if encoders.timing and histories.times:
-        events["time"] = log.timeline.times
+        events["time"] = log.times
     names: dict[str, None] = {}
+    assert isinstance(histories, ShardedHistories)
 
     def others(shard: Shard) -> list[np.ndarray]:
         own = {x: y for x, y in encoders.encode_events(shard.own).items() if x not in events}
@@ -38,13 +42,14 @@ def encode_events(log: Log, encoders: Encoders) -> dict[str, np.ndarray]:
 
 def exact_rows(
     log: Log,
+    samples: Samples,
     encoders: Encoders,
     events: dict[str, np.ndarray],
     user_table: KeyedTable | None,
     keeps_unknown_items: bool,
 ) -> tuple[Rows, Indices]:
     """Each sample with its history up to its own time, and the profiles of all users."""
-    histories, samples, scratch = log.histories, log.samples, log.histories.scratch
+    histories, scratch, timing = log.histories, log.scratch, encoders.timing
     user_ids, user_places = histories.users.extended(samples.user_ids.ids)
     item_ids, item_places = histories.items.extended(samples.item_ids.ids)
     profiles = encode_profiles(encoders.profile, user_table, user_ids)
@@ -56,10 +61,10 @@ def exact_rows(
     if not keeps_unknown_items:
         items = scratch.array(part * (part < encoders.items.size) for part in parts(items))
     moments = None
-    if log.timing and samples.times is None:
+    if timing and samples.times is None:
         moments = np.broadcast_to(NO_MOMENT, len(users))
-    elif log.timing and samples.times:
-        moments = events["time"] if samples.labels is None else log.timing.read(samples.times)
+    elif timing and samples.times:
+        moments = events["time"] if samples.labels is None else timing.read(samples.times)
     context = np.empty((len(users), 0), np.int64)
     if encoders.context:
         context = encode_rows(encoders.context, samples.context, "samples")
@@ -77,12 +82,24 @@ def exact_rows(
     return rows, profiles
 
 
-def scheduled_rows(log: Log, exact: Rows, max_history: int) -> Rows:
-    """The same, each with the history that a job at the start of its period saw."""
-    histories, samples = log.histories, log.samples
-    if not (log.period and samples.times):
+def events_before(histories: ShardedHistories, samples: Samples, chosen: Indices) -> Indices:
+    """The positions of the events before all of the chosen impressions."""
+    if samples.labels is None:
+        return np.empty(0, np.int64)
+    ends = histories.starts[1:]
+    if samples.times:
+        first = samples.times.take(chosen[[samples.times.floats()[chosen].argmin()]])
+        ends = histories.ends_before(np.arange(histories.users.size), first)
+    masks = (np.arange(x.start, x.stop) < ends[histories.owners[x]] for x in histories.spans)
+    return histories.scratch.array(where(masks))
+
+
+def scheduled_rows(log: Log, samples: Samples, exact: Rows, max_history: int) -> Rows:
+    """Impressions, each with the history that a job at the start of its period saw."""
+    histories, period = log.histories, log.recipe.scored_every
+    if not (period and samples.times) or samples.labels is None:
         return exact
-    starts = period_starts(samples.times, log.period, log.timeline.timing)
+    starts = period_starts(samples.times, period, log.timing)
     ends = histories.ends_before(histories.known_users(exact.users), starts)
     lengths = np.minimum(samples.earlier - (samples.ends - ends), max_history)
     if not lengths.any():
@@ -90,5 +107,5 @@ def scheduled_rows(log: Log, exact: Rows, max_history: int) -> Rows:
             "No sample's user has an event before the start of its period, so a job would know "
             "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
         )
-    moments = log.timing.read(starts) if log.timing else None
+    moments = log.timing.read(starts) if log.timing and exact.moments is not None else None
     return replace(exact, ends=ends, lengths=lengths, moments=moments)

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -28,12 +29,12 @@ from dien_batch.tables import (
     read_labels,
     require_column,
     shard_spans,
+    time_parts,
     where,
 )
 from dien_batch.training.data._kinds import is_listed
 
 _ENOUGH_UNSEEN = 400
-_MANY_SAMPLES = 10  # of one user
 _HELD_OUT_SHARE, _HELD_OUT_SAMPLES = 0.15, (2000, 100_000)
 _log = logging.getLogger(__name__)
 
@@ -184,7 +185,6 @@ class Samples:
         size: int | None,
         rng: np.random.Generator,
         unseen: Mask | None = None,
-        visits: Mask | None = None,
     ) -> tuple[Indices, Indices]:
         """For an event log: the numbers of the training samples, and of about `size` others.
 
@@ -192,22 +192,21 @@ class Samples:
         and so on. One cut-off date for everybody would keep the newest items out of training.
 
         `unseen` marks the samples that a warm start's weights have not learned already. If there
-        are enough, up to half of them are held out, and no others. `visits` marks where each run
-        starts that is held out together. Runs tell less than as many apart, so more are held out.
+        are enough, up to half of them are held out, and no others.
         """
         count, spans, scratch = len(self.users), self.spans, self.scratch
         baskets = scratch.array(
             np.diff(self.ends[x], prepend=self.ends[x.start - 1] if x.start else -1) != 0
             for x in spans
         )
-        limits = np.array([2000 if visits is None else 5000, 20_000])
+        limits = np.array([5000, 20_000])
         least, most = limits * count / np.count_nonzero(baskets)
         size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), most))
         lottery = rng.random(self.user_ids.size)
 
         def turns(span: slice) -> np.ndarray:
             """The whole part counts back from a user's latest unit; the fraction orders users."""
-            users, units = self.users[span], (baskets if visits is None else visits)[span].cumsum()
+            users, units = self.users[span], baskets[span].cumsum()
             return units[self.starts[users + 1] - 1 - span.start] - units + lottery[users]
 
         # An event with no history says nothing about sequences, so it is never held out.
@@ -251,12 +250,14 @@ class Samples:
         last = max(self.times.take(part).floats().max() for part in parts(earlier))
         return all(last < self.times.take(part).floats().min() for part in parts(later))
 
-    def are_of_strangers(self, latest: Indices) -> bool:
-        """Whether these are mostly of new users and old items, in a log of long-standing users."""
-        users, items = (
-            np.isin(ids[latest], np.delete(ids, latest)).mean() for ids in (self.users, self.items)
-        )
-        return users < 0.5 < items and len(self.users) > _MANY_SAMPLES * self.user_ids.size
+    def later_than(self, latest_event: str | None, clock: Clock) -> Mask | None:
+        """[samples]: those after the latest event of an earlier run, if that can be told."""
+        if latest_event is None or self.times is None:
+            return None
+        with suppress(DienError):  # the two logs keep time in different ways
+            latest = clock.parse(latest_event, "the run's latest event")
+            return self.scratch.array(part.after(latest) for part in time_parts(self.times))
+        return None
 
 
 def count_nulls(tables: Iterable[pa.Table], *names: str) -> dict[str, str]:

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from dien_batch._config import DAY
+from dien_batch.replay import longest_pause
 from dien_batch.scoring import event_mix
 from dien_batch.tables import (
     HISTORY,
@@ -18,7 +20,6 @@ from dien_batch.tables import (
     Indices,
     Mask,
     Rows,
-    Scratch,
     ShardedHistories,
     parts,
     sample_places,
@@ -29,7 +30,6 @@ from dien_batch.training.data._reading import Tables
 from dien_batch.training.data._samples import Samples
 
 _LATEST_SHARE = 0.1
-_DAY = 86_400
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ def usual_rates(
         rates |= _of_fields("event", encoders.event, codes, late_events)
         rates |= event_mix(encoders, codes[sample_places(len(codes))])
     if encoders.timing and encoders.timing.seconds_per_unit:
-        rates["longest_pause"] = _longest_pause(rows.events["time"], scratch) / _DAY
+        rates["longest_pause"] = longest_pause(scratch.sorted(parts(rows.events["time"]))) / DAY
     return rates
 
 
@@ -122,14 +122,6 @@ def _of_fields(
         is_new = (uses.early == 0) & (field.spec.kind != "number" and uses.early.any())
         rates[f"{group}.{field.spec.name}"] = uses.rate(np.arange(field.size) == UNKNOWN, is_new)
     return rates
-
-
-def _longest_pause(times: np.ndarray, scratch: Scratch) -> float:
-    """Between two events, but for a few stray times at either end, such as 1970."""
-    low, high = np.quantile(times[sample_places(len(times))], [0.01, 0.99])
-    times = scratch.sorted(part[(part >= low) & (part <= high)] for part in parts(times))
-    pauses = zip(parts(times[1:]), parts(times[:-1]), strict=True)
-    return max(float((later - earlier).max(initial=0)) for later, earlier in pauses)
 
 
 def _share(chosen: Mask, counts: np.ndarray) -> float:

@@ -13,14 +13,12 @@ from dien_batch.training.data._features import (
     require_steady_items,
     with_items_of_events,
 )
-from dien_batch.training.data._log import Log
 from dien_batch.training.data._reading import Tables
 from dien_batch.training.data._samples import label_columns
 from dien_batch.training.data._sources import Sources
 
 
 def learn_vocabularies(
-    log: Log,
     learned: Indices,
     earlier_events: Indices,
     tables: Tables,
@@ -29,8 +27,12 @@ def learn_vocabularies(
     earlier: Run | None,
 ) -> tuple[Catalog, Encoders, Indices]:
     """From the samples `learned`. Also gives how often training sees each item of the catalog."""
-    histories, samples, learner = log.histories, log.samples, FieldLearner(config.features, earlier)
-    used_items, item_counts = _count_items(log, learned, earlier_events, config.model)
+    histories, samples, learner = (
+        tables.histories,
+        tables.samples,
+        FieldLearner(config.features, earlier),
+    )
+    used_items, item_counts = _count_items(tables, learned, earlier_events, config.model)
     if samples.labels is not None:
         require_steady_items(histories, sources.item_features_in_events)
     items = with_items_of_events(tables.items, histories, sources.item_features_in_events)
@@ -70,7 +72,9 @@ def learn_vocabularies(
         context,
         config.model.task,
         event,
-        log.timing,
+        tables.log.timing if config.model.time else None,
+        scored_every=tables.log.recipe.scored_every or 0,
+        recipe=tables.log.recipe,
         labels=labels,
         reads_only_clicks=sources.has_only_clicks,
         basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
@@ -80,10 +84,10 @@ def learn_vocabularies(
 
 
 def _count_items(
-    log: Log, learned: Indices, earlier_events: Indices, config: ModelConfig
+    tables: Tables, learned: Indices, earlier_events: Indices, config: ModelConfig
 ) -> tuple[Vocabulary, Indices]:
     """How often each item is a training target or, beside impressions, an event that one sees."""
-    histories, samples = log.histories, log.samples
+    histories, samples = tables.histories, tables.samples
     items = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
 
     def used() -> Iterator[Indices]:

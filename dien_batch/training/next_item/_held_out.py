@@ -1,134 +1,100 @@
-"""Ranking the whole catalog for held-out events: to choose epochs and the blend, and to report."""
+"""Replaying the job on held-out events: to choose epochs, to fit the ranker, and to report."""
 
 import copy
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
-from dien_batch.evaluation import METHODS
-from dien_batch.model import DIEN, Blend, NextItemDIEN
-from dien_batch.retrieval import Baselines, Popular, Retriever, judge_lists
+from dien_batch.evaluation import (
+    METHODS,
+    Baselines,
+    Queries,
+    compare_lists,
+    distinct_methods,
+    joined_lists,
+)
+from dien_batch.model import DIEN, NextItemDIEN, Ranker
+from dien_batch.retrieval import ItemStatistics, Pairs, Query, judge_lists
+from dien_batch.tables import Indices
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
-from dien_batch.training.next_item import _occasions
-from dien_batch.training.next_item._blending import (
-    calibrate,
-    fit_blend,
-    fit_counts,
-    fit_further,
-    logits_of,
-)
-from dien_batch.training.next_item._newcomers import fit_newcomer
-from dien_batch.training.next_item._pools import K, ModelEngine, Pool, make_pool
+from dien_batch.training.next_item._pools import K, Pool, make_pool
+from dien_batch.training.next_item._queries import held_out_start, make_queries
+from dien_batch.training.next_item._ranking import fit_ranker, ranked_lists
 from dien_batch.training.report._findings import Findings
 
 EPOCH_K = 50  # epochs are compared deeper in the list, where there is less noise
 _QUICK_SHARE = 0.3  # of the usual candidates, which is enough to compare epochs
-_CALIBRATED_LISTS = 500
-_DRAW = 0.02  # of the NDCG; more where few lists leave more to chance
-_Fit = Callable[[Pool], Blend]
-
-
-@dataclass(frozen=True)
-class TopK:
-    """One method's results on the held-out events."""
-
-    hit_rate: float
-    ndcg: float
-
-    @classmethod
-    def of(cls, *parts: dict[str, np.ndarray]) -> "TopK":
-        """From the metrics of each list."""
-        names = "hit_rate", "ndcg"
-        return cls(*(float(np.concatenate([x[name] for x in parts]).mean()) for name in names))
+_RARE_REPEATS = 0.05  # of the targets
+_RECOUNTS = 5
+_COLD_CUT_OFFS = 4  # one in so many has queries for which all items are cold
 
 
 class HeldOut:
     """An event log's validation samples, as the lists that a job would be asked for."""
 
     def __init__(self, data: Dataset) -> None:
-        self._data = data
-        self.statistics = data.statistics()
-        """Of the whole log. Each of the occasions has its own, without its answers."""
-        assert self.statistics.counters
-        self._counting = counting = self.statistics.counters.counting
-        self._is_by_time = _occasions.is_for_next_visit(data)
-        self._occasions = (
-            _occasions.after_cut_offs(data, counting)
-            if self._is_by_time
-            else [_occasions.latest_of_each_user(data, counting)]
-        )
+        self._data, self._log, catalog = data, data.log, data.encoders.items
+        judged, self._further = make_queries(data)
+        if data.log.recipe.scored_every:
+            self._start = self._learned_until = held_out_start(data)
+        else:
+            self._log = data.log.hiding(data.validation)
+            self._start, self._learned_until = data.log.end, -np.inf
+        self._statistics = data.described(ItemStatistics.count(self._log, catalog, self._start))
+        """As a model that was trained without the held-out events would store them."""
         # Where users hardly ever come back to an item, lists would be made with --exclude-seen.
-        rows, (row, items) = self._occasions[0].rows, self._occasions[0].wanted
-        repeats = data.histories.has_seen(rows.users[row], items, rows.ends[row])
-        self.exclude_seen = bool(repeats.mean() < _occasions.RARE_REPEATS)
-
-    def __len__(self) -> int:
-        return sum(len(each.rows) for each in self._occasions)
-
-    @property
-    def usual_wait(self) -> float | None:
-        """From a user's latest event to the cut-off, where lists are for the next visit."""
-        rows = self._occasions[0].rows
-        if not self._is_by_time or rows.moments is None:
-            return None
-        return float(np.median(rows.moments - rows.events["time"][rows.ends - 1]))
+        unseen = judged.without_seen(data.log)
+        self._exclude_seen = len(unseen.weights) > (1 - _RARE_REPEATS) * len(judged.weights)
+        self._judged, self._targets = judged, (unseen if self._exclude_seen else judged).targets
+        self._baseline_lists: dict[str, list[tuple[Indices, Pairs]]] = {}
 
     def quick_ndcg(self, model: NextItemDIEN) -> float:
-        """Under a linear blend, which has too few weights to flatter the lists it is fitted on."""
-        pool = make_pool(self._data, self._occasions[0], model, self.exclude_seen, _QUICK_SHARE)
-        blend = fit_blend(pool, self._data.encoders, hidden=False)
-        return TopK.of(pool.judge(logits_of(blend, pool), EPOCH_K)).ndcg
+        """Under a linear ranker, which has too few weights to flatter its own training lists."""
+        data, numbers = self._data, np.arange(len(self._judged))
+        steps = [(self._statistics, numbers, True)]
+        pool = make_pool(data, model, self._judged, steps, self._statistics, _QUICK_SHARE)
+        ranker = fit_ranker(pool, numbers, data.encoders, hidden=False)
+        lists = ranked_lists(ranker, pool, numbers, EPOCH_K, self._exclude_seen)
+        return float(judge_lists(lists, self._targets, EPOCH_K)["ndcg"].mean())
 
-    def fit_blend(self, model: NextItemDIEN) -> TopK:
-        """Give the model the kind of blend that does best on users that it was not fitted on."""
-        data, encoders = self._data, self._data.encoders
-        pool = Pool.concat([make_pool(data, x, model, self.exclude_seen) for x in self._occasions])
-        if data.has_learned_held_out and model.blend.linear.weight.any():
-            # A new blend would trust the network too much, so that of the warm start stays.
-            return TopK.of(pool.judge(logits_of(copy.deepcopy(model.blend).cpu(), pool)))
-        fits: list[_Fit] = [partial(fit_blend, encoders=encoders, hidden=x) for x in (False, True)]
-        if start := self._fit_counts():
-            fits.append(partial(fit_further, start=start))
-        results = [_cross_validate(fit, pool) for fit in fits]
-        # A later kind gives better chances, or has learned from more, so it wins a draw.
-        least = (1 - max(_DRAW, len(pool) ** -0.5)) * max(result.ndcg for result in results)
-        chosen = max(number for number, result in enumerate(results) if result.ndcg >= least)
-        model.blend.load_state_dict(fits[chosen](pool).state_dict())
-        fit_newcomer(model, self._data, self._occasions[0])
-        return results[chosen]
+    def fit_ranker(self, model: NextItemDIEN) -> Pairs:
+        """Returns the judged queries' lists, each from a ranker that has not met its user."""
+        data, judged = self._data, np.arange(len(self._judged))
+        queries = Queries.concat([self._judged, self._further])
+        pool = self._pool(model, queries)
+        own = model.ranker
+        assert isinstance(own, Ranker)
+        if data.has_learned_held_out and own.output.weight.any():
+            # A new ranker would trust the network too much, so that of the warm start stays.
+            return ranked_lists(copy.deepcopy(own).cpu(), pool, judged, K, self._exclude_seen)
+        lists = []
+        for half in np.unique(queries.users[judged] % 2):
+            is_own = queries.users % 2 == half
+            ranker = fit_ranker(pool, np.flatnonzero(~is_own), data.encoders)
+            lists.append(ranked_lists(ranker, pool, judged[is_own[judged]], K, self._exclude_seen))
+        ranker = fit_ranker(pool, np.arange(len(queries)), data.encoders)
+        own.load_state_dict(ranker.state_dict())
+        return Pairs.merge(lists)
 
-    def calibrate(self, model: NextItemDIEN) -> None:
-        """For a network that has learned on since its blend was fitted."""
-        some = self._occasions[0].thinned(_CALIBRATED_LISTS)
-        pool = make_pool(self._data, some, model, self.exclude_seen)
-        calibrate(model.cpu().blend, pool)
-
-    def judge_network(self, model: DIEN) -> TopK:
-        """For a model without a blend: its own scores, over the items that a job would rank."""
-        histories, parts = self._data.histories, []
-        for each in self._occasions:
-            retriever = Retriever(each.statistics, None)
-            query = replace(each.query(histories), exclude_seen=self.exclude_seen)
-            if retriever.is_worthwhile(K, len(self._data.catalog.items.ids)):
-                pairs = retriever.retrieve(query, K, None)
-            else:
-                everything = len(each.statistics.counts)
-                pairs = Popular(each.statistics.by_popularity).best(query, everything)
-            engine = ModelEngine(model, self._data, retriever)
-            scores = engine.values("scores", each.rows.paired(*pairs), histories)
-            lists = pairs.where(np.lexsort((-scores, pairs.rows))).first(K)
-            parts.append(judge_lists(lists, each.wanted, K))
-        return TopK.of(*parts)
+    def network_lists(self, model: DIEN) -> Pairs:
+        """For a model without a ranker: by its own scores, of the items that are retrieved."""
+        pool, numbers = self._pool(model, self._judged), np.arange(len(self._judged))
+        logits = pool.features[pool.grid(numbers)[0], 0]
+        return pool.lists(numbers, logits, K, self._exclude_seen)
 
     def findings(
-        self, model: TopK, predictions: Predictions, note: str, is_calibrated: bool
+        self, lists: Pairs, predictions: Predictions, note: str, is_calibrated: bool
     ) -> Findings:
-        methods = {METHODS[name]: x for name, x in {"model": model, **self.baselines()}.items()}
-        better = [name for name, method in methods.items() if method.ndcg > model.ndcg]
-        verdict = f"No baseline has a better NDCG at {K} than the model."
+        """The figures of `backtest`, for the model's lists."""
+        baselines = {name: joined_lists(each) for name, each in self._baseline_lists.items()}
+        methods = {"model": lists, **distinct_methods(baselines)[0]}
+        result = compare_lists(methods, self._targets, self._judged.users, K)
+        better = [
+            METHODS[x] for x, y in result["ndcg_differences"].items() if y["model"] == "worse"
+        ]
+        verdict = f"No baseline has a clearly better NDCG at {K} than the model."
         if better:
             verdict = (
                 f"The model loses to {', '.join(better)} by NDCG at {K}. "
@@ -136,18 +102,19 @@ class HeldOut:
             )
         if self._data.has_learned_held_out and not better:
             verdict += " But the run given as --init had learned the answers, so that says little."
-        seen = "Lists may hold items that the user has seen."
-        if self.exclude_seen:
-            seen = "Users hardly ever come back to an item here, so no list holds a seen one."
         how = "Each is judged by one of its user's latest events or baskets, from those before."
-        if self._is_by_time:
-            how = "Each is made at a cut-off near the log's end, and judged by what came after."
+        if self._log.recipe.scored_every:
+            how = (
+                "Each is made at a cut-off of the schedule, and judged by what came until the next."
+            )
+        seen = "Lists may hold items that the user has seen."
+        if self._exclude_seen:
+            seen = "Users hardly ever come back to an item here, so no list holds a seen one."
         return Findings(
-            f"Over the whole catalog, for {len(self):,} held-out lists",
-            {
-                name: {f"hit rate at {K}": f"{method.hit_rate:.4f}", "NDCG": f"{method.ndcg:.4f}"}
-                for name, method in methods.items()
-            },
+            f"Over the whole catalog, for {result['lists']:,} held-out lists",
+            result["methods"],
+            {"hit_rate": f"hit rate at {K}", "ndcg": "NDCG"},
+            result["methods"]["model"]["ndcg"],
             verdict,
             bool(better),
             [f"{how} {seen}", note],
@@ -155,30 +122,57 @@ class HeldOut:
             is_calibrated,
         )
 
-    def baselines(self) -> dict[str, TopK]:
-        results: dict[str, list[dict[str, np.ndarray]]] = {}
-        for each in self._occasions:
-            query = each.query(self._data.histories)
-            query = replace(query, eligible=None, exclude_seen=self.exclude_seen)
-            baselines = Baselines.fit(each.statistics, query, K, self._is_by_time)
-            for name, lists in baselines.lists(query, K).items():
-                results.setdefault(name, []).append(judge_lists(lists, each.wanted, K))
-        return {name: TopK.of(*parts) for name, parts in results.items()}
+    def _pool(self, model: DIEN, queries: Queries) -> Pool:
+        """The judged queries come first. The same replay gives the baselines' lists for them."""
+        data, log, own = self._data, self._log, self._statistics
+        features = data.catalog.matched_features()
+        baselines = Baselines.fit(
+            log,
+            own.catalog,
+            features,
+            self._start if log.recipe.scored_every else None,
+            K,
+            self._exclude_seen,
+        )
 
-    def _fit_counts(self) -> Blend | None:
-        """Counts can be made as of any time, so the blend can learn from most of the log."""
-        if not self._is_by_time:
-            return None
-        earlier = _occasions.earlier_cut_offs(self._data, self._counting)
-        pools = [make_pool(self._data, each, None, self.exclude_seen) for each in earlier]
-        return fit_counts(Pool.concat(pools), self._data.encoders) if pools else None
+        def steps() -> Iterator[tuple[ItemStatistics, Indices, bool]]:
+            # Before the held-out time, the network and its pairs of items have learned the answers.
+            # So the network is left out there, and the pairs are counted anew a few times.
+            before = np.unique(queries.cut_offs[queries.cut_offs < self._learned_until])
+            recounts = before[:: len(before) // _RECOUNTS + 1]
+            earlier = cold = data.described(ItemStatistics.empty(own.catalog))
+            replayed = queries.replay(replace(own, counters=None), log)
+            for step, (statistics, numbers) in enumerate(replayed):
+                is_judged = numbers < len(self._judged)
+                if len(judged := numbers[is_judged]):
+                    query = Query(
+                        data.histories,
+                        queries.users[judged],
+                        queries.ends[judged],
+                        None,
+                        self._exclude_seen,
+                    )
+                    for name, lists in baselines.lists(statistics, query, K).items():
+                        self._baseline_lists.setdefault(name, []).append((judged, lists))
+                if (cut_off := queries.cut_offs[numbers[0]]) < self._learned_until:
+                    if cut_off in recounts:
+                        earlier = data.described(ItemStatistics.count(log, own.catalog, cut_off))
+                    yield _with_pairs_of(earlier, statistics), numbers, False
+                    continue
+                is_cold = ~is_judged & (step % _COLD_CUT_OFFS == 0)
+                yield statistics, numbers[~is_cold], True
+                yield _with_pairs_of(cold, statistics), numbers[is_cold], False
+
+        return make_pool(data, model, queries, steps(), own)
 
 
-def _cross_validate(fit: _Fit, pool: Pool) -> TopK:
-    halves = pool[pool.users % 2 == 0], pool[pool.users % 2 == 1]
-    parts = [
-        judged.judge(logits_of(fit(other), judged))
-        for judged, other in (halves, halves[::-1])
-        if len(judged)
-    ]
-    return TopK.of(*parts)
+def _with_pairs_of(trained: ItemStatistics, refreshed: ItemStatistics) -> ItemStatistics:
+    """As a bundle would be that was trained earlier, and whose network knows no item's features."""
+    assert trained.is_trained is not None
+    return replace(
+        refreshed,
+        covisitation=trained.covisitation,
+        transitions=trained.transitions,
+        is_trained=trained.is_trained,
+        is_described=np.zeros_like(trained.is_trained),
+    )

@@ -1,166 +1,195 @@
-"""Occasions with their candidates and the evidence on each: what the blend is fitted on."""
+"""Training data for the ranker: candidates and features for each query."""
 
 import copy
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.nn import functional
 
-from dien_batch.model import DIEN, NETWORK_EVIDENCE, ItemEmbedding, NextItemDIEN
-from dien_batch.retrieval import Pairs, Retriever, list_metrics
+from dien_batch.evaluation import Queries
+from dien_batch.model import DIEN, NETWORK_FEATURES, ItemEmbedding, NextItemDIEN
+from dien_batch.retrieval import ItemStatistics, Pairs, Query, Retriever
 from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
 from dien_batch.signals import with_signals
-from dien_batch.tables import Arrays, Floats, Indices, positions_in_groups
+from dien_batch.tables import UNKNOWN, Arrays, Floats, Indices, Mask, positions_in_groups
 from dien_batch.training.data._dataset import Dataset
-from dien_batch.training.next_item._occasions import Occasions
 
 K = 10
-_MISSED_TARGETS = 20  # they stand for all wanted items that were not retrieved
+_MISSED_TARGETS = 20  # they stand for all targets that were not retrieved
 _RANDOM_CANDIDATES = 25  # and these for all other items
-_ROWS_AT_ONCE = 250_000
+_QUERIES_AT_ONCE = 1000
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Each part is [occasions, candidates], unless it says otherwise."""
+    """Each array has an entry for each candidate. Those of one query are neighbors."""
 
-    evidence: Tensor
-    """[occasions, candidates, evidence], in half precision to save memory."""
-    weights: Tensor
+    queries: Queries
+    pairs: Pairs
+    features: np.ndarray
+    """[candidates, features], in half precision to save memory."""
+    weights: Floats
     """How many items of the catalog each candidate stands for; 0 if it takes no part in a fit."""
-    is_wanted: Tensor
-    is_seen: Tensor
-    listed: Tensor
-    """Whether a list could hold the candidate: it was retrieved, and is not excluded."""
-    wanted: Tensor
-    """[occasions]: how many items the user took."""
-    users: Tensor
-    """[occasions]"""
+    targets: Floats
+    """Its weight as a target, or 0."""
+    is_seen: Mask
+    was_retrieved: Mask
 
-    def __len__(self) -> int:
-        return len(self.users)
+    @cached_property
+    def spans(self) -> tuple[Indices, Indices]:
+        """[queries]: each one's first candidate, and how many it has."""
+        rows, firsts = self.pairs.rows, np.zeros(len(self.queries), np.int64)
+        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        firsts[rows[starts]] = starts
+        return firsts, np.bincount(rows, minlength=len(firsts))
 
-    def __getitem__(self, occasions: Tensor) -> "Pool":
-        """By a mask, or by the occasions' numbers."""
-        # Indexing would copy one number at a time.
-        occasions = torch.arange(len(self))[occasions]
-        return Pool(*(part.index_select(0, occasions) for part in vars(self).values()))
+    def grid(self, queries: Indices) -> tuple[Indices, Mask]:
+        """[queries, candidates]: their candidates' numbers, and which of those are no padding."""
+        firsts, counts = (each[queries, None] for each in self.spans)
+        columns = np.arange(counts.max())
+        return firsts + np.minimum(columns, counts - 1), columns < counts
 
-    @classmethod
-    def concat(cls, pools: Sequence["Pool"]) -> "Pool":
-        width = max(pool.weights.shape[1] for pool in pools)
-
-        def widened(part: Tensor) -> Tensor:
-            padding = *(0, 0) * (part.ndim - 2), 0, width - part.shape[-1 if part.ndim < 3 else 1]
-            return functional.pad(part, padding) if part.ndim > 1 else part
-
-        return cls(*(torch.cat([widened(getattr(x, f.name)) for x in pools]) for f in fields(cls)))
-
-    def judge(self, logits: Tensor, k: int = K) -> dict[str, np.ndarray]:
-        """The metrics of each occasion's list."""
-        # Among equal logits the wanted items come last, so a constant earns no hits.
-        keys = self.is_wanted.numpy(), -logits.masked_fill(~self.listed, -torch.inf).numpy()
-        best = torch.from_numpy(np.lexsort(keys)[:, :k])
-        hits = (self.is_wanted & self.listed).gather(1, best).numpy()
-        rows, places = np.nonzero(hits)
-        return _judge_hits(rows, places, self.wanted.numpy(), k)
-
-
-def _judge_hits(rows: Indices, places: Indices, wanted: Indices, k: int) -> dict[str, np.ndarray]:
-    """From the row and the place, from 0, of each hit, and how many items each row wants."""
-    misses = np.arange(len(wanted)).repeat(wanted - np.bincount(rows, minlength=len(wanted)))
-    ranks = np.append(places + 1, np.full(len(misses), np.inf))
-    return list_metrics(ranks, k, np.append(rows, misses))
+    def lists(self, queries: Indices, scores: np.ndarray, k: int, exclude_seen: bool) -> Pairs:
+        """What a job would list, from `scores` [queries, candidates]. Targets lose a tie."""
+        grid, is_real = self.grid(queries)
+        listed = is_real & self.was_retrieved[grid] & ~(self.is_seen[grid] & exclude_seen)
+        best = np.lexsort((self.targets[grid], -np.where(listed, scores, -np.inf)))[:, :k]
+        rows, places = np.nonzero(np.take_along_axis(listed, best, axis=1))
+        return Pairs(rows, self.pairs.items[grid[rows, best[rows, places]]])
 
 
 def make_pool(
-    data: Dataset, occasions: Occasions, model: DIEN | None, exclude_seen: bool, share: float = 1
+    data: Dataset,
+    model: DIEN,
+    queries: Queries,
+    steps: Iterable[tuple[ItemStatistics, Indices, bool]],
+    trained: ItemStatistics,
+    share: float = 1,
 ) -> Pool:
-    """Without a `model`, for events that it has learned, the network's evidence is 0.
-
+    """
     Args:
+        steps: what was known at each cut-off, the numbers of its queries, and whether the network
+            takes part in them.
+        trained: those of the events that the model has learned.
         share: of the usual number of candidates.
     """
-    rows, wanted, statistics = occasions.rows, occasions.wanted, occasions.statistics
-    histories, counts = data.histories, statistics.counts
-    model = model and _with_item_table(model.eval())
-    retriever = Retriever(statistics, item_vectors(model, statistics) if model else None)
-    engine = ModelEngine(model, data, retriever) if model else None
-    user_vectors = engine.user_vectors(rows, histories, with_popularity=True) if engine else None
-    # Seen items stay in, so that the blend learns whether users come back to them.
-    retrieved = retriever.retrieve(occasions.query(histories), K, user_vectors, share)
+    histories, encoders, asked = data.histories, data.encoders, data.rows_of(queries)
+    model, rng = _with_item_table(model.eval(), trained.is_trained), np.random.default_rng(0)
+    engine = ModelEngine(
+        model, data, Retriever(trained, item_vectors(model, trained.with_typical_counts()))
+    )
+    user_vectors, catalog = (
+        engine.user_vectors(asked, histories, True),
+        np.arange(encoders.items.size),
+    )
+
+    parts, has_vector = [], []
+    for statistics, numbers, with_network in (step for step in steps if len(step[1])):
+        assert engine.retriever
+        assert statistics.is_trained is not None
+        assert statistics.is_described is not None
+        knows = (statistics.is_trained | statistics.is_described) & with_network
+        vectors = engine.retriever.vectors if with_network else None
+        retriever = Retriever(statistics, vectors, encoders.item_features)
+        for own in np.array_split(numbers, len(numbers) // _QUERIES_AT_ONCE + 1):
+            some = queries[own]
+            # Seen items stay in, so that the ranker learns whether users come back to them.
+            query = Query(histories, some.users, some.ends, catalog != UNKNOWN)
+            retrieved = retriever.retrieve(
+                query, K, None if user_vectors is None else user_vectors[own], share
+            )
+            pairs, weights, targets, was_retrieved = _with_others(
+                some, retrieved, len(catalog), share, rng
+            )
+            rows = asked[own].paired(*pairs)
+            is_seen = histories.has_seen(rows.users, rows.items, rows.ends)
+            # The ranker has no say about an item of which nothing is known.
+            has_prior = statistics.is_described & ~statistics.is_trained
+            weights *= is_seen | ((statistics.counts > 0) | has_prior).take(
+                pairs.items, mode="clip"
+            )
+            weights *= pairs.items < len(catalog)
+            signals = with_signals(rows, histories, statistics, encoders).signals
+            assert signals is not None
+            features = np.pad(signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
+            parts.append(
+                [own[pairs.rows], pairs.items, features, weights, targets, is_seen, was_retrieved]
+            )
+            has_vector.append(knows.take(pairs.items, mode="clip"))
+
+    numbers, items, features, *others = (
+        np.concatenate([x.pop(0) for x in parts]) for _ in range(7)
+    )
+    chosen = np.flatnonzero(np.concatenate(has_vector))
+    for part in np.array_split(chosen, len(chosen) // (250 * _QUERIES_AT_ONCE) + 1):
+        rows = asked.paired(numbers[part], items[part])
+        own_features = engine.values("features", replace(rows, signals=None), histories)
+        features[part, : len(NETWORK_FEATURES)] = own_features.reshape(-1, len(NETWORK_FEATURES))
+    return Pool(queries, Pairs(numbers, items), features, *others)
+
+
+def _with_others(
+    queries: Queries, retrieved: Pairs, items: int, share: float, rng: np.random.Generator
+) -> tuple[Pairs, Floats, Floats, Mask]:
+    """The retrieved items, with a sample of the missed targets and one of all other items. Also
+    gives each candidate's `weights`, `targets` and `was_retrieved`, as in a `Pool`.
+    """
+    wanted, each = queries.targets, math.ceil(share * _RANDOM_CANDIDATES)
     missed = wanted.where(~wanted.is_in(retrieved))
-    each = math.ceil(share * _RANDOM_CANDIDATES)
-    drawn = np.random.default_rng(0).integers(1, len(counts), len(rows) * each)
-    random = Pairs(np.arange(len(rows)).repeat(each), drawn)
+    missed = missed.where(np.lexsort((rng.random(len(missed.rows)), missed.rows)))
+    random = Pairs(
+        np.arange(len(queries)).repeat(each), rng.integers(1, items, len(queries) * each)
+    )
     random = random.where(~random.is_in(wanted))
     pairs = Pairs.merge([retrieved, missed.first(_MISSED_TARGETS), random]).distinct()
 
-    def in_each_row(chosen: Pairs) -> Indices:
-        return np.bincount(chosen.rows, minlength=len(rows))
+    def in_each_query(chosen: Pairs) -> Indices:
+        return np.bincount(chosen.rows, minlength=len(queries))
 
-    is_wanted = pairs.is_in(wanted)
-    was_retrieved = positions_in_groups(pairs.rows) < in_each_row(retrieved)[pairs.rows]
-    rest = (len(counts) - 1 - in_each_row(retrieved) - in_each_row(missed)).clip(min=1)
-    weights = np.ones(len(is_wanted), np.float32)
-    for stands_in, total in [(is_wanted, in_each_row(missed)), (~is_wanted, rest)]:
+    targets = pairs.look_up(wanted, queries.weights).astype(np.float32)
+    was_retrieved = positions_in_groups(pairs.rows) < in_each_query(retrieved)[pairs.rows]
+    rest = (items - 1 - in_each_query(retrieved) - in_each_query(missed)).clip(min=1)
+    weights = np.ones(len(targets), np.float32)
+    for stands_in, total in [(targets > 0, in_each_query(missed)), (targets == 0, rest)]:
         some = pairs.where(stands_in & ~was_retrieved)
-        weights[stands_in & ~was_retrieved] = total[some.rows] / in_each_row(some)[some.rows]
-    # Many items without a count are in the catalog only because they are taken later. The blend
-    # must not learn from them that an item without events is a likely one.
-    seen = histories.has_seen(rows.users[pairs.rows], pairs.items, rows.ends[pairs.rows])
-    has_count = counts.take(pairs.items, mode="clip") > 0
-    weights *= (has_count | seen) & (pairs.items < len(counts))
-
-    def evidence_of(some: Pairs) -> np.ndarray:
-        if engine:
-            return engine.values("evidence", rows.paired(*some), histories).astype(np.float16)
-        signals = with_signals(rows.paired(*some), histories, statistics, data.encoders).signals
-        assert signals is not None
-        return np.pad(signals.astype(np.float16), [(0, 0), (len(NETWORK_EVIDENCE), 0)])
-
-    chunks = np.array_split(np.arange(len(weights)), len(weights) // _ROWS_AT_ONCE + 1)
-    evidence = np.concatenate([evidence_of(pairs.where(chunk)) for chunk in chunks])
-    listed = was_retrieved & (weights > 0) & ~(seen & exclude_seen)
-    parts = [_padded(array, pairs.rows) for array in (evidence, weights, is_wanted, seen, listed)]
-    parts += map(torch.from_numpy, (in_each_row(wanted), rows.users))
-    return Pool(*parts)
+        weights[stands_in & ~was_retrieved] = total[some.rows] / in_each_query(some)[some.rows]
+    return pairs, weights, targets, was_retrieved
 
 
 class ModelEngine(Engine):
-    """A network in training, on its own device. Its `evidence` is one more output."""
+    """A network in training, on its own device. Its `features` are what it gives to the ranker, or
+    if it has none, its logit in each of their places.
+    """
 
     max_cells = 4096
 
     def __init__(self, model: DIEN, data: Dataset, retriever: Retriever) -> None:
-        super().__init__(data.encoders, retriever)
+        super().__init__(replace(data.encoders, signals={}), retriever)
         self._model = model.eval()
 
     @torch.no_grad()
     def compute(self, output: str, inputs: Arrays) -> Floats:
-        device = self._model.head.output.weight.device
-        tensors = {name: torch.from_numpy(array).to(device) for name, array in inputs.items()}
-        if output == "evidence":
-            assert isinstance(self._model, NextItemDIEN)
-            signals = tensors.pop("signals")
-            encoding = self._model.encode(**tensors)
-            return self._model.evidence(encoding, signals)[0].cpu().numpy()
-        return self._model(**tensors)[list(self.encoders.outputs).index(output)].cpu().numpy()
+        model, device = self._model, self._model.head.output.weight.device
+        encoding = model.encode(
+            **{name: torch.from_numpy(x).to(device) for name, x in inputs.items()}
+        )
+        if not isinstance(model, NextItemDIEN):
+            return (
+                model.logits(encoding)[..., None].repeat(1, 1, len(NETWORK_FEATURES)).cpu().numpy()
+            )
+        return model.ranker_features(encoding)[output == "features"].cpu().numpy()
 
 
-def _with_item_table(model: DIEN) -> DIEN:
-    """A copy that looks each item's vector up, and does not add its fields for every row."""
+def _with_item_table(model: DIEN, is_trained: Mask | None) -> DIEN:
+    """A copy that looks each item's vector up, and does not add its fields for every row.
+
+    An item that first occurs among the held-out events has no id in it, as a new item has none.
+    """
     assert isinstance(model.items, ItemEmbedding)
-    return copy.deepcopy(model, {id(model.items): model.items.as_table()})
-
-
-def _padded(values: np.ndarray, rows: Indices) -> Tensor:
-    columns = positions_in_groups(rows)
-    grid = np.zeros((rows.max() + 1, columns.max() + 1, *values.shape[1:]), values.dtype)
-    grid[rows, columns] = values
-    return torch.from_numpy(grid)
+    embedding = copy.deepcopy(model.items, {id(model.items.fields): model.items.fields})
+    embedding.codes[:, 0] *= torch.from_numpy(is_trained).to(embedding.codes.device)
+    return copy.deepcopy(model, {id(model.items): embedding.as_table()})

@@ -168,7 +168,7 @@ class SequenceSampler:
 def _excluded(arrays: Arrays, negatives: Indices, items: int) -> Indices:
     """As in `Sequences`. A new item competes only with other new items, and a repeat with all.
 
-    How often users come back to an item is for the blend to learn. The network would spend much of
+    How often users come back to an item is for the ranker to learn. The network would spend much of
     itself on pushing down the very items that its interest is made of.
     """
     history, sequence, targets = arrays["history"], arrays["sequence"], arrays["targets"]

@@ -13,17 +13,18 @@ from torch import Tensor
 
 from dien_batch._config import TrainingConfig
 from dien_batch.model import DIEN, NextItemDIEN
+from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import Indices
+from dien_batch.tables import Indices, Mask
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.data._batches import Sampler
-from dien_batch.training.data._log import Log
 from dien_batch.training.data._predictions import Predictions
+from dien_batch.training.data._samples import Samples
 from dien_batch.training.data._shuffling import shuffle_pools
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._loss import next_item_loss
-from dien_batch.training.next_item._occasions import split
+from dien_batch.training.next_item._queries import split
 from dien_batch.training.next_item._sequences import SequenceBatch, SequenceSampler
 from dien_batch.training.report._findings import Findings
 
@@ -36,13 +37,15 @@ _NOTE = (
 
 
 class NextItem(Task):
-    """The network learns from whole sequences, and the blend then from held-out visits."""
+    """The network learns from whole sequences, and the ranker then from a replay of the job."""
 
     least_gain = 0.0075  # as a share of the NDCG
 
     @staticmethod
-    def split(log: Log, config: TrainingConfig) -> tuple[Indices, Indices]:
-        return split(log, config)
+    def split(
+        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
+    ) -> tuple[Indices, Indices]:
+        return split(samples, log, config, unseen)
 
     @cached_property
     def _held_out(self) -> HeldOut:
@@ -78,15 +81,12 @@ class NextItem(Task):
 
     def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
         model = _own(trainer.model.eval())
-        result = self._held_out.fit_blend(model)
+        lists, statistics = self._held_out.fit_ranker(model), self.data.statistics()
         predictions = Predictions.of_events(model, self.sampler, self.config.training)
-        findings = self._held_out.findings(result, predictions, _NOTE, is_calibrated=False)
+        findings = self._held_out.findings(lists, predictions, _NOTE, is_calibrated=False)
         if self.data.is_split_by_time:  # otherwise little was held out, and no item is newer
-            self._learn_held_out(trainer)
-            self._held_out.calibrate(model)
-        encoders = replace(self.data.encoders, usual_wait=self._held_out.usual_wait)
-        statistics = self._held_out.statistics.with_typical_counts()
-        return self.run(trainer, statistics=statistics, encoders=encoders), findings
+            self._learn_held_out(trainer, statistics.counts)
+        return self.run(trainer, statistics=statistics.with_typical_counts()), findings
 
     def _batches_of(
         self, events: Indices, counts: Indices, rng: np.random.Generator
@@ -102,12 +102,12 @@ class NextItem(Task):
             for kind in rng.permutation(turns):
                 yield from islice(streams[kind], 1)
 
-    def _learn_held_out(self, trainer: Trainer) -> None:
+    def _learn_held_out(self, trainer: Trainer, counts: np.ndarray) -> None:
         """So that the network knows the latest events too."""
         config, events = self.config.training, self.data.validation
         rng = np.random.default_rng([config.seed, 0])
         torch.manual_seed(rng.integers(2**63))
-        sequences = SequenceSampler(self.sampler, events, self.data.counts, config.shared_negatives)
+        sequences = SequenceSampler(self.sampler, events, counts, config.shared_negatives)
         batches = chain.from_iterable(sequences.batches(rng) for _ in range(_LAST_PASSES))
         losses = (self.loss(trainer.model, batch) for batch in batches)
         count = _LAST_PASSES * self.sampler.count(events)

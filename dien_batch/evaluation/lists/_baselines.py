@@ -1,0 +1,149 @@
+"""The simple methods that a model has to beat, each with the settings that suit the log."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from dien_batch.evaluation._queries import Queries
+from dien_batch.replay import Log
+from dien_batch.retrieval import (
+    Cap,
+    Covisited,
+    Favorites,
+    Frequent,
+    ItemCaps,
+    ItemStatistics,
+    Latest,
+    Pairs,
+    Popular,
+    Query,
+    Valued,
+    full_lists,
+    judge_lists,
+)
+from dien_batch.tables import Floats, Indices, Vocabulary, expand_groups
+
+_FITTED_CUT_OFFS, _FITTED_QUERIES = 8, 2000
+_DECAYS, _POPULAR_WEIGHTS = (0.9, 0.5, 0.8, 0.95, 0.99, 1.0), (0.3, 0.01, 1.0)
+_ITEMS_OF_A_VALUE = 100
+_NO_VALUE = 1e-12  # below any that a source gives
+
+
+@dataclass(frozen=True)
+class Baselines:
+    """A half-life is given by its place among the counters'. The last is for ever."""
+
+    item_features: Sequence[Indices]
+    settings: Mapping[str, Any]
+    """For `trending`, a half-life. For `affinity`, a feature's number and a half-life. For
+    `frequent`, the settings of `Frequent`."""
+
+    @classmethod
+    def fit(
+        cls,
+        log: Log,
+        catalog: Vocabulary,
+        item_features: Sequence[Indices],
+        before: float | None,
+        k: int,
+        exclude_seen: bool,
+    ) -> "Baselines":
+        """By their lists of `k` for the last few of the recipe's periods `before` a time, or
+        without one, for some users' last events.
+        """
+        own: list[Any] = list(product(_DECAYS, _POPULAR_WEIGHTS, [None]))
+        if times := log.histories.times:
+            unit = log.timing.seconds_per_unit if log.timing and times.are_numbers else None
+            own += product(_DECAYS[:-1], _POPULAR_WEIGHTS[:1], [log.recipe.day / (unit or 1)])
+        grid: dict[str, Sequence[Any]] = {  # the first wins a draw
+            "trending": range(-2, -len(log.recipe.half_lives) - 2, -1),
+            "affinity": list(product(range(len(item_features)), (-1, -2, -4, -6))),
+            "frequent": own[: 1 if exclude_seen else None],
+        }
+        log = replace(log, recipe=log.recipe.model_copy(update={"pair_half_life": None}))
+        (log, queries), totals = _validation(log, before), Counter[tuple[str, Any]]()
+        for statistics, rows in queries.replay(ItemStatistics.empty(catalog), log):
+            some, counts = queries[rows], _decayed_counts(statistics)
+            query = Query(log.histories, some.users, some.ends, None, exclude_seen)
+            for name, setting in ((name, x) for name, options in grid.items() for x in options):
+                source = cls(item_features, {name: setting})._fitted(counts, query)[name]
+                ndcg = judge_lists(source.best(query, k), some.targets, k)["ndcg"]
+                totals[name, setting] += ndcg.sum()
+        best = {x: max(y, key=lambda z: totals[x, z]) for x, y in grid.items() if y}
+        return cls(item_features, best)
+
+    def lists(
+        self, statistics: ItemStatistics, query: Query, k: int, caps: Sequence[Cap] = ()
+    ) -> dict[str, Pairs]:
+        """Each method's best `k`. A list that would be short is filled with popular items."""
+        has_events = statistics.counts > 0
+        query = replace(
+            query, eligible=has_events if query.eligible is None else has_events & query.eligible
+        )
+        sources = self._sources(statistics, query)
+        rules = ItemCaps.of(caps, k, sources["popular"].order, query)
+        return {name: full_lists(source, query, rules) for name, source in sources.items()}
+
+    def values(self, statistics: ItemStatistics, query: Query) -> tuple[Pairs, dict[str, Floats]]:
+        """For audiences: all allowed pairs, and each method's value of them, which is never 0.
+
+        To "active" they are all alike, so that only how much a user takes is left to rank by.
+        """
+        assert query.eligible is not None
+        items = np.flatnonzero(query.eligible)
+        pairs = Pairs(np.arange(len(query)).repeat(len(items)), np.tile(items, len(query)))
+        pairs = pairs.where(query.allows(*pairs))
+        values = {"active": np.ones(len(pairs.rows))}
+        for name, source in self._sources(statistics, query).items():
+            if isinstance(source, Valued):
+                values[name] = pairs.look_up(*source.values(query)) + _NO_VALUE
+        return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}
+
+    def _sources(self, statistics: ItemStatistics, query: Query) -> dict[str, Any]:
+        return {
+            "popular": Popular.of(statistics.counts, query),
+            **self._fitted(_decayed_counts(statistics), query),
+            "recent": Latest(),
+            "covisitation": Covisited(statistics.covisitation),
+        }
+
+    def _fitted(self, counts: Floats, query: Query) -> dict[str, Any]:
+        makers = {
+            "trending": lambda half_life: Popular.of(counts[:, half_life], query),
+            "affinity": lambda x: Favorites.of(
+                self.item_features[x[0]], counts[:, x[1]], _ITEMS_OF_A_VALUE
+            ),
+            "frequent": lambda x: Frequent(counts[:, -2], *x),
+        }
+        return {name: makers[name](setting) for name, setting in self.settings.items()}
+
+
+def _decayed_counts(statistics: ItemStatistics) -> Floats:
+    """[items, half-lives]"""
+    assert statistics.counters
+    return np.pad(statistics.counters.read(statistics.catalog.ids).counts[..., 0], [(1, 0), (0, 0)])
+
+
+def _validation(log: Log, before: float | None) -> tuple[Log, Queries]:
+    """The queries, and the log that their counts come from."""
+    if before is None:
+        starts = log.histories.starts
+        latest = np.flatnonzero(np.diff(starts) > 1)
+        latest = starts[latest[:: len(latest) // _FITTED_QUERIES + 1] + 1] - 1
+        queries = Queries.of_next_events(log, latest, 1)
+        rows, steps = expand_groups(starts[queries.users + 1] - queries.ends)
+        at_the_end = replace(queries, cut_offs=np.full(len(queries), log.end))
+        return log.hiding(queries.ends[rows] + steps), at_the_end
+    if not (period := log.recipe.scored_every):
+        latest = log.events.between(-np.inf, before).positions[-_FITTED_QUERIES:]
+        return log, Queries.of_next_events(log, latest, _FITTED_CUT_OFFS)
+
+    def some(users: Indices) -> Indices:
+        return users[:: len(users) * _FITTED_CUT_OFFS // _FITTED_QUERIES + 1]
+
+    cut_offs = before - period * np.arange(_FITTED_CUT_OFFS, 0, -1)
+    return log, Queries.at_cut_offs(log, cut_offs, period, choose=some)

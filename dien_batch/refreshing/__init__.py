@@ -1,0 +1,5 @@
+"""Making a bundle current, with no training and no torch."""
+
+from dien_batch.refreshing._refresh import refresh
+
+__all__ = ["refresh"]

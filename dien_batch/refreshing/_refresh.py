@@ -1,0 +1,223 @@
+"""Bringing a bundle's counts and catalog up to a later time."""
+
+import logging
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch._storage import Location, PathLike
+from dien_batch.options import ReadOptions, RefreshOptions, read_flags, with_keywords
+from dien_batch.replay import Counters, Log, log_end
+from dien_batch.retrieval import ItemStatistics, cooccurrence_reach
+from dien_batch.scoring import Bundle, BundleManifest, require_same_kind_of_log
+from dien_batch.signals import ranks_cold_items
+from dien_batch.tables import (
+    UNKNOWN,
+    Clock,
+    Encoders,
+    EventColumns,
+    Histories,
+    Scratch,
+    Table,
+    Times,
+    example_ids,
+    open_table,
+    plain_table,
+    time_as_text,
+)
+
+_LONGEST_SILENCE = 30  # days
+_ENOUGH_EVENTS = 50  # to tell a fault from chance
+_NEARLY_ALL = 0.9
+_LEAST_PAIR = 1e-5
+_log = logging.getLogger(__name__)
+
+
+@with_keywords(RefreshOptions, ReadOptions)
+def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
+    """Write a copy of a bundle that knows later events and items, as `dien-batch refresh` does.
+
+    Returns:
+        How many events were added.
+    """
+    options, reading = read_flags(RefreshOptions, flags), read_flags(ReadOptions, flags)
+    source, folder = Location.parse(bundle), Location.parse(output)
+    BundleManifest.check_destination(folder, options.overwrite)
+    model = Bundle.load(source)
+    if not model.can_refresh:
+        raise DienError(
+            f"{source} has no counters to refresh. Train a model of the default preset, on events "
+            "that have times, and export it."
+        )
+    columns = model.encoders.columns.updated(reading.columns, "--column")
+    if options.items is not None:
+        from dien_batch.refreshing._new_items import with_new_items  # only this needs onnx
+
+        model = with_new_items(model, open_table(options.items, "items"), columns)
+    encoders, retriever = model.encoders, model.retriever
+    assert retriever
+    timing = encoders.timing
+    assert timing
+    statistics, before = retriever.statistics, retriever.statistics.counters
+    assert before
+
+    clock, table = (
+        encoders.clock(reading.time_unit, reading.time_zone),
+        open_table(options.events, "events"),
+    )
+    layout = encoders.layout(table.schema, columns, table.role)
+    require_same_kind_of_log(table, encoders, columns)
+    as_of = (
+        None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
+    )
+    histories, first = _read_since(table.select(layout.names), layout, clock, encoders, before)
+    log = Log.for_model(histories, encoders, Scratch())
+    watermark = _watermark(encoders, before, log, as_of)
+    _check(encoders, before, log)
+    _require_same_zone(model, histories)
+
+    if ranks_cold_items(encoders):
+        later = np.unique(log.events.between(before.last_counted, watermark).items)
+        encoders = encoders.with_cold_items(histories.items.decode(later))
+    refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
+    replace(
+        model, encoders=encoders, retriever=retriever.with_statistics(refreshed, encoders)
+    ).save(folder)
+    assert refreshed.counters
+    added, cold = (
+        refreshed.counters.events - before.events,
+        encoders.items.size - statistics.catalog.size,
+    )
+    _log.info(
+        f"Counted {added:,} more events, up to {timing.show(watermark)}. "
+        f"They bring {cold:,} new items."
+    )
+    return added
+
+
+def _keeping_pairs(
+    statistics: ItemStatistics, log: Log, as_of: float, first: float
+) -> ItemStatistics:
+    """The statistics at `as_of`. A log whose `first` event is too late to count the co-occurrence
+    anew adds to the bundle's own.
+    """
+    refreshed, counters, recipe = statistics.at(log, as_of), statistics.counters, log.recipe
+    assert counters
+    needed = max(as_of - cooccurrence_reach(recipe), counters.first.min() + recipe.day)
+    if statistics.cooccurrence is None or not recipe.pair_half_life or first <= needed:
+        return refreshed
+    _log.info(
+        f"Lists follow each user more closely if --events has the last "
+        f"{cooccurrence_reach(recipe) / recipe.day:g} days or more, and not only the latest."
+    )
+    left = 2 ** ((counters.watermark - as_of) / recipe.pair_half_life)
+    pairs = (statistics.cooccurrence * np.float32(left)).maximum(refreshed.cooccurrence)
+    pairs.data[pairs.data < _LEAST_PAIR] = 0
+    pairs.eliminate_zeros()
+    return replace(refreshed, cooccurrence=pairs)
+
+
+def _read_since(
+    table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
+) -> tuple[Histories, float]:
+    """The events that a refresh can still need, and the time of the table's first."""
+    if layout.time is None:
+        raise DienError("The events have no times to count them by. Give each its timestamp.")
+    timing, recipe, first = encoders.timing, encoders.recipe, np.inf
+    assert timing
+    start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
+    start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(table.schema.empty_table())]
+    for batch in map(plain_table, table.batches()):
+        if not layout.in_lists:
+            times = clock.read(batch[layout.time], layout.time_name)
+            is_old = times.values.is_valid().to_numpy().copy()
+            known = timing.read(replace(times, values=times.values.drop_null()))
+            is_old[is_old], first = known < start, known.min(initial=first)
+            batch = batch.filter(~is_old)
+        parts.append(batch)
+    histories = Histories.read(pa.concat_tables(parts), layout, clock)
+    assert histories.times
+    first = timing.read(histories.times).min(initial=first)
+    if counters.last_counted + recipe.day < first < np.inf:
+        raise DienError(
+            f"The bundle's last event is at {timing.show(counters.last_counted)}, and the "
+            f"events only start at {timing.show(first)}, so any in between would never count. "
+            "Give the events from that last one's day on, or the whole log."
+        )
+    return histories, first
+
+
+def _watermark(encoders: Encoders, counters: Counters, log: Log, as_of: Times | None) -> float:
+    timing, silence = encoders.timing, _LONGEST_SILENCE * log.recipe.day
+    assert timing
+    if as_of is None:
+        times = np.append(counters.watermark, log.events.between(counters.watermark, np.inf).times)
+        end = log_end(times, log.recipe.silence, counters.events + len(times))
+        if strays := np.count_nonzero(times > end):
+            _log.warning(
+                f"Left out {strays:,} events that come long after all others, as those of a wrong "
+                "clock do. If they are real, --as-of or a later refresh counts them."
+            )
+        return end
+    watermark = float(timing.read(as_of)[0])
+    if watermark < counters.watermark:
+        raise DienError(
+            f"The bundle has counted events up to {timing.show(counters.watermark)}, which is "
+            "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
+        )
+    latest = log.events.between(-np.inf, watermark).times.max(initial=counters.last_counted)
+    if watermark - latest > silence:
+        raise DienError(
+            f"The events end at {timing.show(latest)}, over {_LONGEST_SILENCE} days before "
+            "--as-of. Check both, or leave --as-of out."
+        )
+    return watermark
+
+
+def _require_same_zone(model: Bundle, histories: Histories) -> None:
+    """Times without a zone are read as they stand. Given one later, they would all move."""
+    zone, latest = histories.times and histories.times.zone, model.manifest.latest_event
+    trained = latest and Clock().parse(latest, "the bundle's latest event")
+    if trained and not (trained.are_numbers or trained.zone) and zone not in (None, "UTC"):
+        raise DienError(
+            f"Training read times without a zone, and these are in {zone}, so some events would "
+            "count twice or never. Give the times as in training, or train with --time-zone."
+        )
+
+
+def _check(encoders: Encoders, counters: Counters, log: Log) -> None:
+    """Wrong counts would stay wrong, so refuse a log that is plainly another one."""
+    histories, events = log.histories, log.events
+    if histories.skipped > max(len(histories.events), _ENOUGH_EVENTS):
+        raise DienError(
+            f"{histories.skipped:,} events have no usable user, item or time, and only "
+            f"{len(histories.events):,} recent ones have. Check the events table."
+        )
+    if len(events.times) < _ENOUGH_EVENTS:
+        return
+    is_counted = events.item_ids.translation_to(counters.items) != UNKNOWN
+    if not is_counted[events.items].any():
+        raise DienError(
+            f"The events have the items {example_ids(events.item_ids.ids)}, and none that the bundle "
+            f"has counted, such as {example_ids(counters.items.ids)}. Spell ids as in training, "
+            "and give the events from the bundle's last day on."
+        )
+    codes = encoders.encode_events(histories).get("features")
+    for number in {action.field for action in encoders.actions}:
+        name = encoders.event[number].spec.name
+        usual = encoders.unknown_rates.get(f"event.{name}", 0)
+        assert codes is not None
+        if (share := np.mean(codes[:, number] == UNKNOWN)) > (1 + usual) / 2:
+            raise DienError(
+                f"In {share:.0%} of the events, {name!r} is missing or unknown to the model. "
+                "Spell its values as in training."
+            )
+        rates = [action.usual_rate for action in encoders.actions if action.field == number]
+        if np.ptp(codes[:, number]) == 0 and max(*rates, 1 - sum(rates)) < _NEARLY_ALL:
+            raise DienError(
+                f"All the events have one value of {name!r}, and training's had several. Give "
+                "every kind of event, and not only the clicks."
+            )

@@ -1,0 +1,31 @@
+"""What was known at a time. Training, the backtests and `refresh` all read a log through this."""
+
+from dien_batch.replay._counters import Counters, Reading, read_counters_at
+from dien_batch.replay._end import log_end, longest_pause
+from dien_batch.replay._log import (
+    CountedEvents,
+    Log,
+    event_weights,
+    read_times,
+    with_positives,
+    within_caps,
+)
+from dien_batch.replay._recipe import describe_recipe, fit_caps, fit_recipe, without_stray_times
+
+__all__ = [
+    "CountedEvents",
+    "Counters",
+    "Log",
+    "Reading",
+    "describe_recipe",
+    "event_weights",
+    "fit_caps",
+    "fit_recipe",
+    "log_end",
+    "longest_pause",
+    "read_counters_at",
+    "read_times",
+    "with_positives",
+    "within_caps",
+    "without_stray_times",
+]

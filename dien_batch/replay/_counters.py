@@ -1,0 +1,249 @@
+"""Decayed counters: each item's events, by action and half-life, as they stand at one time.
+
+That time is the *watermark*. An event that is one half-life older than it counts a half. So
+counters move on by one multiplication, those of different events add up, and their size follows the
+catalog and not the log.
+
+A log fills in out of order, and a sum cannot tell which events it has. So the share of each *open*
+day, the latest event's and the seven before, is also kept apart. A refresh replaces it.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property, reduce
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dien_batch._config import Recipe
+from dien_batch.replay._log import CountedEvents
+from dien_batch.tables import Floats, Indices, Vocabulary, parts, readable, tally
+
+_OPEN_DAYS = 7
+_FILE, _DAYS_FILE = "counters.arrow", "counters-by-day.arrow"
+
+
+class Reading(NamedTuple):
+    """The counters of some items. `totals` and `watermarks` may have one entry for them all."""
+
+    counts: Floats
+    """[items, half-lives, 1 + actions]. The last half-life is for ever."""
+    totals: Floats
+    """The same, summed over the whole catalog."""
+    first: np.ndarray
+    latest: np.ndarray
+    """With `first`, the times of each item's events; infinite if it has none."""
+    watermarks: np.ndarray
+
+
+@dataclass(frozen=True)
+class Counters:
+    """The counters of every item that has an event, whether or not the network knows it."""
+
+    recipe: Recipe
+    watermark: float
+    items: Vocabulary
+    counts: Floats
+    first: np.ndarray
+    latest: np.ndarray
+    """With `counts` and `first`, as in a `Reading`, for each of `items.ids`."""
+    days: Mapping[float, "Counters"] = field(default_factory=dict)
+    """Those of each open day that has an event, by its number."""
+
+    @classmethod
+    def count(cls, recipe: Recipe, events: CountedEvents, watermark: float) -> "Counters":
+        """Of the events that are known at the watermark."""
+
+        def of(some: CountedEvents) -> Counters:
+            items = np.flatnonzero(tally(parts(some.items), some.item_ids.size))
+            sums = _decayed_sums(recipe, some, items, np.full(len(items), watermark))
+            return cls(recipe, watermark, Vocabulary(some.item_ids.decode(items)), *sums)
+
+        total, days = of(events := events.between(-np.inf, watermark)), {}
+        first = events.times.searchsorted(total.open_since)
+        while first < len(events.times):
+            day = float(_days(recipe, events.times[first]))
+            stop = max(events.times.searchsorted(_day_start(recipe, day + 1)), first + 1)
+            is_all = stop - first == len(events.times)
+            days[day], first = total if is_all else of(events.where(slice(first, stop))), stop
+        return replace(total, days=days)
+
+    def advanced(self, events: CountedEvents, watermark: float) -> "Counters":
+        """At a later watermark. An open day is counted anew, unless `events` have less of it."""
+        events = events.between(np.nextafter(self.open_since, -np.inf), watermark)
+        is_new, days = events.times > self.last_counted, _days(self.recipe, events.times)
+        counted = {day: counters.events for day, counters in self.days.items()}
+        repeated = zip(*np.unique(days[~is_new], return_counts=True), strict=True)
+        whole = [day for day, size in repeated if size >= counted.get(day, 0)]
+        added = Counters.count(self.recipe, events.where(is_new | np.isin(days, whole)), watermark)
+        return self._without(whole) + added
+
+    def _without(self, days: list[float]) -> "Counters":
+        kept = {day: counters for day, counters in self.days.items() if day not in days}
+        if len(kept) == len(self.days):
+            return self
+        gone = reduce(Counters.__add__, (self.days[day] for day in days if day in self.days))
+        rest = self + replace(gone, counts=-gone.counts)
+        return replace(rest, counts=rest.counts.clip(min=0), days=kept)
+
+    @property
+    def events(self) -> int:
+        return int(self.counts[:, -1, 0].sum(dtype=np.float64))
+
+    @property
+    def last_counted(self) -> float:
+        """The latest event's time. A log that lagged may yet bring more before the watermark."""
+        return float(self.latest.max(initial=-np.inf))
+
+    @property
+    def open_since(self) -> float:
+        """The start of the first open day, among the times of `CountedEvents`."""
+        if len(self.latest) == 0:
+            return -np.inf
+        day = _days(self.recipe, self.last_counted) - _OPEN_DAYS
+        return _day_start(self.recipe, day)
+
+    def __add__(self, other: "Counters") -> "Counters":
+        """Of two sets of events, at the later of their watermarks."""
+        watermark = max(self.watermark, other.watermark)
+        added = other.items.ids.filter(self.items.encode(other.items.ids) == 0)
+        items = Vocabulary(pa.concat_arrays([self.items.ids, added])) if len(added) else self.items
+        counts = np.zeros((len(items.ids), *self.counts.shape[1:]), np.float32)
+        first, latest = np.full(len(counts), np.inf), np.full(len(counts), -np.inf)
+        own, others = np.arange(len(self.counts)), items.encode(other.items.ids) - 1
+        for part, places in [(self, own), (other, others)]:
+            counts[places] += part.counts * _decay(self.recipe, watermark - part.watermark)
+            first[places] = np.minimum(first[places], part.first)
+            latest[places] = np.maximum(latest[places], part.latest)
+        total = Counters(self.recipe, watermark, items, counts, first, latest)
+        days, since = dict(self.days), total.open_since
+        days |= {day: days[day] + x if day in days else x for day, x in other.days.items()}
+        return replace(total, days={day: x for day, x in days.items() if x.last_counted >= since})
+
+    def read(self, ids: pa.Array) -> Reading:
+        places = self.items.encode(ids) - 1
+        known = np.flatnonzero(places >= 0)
+        counts = np.zeros((len(ids), *self.counts.shape[1:]), np.float32)
+        first, latest = np.full(len(ids), np.inf), np.full(len(ids), -np.inf)
+        for values, own in [(counts, self.counts), (first, self.first), (latest, self.latest)]:
+            values[known] = own[places[known]]
+        return Reading(counts, self._totals, first, latest, np.array([self.watermark]))
+
+    @cached_property
+    def _totals(self) -> Floats:
+        return self.counts.sum(axis=0, dtype=np.float64, keepdims=True).astype(np.float32)
+
+    def to_files(self) -> dict[str, pa.Buffer]:
+        return {_FILE: _to_arrow([self], self), _DAYS_FILE: _to_arrow(self.days.values(), self)}
+
+    @classmethod
+    def from_files(cls, files: Mapping[str, bytes], recipe: Recipe) -> "Counters | None":
+        if _FILE not in files:
+            return None
+        (total,) = _from_arrow(files[_FILE], recipe)
+        days = _from_arrow(files[_DAYS_FILE], recipe) if _DAYS_FILE in files else []
+        return replace(total, days={float(_days(recipe, x.last_counted)): x for x in days})
+
+
+def read_counters_at(
+    recipe: Recipe, events: CountedEvents, items: Indices, watermarks: np.ndarray
+) -> Reading:
+    """Each item's counters, as a refresh at its own watermark would have left them."""
+    counts, first, latest = _decayed_sums(recipe, events, items, watermarks)
+    as_one_item = events._replace(items=np.broadcast_to(0, len(events.items)))
+    totals, _, _ = _decayed_sums(recipe, as_one_item, np.zeros_like(items), watermarks)
+    return Reading(counts, totals, first, latest, watermarks)
+
+
+def _decayed_sums(
+    recipe: Recipe, log: CountedEvents, items: Indices, watermarks: np.ndarray
+) -> tuple[Floats, np.ndarray, np.ndarray]:
+    """The `counts`, `first` and `latest` of a `Reading`.
+
+    A *stop* is a distinct pair of an item and a watermark. Each event is added to the next stop
+    of its item, and each stop then to those after it.
+    """
+    grid, slots = np.unique(watermarks, return_inverse=True)
+    stops, places = np.unique(items * (len(grid) + 1) + slots, return_inverse=True)
+    stop_items, stop_times = stops // (len(grid) + 1), grid[stops % (len(grid) + 1)]
+    sums = np.zeros((len(recipe.half_lives) + 1, log.values.shape[1], len(stops)))
+    first, latest = np.full(len(stops), np.inf), np.full(len(stops), -np.inf)
+    for _, own, _, times, values in log.parts():
+        following = np.searchsorted(stops, own * (len(grid) + 1) + grid.searchsorted(times))
+        events = np.flatnonzero(np.append(stop_items, -1)[following] == own)
+        following, times = following[events], times[events]
+        left = _decay(recipe, stop_times[following] - times)[..., 0].astype(np.float64)
+        for action, has_it in enumerate(values[events].T):
+            for half_life, weights in enumerate(left[has_it].T):
+                np.add.at(sums[half_life, action], following[has_it], weights)
+        np.minimum.at(first, following, times)
+        np.maximum.at(latest, following, times)
+    counts = sums.transpose(2, 0, 1).astype(np.float32, order="C")
+
+    # A running sum by doubling: each pass adds what a stop has to the one `reach` later.
+    reach = 1
+    while len(earlier := np.flatnonzero(stop_items[:-reach] == stop_items[reach:])):
+        later = earlier + reach
+        counts[later] += counts[earlier] * _decay(recipe, stop_times[later] - stop_times[earlier])
+        first[later] = np.minimum(first[later], first[earlier])
+        latest[later] = np.maximum(latest[later], latest[earlier])
+        reach *= 2
+    return counts[places], first[places], latest[places]
+
+
+def _decay(recipe: Recipe, ages: np.ndarray | float) -> Floats:
+    """[..., half-lives, 1]: what is left of a count after so long."""
+    rates = np.append(1 / np.array(recipe.half_lives), 0)
+    return np.exp2(-np.multiply.outer(ages, rates)).astype(np.float32)[..., None]
+
+
+def _days(recipe: Recipe, times: np.ndarray | float) -> np.ndarray:
+    """The number of the day on which each time of `CountedEvents` was logged."""
+    return np.floor_divide(times - recipe.resolution, recipe.day)
+
+
+def _day_start(recipe: Recipe, day: np.ndarray | float) -> float:
+    return float(day * recipe.day + recipe.resolution)
+
+
+def _to_arrow(batches: Iterable[Counters], total: Counters) -> pa.Buffer:
+    """An uncompressed Arrow file, which can be used where it is mapped. A batch for each part."""
+    sizes = total.counts.shape[:0:-1]
+    schema = pa.schema(
+        {
+            "id": readable(total.items.ids).type,
+            "first": pa.float64(),
+            "latest": pa.float64(),
+            "counts": reduce(pa.list_, sizes, pa.float32()),
+        },
+        {
+            "counting": total.recipe.model_dump_json(include={"half_lives"}),
+            "watermark": json.dumps(total.watermark),
+        },
+    )
+    with pa.ipc.new_file(sink := pa.BufferOutputStream(), schema) as writer:
+        for part in batches:
+            counts = part.counts * _decay(total.recipe, total.watermark - part.watermark)
+            lists = reduce(pa.FixedSizeListArray.from_arrays, sizes, pa.array(counts.ravel()))
+            columns = [part.items.ids, part.first, part.latest, lists]
+            writer.write(pa.record_batch(columns, schema=schema))
+    return sink.getvalue()
+
+
+def _from_arrow(data: bytes, recipe: Recipe) -> list[Counters]:
+    file = pa.ipc.open_file(data)
+    metadata, lists = file.schema.metadata, file.schema.field("counts").type
+    shape = -1, lists.list_size, lists.value_type.list_size
+    return [
+        Counters(
+            recipe,
+            json.loads(metadata[b"watermark"]),
+            Vocabulary(batch["id"].cast(pa.large_binary())),
+            batch["counts"].flatten().flatten().to_numpy().reshape(shape),
+            batch["first"].to_numpy(),
+            batch["latest"].to_numpy(),
+        )
+        for batch in map(file.get_batch, range(file.num_record_batches))
+    ]

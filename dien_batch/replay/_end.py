@@ -1,0 +1,33 @@
+"""Where a log ends. A device with a wrong clock writes events long after all the others."""
+
+import numpy as np
+
+from dien_batch.tables import parts, where
+
+_MOST_STRAYS = 0.05  # of all events
+_STRAYS_FOR_EACH_SILENCE = 10
+
+
+def log_end(times: np.ndarray, silence: float, total: int | None = None) -> float:
+    """The latest of the sorted `times` that is not a stray.
+
+    Strays follow a pause that is longer than `silence`, and they are few for the time that they
+    took to come. Traffic that is back after an outage soon outnumbers that allowance.
+
+    Args:
+        total: how many events the log has, if `times` are only its latest.
+    """
+    tail = times[-int(_MOST_STRAYS * (total or len(times))) - 1 :]
+    pauses = (b - a > silence for a, b in zip(parts(tail[:-1]), parts(tail[1:]), strict=True))
+    lasts = np.concatenate(list(where(pauses)))
+    later = len(tail) - 1 - lasts
+    typical_lead = tail[lasts + (later + 1) // 2] - tail[lasts]
+    ends = lasts[later <= _STRAYS_FOR_EACH_SILENCE * typical_lead / silence]
+    return float(tail[ends[0] if len(ends) else -1])
+
+
+def longest_pause(times: np.ndarray, since: float = _MOST_STRAYS) -> float:
+    """Between two of the sorted `times`, from a share of them on, and before any strays."""
+    times = times[int(since * len(times)) : len(times) - int(_MOST_STRAYS * len(times))]
+    pauses = zip(parts(times[:-1]), parts(times[1:]), strict=True)
+    return max(float((later - earlier).max(initial=0)) for earlier, later in pauses)
