@@ -30,6 +30,9 @@ from helpers import (
 )
 
 needs_gpu = pytest.mark.skipif(not _devices.gpu_count(), reason="needs an NVIDIA GPU")
+needs_cuda_torch = pytest.mark.skipif(
+    not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch"
+)
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 
 
@@ -289,14 +292,34 @@ def test_on_a_gpu_the_job_equals_the_cpu(job, clean, many_buckets):
 
 
 @needs_gpu
-@pytest.mark.parametrize("version", ["1", "2"])
+def test_on_a_gpu_lists_equal_the_cpus(aisles, tmp_path):
+    flags = {"model": aisles["bundle"], "histories": aisles["events"], "top_k": 5}
+    scores = {}
+    for device in ("cuda", "cpu"):
+        cli("score", **flags, output=tmp_path / device, device=device)
+        assert summary(tmp_path / device)["device"] == device
+        lists = pq.read_table(tmp_path / device)
+        # By rank and not by item, since two items whose scores all but tie may swap places.
+        scores[device] = lists.sort_by([("user_id", "ascending"), ("rank", "ascending")])["score"]
+    np.testing.assert_allclose(scores["cuda"], scores["cpu"], atol=1e-5, rtol=0)
+
+
+@needs_gpu
+@pytest.mark.parametrize("version", ["1", "2", "3"])
 def test_on_a_gpu_a_stored_bundle_passes_its_call_of_full_size(version):
     bundle = ROOT / "tests" / "formats" / version / "bundle"
     assert dien_batch.Scorer(bundle, device="cuda").device == "cuda"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU and a CUDA build of torch")
+@needs_cuda_torch
 def test_on_a_gpu_the_default_model_trains_and_exports(rich, tmp_path):
     tables, config = {"items": rich["items"]}, {"features": RICH_FEATURES}
     dien_batch.train(rich["events"], tmp_path / "run", **tables, config=config, device="cuda")
+    assert dien_batch.export(tmp_path / "run", tmp_path / "bundle") <= 1e-5
+
+
+@needs_cuda_torch
+def test_on_a_gpu_the_click_model_trains_and_exports(paths, tmp_path):
+    tables = {name: paths[name] for name in ("samples", "items", "users")}
+    dien_batch.train(paths["events"], tmp_path / "run", **tables, epochs=2, device="cuda")
     assert dien_batch.export(tmp_path / "run", tmp_path / "bundle") <= 1e-5
