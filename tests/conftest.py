@@ -14,7 +14,7 @@ import dien_batch
 from dien_batch._storage import Location
 from dien_batch.pipeline import _plan
 from dien_batch.training import _train
-from dien_batch.training.next_item import _occasions
+from dien_batch.training.next_item import _queries
 
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, write
@@ -142,7 +142,8 @@ def job(bundle, paths, tmp_path):
 @pytest.fixture
 def quick_training(monkeypatch):
     monkeypatch.setattr(_train, "render_report", lambda *_: "")
-    monkeypatch.setattr(_occasions, "_HELD_OUT_ROWS", 400)
+    for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
+        monkeypatch.setattr(_queries, name, 200)
 
 
 @pytest.fixture

@@ -145,7 +145,7 @@ def lively_run(paths, preset="paper", features=None, training=None, **model):
     config = (CLICK_DEFAULT if preset == "clicks" else PRESETS[preset]).updated(changes, "the test")
     data = read_dataset(paths, config)
     torch.manual_seed(0)
-    statistics = data.counted_actions if config.model.signals else data.statistics()
+    statistics = data.counts_at_end if config.model.signals else data.statistics()
     network = build_model(config.model, data.catalog, data.encoders).eval()
     for name, tensor in network.state_dict().items():
         if "running_var" in name:
@@ -153,6 +153,8 @@ def lively_run(paths, preset="paper", features=None, training=None, **model):
         elif name.startswith("standardize."):
             ranges = {"low": (-2, 0), "high": (2, 4), "center": (0, 2), "scale": (0.3, 1)}
             tensor.uniform_(*ranges[name.removeprefix("standardize.")])
+        elif name in ("ranker.low", "ranker.high"):
+            tensor.uniform_(*(-9, -6) if name.endswith("low") else (3, 6))
         elif "tables" in name:
             tensor.normal_()
         elif tensor.is_floating_point():

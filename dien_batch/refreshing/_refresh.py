@@ -201,9 +201,9 @@ def _check(encoders: Encoders, counters: Counters, log: Log) -> None:
     is_counted = events.item_ids.translation_to(counters.items) != UNKNOWN
     if not is_counted[events.items].any():
         raise DienError(
-            f"The events have the items {example_ids(events.item_ids.ids)}, and none that the bundle "
-            f"has counted, such as {example_ids(counters.items.ids)}. Spell ids as in training, "
-            "and give the events from the bundle's last day on."
+            f"The events have the items {example_ids(events.item_ids.ids)}, and none that the "
+            f"bundle has counted, such as {example_ids(counters.items.ids)}. Spell ids as in "
+            "training, and give the events from the bundle's last day on."
         )
     codes = encoders.encode_events(histories).get("features")
     for number in {action.field for action in encoders.actions}:

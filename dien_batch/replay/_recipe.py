@@ -164,6 +164,8 @@ def _users_return(histories: Histories, times: np.ndarray, user_days: Indices) -
     If hardly any of a night's lists is used the next day, each is really for the user's next visit.
     """
     is_back = (np.diff(histories.owners) == 0) & (np.diff(user_days) > 0)
+    if histories.positive is not None:
+        is_back &= histories.positive[1:]
     returns = np.count_nonzero(is_back & (np.diff(times) > SESSION_PAUSE))
     first = times[histories.starts[1:-1]].clip(min=np.quantile(times, 0.01))
     lists = (times.max() // DAY - first // DAY).sum()

@@ -195,6 +195,7 @@ class ShardedHistories(Histories):
             skipped=0,
             tiebreaks=None if self.tiebreaks is None else take(self.tiebreaks),
             has_baskets=self.has_baskets,
+            positive=None if self.positive is None else take(self.positive),
         )
 
 
