@@ -22,6 +22,14 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 Manifest = Mapping[str, Any]
+Signals = dict[str, list[Any]]
+"""By name, the columns of each. A column has a value for each candidate, or one for all."""
+
+# A manifest of format 2 does not name its signals. Its graph takes those of these that apply.
+SIGNALS_OF_FORMAT_2 = (
+    *("covisitation", "transition", "seen", "times_seen", "age", "is_latest", "history_length"),
+    *("time_since_seen", "recency", "has_moment", "wait", "seen_as"),
+)
 
 
 @dataclass
@@ -34,6 +42,10 @@ class History:
     features: Mapping[str, Sequence[str]] = field(default_factory=dict)
     moment: float | None = None
 
+    @property
+    def as_of_or_latest(self) -> float:
+        return max(self.times, default=-np.inf) if self.moment is None else self.moment
+
 
 def score(
     bundle: Path,
@@ -44,18 +56,21 @@ def score(
 ) -> np.ndarray:
     """`features` has the profile and the context, by column name. An empty value is missing."""
     manifest = json.loads((bundle / "manifest.json").read_text(encoding="utf-8"))
-    if manifest["format_version"] > 3:
-        raise SystemExit("This example reads bundles up to format version 3.")
+    if manifest["format_version"] > 4:
+        raise SystemExit("This example reads bundles up to format version 4.")
     require_names(features, [*manifest["profile_fields"], *manifest["context_fields"]], "--feature")
     if history.items:
-        require_names(history.features, manifest.get("event_fields", []), "--event")
+        fields, recipe = manifest.get("event_fields", []), manifest.get("recipe", {})
+        # A column that tells dislikes apart may be given, even if the network does not read it.
+        weighted = history.features.keys() & recipe.get("target_weights", {}).keys()
+        require_names(history.features, [*fields, *({"name": x} for x in weighted)], "--event")
     if history.times and len(history.times) != len(history.items):
         raise SystemExit("Give one of --times for each item of --history.")
     if history.times and history.moment is not None and history.moment <= max(history.times):
         raise SystemExit("--as-of must be after every event. Leave the later events out.")
 
     if manifest.get("usual_wait") is not None and history.times and history.moment is None:
-        watermark = watermark_of(pa.ipc.open_file(bundle / "counters.arrow").read_all())
+        watermark = watermark_of(open_counters(bundle))
         later = history.times[-1] + manifest["usual_wait"]
         history = replace(history, moment=watermark if history.times[-1] < watermark else later)
     steps = encode_steps(bundle, manifest, history)
@@ -75,10 +90,10 @@ def score(
         if codes:
             inputs[group] = np.tile(np.array(codes, np.int64), shape)
     if "signals" in manifest["inputs"]:
-        if manifest.get("task") == "click":
-            columns = click_signals(bundle, manifest, history, steps, candidates)
-        else:
-            columns = next_item_signals(bundle, manifest, history, steps, inputs["candidates"][0])
+        count = click_signals if manifest.get("task") == "click" else next_item_signals
+        signals = count(bundle, manifest, history, steps, candidates)
+        names = manifest.get("signals") or [x for x in SIGNALS_OF_FORMAT_2 if x in signals]
+        columns = [column for name in names for column in signals[name]]
         inputs["signals"] = np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)[None]
 
     session = onnxruntime.InferenceSession(
@@ -120,79 +135,145 @@ def next_item_signals(
     manifest: Manifest,
     history: History,
     steps: Mapping[str, np.ndarray],
-    candidates: np.ndarray,
-) -> list[Any]:
-    """The columns of the input `signals`."""
-    newest_first, names = steps["history"][::-1], manifest.get("signals", ())
+    ids: Sequence[str],
+) -> Signals:
+    """Every signal that the bundle has the files for. The manifest says which its graph takes."""
+    candidates, newest_first = item_indices(bundle, ids), item_indices(bundle, history.items)[::-1]
     ages = np.arange(len(newest_first))  # in baskets
     if manifest.get("basket_size", 1) > 1 and history.times:
         ages = np.unique(-np.array(history.times[::-1]), return_inverse=True)[1]
-    sizes, latest = np.bincount(ages)[ages], np.arange(len(ages)) < 1000
+    sizes = np.bincount(ages)[ages]
+    is_read = (np.arange(len(ages)) < 1000) & positives(manifest, history)[::-1]
+    items = pq.read_table(bundle / "popularity.parquet")
 
-    def related(name: str, baskets: int, decay: float) -> np.ndarray:
-        """[items]: the sum over the events of their weight times that from their item."""
+    def related(name: str, baskets: int, decay: float) -> tuple[np.ndarray, np.ndarray]:
+        """[items]: the sum of the weights from the user's items, and of those from all items."""
         pairs = pq.read_table(bundle / f"{name}.parquet")
         sources, targets, weights = (column.to_numpy() for column in pairs.columns)
-        size = pq.read_metadata(bundle / "items.parquet").num_rows + 1
-        own = np.bincount(newest_first, latest * (ages < baskets) * decay**ages / sizes**0.5, size)
-        return np.bincount(targets, own[sources] * weights, size)
+        shares = is_read * (ages < baskets) * decay**ages / sizes**0.5
+        own = np.bincount(newest_first, shares, len(items))[sources]
+        for_user, for_all = (np.bincount(targets, x, len(items)) for x in (own * weights, weights))
+        return for_user, for_all
 
     same = (candidates[:, None] == newest_first) & (newest_first != 0)
     seen, sightings = same.any(axis=1), same & (same.cumsum(axis=1) <= 32)
     age = (same & (same.cumsum(axis=1) == 1)) @ ages
-    counts = pq.read_table(bundle / "popularity.parquet")
-    columns: list[Any] = []
-    for name in ("count", "recent_count") if "popularity" in names else ():
-        smoothed = counts[name].to_numpy().astype(float) + 1
-        columns.append(np.log(smoothed / smoothed.sum())[candidates])
-    columns += [
-        np.log1p(100 * related("covisitation", 16, 0.6)[candidates]),
-        np.log1p(100 * related("transitions", 4, 0.3)[candidates]),
-        seen,
-        np.log1p(same.sum(axis=1)),
-        np.log1p(age),
-        seen & (age == 0),
-        np.log1p(min(len(newest_first), manifest["max_history"])),
-    ]
-    of_time = []
-    if timing := manifest.get("timing"):
-        of_time = time_signals(history, sightings, timing["typical_gap"])
-    columns += of_time[:4]
+    baskets, events = len(set(ages)), len(ages)
+    since = (sightings * (ages + 1)).max(axis=1, initial=0)
+    frequency = [sightings @ decay**ages for decay in (0.5, 0.8, 0.95)]
+    frequency += [same.sum(axis=1) / (baskets + 1), sightings.sum(axis=1) / (since + 1)]
+    signals: Signals = {
+        "covisitation": [np.log1p(100 * related("covisitation", 16, 0.6)[0][candidates])],
+        "transition": [np.log1p(100 * related("transitions", 4, 0.3)[0][candidates])],
+        "seen": [seen],
+        "times_seen": [np.log1p(same.sum(axis=1))],
+        "age": [np.log1p(age)],
+        "is_latest": [seen & (age == 0)],
+        "history_length": [np.log1p(min(events, manifest["max_history"]))],
+        "frequency": list(np.log1p(frequency)),
+        "habits": [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)],
+        "seen_as": [],
+        "favorites": [],
+    }
+    for name, column in [("popularity", "count"), ("recent_popularity", "recent_count")]:
+        smoothed = items[column].to_numpy().astype(float) + 1
+        signals[name] = [np.log(smoothed / smoothed.sum())[candidates]]
+    for name in {"is_trained", "is_described", "repeat_lift"} & set(items.column_names):
+        signals[name] = [items[name].to_numpy()[candidates]]
     for number, spec in enumerate(manifest.get("event_fields", [])):
         values = pq.read_metadata(bundle / f"event-{number}.parquet").num_rows
         values = len(spec["edges"]) + 1 if spec["kind"] == "number" else values
         for value in range(1, values + 1) if values <= 16 else ():
             matching = sightings & (steps["events"][::-1, number] == value)
-            columns.append(np.log1p(matching.sum(axis=1)))
-    if "frequency" not in names:  # format 2 ends here
-        return columns
+            signals["seen_as"].append(np.log1p(matching.sum(axis=1)))
+    weights = is_read * (ages < 100) * 0.9**ages
+    for shared in shared_values(bundle, candidates, newest_first):
+        signals["favorites"].append(np.log1p(100 * shared @ weights / (weights.sum() or 1)))
+    if (bundle / "cooccurrence.parquet").is_file():
+        own, usual = related("cooccurrence", 30, 0.95)
+        ratio = (own / (own.sum() or 1) + 0.001) / (usual / (usual.sum() or 1) + 0.001)
+        columns = np.log1p(1000 * own), np.log(ratio) * own.any() * (np.arange(len(own)) > 0)
+        signals["cooccurrence"] = [column[candidates] for column in columns]
+    if (bundle / "tastes.parquet").is_file():
+        tastes = related("tastes", 50, 0.9)[0]
+        signals["taste"] = [np.log1p(30 * tastes[candidates] / (tastes.max() or 1))]
+    if manifest.get("timing"):
+        signals |= time_signals(manifest, history, same)
+    if (bundle / "counters.arrow").is_file():
+        known = [item if index else None for item, index in zip(ids, candidates, strict=True)]
+        signals |= trend_signals(bundle, known, history.as_of_or_latest)
+    return signals
 
-    if "taste" in names:
-        tastes = related("tastes", 50, 0.9)
-        columns.append(np.log1p(30 * tastes[candidates] / (tastes.max() or 1)))
-    columns.append(counts["repeat_lift"].to_numpy()[candidates])
-    columns += trend_signals(bundle, candidates)[: None if "trend" in names else 1]
-    baskets, events = len(set(ages)), len(ages)
-    columns += [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)]
-    columns += [np.log1p(sightings @ decay**ages) for decay in (0.5, 0.8, 0.95)]
-    since = (sightings * (ages + 1)).max(axis=1, initial=0)
-    columns += list(
-        np.log1p([same.sum(axis=1) / (baskets + 1), sightings.sum(axis=1) / (since + 1)])
-    )
-    return columns + of_time[4:]
+
+def positives(manifest: Manifest, history: History) -> np.ndarray:
+    """[events]: false for those with a target weight of 0, such as dislikes."""
+    is_positive = np.ones(len(history.items), bool)
+    for name, weights in manifest.get("recipe", {}).get("target_weights", {}).items():
+        unwanted = [spelled(value) for value, weight in weights.items() if weight == 0]
+        if name in history.features:
+            is_positive &= ~np.isin([spelled(value) for value in history.features[name]], unwanted)
+    return is_positive
 
 
-def trend_signals(bundle: Path, candidates: np.ndarray) -> list[Any]:
-    """`is_new`, `trend` and `launch`."""
-    counters = pa.ipc.open_file(bundle / "counters.arrow").read_all()
-    half_lives = json.loads(counters.schema.metadata[b"counting"])["half_lives"]
-    items = pq.read_table(bundle / "items.parquet")
-    ids = items["id"].take(pc.index_in(pa.array(candidates), items["index"].cast(pa.int64())))
-    counts, totals, has_events, ages = read_counters(counters, ids)
-    expected = counts[:, -1] * totals[:-1, 0] / totals[-1]
-    trend = np.log((counts[:, :-1, 0] + 1) / (expected + 1))
-    launch = 1 / (1 + has_events * np.array(ages) / [[half_lives[-1]], [half_lives[0]]])
-    return [~has_events, *trend.T, *launch]
+def shared_values(bundle: Path, candidates: np.ndarray, events: np.ndarray) -> list[np.ndarray]:
+    """For each item feature, [candidates, events]: how many of its values the two items share."""
+    counts = []
+    for number in range(len(list(bundle.glob("item-features-*.npy")))):
+        codes = np.load(bundle / f"item-features-{number}.npy")
+        theirs = codes[candidates][:, None, :, None]
+        counts.append(((theirs == codes[events][:, None]) & (theirs != 0)).sum(axis=(2, 3)))
+    return counts
+
+
+def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Signals:
+    """`same` [candidates, events] marks the candidates' own events, the newest first."""
+    typical_gap, times = manifest["timing"]["typical_gap"], np.array(history.times[::-1])
+    lapses, wait, has_moment = np.arange(len(history.items), dtype=float), 0.0, False
+    if history.times:
+        lapses = (times[0] - times) / typical_gap
+        if history.moment is not None:
+            wait, has_moment = (history.moment - times[0]) / typical_gap, True
+    lapses, ranks = lapses + wait, same.cumsum(axis=1)
+    sightings, latest = same & (ranks <= 32), (same & (ranks == 1)) @ lapses
+    earliest = (sightings * lapses).max(axis=1, initial=0)
+    rhythm = (earliest - latest) / (sightings.sum(axis=1) - 1).clip(min=1)
+    signals: Signals = {
+        "time_since_seen": [np.log1p(latest)],
+        "recency": [np.log(np.where(same.any(axis=1), sightings @ (1 + lapses) ** -0.7, 1))],
+        "has_moment": [has_moment],
+        "wait": [np.log1p(wait)],
+        "overdue": [rhythm > 0, (rhythm > 0) * (np.log1p(latest) - np.log1p(rhythm))],
+    }
+    if recipe := manifest.get("recipe"):
+        days = times // recipe["day"] if history.times else np.arange(len(lapses))
+        is_counted = np.zeros_like(same)
+        for row, own in enumerate(same & (ranks <= 200)):  # the latest event of each day
+            is_counted[row, np.flatnonzero(own)[np.unique(days[own], return_index=True)[1]]] = True
+        signals["own_counts"] = [
+            np.log1p(10 * (is_counted @ 0.5 ** (lapses * typical_gap / half_life)))
+            for half_life in recipe["half_lives"][-3:]
+        ]
+    return signals
+
+
+def trend_signals(bundle: Path, ids: Sequence[str | None], as_of: float) -> Signals:
+    """What a next-item model reads from the counters."""
+    counters = open_counters(bundle)
+    half_lives = counting_of(counters)["half_lives"]
+    counts, totals, has_events, ages = read_counters(counters, pa.array(ids, pa.string()))
+    counts, totals, ages = counts[..., 0], totals[:, 0], has_events * np.array(ages)
+    distance = abs(as_of - watermark_of(counters)) if np.isfinite(as_of) else 0
+    expected = counts[:, -1:] * totals[:-1] / (totals[-1] or 1)
+    return {
+        "has_events": [has_events],
+        "decayed_counts": list(np.log1p(counts).T),
+        "decayed_shares": list(np.log((counts + 0.1) / (totals + 1)).T),
+        "event_ages": list(np.log1p(ages / half_lives[0])),
+        "counts_distance": [np.log1p(distance / half_lives[0])],
+        "is_new": [~has_events],
+        "trend": list(np.log((counts[:, :-1] + 1) / (expected + 1)).T),
+        "launch": list(1 / (1 + ages / [[half_lives[-1]], [half_lives[0]]])),
+    }
 
 
 def click_signals(
@@ -200,60 +281,69 @@ def click_signals(
     manifest: Manifest,
     history: History,
     steps: Mapping[str, np.ndarray],
-    candidates: Sequence[str],
-) -> list[Any]:
-    """The columns of the input `signals`."""
-    columns, events = [], len(history.items)
+    ids: Sequence[str],
+) -> Signals:
+    """As `next_item_signals`."""
+    events = len(history.items)
     usual = np.array([action["usual_rate"] for action in manifest["actions"]])
     actions = np.zeros((events, len(usual)))
     for column, action in enumerate(manifest["actions"] if events else ()):
         actions[:, column] = steps["events"][:, action["field"]] == action["index"]
-
-    activity = []
-    if manifest["timing"]:
-        counters = pa.ipc.open_file(bundle / "counters.arrow").read_all()
-        half_lives = json.loads(counters.schema.metadata[b"counting"])["half_lives"]
-        moment = max(history.times, default=-np.inf) if history.moment is None else history.moment
-        columns += counter_signals(counters, half_lives, candidates, moment)
-        if history.moment is not None and moment < watermark_of(counters):
-            columns = [0 * column for column in columns]
-        activity = [np.sum(np.array(history.times) >= moment - span) for span in half_lives[-2:]]
-    columns += list(np.log1p([events, *activity]))
     own = lift(actions.sum(axis=0), events, usual, 4)
-    columns += list(own)
+    signals: Signals = {"user_events": [np.log1p(events)], "user_rates": list(own), "matches": []}
 
-    # [candidates, events]: how many values of the item, and then of each feature, they share.
-    matches = [np.array(candidates, str)[:, None] == np.array(history.items, str)]
-    for file in sorted(bundle.glob("item-features-*.npy")):
-        codes = np.load(file)
-        theirs = codes[look_up(bundle / "items.parquet", candidates)][:, None, :, None]
-        shared = (theirs == codes[steps["history"]][:, None]) & (theirs != 0)
-        matches.append(shared.sum(axis=(2, 3)))
-    for shared in matches:
+    same = np.array(ids, str)[:, None] == np.array(history.items, str)
+    indices = item_indices(bundle, ids), item_indices(bundle, history.items)
+    for shared in [same, *shared_values(bundle, *indices)]:
         count = shared.sum(axis=1)
         lately = ((shared > 0) * np.arange(events, 0, -1) ** -0.5).max(axis=1, initial=0)
         rates = lift(shared @ actions, count[:, None], usual * np.exp(own), 4)
-        columns += [np.log1p(count), lately, *rates.T]
-    return columns
+        signals["matches"] += [np.log1p(count), lately, *rates.T]
+    if not manifest["timing"]:
+        return signals
+
+    counters, recipe = open_counters(bundle), manifest.get("recipe")
+    day = recipe["day"] if recipe else counting_of(counters)["period"]
+    as_of, times = history.as_of_or_latest, np.array(history.times)
+    signals["user_activity"] = [np.log1p(np.sum(times >= as_of - span)) for span in (day, 7 * day)]
+    if recipe:
+        longest = recipe["half_lives"][-1]
+        ages = as_of - times if history.times else np.zeros(events)
+        filled = 1 - 0.5 ** (max(as_of - recipe["start"], 0) / longest)
+        average = recipe["daily_pace"] * longest / day / np.log(2) * filled
+        pace = (np.sum(0.5 ** (ages[-1000:] / longest)) + 2) / (average + 2)
+        signals["user_pace"] = [np.log(pace)]
+    is_usable = history.moment is None or history.moment >= watermark_of(counters)
+    for name, columns in counter_signals(counters, day, ids, as_of).items():
+        signals[name] = [is_usable * column for column in columns]
+    return signals
 
 
-def counter_signals(
-    counters: pa.Table, half_lives: Sequence[float], candidates: Sequence[str], moment: float
-) -> list[Any]:
+def counter_signals(counters: pa.Table, day: float, ids: Sequence[str], as_of: float) -> Signals:
+    """What a click model reads from the counters."""
+
     def log_age(ages: Any) -> Any:
-        return np.log1p(np.clip(ages, 0, half_lives[-1]) / half_lives[0])
+        return np.log1p(np.clip(ages, 0, 7 * day) / (day / 96))
 
-    counts, totals, has_events, ages = read_counters(counters, pa.array(candidates))
-    usual = (totals[:, 1:] + 1) / (totals[:, :1] + 2)
-    return [
-        1,
-        log_age(moment - watermark_of(counters)),
-        *np.log1p(counts[..., 0]).T,
-        *np.log1p(10_000 * counts[..., 0] / (totals[:, 0] + 10)).T,
-        *lift(counts[..., 1:], counts[..., :1], usual, 10).reshape(len(counts), -1).T,
-        has_events,
-        *(has_events * log_age(age) for age in ages),
-    ]
+    counts, totals, has_events, ages = read_counters(counters, pa.array(ids))
+    usual, events = (totals[:, 1:] + 1) / (totals[:, :1] + 2), list(np.log1p(counts[..., 0]).T)
+    rates = lift(counts[..., 1:], counts[..., :1], usual, 10)
+    return {
+        "freshness": [1, log_age(as_of - watermark_of(counters))],
+        "item_events": events,
+        "item_recent_events": events[:-3],
+        "item_shares": list(np.log1p(10_000 * counts[..., 0] / (totals[:, 0] + 10)).T),
+        "item_rates": list(rates.reshape(len(counts), -1).T),
+        "item_ages": [has_events, *(has_events * log_age(age) for age in ages)],
+    }
+
+
+def open_counters(bundle: Path) -> pa.Table:
+    return pa.ipc.open_file(bundle / "counters.arrow").read_all()
+
+
+def counting_of(counters: pa.Table) -> Manifest:
+    return json.loads(counters.schema.metadata[b"counting"])
 
 
 def read_counters(counters: pa.Table, ids: pa.Array) -> tuple[Any, Any, Any, Any]:
@@ -276,20 +366,13 @@ def lift(hits: Any, events: Any, usual: Any, prior_events: int) -> Any:
     return np.log((hits / usual + prior_events) / (events + prior_events))
 
 
-def time_signals(history: History, sightings: np.ndarray, typical_gap: float) -> list[Any]:
-    """`sightings` [candidates, events] marks the candidates' own events, the newest first."""
-    ages, wait, has_moment = np.arange(len(history.items), dtype=float), 0.0, False
-    if history.times:
-        ages = (history.times[-1] - np.array(history.times[::-1])) / typical_gap
-        if history.moment is not None:
-            wait, has_moment = (history.moment - history.times[-1]) / typical_gap, True
-    ages, seen = ages + wait, sightings.any(axis=1)
-    latest = sightings & (sightings.cumsum(axis=1) == 1)
-    recency = np.log(np.where(seen, sightings @ (1 + ages) ** -0.7, 1))
-    earliest = (sightings * ages).max(axis=1, initial=0)
-    rhythm = (earliest - latest @ ages) / (sightings.sum(axis=1) - 1).clip(min=1)
-    overdue = [rhythm > 0, (rhythm > 0) * (np.log1p(latest @ ages) - np.log1p(rhythm))]
-    return [np.log1p(latest @ ages), recency, has_moment, np.log1p(wait), *overdue]
+def item_indices(bundle: Path, ids: Sequence[str]) -> np.ndarray:
+    """In the bundle's statistics. Cold items follow those that the graph has a row for."""
+    indices = look_up(bundle / "items.parquet", ids)
+    if (bundle / "cold-items.parquet").is_file():
+        cold = look_up(bundle / "cold-items.parquet", ids)
+        return np.where(cold, pq.read_metadata(bundle / "items.parquet").num_rows + cold, indices)
+    return indices
 
 
 def look_up(vocabulary_file: Path, ids: Sequence[str | None]) -> np.ndarray:
@@ -304,12 +387,15 @@ def encode(
 ) -> np.ndarray:
     if spec["kind"] == "number":
         return buckets(np.array(values, float), spec["edges"])
-    # A bundle spells booleans as 1 and 0.
-    spelled = [{"true": "1", "false": "0"}.get(str(value).lower(), value) for value in values]
-    codes = look_up(vocabulary_file, spelled)
+    codes = look_up(vocabulary_file, [spelled(value) for value in values])
     if unknown := {value for value, code in zip(values, codes, strict=True) if value and not code}:
         print(f"The network does not know the {spec['name']} {sorted(unknown)}.", file=sys.stderr)
     return codes
+
+
+def spelled(value: str | None) -> Any:
+    """A bundle spells booleans as 1 and 0."""
+    return {"true": "1", "false": "0"}.get(str(value).lower(), value)
 
 
 def buckets(numbers: np.ndarray, edges: Sequence[float]) -> np.ndarray:
