@@ -11,13 +11,12 @@ from filelock import FileLock
 from hypothesis import HealthCheck, Phase, settings
 
 import dien_batch
-from dien_batch._storage import Location
 from dien_batch.pipeline import _plan
 from dien_batch.training import _train
 from dien_batch.training.next_item import _queries
 
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
-from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, write
+from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, store, write
 
 collect_ignore = [] if sys.version_info < (3, 12) else ["test_recbole.py"]  # it needs 3.11
 torch.set_num_threads(1)  # the test models are too small to gain from more
@@ -63,11 +62,6 @@ def shop():
 @pytest.fixture(scope="session")
 def paths(shop, tmp_path_factory):
     return write(tmp_path_factory.mktemp("shop"), **shop)
-
-
-def store(run, folder):
-    run.save(Location.parse(folder / "run"))
-    dien_batch.export(folder / "run", folder / "bundle")
 
 
 def paths_in(folder):

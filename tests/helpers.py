@@ -10,10 +10,13 @@ import pyarrow.parquet as pq
 import torch
 from click.testing import CliRunner
 
-from dien_batch._config import CLICK_DEFAULT, PRESETS
+import dien_batch
+from dien_batch._config import CLICK_DEFAULT, PRESETS, Recipe
+from dien_batch._storage import Location
 from dien_batch.cli._main import main
+from dien_batch.replay import Log, read_times
 from dien_batch.runs._run import Epoch, Run, build_model
-from dien_batch.tables.columns._times import Clock
+from dien_batch.tables import Clock, Scratch
 from dien_batch.training import choose_task
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
@@ -25,6 +28,15 @@ DAY = np.timedelta64(1, "D")
 USERS, ITEMS, MAX_HISTORY = 40, 30, 8
 COLD_USER, UNKNOWN_ITEM = 120, 125
 RICH_FEATURES = {"event": ["action", "dwell"], "text": ["title"], "number_buckets": 4}
+# Its biases are near the log of an item's share, so that lifts spread.
+RANKER_RANGES = {
+    "ranker.low": (-9, -6),
+    "ranker.high": (3, 12),
+    "ranker.scale": (0.1, 0.3),
+    "ranker.linear.bias": (-6, -5),
+    "ranker.prior_bias": (-6, -5),
+    "ranker.prior_slope": (0.5, 1),
+}
 
 
 def shop_tables(seed=0):
@@ -137,6 +149,13 @@ def read_dataset(paths, config):
     )
 
 
+def log_of(histories, timing=None, **recipe):
+    """In memory. Unless the recipe says otherwise, every event counts."""
+    times = read_times(histories.times, len(histories.events), timing, Scratch())
+    recipe = Recipe(**{"half_lives": (4,), "daily_events": 10**6} | recipe)
+    return Log(histories, times, timing, recipe, Scratch())
+
+
 def lively_run(paths, preset="paper", features=None, training=None, **model):
     """An untrained run whose scores spread widely, and none of whose weights is at 0 or 1."""
     features = {"context": ["device", "hour"] if "samples" in paths else [], **(features or {})}
@@ -153,8 +172,8 @@ def lively_run(paths, preset="paper", features=None, training=None, **model):
         elif name.startswith("standardize."):
             ranges = {"low": (-2, 0), "high": (2, 4), "center": (0, 2), "scale": (0.3, 1)}
             tensor.uniform_(*ranges[name.removeprefix("standardize.")])
-        elif name in ("ranker.low", "ranker.high"):
-            tensor.uniform_(*(-9, -6) if name.endswith("low") else (3, 6))
+        elif name in RANKER_RANGES:
+            tensor.uniform_(*RANKER_RANGES[name])
         elif "tables" in name:
             tensor.normal_()
         elif tensor.is_floating_point():
@@ -167,6 +186,11 @@ def lively_run(paths, preset="paper", features=None, training=None, **model):
     return Run(
         config, data.catalog, data.encoders, network, [epoch], 1, statistics, data.latest_event
     )
+
+
+def store(run, folder):
+    run.save(Location.parse(folder / "run"))
+    dien_batch.export(folder / "run", folder / "bundle")
 
 
 def flags(**values):

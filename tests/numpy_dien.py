@@ -26,7 +26,7 @@ class NumpyDIEN:
             run.encoders.task == "next_item",
             len(run.encoders.labels) or 1,
         )
-        self.basket_size, self.signals = run.encoders.basket_size, run.encoders.signal_columns[2:]
+        self.basket_size, self.signals = run.encoders.basket_size, run.encoders.signal_columns
         self.similarity = self.next_item or self.config.similarity
         self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
 
@@ -51,7 +51,7 @@ class NumpyDIEN:
                     e, added, h, self.item(item), own + others, ages
                 )
                 if self.next_item:
-                    lift[user, column], logit = self.blend(
+                    lift[user, column], logit = self.rank(
                         interests[-1], item, logit[0], signals[user, column], length
                     )
                 if "uncounted_shift" in self.w:
@@ -111,26 +111,23 @@ class NumpyDIEN:
             vector += self.linear("interest.of_profile", np.concatenate(profile))
         return vector / np.sqrt(vector @ vector + 1e-4)
 
-    def blend(self, interest, item, correction, signals, length):
+    def rank(self, interest, item, correction, signals, length):
         """The lift as a probability, and the score's logit."""
-        popularity, signals = np.split(signals, [2])
-        lift = affinity = interest @ self.item(item) / 4 / 0.14
-        if length:
-            x = np.concatenate([[affinity, correction], popularity, signals])
-            x = (x - self.w["blend.center"]) * self.w["blend.scale"]
-            hidden = np.tanh(self.linear("blend.hidden", x))
-            adjustment = self.linear("blend.linear", x) + self.linear("blend.output", hidden)
-            lift += correction + adjustment[0]
-            if "blend.comeback.is_fitted" in self.w:
-                seen, wait = signals[2], signals[10]
-                share = self.w["blend.comeback.is_fitted"][0] * seen * sigmoid(2 * (wait - 3))
-                lift += share * (self.linear("blend.comeback.linear", x)[0] - popularity[0] - lift)
-            if "is_new" in self.signals:
-                share = signals[self.signals.index("is_new")] * (1 - signals[2])
-                slope, shift = (self.w[f"blend.newcomer.{name}"][0] for name in ("slope", "shift"))
-                lift += share * (slope * affinity + shift - lift)
-        lift -= 30 * (item == 0)
-        return sigmoid(lift), lift + popularity[0]
+        named = dict(zip(self.signals, signals, strict=True))
+        affinity = interest @ self.item(item) / 4 / 0.14
+        if not (named["is_trained"] or named["is_described"]):
+            affinity = correction = 0
+        logits = []
+        if named["has_events"] or named["seen"]:
+            x = np.concatenate([[affinity, correction if length else 0], signals])
+            x = x.clip(self.w["ranker.low"], self.w["ranker.high"])
+            x = (x - self.w["ranker.center"]) * self.w["ranker.scale"]
+            hidden = np.tanh(self.linear("ranker.hidden", x))
+            logits += [*self.linear("ranker.linear", x) + self.linear("ranker.output", hidden)]
+        if named["is_described"] and not named["is_trained"]:
+            logits += [*self.w["ranker.prior_slope"] * affinity + self.w["ranker.prior_bias"]]
+        logit = max(*logits, -25) if logits else -30
+        return sigmoid(logit - named["popularity"]), logit
 
     def item(self, index):
         vectors = []

@@ -123,7 +123,7 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
         pytest.skip("needs a CPU with AVX2")
     else:
         monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
-    bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, 0)
+    bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, None, 0)
     engine, equations = FusedEngine(bundle), NumpyDIEN(run)
     for shape in [*SHAPES.values(), ([3, 0, 5] * 23, 2)]:  # the last has several blocks of lanes
         inputs = inputs_for(run, *shape)
@@ -141,6 +141,38 @@ def test_the_compared_scores_spread_and_follow_the_history(variant):
     assert np.ptp(np.quantile(scores, [0.1, 0.9])) > 0.15
     other = run.compute(output, {**inputs, "history": inputs["history"][::-1].copy()})
     assert np.abs(other - scores).max() > 0.01
+
+
+def test_the_probes_reach_every_branch_of_the_ranker(paths):
+    run, _ = variant_run("default", paths)
+    inputs = record_probes(run).inputs
+    flags = trained, described, has_events, seen = [
+        inputs["signals"][..., run.encoders.signal_columns.index(name)].ravel()
+        for name in ("is_trained", "is_described", "has_events", "seen")
+    ]
+    assert set(np.ravel(flags)) == {0, 1}
+    is_counted, has_prior = has_events + seen > 0, described > trained
+    assert len(set(zip(is_counted, has_prior, strict=True))) == 4
+    assert (is_counted & (trained + described == 0)).any()
+    assert 0 in inputs["lengths"]
+
+
+@pytest.mark.parametrize("bias", [-60, -5, 5])
+def test_the_ranker_puts_evidence_above_none_and_an_event_lowers_no_item(bias, paths):
+    run, _ = variant_run("default", paths)
+    ranker, inputs = run.model.ranker, inputs_for(run, *SHAPES["mixed"])
+    ranker.linear.bias.data.fill_(bias)
+    own = torch.randn(*inputs["candidates"].shape, 2, generator=torch.Generator().manual_seed(0))
+    features = torch.cat([3 * own, torch.from_numpy(inputs["signals"])], dim=-1)
+
+    def logits(*flags):
+        for name in ("is_trained", "is_described", "has_events", "seen"):
+            features[..., ranker.names.index(name)] = name in flags
+        return ranker.logits(features, torch.ones(len(features), 1))
+
+    for evidence in ("is_described", "has_events", "seen"):
+        assert logits(evidence).min() > logits().max()
+    assert (logits("is_described", "has_events") >= logits("is_described")).all()
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -234,10 +266,10 @@ def test_it_trains_and_every_weight_takes_part(variant):
         losses.append(trainer.step(task.loss(model, batch)))
     assert sum(losses[3:]) < sum(losses[:3])
     idle = {name for name, _ in model.named_parameters()} - moved
-    # The blend is fitted apart. A softmax does not see a shift of all its logits.
+    # The ranker is fitted apart. A softmax does not see a shift of all its logits.
     shifts = {"head.output.bias"} if "lift" in run.encoders.outputs else set()
     shifts |= {f"attention.rest.{2 * len(config.model.attention_sizes) - 1}.bias"}
-    assert {name for name in idle if not name.startswith("blend.")} <= shifts
+    assert {name for name in idle if not name.startswith("ranker.")} <= shifts
 
 
 @pytest.mark.skipif(not gpu_count(), reason="needs an NVIDIA GPU")

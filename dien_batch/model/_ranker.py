@@ -95,4 +95,4 @@ class Ranker(nn.Module):
 
 
 def _or_floor(logits: Tensor, applies: Tensor) -> Tensor:
-    return logits.clamp(min=_LOWEST) * applies + _FLOOR * (1 - applies)
+    return logits.maximum(logits.new_full((), _LOWEST)) * applies + _FLOOR * (1 - applies)

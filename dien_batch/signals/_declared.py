@@ -141,9 +141,12 @@ def is_before_watermark(rows: Rows, statistics: ItemStatistics, encoders: Encode
 
 
 def random_signals(encoders: Encoders, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
-    """[*shape, columns]: of the sizes that real ones have. Most that can be 0 are."""
+    """[*shape, columns]: of the sizes that real ones have. Half of those that can be 0 are, and a
+    flag is otherwise 1.
+    """
     low, high = np.array([signal.usual for signal in declared_columns(encoders)]).T
     values = rng.uniform(low, high, (*shape, len(low)))
+    values[..., (low == _FLAG[0]) & (high == _FLAG[1])] = 1
     is_zero = (rng.random(values.shape) < 0.5) & (low <= 0) & (high >= 0)
     return np.where(is_zero, 0, values).astype(np.float32)
 
