@@ -9,13 +9,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
+from scipy import sparse
 
 from dien_batch import Options
 from dien_batch._storage import Location
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores
 
-from helpers import MAX_HISTORY, cli, lively_run, write
+from helpers import MAX_HISTORY, START, cli, lively_run, write
 from numpy_dien import NumpyDIEN
 
 
@@ -66,22 +67,24 @@ def test_an_item_comes_with_its_latest_event_before_the_cut_off(rich, tmp_path, 
             assert entry == latest[row["user_id"], entry["item_id"]] | {"reason": entry["reason"]}
 
 
-def explained(run, signal, candidates, history):
-    """By a model in which only popularity and one signal count."""
+def explained(run, signal, candidates, history, weight=3, **options):
+    """By a model in which only one signal counts."""
     model = copy.deepcopy(run.model)
-    for weight in model.parameters():
-        torch.nn.init.zeros_(weight)
-    model.blend.center.zero_(), model.blend.scale.fill_(1)
-    torch.nn.init.constant_(
-        model.blend.linear.weight[0, 2 + run.encoders.signal_columns.index(signal)], 3
-    )
-    engine, histories = (
-        TorchEngine(replace(run, model=model)),
-        pa.table({"user_id": [1], "history": [history]}),
-    )
-    cohort = Cohort(run.encoders, Options(explain=5), histories, None)
+    for weights in model.parameters():
+        torch.nn.init.zeros_(weights)
+    ranker = model.ranker
+    ranker.center.zero_(), ranker.scale.fill_(1), ranker.low.fill_(-99), ranker.high.fill_(99)
+    last_column = max(i for i, name in enumerate(ranker.names) if name == signal)
+    torch.nn.init.constant_(ranker.linear.weight[0, last_column], weight)
+    histories = pa.table({"user_id": [1], "history": pa.array([history], pa.list_(pa.int64()))})
+    cohort = Cohort(run.encoders, Options(explain=5, **options), histories, None)
     given = pa.table({"user_id": [1] * len(candidates), "item_id": candidates})
-    return Scores.collect(engine, cohort, [given]).scored["explanation"].to_pylist()
+    scores = Scores.collect(TorchEngine(replace(run, model=model)), cohort, [given])
+    return scores.scored["explanation"].to_pylist()
+
+
+def reasons(*args, **options):
+    return [[entry["reason"] for entry in row] for row in explained(*args, **options)]
 
 
 def test_attention_gets_no_credit_for_what_the_counts_did(aisles):
@@ -101,19 +104,49 @@ def test_attention_gets_no_credit_for_what_the_counts_did(aisles):
     ]
 
 
-def test_an_item_is_called_popular_or_trending_only_if_it_is(aisles):
-    run = Run.load(Location.parse(aisles["run"]))
-    counts = np.append(0, np.arange(1200, 0, -1)).astype(np.float32)
-    recent = np.where(np.arange(1201) == 900, 1000, counts)
-    run = replace(run, statistics=replace(run.statistics, counts=counts, recent_counts=recent))
-    items = [int(item) for item in run.catalog.items.decode(np.array([1, 900, 500, 7])).to_pylist()]
+HOT, LEFT, STEADY, RARE, UNREAD = range(5)
 
-    def reasons(history):
-        rows = explained(run, "seen", items[:3], pa.scalar(history, pa.list_(pa.int64())))
-        return [[entry["reason"] for entry in row] for row in rows]
 
-    assert reasons(items[3:]) == [["popular"], ["trending"], ["attention"]]
-    assert reasons([]) == [["popular"], ["trending"], []]
+@pytest.fixture(scope="module")
+def news_run(tmp_path_factory):
+    """A day of reads. From 15:00 to 21:00 a third are of the article LEFT, and in the last half
+    hour a third are of HOT. A fifth are always of STEADY.
+    """
+    rng, seconds = np.random.default_rng(0), np.arange(0, 86_400, 10)
+    items = np.where(rng.random(len(seconds)) < 0.2, STEADY, rng.integers(10, 40, len(seconds)))
+    is_drawn = rng.random(len(seconds)) < 1 / 3
+    items[is_drawn & (seconds > 15 * 3600) & (seconds < 21 * 3600)] = LEFT
+    items[is_drawn & (seconds > 23.5 * 3600)], items[0] = HOT, RARE
+    events = {
+        "user_id": rng.integers(900, size=len(seconds)),
+        "item_id": items,
+        "timestamp": START + seconds.astype("timedelta64[s]"),
+    }
+    paths = write(tmp_path_factory.mktemp("news"), events=events)
+    return lively_run(paths, "default", embedding_size=4)
+
+
+def test_the_article_that_is_hot_now_is_trending_and_not_one_that_readers_have_left(news_run):
+    articles = [HOT, LEFT, STEADY, RARE]
+    expected = [["trending"], ["popular"], ["popular"]]
+    assert reasons(news_run, "seen", articles, [10]) == [*expected, ["attention"]]
+    assert reasons(news_run, "seen", articles, []) == [*expected, []]
+    without = reasons(news_run, "seen", articles, [10], without_popularity=True)
+    assert without == [["attention"]] * 4
+
+
+def test_an_item_about_which_nothing_is_known_has_no_reason(news_run):
+    assert reasons(news_run, "seen", [UNREAD], [10]) == [[]]
+
+
+def test_covisitation_is_no_reason_for_an_item_that_goes_with_none_of_the_users(news_run):
+    """Its co-occurrence is then below the usual, which a ranker is free to reward."""
+    pairs = news_run.statistics.cooccurrence.toarray()
+    own, steady = news_run.catalog.items.encode(pa.array([b"10", b"%d" % STEADY], "large_binary"))
+    pairs[own, steady], none = 0, sparse.csr_array(pairs.shape, dtype=np.float32)
+    pairs = {"cooccurrence": sparse.csr_array(pairs), "covisitation": none, "transitions": none}
+    run = replace(news_run, statistics=replace(news_run.statistics, **pairs))
+    assert reasons(run, "cooccurrence", [STEADY], [10], weight=-1) == [["popular"]]
 
 
 def test_an_event_feature_may_be_named_like_a_field(rich, tmp_path):

@@ -26,7 +26,7 @@ from dien_batch.tables import (
 )
 
 _REASONS = ("seen", "covisitation", "trending", "popular", "attention")
-_SEEN, _COVISITATION, _TRENDING, _POPULAR, _ATTENTION = range(5)
+_SEEN, _COVISITATION, _TRENDING, _POPULAR, _ATTENTION, _NO_REASON = range(6)
 _LEAST_GAIN = np.log(1.1)  # in logits
 _POPULAR_SHARE = 0.1  # of the items, by their recent events
 _TRENDING_RATIO = 2  # of an item's share of the recent events to its share of all
@@ -110,14 +110,22 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     )
     holds = [
         is_seen & (cohort.options.only_seen or logits(rows.signals) > covisited),
-        covisited - network > _LEAST_GAIN,
+        (covisited - network > _LEAST_GAIN) & (rows.signals[:, of_others] > 0).any(axis=1),
         is_trending,
         is_popular,
     ]
     reasons = np.select(holds, range(len(holds)), _ATTENTION)
     if "is_trained" in names:  # attention says nothing of an item that the network does not know
-        has_vector = rows.signals[:, [names.index(x) for x in ("is_trained", "is_described")]]
-        reasons[(reasons == _ATTENTION) & ~has_vector.any(axis=1)] = _POPULAR
+        is_trained, is_described, has_events = (
+            rows.signals[:, names.index(x)] > 0
+            for x in ("is_trained", "is_described", "has_events")
+        )
+        by_counts = np.where(
+            has_events & (not cohort.options.without_popularity), _POPULAR, _NO_REASON
+        )
+        reasons = np.where(
+            (reasons == _ATTENTION) & ~(is_trained | is_described), by_counts, reasons
+        )
     return reasons
 
 
