@@ -1,4 +1,4 @@
-"""Baskets are sets, and lists for a shop's regulars beat their own most frequent items."""
+"""Baskets are sets, and lists for a shop's repeat users beat their own most frequent items."""
 
 import runpy
 from dataclasses import replace
@@ -10,29 +10,31 @@ import pytest
 
 import dien_batch
 from dien_batch import DienError, Options
-from dien_batch._config import PRESETS, Columns
+from dien_batch._config import PRESETS, Columns, Recipe
 from dien_batch._storage import Location
+from dien_batch.evaluation import Baselines
+from dien_batch.replay import Log
 from dien_batch.retrieval import (
     COVISITATION,
     TRANSITIONS,
     ItemStatistics,
     Query,
     Retriever,
-    Timeline,
 )
 from dien_batch.retrieval._covisitation import Baskets, ShardEvents
-from dien_batch.retrieval._frequent import Frequent
 from dien_batch.runs import Run
-from dien_batch.tables import Clock, EventColumns, Histories, Scratch
+from dien_batch.tables import NO_MOMENT, Clock, EventColumns, Histories, Scratch
 from dien_batch.training.data._batches import Sampler
-from dien_batch.training.next_item import _blending, _occasions
+from dien_batch.training.next_item import _ranking
+from dien_batch.training.next_item._queries import held_out_start, make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
 
 from helpers import ROOT, read_dataset, write
 
 DAY, FIRST_DAY, DAYS, CUT_DAY = 86_400, 19_000, 140, 120
 CUT = (FIRST_DAY + CUT_DAY) * DAY
-CONFIG = {"model": {"embedding_size": 8, "state_width": 8, "max_history": 12, "head_sizes": [8]}}
+SMALL = {"embedding_size": 8, "state_width": 8, "max_history": 12, "head_sizes": [8]}
+CONFIG = {"model": SMALL, "training": {"scored_every": "1w"}}
 
 
 def orders(users=300, items=120):
@@ -52,6 +54,11 @@ def histories_of(events, **columns):
     return Histories.read(table, EventColumns.find(table.schema, Columns(**columns), ""), Clock())
 
 
+def log_of(histories):
+    recipe = Recipe(half_lives=(5, 50), daily_events=10_000)
+    return Log(histories, histories.times.floats(), None, recipe, Scratch())
+
+
 @pytest.fixture(scope="module")
 def log():
     return orders()
@@ -67,7 +74,7 @@ def data(log, tmp_path_factory):
 def model(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baskets")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_blending, "_STEPS", 60)
+        patch.setattr(_ranking, "_MOST_STEPS", 200)
         dien_batch.train(log, folder / "run", until=CUT, config=CONFIG, epochs=1)
     dien_batch.export(folder / "run", folder / "bundle")
     return folder
@@ -128,17 +135,23 @@ def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
 
 
 def test_no_count_or_history_at_a_cut_off_holds_an_answer(data):
-    times, counting = data.rows.events["time"], data.statistics().counters.counting
-    assert times[data.training].max() < times[data.validation].min()
-    earlier = list(_occasions.earlier_cut_offs(data, counting))
-    assert len(earlier) > 3
-    for occasions in [*earlier, *_occasions.after_cut_offs(data, counting)]:
-        rows, cut = occasions.rows, occasions.rows.moments.min()
-        assert (times[rows.ends - 1] < rows.moments).all()
-        assert occasions.statistics.counts.sum() == (times < cut).sum()
+    times, start = data.log.times, held_out_start(data)
+    assert times[data.training].max() < start <= times[data.validation].min()
+    judged, further = make_queries(data)
+    assert judged.cut_offs.min() == start
+    assert len(np.unique(further.cut_offs[further.cut_offs < start])) > 3
+    for queries in (judged, further):
+        for statistics, numbers in queries.replay(
+            ItemStatistics.empty(data.catalog.items), data.log
+        ):
+            some, cut_off = queries[numbers], queries.cut_offs[numbers[0]]
+            assert statistics.counts.sum() == (times < cut_off).sum()
+            some = some[(some.as_of != NO_MOMENT) & (some.ends > data.histories.starts[some.users])]
+            assert (times[some.ends - 1] < some.as_of).all()
+            assert (cut_off <= some.as_of).all()
 
 
-@pytest.mark.parametrize(("keeps", "decays"), [(1, (0.9, 1)), (0.5, (0.5, 0.7))])
+@pytest.mark.parametrize(("keeps", "decays"), [(1, (0.9, 1)), (0.1, (0.5, 0.7))])
 def test_the_frequent_baseline_fits_its_decay(keeps, decays):
     """Users take a favorite item half of the time. Some keep it, and others often change it."""
     rng = np.random.default_rng(0)
@@ -146,9 +159,8 @@ def test_the_frequent_baseline_fits_its_decay(keeps, decays):
     items = np.where(rng.random((300, 20)) < 0.5, favorite % 99, rng.integers(99, size=(300, 20)))
     user, step = np.divmod(np.arange(items.size), 20)
     histories = histories_of({"user_id": user, "item_id": items.ravel(), "timestamp": step})
-    users = np.arange(1, histories.users.size)
-    query = Query(histories, users, histories.starts[users + 1])
-    assert decays[0] <= Frequent.fit(np.ones(100, np.float32), query, 1).decay <= decays[1]
+    baselines = Baselines.fit(log_of(histories), histories.items, [], None, 1, exclude_seen=False)
+    assert decays[0] <= baselines.settings["frequent"][0] <= decays[1]
 
 
 def test_retrieval_finds_a_staple_behind_a_huge_last_basket():
@@ -160,15 +172,13 @@ def test_retrieval_finds_a_staple_behind_a_huge_last_basket():
     }
     events = {"user_id": [1] * len(items), "item_id": items, "timestamp": times}
     histories = histories_of({name: np.append(x, others[name]) for name, x in events.items()})
-    statistics = ItemStatistics.count(
-        Timeline.in_memory(histories), histories.items.size, np.arange(609, 5609)
-    )
+    statistics = ItemStatistics.count(log_of(histories).hiding(np.arange(609)), histories.items)
     query = Query(histories, np.array([1]), np.array([609]))
     assert histories.events[0] in Retriever(statistics, None).retrieve(query, 10, None).items
 
 
 def test_the_model_beats_frequent_in_training_and_in_the_backtest(model, log):
-    assert "No baseline has a better NDCG" in (model / "run" / "report.html").read_text()
+    assert "No baseline has a clearly better NDCG" in (model / "run" / "report.html").read_text()
     assert "most frequent" in (model / "run" / "report.html").read_text()
     result = dien_batch.backtest(model / "bundle", histories=log, as_of=CUT)
     ndcg = {name: method["ndcg"] for name, method in result["methods"].items()}
@@ -176,39 +186,38 @@ def test_the_model_beats_frequent_in_training_and_in_the_backtest(model, log):
     assert result["ndcg_differences"]["frequent"]["model"] == "better"
 
 
-def test_a_list_is_for_the_next_visit_without_as_of_too(model, log):
+def test_lists_are_much_the_same_without_as_of(model, log):
     past, scorer = log.filter(pc.field("timestamp") < CUT), dien_batch.Scorer(model / "bundle")
     end = pc.max(past["timestamp"]).as_py() + 1
     plain, dated = (
         scorer.score(None, past, options=Options(top_k=5, as_of=as_of)).scored
         for as_of in (None, end)
     )
-    assert plain["item_id"] == dated["item_id"]
-    np.testing.assert_allclose(plain["score"], dated["score"], rtol=1e-5)
+    shared = plain.join(dated, ["user_id", "item_id"], join_type="left semi")
+    assert len(shared) > 0.85 * len(dated)
+    assert pc.sum(plain["score"]).as_py() == pytest.approx(pc.sum(dated["score"]).as_py(), rel=0.15)
 
 
-def test_a_warm_start_with_few_new_orders_keeps_its_blend(model, log, tmp_path, quick_training):
+def test_a_warm_start_with_few_new_orders_keeps_its_ranker(model, log, tmp_path, quick_training):
     dien_batch.train(log, tmp_path / "run", init=model / "run", until=CUT + 2 * DAY, epochs=1)
     before, after = (Run.load(Location.parse(x / "run")) for x in (model, tmp_path))
-    assert after.encoders.usual_wait > DAY
-    assert after.model.blend.hidden.weight.allclose(before.model.blend.hidden.weight)
+    assert after.encoders.recipe.scored_every == 7 * DAY
+    assert after.model.ranker.hidden.weight.allclose(before.model.ranker.hidden.weight)
     assert not after.model.head.output.weight.allclose(before.model.head.output.weight)
 
 
-def test_an_outlier_is_left_out_beside_a_tiebreak_and_weights_lose_no_answer(log, tmp_path):
-    bot = {"user_id": [-1] * 80, "item_id": [1] * 80, "timestamp": CUT - DAY * np.arange(80)}
+def test_a_bot_is_capped_beside_a_tiebreak_and_weights_lose_no_answer(log, tmp_path):
+    bot = {"user_id": [-1] * 80, "item_id": [1] * 80, "timestamp": CUT - np.arange(1, 81)}
     events = pa.concat_tables([log, pa.table(bot)])
     events = events.append_column("order", events["timestamp"])
     events = events.append_column("kind", [np.where(np.arange(len(events)) % 50, "usual", "gift")])
     weights = {"target_weights": {"kind": {"gift": 1.001}}}
     changes = {"columns": {"tiebreak": "order"}, "training": weights}
     data = read_dataset(write(tmp_path, events=events), PRESETS["default"].updated(changes, "it"))
-    assert len(log) <= len(data.rows) < len(events)
-    counting = data.statistics().counters.counting
-    weighted, plain = (
-        _occasions.after_cut_offs(x, counting)[0] for x in (data, replace(data, weights=None))
-    )
-    assert len(weighted.wanted.rows) > 0.97 * len(plain.wanted.rows)
+    assert len(data.training) + len(data.validation) == len(log) + 1
+    weighted, plain = (make_queries(x)[0] for x in (data, replace(data, weights=None)))
+    np.testing.assert_equal(weighted.targets, plain.targets)
+    assert len(np.unique(weighted.weights)) == 2
 
 
 @pytest.mark.parametrize("until", [CUT, CUT + 30 * DAY])

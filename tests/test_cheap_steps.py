@@ -16,7 +16,7 @@ from dien_batch.training.next_item._task import NextItem
 
 @pytest.fixture(scope="module")
 def task(paths):
-    config = PRESETS["default"]
+    config = PRESETS["default"].updated({"training": {"daily_repeats": 9}}, "the test")  # no gaps
     sources = Sources.open(config, paths["events"], paths["items"], None, None)
     return NextItem(Dataset.read(sources, config, Clock(), NextItem.split), config, "cpu")
 

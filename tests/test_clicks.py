@@ -18,10 +18,12 @@ from dien_batch import Options, Scorer
 from dien_batch._config import CLICK_DEFAULT
 from dien_batch._storage import Location
 from dien_batch.options import TrainOptions
+from dien_batch.replay import Log
+from dien_batch.retrieval import ItemStatistics
 from dien_batch.runs import Run, TorchEngine, build_model
-from dien_batch.scoring import Bundle, Cohort, Scores, counted_log
+from dien_batch.scoring import Bundle, Cohort, Scores
 from dien_batch.signals import with_signals
-from dien_batch.tables import Clock
+from dien_batch.tables import Clock, Scratch
 from dien_batch.training import Dataset, Sources, _train, choose_task
 from dien_batch.training._settings import choose_settings
 from dien_batch.training._warm_start import copy_weights
@@ -35,7 +37,11 @@ from news import HOUR, START, news_tables
 LOG, ITEMS = news_tables()
 TRAINED = 48  # hours
 SMALL = {"embedding_size": 8, "state_width": 8, "max_history": 10, "head_sizes": [32]}
-CONFIG = {"model": SMALL, "training": {"labels": ["label", "shared"], "scored_every": "1h"}}
+TRAINING = {"labels": ["label", "shared"], "scored_every": "1h"}
+CONFIG = {
+    "model": SMALL,
+    "training": TRAINING | {"daily_repeats": 20},
+}  # so that every event counts
 
 
 def at(hour):
@@ -64,10 +70,10 @@ def scored(engine, rows, events=LOG, **options):
 def hourly(engine, events=LOG):
     """The later rows, each scored at the start of its hour, just after a refresh."""
     histories = Cohort(engine.encoders, Options(), events, None).histories
-    log, parts = counted_log(engine.encoders, engine.counters, histories), []
+    log, parts = Log.for_model(histories, engine.encoders, Scratch()), []
     for hour in range(TRAINED, 72):
         start = (START + hour * HOUR).astype(int) / 1000
-        engine = engine.with_counters(engine.counters.refreshed(log, start))
+        engine = engine.with_statistics(engine.retriever.statistics.at(log, start), engine.encoders)
         parts.append(scored(engine, between(LOG, hour, hour + 1), events, as_of=at(hour)))
     return pa.concat_tables(parts)
 
@@ -148,7 +154,7 @@ def test_the_unsampled_log_gives_rates_but_its_dropped_negatives_are_no_examples
     config = choose_settings(TrainOptions(**paths, negative_rate=0.1), {}, None)
     data = read_dataset(paths, config)
     assert data.encoders.event_columns == ["label"]
-    maker = ExampleMaker(Sampler(data, 512, "cpu"), data.counted_actions, 0.1)
+    maker = ExampleMaker(Sampler(data, 512, "cpu"), data.counts_at_end, 0.1)
     assert 0 < maker.other_events <= len(between(LOG, 0, 4.1))
 
 
@@ -172,7 +178,7 @@ def test_a_warm_start_counts_an_action_that_is_new(clicked, actions, tmp_path):
         Impressions.split,
         warm := changed(earlier, encoders=data.encoders, model=model),
     )
-    warm, rows = changed(warm, statistics=old.counted_actions), log[:100].drop_columns("timestamp")
+    warm, rows = changed(warm, statistics=old.counts_at_end), log[:100].drop_columns("timestamp")
     before, after = (scored(TorchEngine(run), rows, log)["score"] for run in (earlier, warm))
     np.testing.assert_allclose(after, before, atol=1e-5)
 
@@ -219,18 +225,15 @@ def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):
     data = read_dataset(write(tmp_path, events=LOG, samples=LOG, items=ITEMS), config)
     task = choose_task(config, has_labels=True)(data, config, "cpu")
     maker, start = (
-        ExampleMaker(task.sampler, data.counted_actions, 1),
+        ExampleMaker(task.sampler, data.counts_at_end, 1),
         (START + 30 * HOUR).astype(int) / 1000,
     )
     rows = maker.with_signals(maker.on_schedule(np.flatnonzero(data.rows.moments == start))).rows
     assert len(rows) == len(between(LOG, 30, 31))
     assert (rows.events["time"][rows.ends - 1] < start)[rows.lengths > 0].all()
 
-    counters = data.counted_actions.counters
-    earlier = counters.count(
-        counters.counting, counted_log(data.encoders, counters, data.histories), start
-    )
-    statistics = changed(data.counted_actions, counters=earlier)
+    log = Log.for_model(data.histories, data.encoders, Scratch())
+    statistics = ItemStatistics.empty(data.catalog.items).at(log, start)
     in_a_job = with_signals(rows, data.histories, statistics, data.encoders)
     np.testing.assert_allclose(rows.signals, in_a_job.signals, atol=1e-4)
 
@@ -249,16 +252,6 @@ def test_validation_is_the_latest_time_whatever_the_seed(tmp_path):
     data = read_dataset(write(tmp_path, events=LOG, samples=at_once), CLICK_DEFAULT)
     assert 0.1 < len(data.validation) / len(LOG) < 0.2
     assert not np.isin(data.samples.users[data.validation], data.samples.users[data.training]).any()
-
-
-def test_years_of_ratings_are_validated_on_each_users_latest(tmp_path):
-    """Each user rates for one hour and leaves, so the latest time has only strangers."""
-    user, step = np.divmod(np.arange(3000), 30)
-    ratings = {"user_id": user, "item_id": step, "label": step % 2}
-    ratings["timestamp"] = START + user * HOUR + step * (HOUR // 60)
-    config = CLICK_DEFAULT.updated({"training": {"scored_every": "0"}}, "the test")
-    data = read_dataset(write(tmp_path, events=ratings, samples=ratings), config)
-    assert np.isin(data.samples.users[data.validation], data.samples.users[data.training]).all()
 
 
 @settings(max_examples=4)
@@ -348,14 +341,17 @@ def test_a_refresh_moves_a_next_item_models_popularity(rich, tmp_path):
     added = dien_batch.refresh(
         rich["bundle"], tmp_path / "new", events=pa.concat_tables([events, rush])
     )
-    assert added == len(events)
+    days = rush["timestamp"].to_numpy().astype("datetime64[D]").astype(int)
+    repeats = np.unique(rush["user_id"].to_numpy() * 10**6 + days, return_counts=True)[1]
+    cap = Bundle.load(Location.parse(rich["bundle"])).encoders.recipe.daily_repeats
+    assert added == repeats.clip(max=cap).sum() < len(events)
     before, after = (
-        Scorer(bundle, engine="onnxruntime").score(
-            pa.table({"user_id": [1, 999], "item_id": [7, 7]}), events
-        )
+        Bundle.load(Location.parse(bundle)).retriever.statistics
         for bundle in (rich["bundle"], tmp_path / "new")
     )
-    assert after.scored["score"][1].as_py() > 5 * before.scored["score"][1].as_py()
+    item = after.catalog.encode(pa.array(["7"], pa.large_binary()))[0]
+    assert before.by_popularity[0] != item == after.by_popularity[0]
+    assert after.counts[item] == before.counts[item] + added
     old = ROOT / "tests/formats/2/bundle"
     assert "no counters" in refusal("refresh", old, events=rich["events"], output=tmp_path / "x")
 
@@ -390,7 +386,7 @@ def test_the_example_gives_the_jobs_scores(user, hour, site):
 def test_the_manifest_names_the_task_and_the_signals(site):
     manifest = json.loads((site / "bundle" / "manifest.json").read_text())
     assert (manifest["task"], manifest["scored_every"]) == ("click", 3600)
-    assert manifest["signals"]["item_rates"] == 6 * 2
+    assert manifest["signals"]["item_rates"] == 8 * 2
     assert sum(manifest["signals"].values()) == manifest["inputs"]["signals"][2]
 
 

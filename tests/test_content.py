@@ -15,7 +15,7 @@ from dien_batch.scoring import Available, Cohort, Scores
 from dien_batch.scoring.steps._candidates import choose_candidates
 from dien_batch.scoring.steps._output import to_table
 from dien_batch.tables import Field, KeyedTable, readable
-from dien_batch.training.next_item import _blending
+from dien_batch.training.next_item import _ranking
 
 from helpers import aisle_tables, lively_run, read_dataset, write
 
@@ -36,7 +36,8 @@ def test_content_is_learned_and_finds_items_without_events(
     events = pa.table(aisle_tables()["events"]).filter(is_old)
     paths = write(tmp_path, events=events, items=items.filter(is_old))
     config = {"features": {"text": ["title"] if column == "title" else []}}
-    monkeypatch.setattr(_blending, "_STEPS", 50)
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 50)
+    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 20)
     dien_batch.train(**paths, output=tmp_path / "run", config=config, epochs=2)
 
     run = Run.load(Location.parse(tmp_path / "run"))

@@ -6,24 +6,28 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dien_batch._config import Columns
-from dien_batch.retrieval import CountedLog, Counters, Counting
-from dien_batch.tables import Clock, EventColumns, Histories
+from dien_batch._config import Columns, Recipe
+from dien_batch.replay import Counters, Log, read_counters_at
+from dien_batch.tables import Clock, EventColumns, Histories, Scratch
 
-COUNTING = Counting(half_lives=(3, 20), tick=0, period=10, cap=3)
+RECIPE = Recipe(half_lives=(3, 20), day=10, daily_events=3)
 seeded = settings(max_examples=60)
 event = st.tuples(st.integers(0, 2), st.integers(0, 4), st.integers(0, 40), st.booleans())
 logs = st.lists(event, min_size=1, max_size=30, unique_by=lambda each: (each[0], each[2]))
 moments = st.integers(0, 45)
 
 
-def log_of(events, counting=COUNTING):
+def log_of(events, recipe=RECIPE):
     names = "user_id", "item_id", "timestamp", "clicked"
     table = pa.table(dict(zip(names, zip(*events, strict=True), strict=True)))
     layout = EventColumns.find(table.schema, Columns(), "events", ["clicked"])
     histories = Histories.read(table, layout, Clock())
     clicked = histories.extras["clicked"].to_numpy()[:, None]
-    return counting.log(histories, histories.times.floats(), clicked)
+    return Log(histories, histories.times.floats(), None, recipe, Scratch(), clicked).events
+
+
+def stored(counters):
+    return Counters.from_files(counters.to_files(), RECIPE)
 
 
 def ids(*items):
@@ -55,7 +59,9 @@ def assert_right(reading, place, events, item, watermark):
 @given(logs, st.lists(st.tuples(st.integers(0, 5), moments), min_size=1, max_size=25))
 def test_a_replay_sees_only_the_events_before_each_watermark(events, asked):
     log, (items, watermarks) = log_of(events), zip(*asked, strict=True)
-    reading = COUNTING.replay(log, log.item_ids.encode(ids(*items)), np.array(watermarks, float))
+    reading = read_counters_at(
+        RECIPE, log, log.item_ids.encode(ids(*items)), np.array(watermarks, float)
+    )
     for place, (item, watermark) in enumerate(asked):
         assert_right(reading, place, events, item, watermark)
 
@@ -63,12 +69,12 @@ def test_a_replay_sees_only_the_events_before_each_watermark(events, asked):
 @seeded
 @given(logs, st.lists(moments, min_size=2, max_size=4).map(sorted))
 def test_refreshing_many_times_equals_counting_once(events, watermarks):
-    counters = Counters.count(COUNTING, log_of(events), watermarks[0])
+    counters = Counters.count(RECIPE, log_of(events), watermarks[0])
     for watermark in watermarks[1:]:
-        # Each refresh gets only what the cap needs: the events from the last one's period on.
+        # Each refresh gets only what the cap needs: the events from the last one's day on.
         start = max(counters.last_counted, 0) // 10 * 10
         if later := [each for each in events if each[2] >= start]:
-            counters = Counters.from_files(counters.refreshed(log_of(later), watermark).to_files())
+            counters = stored(counters.advanced(log_of(later), watermark))
     reading = counters.read(ids(*range(6)))
     for item in range(6):
         assert_right(reading, item, events, item, counters.watermark)
@@ -78,11 +84,11 @@ def test_refreshing_many_times_equals_counting_once(events, watermarks):
 @given(logs, st.lists(moments, min_size=2, max_size=4).map(sorted), st.data())
 def test_events_count_in_whatever_order_they_reach_the_log(events, watermarks, data):
     sizes = data.draw(st.lists(st.integers(1, len(events)), min_size=4, max_size=4).map(sorted))
-    counters = Counters.count(COUNTING, log_of(events[: sizes[0]]), watermarks[0])
+    counters = Counters.count(RECIPE, log_of(events[: sizes[0]]), watermarks[0])
     for watermark, size in zip(watermarks[1:], sizes[1:], strict=False):
         log = log_of(events[:size])
-        counters = Counters.from_files(counters.refreshed(log, watermark).to_files())
-    once = Counters.count(COUNTING, log, watermark)
+        counters = stored(counters.advanced(log, watermark))
+    once = Counters.count(RECIPE, log, watermark)
     actual, expected = (each.read(ids(*range(5))).counts for each in (counters, once))
     np.testing.assert_allclose(actual, expected, atol=1e-5)
 
@@ -91,7 +97,7 @@ def test_events_count_in_whatever_order_they_reach_the_log(events, watermarks, d
 @given(logs, moments)
 def test_the_counters_of_shards_add_up(events, watermark):
     shards = [[each for each in events if each[0] == user] for user in range(3)]
-    first, *others = (Counters.count(COUNTING, log_of(x), watermark) for x in shards if x)
+    first, *others = (Counters.count(RECIPE, log_of(x), watermark) for x in shards if x)
     reading = sum(others, first).read(ids(*range(5)))
     for item in range(5):
         assert_right(reading, item, events, item, watermark)
@@ -99,12 +105,7 @@ def test_the_counters_of_shards_add_up(events, watermark):
 
 def test_an_event_with_only_a_date_counts_once_its_day_is_over():
     days = 86_400 * np.arange(19_000, 19_010).repeat(2)
-    counting = Counting.fit(days.astype(float), np.zeros(len(days), int), has_clock=True)
-    log = log_of([(0, 1, int(day), True) for day in days], counting)
-    at_noon, at_midnight = (Counters.count(counting, log, days[0] + x) for x in (43_200, 86_400))
+    recipe = Recipe(resolution=86_400)
+    log = log_of([(0, 1, int(day), True) for day in days], recipe)
+    at_noon, at_midnight = (Counters.count(recipe, log, days[0] + x) for x in (43_200, 86_400))
     assert (at_noon.counts[:, -1, 0].sum(), at_midnight.counts[0, -1, 0]) == (0, 2)
-
-
-def test_a_few_stray_times_do_not_move_the_end_of_a_log():
-    times = np.append(np.arange(2000.0), [2500, 2e9])
-    assert CountedLog(None, None, times, None).end(period=100) == 1999

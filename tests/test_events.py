@@ -17,7 +17,7 @@ from dien_batch.scoring import Cohort, Scores
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.signals import with_signals
 from dien_batch.tables import encode_inputs
-from dien_batch.training.next_item import _blending
+from dien_batch.training.next_item import _ranking
 
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write
 
@@ -26,8 +26,9 @@ SMALL = {"embedding_size": 16, "state_width": 16}
 
 
 @pytest.fixture(autouse=True)
-def _quick_blend(quick_training, monkeypatch):
-    monkeypatch.setattr(_blending, "_STEPS", 50)
+def _quick_ranker(quick_training, monkeypatch):
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 50)
+    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 20)
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +63,7 @@ def share_of_last_items_found(folder, log, config, last_step):
     """Train on 500 users, and see whether each other user's last item is at the top."""
     paths = write(folder, events=log.filter(pc.field("user_id") < 500).drop_columns("step"))
     config = {**config, "model": SMALL | config.get("model", {})}
-    config["training"] = {"learning_rate": 0.02, "averaging": 0}
+    config["training"] = {"learning_rate": 0.02, "averaging": 0, "scored_every": 0}
     dien_batch.train(paths["events"], folder / "run", config=config, epochs=2)
     engine, others = (
         TorchEngine(Run.load(Location.parse(folder / "run"))),
@@ -161,9 +162,20 @@ def test_actions_gaps_and_the_moment_each_change_scores(lift, events):
     assert all(np.abs(other - plain).max() > 0.01 for other in others)
 
 
-def test_without_a_cut_off_the_date_plays_no_part(lift, events):
-    earlier = replace(events, timestamp=[events["timestamp"].to_numpy() - 365 * DAY])
-    np.testing.assert_allclose(lift(earlier), lift(events), atol=1e-6)
+def test_without_a_cut_off_the_date_only_tells_how_far_the_counts_are(rich, events, shop):
+    run = Run.load(Location.parse(rich["run"]))
+
+    def inputs(days):
+        log = replace(events, timestamp=[events["timestamp"].to_numpy() - days * DAY])
+        cohort = Cohort(run.encoders, Options(), log, None)
+        rows = read_candidates(cohort, shop["candidates"])[0].rows
+        rows = with_signals(rows, cohort.histories, run.statistics, run.encoders)
+        return encode_inputs(run.encoders.inputs, rows, np.arange(len(rows))[:, None])
+
+    now, earlier = inputs(0), inputs(365)
+    differ = (np.abs(now.pop("signals") - earlier.pop("signals")) > 1e-5).any(axis=(0, 1))
+    assert np.array(run.encoders.signal_columns)[differ].tolist() == ["counts_distance"]
+    np.testing.assert_equal(earlier, now)
 
 
 @pytest.mark.parametrize("form", [lambda table: table, as_lists], ids=["rows", "lists"])

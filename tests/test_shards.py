@@ -16,14 +16,17 @@ import pytest
 import dien_batch
 from dien_batch import DienError
 from dien_batch._config import CLICK_DEFAULT, PRESETS, Columns
-from dien_batch.retrieval import _groups
+from dien_batch.evaluation.lists import _baselines
+from dien_batch.retrieval import _cooccurrence, _groups
+from dien_batch.runs import build_model
 from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories, Split
 from dien_batch.tables.shards import _parts
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks._examples import ExampleMaker
 from dien_batch.training.data import _batches, _shuffling
-from dien_batch.training.next_item import _occasions
+from dien_batch.training.next_item import _queries, _ranking
 from dien_batch.training.next_item._held_out import HeldOut
+from dien_batch.training.next_item._queries import make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
 from dien_batch.training.next_item._task import NextItem
 
@@ -32,13 +35,15 @@ SMALL = {"model": {"embedding_size": 4, "max_history": 5}}
 FEATURES = {"event": ["action", "price"], "item": ["shelf"]}
 
 
-def shop(users=150, each=30, regulars=True):
+def shop(users=150, each=30, on_schedule=True):
     """In random order, with baskets, repeats, a bot, and rows that lack a user or a time."""
     rng = np.random.default_rng(0)
     user = np.append(rng.integers(users, size=users * each), [users] * 12 * each)
     item, count = rng.zipf(1.3, len(user)) % 90, len(user)
     hours = (
-        rng.integers(8, size=count) * 50 + user % 50 if regulars else rng.integers(9999, size=count)
+        rng.integers(8, size=count) * 50 + user % 50
+        if on_schedule
+        else rng.integers(9999, size=count)
     )
     return pd.DataFrame(
         {
@@ -68,21 +73,20 @@ def read(events, config, samples=None, until=None, scratch=None):
 
 def of_lists(data):
     """All that next-item training gets from a data set."""
-    held_out = HeldOut(data)
     results = [data.fingerprint(), data.encoders.describe(), data.fingerprints, data.counts]
-    results += [data.validation, held_out.statistics.to_files(), held_out.baselines()]
-    for each in held_out._occasions:
-        results += [each.rows.ends, each.rows.moments, *each.wanted, each.statistics.to_files()]
+    results += [data.validation, HeldOut(data)._statistics.to_files(), data.statistics().to_files()]
+    for each in make_queries(data):
+        results += [each.users, each.ends, each.as_of, each.cut_offs, *each.targets, each.weights]
     return results
 
 
 def of_clicks(data):
     maker, rng = (
-        ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1),
+        ExampleMaker(Sampler(data, 64, "cpu"), data.counts_at_end, 1),
         np.random.default_rng(0),
     )
     examples = maker.for_training(data.training, rng) + maker.of_events(300, rng)
-    results = [data.fingerprint(), data.encoders.describe(), data.counted_actions.to_files()]
+    results = [data.fingerprint(), data.encoders.describe(), data.counts_at_end.to_files()]
     return results + maker.with_signals(examples).arrays()
 
 
@@ -100,9 +104,9 @@ def with_empty_shards():
 
 WEIGHTED = {"features": FEATURES, "training": {"target_weights": {"action": {"cart": 3}}}}
 CASES = {
-    "regulars": lambda: of_lists(read(shop(), PRESETS["default"].updated(WEIGHTED, ""))),
+    "repeat users": lambda: of_lists(read(shop(), PRESETS["default"].updated(WEIGHTED, ""))),
     "reviews, until": lambda: of_lists(
-        read(shop(regulars=False), PRESETS["default"], until=START + 9000 * HOUR + 60)
+        read(shop(on_schedule=False), PRESETS["default"], until=START + 9000 * HOUR + 60)
     ),
     "empty shards": lambda: of_lists(
         read(
@@ -139,8 +143,11 @@ def test_an_item_with_more_pairs_than_a_block_is_counted_in_parts(monkeypatch):
     data = read(shop(), PRESETS["default"])
     whole = data.statistics()
     monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 100)
-    for name, pairs in data.statistics()._pairs.items():
-        np.testing.assert_allclose(pairs.toarray(), getattr(whole, name).toarray(), atol=1e-5)
+    in_parts = data.statistics()
+    for name in ("covisitation", "transitions", "together", "cooccurrence"):
+        actual, expected = (getattr(each, name).toarray() for each in (in_parts, whole))
+        assert expected.any()
+        np.testing.assert_allclose(actual, expected, atol=1e-5)
 
 
 @pytest.fixture
@@ -179,13 +186,15 @@ def steps_for_lists(events):
     config = PRESETS["default"].updated(WEIGHTED, "").updated({"training": {"batch_size": 64}}, "")
     yield (data := read(events, config))
     yield next(NextItem(data, config, "cpu").batches(np.random.default_rng(0)))
-    yield HeldOut(data)
+    yield (held_out := HeldOut(data))
+    yield held_out.fit_ranker(build_model(config.model, data.catalog, data.encoders))
+    yield data.statistics()
 
 
 def steps_for_clicks(events):
     config, rng = CLICK_DEFAULT.updated({"features": FEATURES}, ""), np.random.default_rng(0)
     yield (data := read(events, config, impressions(events[:5000].to_pandas())))
-    yield (maker := ExampleMaker(Sampler(data, 64, "cpu"), data.counted_actions, 1))
+    yield (maker := ExampleMaker(Sampler(data, 64, "cpu"), data.counts_at_end, 1))
     yield maker.with_signals(maker.on_schedule(data.training))
     yield next(maker.batches(maker.of_events(maker.other_events, rng), rng))
 
@@ -193,7 +202,13 @@ def steps_for_clicks(events):
 @pytest.mark.parametrize("steps", [steps_for_lists, steps_for_clicks])
 def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
     """NumPy's peak in each step, by less than one number for each further event."""
-    monkeypatch.setattr(_occasions, "_ROWS_AT_A_CUT", 50)
+    for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
+        monkeypatch.setattr(_queries, name, 20)
+    monkeypatch.setattr(_queries, "_CUT_OFFS", (2, 2))
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 1)
+    monkeypatch.setattr(_baselines, "_FITTED_QUERIES", 20)
+    monkeypatch.setattr(_baselines, "_FITTED_CUT_OFFS", 1)
+    monkeypatch.setattr(_cooccurrence, "_MOST_PRODUCTS", 5000)
     monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 1000)
 
     def peaks(users):

@@ -15,11 +15,12 @@ from dien_batch._config import PRESETS
 from dien_batch._storage import Location
 from dien_batch.runs._run import Run
 from dien_batch.tables import Clock
-from dien_batch.training import Dataset, Sources, Trainer, _train
+from dien_batch.training import Dataset, Sources, Trainer
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import few_threads
 from dien_batch.training.data._batches import Popularity, Sampler
-from dien_batch.training.next_item import _blending
+from dien_batch.training.next_item import _ranking
+from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._task import NextItem
 
 from helpers import (
@@ -39,10 +40,10 @@ SMALL = "[model]\nembedding_size = 4\nhead_sizes = [8]\nmax_history = 6\n"
 
 
 @pytest.fixture
-def training(paths, tmp_path, monkeypatch):
-    """The flags of a quick run, which skips the report's charts and hardly fits the blend."""
-    monkeypatch.setattr(_train, "render_report", lambda *_: "")
-    monkeypatch.setattr(_blending, "_STEPS", 5)
+def training(paths, tmp_path, quick_training, monkeypatch):
+    """The flags of a quick run, which skips the report's charts and hardly fits the ranker."""
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 5)
+    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 5)
     (tmp_path / "small.toml").write_text(SMALL)
     tables = {name: paths[name] for name in ("events", "items")}
     return {**tables, "config": tmp_path / "small.toml", "epochs": 2, "output": tmp_path / "run"}
@@ -196,8 +197,8 @@ def test_a_warm_start_is_validated_on_events_that_it_has_not_learned(tmp_path):
 
 def test_held_out_events_are_counted_only_after_validation(paths):
     data = read_dataset({"events": paths["events"]}, PRESETS["default"])
-    assert data.statistics_of(data.training).counts.sum() == len(data.training)
-    assert data.statistics().counts.sum() == len(data.histories.events)
+    assert HeldOut(data)._statistics.counts.sum() == len(data.training)
+    assert data.statistics().counts.sum() == len(data.training) + len(data.validation)
 
 
 def test_training_says_plainly_when_the_model_loses(tmp_path):
@@ -253,6 +254,15 @@ def test_rare_items_share_the_unknown_id_and_keep_their_features(paths):
     assert categories.all()
 
 
+def test_a_held_out_item_may_be_too_rare_for_the_catalog(training, tmp_path):
+    user, step = np.divmod(np.arange(300), 5)
+    items = np.where((step == 4) & (user % 2 == 0), 100 + user, (user + step) % 7)
+    events = write(tmp_path, events={"user_id": user, "item_id": items, "timestamp": step})
+    training["config"].write_text(SMALL + "[features]\nmin_count = 2\n")
+    cli("train", **training | events | {"items": None})
+    assert len(load(tmp_path / "run").catalog.items.ids) == 7
+
+
 @pytest.mark.parametrize("labelled", [False, True])
 def test_no_future_event_reaches_a_sample(labelled, tmp_path):
     """An item's id is its day, so a history shows when its events happened."""
@@ -266,7 +276,8 @@ def test_no_future_event_reaches_a_sample(labelled, tmp_path):
     for table in tables.values():
         table["timestamp"] = START + DAY * table["item_id"]
     tables["items"] = {"item_id": np.arange(30), "category": np.arange(30) % 2}
-    data = read_dataset(write(tmp_path, **tables), PRESETS["paper"])
+    config = PRESETS["paper"].updated({"training": {"daily_repeats": 9}}, "the test")
+    data = read_dataset(write(tmp_path, **tables), config)
     days = np.append(-1, data.catalog.items.ids.cast(pa.string()).cast(pa.int64()))
     users = np.append(-1, data.samples.user_ids.ids.cast(pa.string()).cast(pa.int64()))
 

@@ -4,13 +4,13 @@ import logging
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
 from dien_batch import DienError
 from dien_batch._config import PRESETS
 from dien_batch.options import TrainLimits
-from dien_batch.retrieval import ItemStatistics, Timeline
-from dien_batch.tables import Clock, EventColumns, Histories, to_arrow
+from dien_batch.tables import Clock
 from dien_batch.training import Dataset, Sources
 from dien_batch.training._settings import choose_task
 
@@ -238,16 +238,18 @@ def with_a_bot(table):
 def test_a_bot_is_named_and_hardly_counts(labelled, caplog):
     caplog.set_level(logging.INFO, "dien_batch")
     clean = read(EVENTS, SAMPLES if labelled else None)
-    assert "outliers" not in caplog.text
+    assert "'777'" not in caplog.text
     data = read(with_a_bot(EVENTS), with_a_bot(SAMPLES) if labelled else None)
-    assert f"They are '777' ({len(EVENTS) - 5:,} of {len(EVENTS):,})" in caplog.text
-    assert 0 < len(data.histories.events) - len(clean.histories.events) <= 5
-    assert 0 < len(data.rows) - len(clean.rows) <= 5
+    counted = np.bincount(data.histories.owners, data.log.counted).astype(int)
+    bot = data.histories.users.encode(pa.array(["777"], pa.large_binary()))[0]
+    assert f"'777' ({len(EVENTS) - counted[bot]:,} of {len(EVENTS):,})" in caplog.text
+    assert counted.sum() - counted[bot] == clean.log.counted.sum()
+    learned = np.bincount(data.rows.users[np.append(data.training, data.validation)])
+    for weights in (counted, learned):
+        assert 0 < weights[bot] <= 2 * np.delete(weights, bot).max()
 
 
-def test_a_bot_does_not_lead_the_baselines_of_a_backtest():
-    table = to_arrow(with_a_bot(EVENTS), "log")
-    layout = EventColumns.find(table.schema, PRESETS["paper"].columns, "log")
-    log = Histories.read(table, layout, Clock())
-    statistics = ItemStatistics.count(Timeline.in_memory(log), log.items.size)
-    assert max(map(int, log.items.decode(statistics.by_popularity[:20]).to_pylist())) < 900
+def test_a_bot_does_not_lead_the_counts():
+    statistics = read(with_a_bot(EVENTS)).statistics()
+    leaders = statistics.catalog.decode(np.argsort(-statistics.counts)[:20])
+    assert max(map(int, leaders.to_pylist())) < 900

@@ -9,7 +9,7 @@ day, the latest event's and the seven before, is also kept apart. A refresh repl
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
@@ -62,23 +62,18 @@ class Counters:
             return cls(recipe, watermark, Vocabulary(some.item_ids.decode(items)), *sums)
 
         total, days = of(events := events.between(-np.inf, watermark)), {}
-        first = events.times.searchsorted(total.open_since)
-        while first < len(events.times):
-            day = float(_days(recipe, events.times[first]))
-            stop = max(events.times.searchsorted(_day_start(recipe, day + 1)), first + 1)
-            is_all = stop - first == len(events.times)
-            days[day], first = total if is_all else of(events.where(slice(first, stop))), stop
+        for day, own in _by_day(recipe, events.between(total.last_closed, watermark)):
+            days[day] = total if len(own.times) == len(events.times) else of(own)
         return replace(total, days=days)
 
     def advanced(self, events: CountedEvents, watermark: float) -> "Counters":
         """At a later watermark. An open day is counted anew, unless `events` have less of it."""
-        events = events.between(np.nextafter(self.open_since, -np.inf), watermark)
-        is_new, days = events.times > self.last_counted, _days(self.recipe, events.times)
+        repeated = _by_day(self.recipe, events.between(self.last_closed, self.last_counted))
         counted = {day: counters.events for day, counters in self.days.items()}
-        repeated = zip(*np.unique(days[~is_new], return_counts=True), strict=True)
-        whole = [day for day, size in repeated if size >= counted.get(day, 0)]
-        added = Counters.count(self.recipe, events.where(is_new | np.isin(days, whole)), watermark)
-        return self._without(whole) + added
+        whole = {day: own for day, own in repeated if len(own.times) >= counted.get(day, 0)}
+        added = [*whole.values(), events.between(self.last_counted, watermark)]
+        counters = (Counters.count(self.recipe, each, watermark) for each in added)
+        return sum(counters, self._without(list(whole)))
 
     def _without(self, days: list[float]) -> "Counters":
         kept = {day: counters for day, counters in self.days.items() if day not in days}
@@ -104,6 +99,11 @@ class Counters:
             return -np.inf
         day = _days(self.recipe, self.last_counted) - _OPEN_DAYS
         return _day_start(self.recipe, day)
+
+    @property
+    def last_closed(self) -> float:
+        """The latest time before the open days."""
+        return float(np.nextafter(self.open_since, -np.inf))
 
     def __add__(self, other: "Counters") -> "Counters":
         """Of two sets of events, at the later of their watermarks."""
@@ -202,6 +202,15 @@ def _decay(recipe: Recipe, ages: np.ndarray | float) -> Floats:
 def _days(recipe: Recipe, times: np.ndarray | float) -> np.ndarray:
     """The number of the day on which each time of `CountedEvents` was logged."""
     return np.floor_divide(times - recipe.resolution, recipe.day)
+
+
+def _by_day(recipe: Recipe, events: CountedEvents) -> Iterator[tuple[float, CountedEvents]]:
+    """The number of each day that has an event, and its events. Nothing is copied."""
+    while len(events.times):
+        day = float(_days(recipe, events.times[0]))
+        stop = max(events.times.searchsorted(_day_start(recipe, day + 1)), 1)
+        yield day, events.where(slice(stop))
+        events = events.where(slice(stop, None))
 
 
 def _day_start(recipe: Recipe, day: np.ndarray | float) -> float:

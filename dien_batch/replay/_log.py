@@ -78,10 +78,8 @@ class Log:
     @classmethod
     def for_model(cls, histories: Histories, encoders: Encoders, scratch: Scratch) -> "Log":
         """As training read its own. The histories have the columns of `Encoders.layout`."""
-        histories, actions = (
-            with_positives(histories, encoders.recipe.target_weights, scratch),
-            None,
-        )
+        histories = with_positives(histories, encoders.recipe.target_weights, scratch)
+        actions = None
         if encoders.actions:
             extras = pa.table(histories.extras)
             actions = scratch.array(encoders.encode_actions(extras[x]) for x in slices(len(extras)))
@@ -90,7 +88,7 @@ class Log:
 
     @property
     def has_clock(self) -> bool:
-        return bool(self.timing and self.timing.seconds_per_unit)
+        return is_of_a_clock(self.histories.times, self.timing)
 
     @property
     def spans(self) -> list[slice]:
@@ -112,17 +110,18 @@ class Log:
 
         return self.scratch.array(map(of_shard, self.spans))
 
+    def is_capped(self, events: Indices | slice) -> Mask:
+        """Which of some events are positives that do not count."""
+        positive = self.histories.positive
+        return ~self.counted[events] & (True if positive is None else positive[events])
+
     def hiding(self, events: Indices) -> "Log":
         """The same, but the events at these sorted positions do not count either."""
 
         def of_shard(span: slice) -> Mask:
-            hidden = (
-                np.zeros(span.stop - span.start, bool)
-                if self.hidden is None
-                else self.hidden[span].copy()
-            )
+            hidden = np.zeros(span.stop - span.start, bool)
             hidden[events[slice(*events.searchsorted([span.start, span.stop]))] - span.start] = True
-            return hidden
+            return hidden if self.hidden is None else hidden | self.hidden[span]
 
         return replace(self, hidden=self.scratch.array(map(of_shard, self.spans)))
 
@@ -175,6 +174,11 @@ class Log:
         is_first = np.diff(self.histories.owners[events], prepend=UNKNOWN) != 0
         is_first[1:] |= np.diff(self.times[events]) > (SESSION_PAUSE if self.has_clock else 0)
         return is_first
+
+
+def is_of_a_clock(times: Times | None, timing: Timing | None) -> bool:
+    """Whether the times tell hours and days, and not just an order."""
+    return bool(times and (not times.are_numbers or (timing and timing.seconds_per_unit)))
 
 
 def read_times(times: Times | None, count: int, timing: Timing | None, to: Scratch) -> np.ndarray:

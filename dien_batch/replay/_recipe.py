@@ -9,7 +9,13 @@ import numpy as np
 from dien_batch._config import DAY, Config, Recipe
 from dien_batch._errors import DienError
 from dien_batch.replay._end import log_end, longest_pause
-from dien_batch.replay._log import SESSION_PAUSE, earlier_repeats, number_user_days, read_times
+from dien_batch.replay._log import (
+    SESSION_PAUSE,
+    earlier_repeats,
+    is_of_a_clock,
+    number_user_days,
+    read_times,
+)
 from dien_batch.tables import (
     Clock,
     Histories,
@@ -44,7 +50,7 @@ def fit_recipe(
     inherited: Recipe | None = None,
 ) -> Recipe:
     """What the config says comes first, then an `inherited` recipe, and then the log."""
-    training, has_clock = config.training, bool(timing and timing.seconds_per_unit)
+    training, has_clock = config.training, is_of_a_clock(histories.times, timing)
     if training.period and not has_clock:
         raise DienError(
             "--scored-every needs times that are readings of a clock. State their unit with "
@@ -121,14 +127,12 @@ def without_stray_times(
 def _look_at(
     histories: ShardedHistories, times: np.ndarray, timing: Timing | None, config: Config
 ) -> Recipe:
-    has_clock, some = bool(timing and timing.seconds_per_unit), histories.sample()
+    has_clock, some = is_of_a_clock(histories.times, timing), histories.sample()
     in_order = histories.scratch.sorted(parts(times))
-    day, some_times = (
-        _day(in_order, has_clock),
-        read_times(some.times, len(some.events), timing, Scratch()),
-    )
+    day = _day(in_order, has_clock)
+    some_times = read_times(some.times, len(some.events), timing, Scratch())
     user_days = number_user_days(some.owners, some_times, day)
-    if not (timing and config.model.has_signals):
+    if not (histories.times and timing and config.model.has_signals):
         period = 0.0  # the pure network reads each sample's exact history
     elif config.model.task == "click":
         period = day

@@ -86,15 +86,20 @@ class Trainer:
             self.average = RunningAverage(self.model, decay)
             self.average.load_state_dict(weights)
 
-    def anneal(self, losses: Iterable[Tensor], count: int, learning_rate: float) -> None:
-        """One pass over about `count` batches, in which the learning rate falls to zero."""
+    def anneal(
+        self, task: Task, batches: Iterable[Any], count: int, rate: float, rng: np.random.Generator
+    ) -> None:
+        """One pass over about `count` batches. The learning rate falls to zero, from `rate` times
+        the usual one.
+        """
+        torch.manual_seed(rng.integers(2**63))
         groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
-        usual = groups[0]["lr"]
+        usual = task.config.training.learning_rate
         self.model.train()
-        for number, loss in enumerate(losses):
+        for number, batch in enumerate(batches):
             for group in groups:
-                group["lr"] = learning_rate * max(1 - number / count, 0)
-            self.step(loss)
+                group["lr"] = rate * usual * max(1 - number / count, 0)
+            self.step(task.loss(self.model, batch))
             self.share_of_epoch = min(number / count, 1)
         self.share_of_epoch = 0
         for group in groups:

@@ -46,9 +46,6 @@ class Rows:
         """The users and histories of the `chosen` rows, each with a new item."""
         return replace(self[chosen], items=items, signals=None)
 
-    def with_windows(self, ends: Indices, lengths: Indices) -> "Rows":
-        return replace(self, ends=ends, lengths=lengths, signals=None)
-
     def distinct(self, catalog_size: int) -> tuple["Rows", Indices]:
         """The rows that differ to the model, by user and history, and each row's place among them.
 

@@ -6,29 +6,22 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from dien_batch._config import TrainingConfig
 from dien_batch.model import DIEN
-from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import Indices, Mask
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group
 from dien_batch.training.data._predictions import Predictions
-from dien_batch.training.data._samples import Samples
 from dien_batch.training.next_item._held_out import HeldOut
+from dien_batch.training.next_item._queries import split
 from dien_batch.training.report._findings import Findings
 
 
 class EventClicks(Task):
     """Negatives are drawn by popularity, so a logit is an item's lift over its popularity."""
 
-    @staticmethod
-    def split(
-        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
-    ) -> tuple[Indices, Indices]:
-        return samples.split_by_user(config.validation_size, np.random.default_rng(config.seed))
+    split = staticmethod(split)
 
     def batches(self, rng: np.random.Generator) -> Iterator[list[Group]]:
         samples = self.data.by_weight(self.data.training, rng)

@@ -235,7 +235,7 @@ class ExampleMaker:
 
     @cached_property
     def _other_events(self) -> Indices:
-        """Those before the held-out samples, of pairs of a user and an item that no sample has."""
+        """The counted ones before the held-out samples, whose user and item no sample has."""
         data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
         if not data.encoders.actions:
             return np.empty(0, np.int64)
@@ -247,7 +247,8 @@ class ExampleMaker:
 
         def without_sample(own: Indices) -> Indices:
             pairs = histories.owners[own] * size + histories.events[own]
-            return own[sampled.take(sampled.searchsorted(pairs), mode="clip") != pairs]
+            has_sample = sampled.take(sampled.searchsorted(pairs), mode="clip") == pairs
+            return own[data.log.counted[own] & ~has_sample]
 
         events = histories.scratch.array(map(without_sample, parts(events)))
         actions = data.rows.events["actions"]

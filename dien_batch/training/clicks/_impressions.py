@@ -150,10 +150,8 @@ class Impressions(Task):
     def _one_pass(
         self, trainer: Trainer, examples: Examples, rate: float, rng: np.random.Generator
     ) -> None:
-        torch.manual_seed(rng.integers(2**63))
-        losses = (self.loss(trainer.model, batch) for batch in self._maker.batches(examples, rng))
         count = len(examples) // self.sampler.batch_size + 1
-        trainer.anneal(losses, count, rate * self.config.training.learning_rate)
+        trainer.anneal(self, self._maker.batches(examples, rng), count, rate, rng)
 
     @torch.no_grad()
     def _calibrate(self, model: ClickDIEN) -> tuple[float, ...]:

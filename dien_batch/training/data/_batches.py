@@ -50,7 +50,8 @@ class Popularity:
         self._listed = self._stops.searchsorted(np.arange(0, self._stops[-1], self._step), "right")
 
     def other_than(self, items: Indices, rng: np.random.Generator) -> Indices:
-        """For each item, a different one."""
+        """For each item, a different one. Those outside the catalog are the unknown one."""
+        items = np.where(items < len(self._counts), items, UNKNOWN)
         # Draw as if the item's own stretch were cut out.
         draws = rng.integers(self._stops[-1] - self._counts[items])
         draws += self._counts[items] * (draws >= self._firsts[items])

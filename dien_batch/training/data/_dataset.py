@@ -149,12 +149,10 @@ class Dataset:
             return data
         one_row = Facts(rows[training[:1]], histories, data.counts_at_end, encoders)
         # A click model's head reads its signals, so a warm start needs the same ones.
-        kept = (
-            earlier.encoders.signals
-            if earlier and earlier.encoders.task == encoders.task == "click"
-            else ()
+        has_same_head = earlier and earlier.encoders.task == encoders.task == "click"
+        signals = choose_signals(
+            one_row, earlier.encoders.signals if earlier and has_same_head else ()
         )
-        signals = choose_signals(one_row, kept)
         return replace(data, encoders=replace(encoders, signals=signals))
 
     @property
@@ -222,10 +220,13 @@ class Dataset:
 
 def _without_bots(log: Log, events: Indices) -> Indices:
     """An event past its user's caps is no target. One that is no positive stays, with no weight."""
-    positive = log.histories.positive
-    return log.scratch.array(
-        x[log.counted[x] | (False if positive is None else ~positive[x])] for x in parts(events)
-    )
+    kept = log.scratch.array(part[~log.is_capped(part)] for part in parts(events))
+    if len(kept) == 0:
+        raise DienError(
+            "The caps on one user's day leave no event to train or to validate on. "
+            "Raise daily_events and daily_repeats under [training] in a --config file."
+        )
+    return kept
 
 
 def _latest_event(tables: Tables, earlier: Run | None, clock: Clock) -> str | None:

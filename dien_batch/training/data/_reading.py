@@ -40,9 +40,13 @@ from dien_batch.tables import (
     padded_histories,
     padding_problem,
     parts,
+    plain_table,
+    readable,
     require_century,
     require_column,
+    slices,
     surely_before,
+    tally,
 )
 from dien_batch.training.data._features import check_target_weights
 from dien_batch.training.data._samples import Samples, count_nulls
@@ -207,13 +211,29 @@ def _with_recipe(
     timing, inherited = Timing.fit(histories.sample(), clock), None
     if earlier and config.model.time and earlier.config.model.time:
         timing, own = earlier.encoders.timing, earlier.encoders.recipe
-        is_alike = earlier.encoders.task == config.model.task and bool(earlier.encoders.signals)
-        inherited = own if is_alike and own.scored_every is not None and own.half_lives else None
+        is_alike = earlier.encoders.task == config.model.task and earlier.encoders.signals
+        if is_alike and histories.times and own.scored_every is not None and own.half_lives:
+            inherited = own
     times = read_times(histories.times, len(histories.events), timing, histories.scratch)
     recipe = fit_recipe(histories, times, timing, clock, config, inherited)
     log = Log(histories, times, timing, recipe, histories.scratch)
     _log.info(describe_recipe(recipe, log.has_clock))
+    _name_capped_users(log)
     return log
+
+
+def _name_capped_users(log: Log) -> None:
+    histories = log.histories
+    beyond = tally(
+        parts(histories.owners), histories.users.size, map(log.is_capped, slices(len(log.times)))
+    )
+    if len(users := np.argsort(-beyond, kind="stable")[: min(np.count_nonzero(beyond), 3)]):
+        ids, sizes = readable(histories.users.decode(users)).to_pylist(), np.diff(histories.starts)
+        named = (f"{x!r} ({beyond[y]:,} of {sizes[y]:,})" for x, y in zip(ids, users, strict=True))
+        _log.info(
+            f"{beyond.sum():,} events are beyond that. The users with most are {', '.join(named)}. "
+            "To count more, raise daily_events and daily_repeats under [training]."
+        )
 
 
 def _counted_samples(samples: Samples, log: Log, config: Config) -> Mask:
@@ -231,7 +251,7 @@ def _before(
 
     Rows without a time stay, to be counted.
     """
-    table = source.read()
+    table = plain_table(source.read())
     if until is None and config.training.ignore_time:
         return table, None
     time = require_column(table.schema, config.columns.timestamp, "timestamp", source.role)

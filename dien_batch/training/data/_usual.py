@@ -91,17 +91,16 @@ def usual_rates(
         codes = rows.events["features"]
         rates |= _of_fields("event", encoders.event, codes, late_events)
         rates |= event_mix(encoders, codes[sample_places(len(codes))])
-    if encoders.timing and encoders.timing.seconds_per_unit:
-        rates["longest_pause"] = longest_pause(scratch.sorted(parts(rows.events["time"]))) / DAY
+    if encoders.timing and tables.log.has_clock:
+        rates["longest_pause"] = longest_pause(scratch.sorted(parts(tables.log.times))) / DAY
     return rates
 
 
 def _latest(samples: Samples, histories: ShardedHistories) -> tuple[Mask, Mask]:
     """Which samples are in the latest period, and which events. Without times, all samples are."""
     if samples.times is None or histories.times is None:
-        return np.broadcast_to(True, len(samples.users)), np.broadcast_to(
-            False, len(histories.events)
-        )
+        no_event = np.broadcast_to(False, len(histories.events))
+        return np.broadcast_to(True, len(samples.users)), no_event
     some = samples.times.take(sample_places(len(samples.users)))
     floats = some.floats()
     first = np.quantile(floats, 1 - _LATEST_SHARE, method="higher")

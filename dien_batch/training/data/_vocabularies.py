@@ -27,11 +27,8 @@ def learn_vocabularies(
     earlier: Run | None,
 ) -> tuple[Catalog, Encoders, Indices]:
     """From the samples `learned`. Also gives how often training sees each item of the catalog."""
-    histories, samples, learner = (
-        tables.histories,
-        tables.samples,
-        FieldLearner(config.features, earlier),
-    )
+    histories, samples = tables.histories, tables.samples
+    learner = FieldLearner(config.features, earlier)
     used_items, item_counts = _count_items(tables, learned, earlier_events, config.model)
     if samples.labels is not None:
         require_steady_items(histories, sources.item_features_in_events)

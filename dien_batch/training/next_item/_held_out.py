@@ -126,14 +126,8 @@ class HeldOut:
         """The judged queries come first. The same replay gives the baselines' lists for them."""
         data, log, own = self._data, self._log, self._statistics
         features = data.catalog.matched_features()
-        baselines = Baselines.fit(
-            log,
-            own.catalog,
-            features,
-            self._start if log.recipe.scored_every else None,
-            K,
-            self._exclude_seen,
-        )
+        start = self._start if log.recipe.scored_every else None
+        baselines = Baselines.fit(log, own.catalog, features, start, K, self._exclude_seen)
 
         def steps() -> Iterator[tuple[ItemStatistics, Indices, bool]]:
             # Before the held-out time, the network and its pairs of items have learned the answers.
@@ -145,13 +139,8 @@ class HeldOut:
             for step, (statistics, numbers) in enumerate(replayed):
                 is_judged = numbers < len(self._judged)
                 if len(judged := numbers[is_judged]):
-                    query = Query(
-                        data.histories,
-                        queries.users[judged],
-                        queries.ends[judged],
-                        None,
-                        self._exclude_seen,
-                    )
+                    users, ends = queries.users[judged], queries.ends[judged]
+                    query = Query(data.histories, users, ends, None, self._exclude_seen)
                     for name, lists in baselines.lists(statistics, query, K).items():
                         self._baseline_lists.setdefault(name, []).append((judged, lists))
                 if (cut_off := queries.cut_offs[numbers[0]]) < self._learned_until:

@@ -82,10 +82,8 @@ def make_pool(
     engine = ModelEngine(
         model, data, Retriever(trained, item_vectors(model, trained.with_typical_counts()))
     )
-    user_vectors, catalog = (
-        engine.user_vectors(asked, histories, True),
-        np.arange(encoders.items.size),
-    )
+    user_vectors = engine.user_vectors(asked, histories, True)
+    catalog = np.arange(encoders.items.size)
 
     parts, has_vector = [], []
     for statistics, numbers, with_network in (step for step in steps if len(step[1])):

@@ -111,10 +111,8 @@ def _varied(
     """Some lose their as-of time, some get the counts of an earlier cut-off, and some are of a new
     user. The two floats are shares of the queries.
     """
-    draws, (grid, steps) = (
-        rng.random((4, len(queries))),
-        np.unique(queries.cut_offs, return_inverse=True),
-    )
+    draws = rng.random((4, len(queries)))
+    grid, steps = np.unique(queries.cut_offs, return_inverse=True)
     return replace(
         queries,
         as_of=np.where(draws[0] < without_as_of, NO_MOMENT, queries.as_of),

@@ -8,19 +8,15 @@ from itertools import chain, islice
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from dien_batch._config import TrainingConfig
 from dien_batch.model import DIEN, NextItemDIEN
-from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
-from dien_batch.tables import Indices, Mask
+from dien_batch.tables import Indices
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.data._predictions import Predictions
-from dien_batch.training.data._samples import Samples
 from dien_batch.training.data._shuffling import shuffle_pools
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._loss import next_item_loss
@@ -40,12 +36,7 @@ class NextItem(Task):
     """The network learns from whole sequences, and the ranker then from a replay of the job."""
 
     least_gain = 0.0075  # as a share of the NDCG
-
-    @staticmethod
-    def split(
-        samples: Samples, log: Log, config: TrainingConfig, unseen: Mask | None
-    ) -> tuple[Indices, Indices]:
-        return split(samples, log, config, unseen)
+    split = staticmethod(split)
 
     @cached_property
     def _held_out(self) -> HeldOut:
@@ -68,12 +59,11 @@ class NextItem(Task):
     def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
         predictions = Predictions.of_events(model, self._of_curves, self.config.training)
         loss = predictions.softmax_loss()
+        ndcg = self._held_out.quick_ndcg(_own(model)) if np.isfinite(loss) else None
         return {
             "validation_loss": loss,
             "validation_auc": predictions.auc(),
-            "validation_ndcg": self._held_out.quick_ndcg(_own(model))
-            if np.isfinite(loss)
-            else None,
+            "validation_ndcg": ndcg,
         }
 
     def merit(self, epoch: Epoch) -> float:
@@ -106,12 +96,9 @@ class NextItem(Task):
         """So that the network knows the latest events too."""
         config, events = self.config.training, self.data.validation
         rng = np.random.default_rng([config.seed, 0])
-        torch.manual_seed(rng.integers(2**63))
         sequences = SequenceSampler(self.sampler, events, counts, config.shared_negatives)
         batches = chain.from_iterable(sequences.batches(rng) for _ in range(_LAST_PASSES))
-        losses = (self.loss(trainer.model, batch) for batch in batches)
-        count = _LAST_PASSES * self.sampler.count(events)
-        trainer.anneal(losses, count, _LAST_RATE * config.learning_rate)
+        trainer.anneal(self, batches, _LAST_PASSES * self.sampler.count(events), _LAST_RATE, rng)
 
 
 def _own(model: DIEN) -> NextItemDIEN:

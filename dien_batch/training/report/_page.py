@@ -7,7 +7,7 @@ import numpy as np
 from dien_batch.evaluation import render_page
 from dien_batch.runs import Run
 from dien_batch.signals import with_signals
-from dien_batch.tables import UNKNOWN, Indices, Vocabulary, encode_inputs, sample_places
+from dien_batch.tables import Indices, Vocabulary, encode_inputs, sample_places
 from dien_batch.training.data._batches import Popularity
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.next_item._held_out import EPOCH_K
@@ -49,10 +49,8 @@ def _attention_example(run: Run, data: Dataset) -> dict[str, Any]:
     some = data.validation[sample_places(len(data.validation))]
     row = some[[np.abs(data.rows.lengths[some] - _SHOWN_STEPS).argmin()]]
     own = data.rows.items[row, None]
-    others = Popularity(data.counts).other_than(
-        np.where(own < len(data.counts), own, UNKNOWN).repeat(_SHOWN_TARGETS - 1, axis=1),
-        np.random.default_rng(0),
-    )
+    rng = np.random.default_rng(0)
+    others = Popularity(data.counts).other_than(own.repeat(_SHOWN_TARGETS - 1, axis=1), rng)
     rows = data.rows.paired(row.repeat(_SHOWN_TARGETS), np.append(own, others))
     if run.encoders.signals:
         assert run.statistics
