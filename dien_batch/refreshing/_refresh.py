@@ -102,7 +102,7 @@ def _keeping_pairs(
     statistics: ItemStatistics, log: Log, as_of: float, first: float
 ) -> ItemStatistics:
     """The statistics at `as_of`. A log whose `first` event is too late to count the co-occurrence
-    anew adds to the bundle's own.
+    anew adds to the bundle's own, for the items that have new events.
     """
     refreshed, counters, recipe = statistics.at(log, as_of), statistics.counters, log.recipe
     assert counters
@@ -114,7 +114,11 @@ def _keeping_pairs(
         f"{cooccurrence_reach(recipe) / recipe.day:g} days or more, and not only the latest."
     )
     left = 2 ** ((counters.watermark - as_of) / recipe.pair_half_life)
-    pairs = (statistics.cooccurrence * np.float32(left)).maximum(refreshed.cooccurrence)
+    assert refreshed.counters
+    assert refreshed.cooccurrence is not None
+    old, new = (x.read(statistics.catalog.ids).latest for x in (counters, refreshed.counters))
+    added = refreshed.cooccurrence * np.append(False, new > old)
+    pairs = (statistics.cooccurrence * np.float32(left)).maximum(added)
     pairs.data[pairs.data < _LEAST_PAIR] = 0
     pairs.eliminate_zeros()
     return replace(refreshed, cooccurrence=pairs)
@@ -123,10 +127,13 @@ def _keeping_pairs(
 def _read_since(
     table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
 ) -> tuple[Histories, float]:
-    """The events that a refresh can still need, and the time of the table's first."""
+    """The events that a refresh can still need, and the time from which the table has them all.
+
+    A few much older events, as of a wrong clock, do not make it a long log.
+    """
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
-    timing, recipe, first = encoders.timing, encoders.recipe, np.inf
+    timing, recipe, older = encoders.timing, encoders.recipe, 0
     assert timing
     start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
     start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(table.schema.empty_table())]
@@ -134,13 +141,14 @@ def _read_since(
         if not layout.in_lists:
             times = clock.read(batch[layout.time], layout.time_name)
             is_old = times.values.is_valid().to_numpy().copy()
-            known = timing.read(replace(times, values=times.values.drop_null()))
-            is_old[is_old], first = known < start, known.min(initial=first)
-            batch = batch.filter(~is_old)
+            is_old[is_old] = timing.read(replace(times, values=times.values.drop_null())) < start
+            batch, older = batch.filter(~is_old), older + int(is_old.sum())
         parts.append(batch)
     histories = Histories.read(pa.concat_tables(parts), layout, clock)
     assert histories.times
-    first = timing.read(histories.times).min(initial=first)
+    known = timing.read(histories.times)
+    is_long = older + np.count_nonzero(known < start) > _ENOUGH_EVENTS
+    first = -np.inf if is_long else known[known >= start].min(initial=np.inf)
     if counters.last_counted + recipe.day < first < np.inf:
         raise DienError(
             f"The bundle's last event is at {timing.show(counters.last_counted)}, and the "
