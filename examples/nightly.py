@@ -32,6 +32,7 @@ class Outcome(IntEnum):
     NOT_JUDGED = 4
     NOT_TRAINED = 5
     NOT_REFRESHED = 6
+    BELOW_BASELINE = 7
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,7 @@ class Night:
         return pointer.read_text().strip() if pointer.exists() else None
 
     def renew(self) -> Outcome:
-        """Train tonight's model. It goes live if it passes the gate, or is the first."""
+        """Train tonight's model. It goes live if it is no worse than the live one, or the first."""
         live = self.live()
         try:
             self.train(live)
@@ -78,12 +79,12 @@ class Night:
             log.error("There is no new model. %s", error)
             return Outcome.NOT_TRAINED
         outcome = self.gate(live)
-        if live and outcome != Outcome.RENEWED:
+        if live and outcome in (Outcome.WORSE, Outcome.NOT_JUDGED):
             return outcome
         pointer = self.folder / "live.new"
         pointer.write_text(str(self.day))
         pointer.replace(self.folder / "live.txt")
-        return Outcome.RENEWED
+        return outcome if outcome == Outcome.BELOW_BASELINE else Outcome.RENEWED
 
     def train(self, live: str | None) -> None:
         run, items = self.folder / "runs" / str(self.day), self.folder / "items.parquet"
@@ -106,6 +107,7 @@ class Night:
                 against=live and self.folder / "bundles" / live,
                 as_of=self.midnight(days_ago=1),
                 until=self.midnight(),
+                scored_every="1d",
                 k=self.top_k,
                 report=self.folder / "runs" / str(self.day) / "backtest.html",
                 **self.listing(),
@@ -115,9 +117,12 @@ class Night:
             return Outcome.NOT_JUDGED
         if not result["trusted"]:
             return Outcome.NOT_JUDGED
-        if not result["passed"]:
+        if "against" in result["worse_than"]:
             log.warning("Tonight's model is worse than the live one. See backtest.html in its run.")
             return Outcome.WORSE
+        if not result["passed"]:  # keeping the live model would not help, since it is no better
+            log.warning("Tonight's model is worse than a baseline. See backtest.html in its run.")
+            return Outcome.BELOW_BASELINE
         return Outcome.RENEWED
 
     def publish(self, bundle: Path, live: str) -> None:
@@ -133,7 +138,7 @@ class Night:
         print(f"{summary['counts']['users']:,} lists for {self.day}, by the model of {live}.")
 
     def refreshed(self, bundle: Path) -> Path:
-        """The model with popularity counted up to tonight, however long ago it was trained."""
+        """The model with tonight's counts and items, however long ago it was trained."""
         manifest = json.loads((bundle / "manifest.json").read_text())
         if not (manifest.get("timing") and manifest.get("signals")):  # it counts nothing by time
             return bundle
@@ -141,6 +146,7 @@ class Night:
             bundle,
             self.folder / "refreshed",
             events=self.folder / "events",
+            items=self.folder / "items.parquet" if manifest.get("item_fields") else None,
             as_of=self.midnight(),
             time_zone=self.time_zone,
             time_unit=self.time_unit,

@@ -1,6 +1,5 @@
 """The script of docs/nightly.md, over some generated days."""
 
-import json
 import runpy
 import shutil
 from collections import Counter
@@ -11,6 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
+from dien_batch._storage import Location
+from dien_batch.scoring import Bundle
 
 from helpers import DAY, ROOT, START, summary, write
 
@@ -44,18 +45,14 @@ def test_three_nights(bundle, tmp_path, quick_training, monkeypatch):
         assert max(Counter(zip(lists["user_id"], lists["aisle"], strict=True)).values()) == 2
 
     assert (tmp_path / "live.txt").read_text() == "2024-02-12"
-    live = json.loads((tmp_path / "bundles" / "2024-02-12" / "manifest.json").read_text())
-    assert live["max_history"] == 8
-    refreshed = json.loads((tmp_path / "refreshed" / "manifest.json").read_text())
-    assert refreshed["checksums"] != live["checksums"]
-    assert (
-        summary(tmp_path / "lists" / "day=2024-02-13")["model_checksum"]
-        == live["checksums"]["model.onnx"]
+    live, refreshed = (
+        Bundle.load(Location.parse(tmp_path / name)) for name in ("bundles/2024-02-12", "refreshed")
     )
-    assert (
-        "31"
-        in pq.read_table(tmp_path / "bundles" / "2024-02-12" / "items.parquet")["id"].to_pylist()
-    )
+    assert live.manifest.max_history == 8
+    assert refreshed.manifest.trained_on == live.manifest.trained_on
+    checksum = summary(tmp_path / "lists" / "day=2024-02-13")["model_checksum"]
+    assert checksum == refreshed.manifest.model_checksum != live.manifest.model_checksum
+    assert (live.encoders.embedded_items, refreshed.encoders.embedded_items) == (1 + 32, 1 + 33)
     assert len(pq.read_table(tmp_path / "lists")["day"].unique()) == 3
 
 
@@ -96,8 +93,27 @@ def test_each_outcome_has_its_status(
     assert (main([str(tmp_path), day]), scored_by[-1]) == (status, model)
 
 
+@pytest.mark.parametrize(
+    ("worse_than", "status", "live"),
+    [([], 0, "2024-01-14"), (["trending"], 7, "2024-01-14"), (["against", "trending"], 3, "old")],
+)
+def test_only_a_better_live_model_keeps_tonights_out(
+    worse_than, status, live, bundle, tmp_path, monkeypatch
+):
+    for name in ("2024-01-14", "old"):
+        shutil.copytree(bundle, tmp_path / "bundles" / name)
+    (tmp_path / "live.txt").write_text("old")
+    verdict = {"trusted": True, "passed": not worse_than, "worse_than": worse_than}
+    results = {"train": 0, "export": 0, "backtest": verdict, "score": {"counts": {"users": 1}}}
+    for name, result in results.items():
+        monkeypatch.setitem(vars(dien_batch), name, lambda *_, result=result, **__: result)
+    assert main([str(tmp_path), "2024-01-14"]) == status
+    assert (tmp_path / "live.txt").read_text() == live
+
+
 def test_counts_that_could_not_be_refreshed_are_no_success(rich, tmp_path, monkeypatch):
     write(tmp_path / "events", log=pq.read_table(rich["events"]))
+    shutil.copy(rich["items"], tmp_path)
     shutil.copytree(rich["bundle"], tmp_path / "bundles" / "2030-01-01")
     (tmp_path / "live.txt").write_text("2030-01-01")
     monkeypatch.setitem(vars(dien_batch), "score", lambda *_, **__: {"counts": {"users": 1}})

@@ -38,24 +38,16 @@ def demo(output: Path | None, users: int) -> None:
         )
         run, bundle, scored = folder / "run", folder / "bundle", folder / "scored"
 
-        _run(train, "--events", events, "--items", items, "--epochs", 5, "--output", run)
+        tables = "--events", events, "--items", items
+        _run(train, *tables, "--scored-every", 0, "--epochs", 5, "--output", run)
         _run(export, run, "--output", bundle)
-        _run(
-            score,
-            "--model",
-            bundle,
-            "--candidates",
-            candidates,
-            "--histories",
-            events,
-            "--output",
-            scored,
-        )
+        job = "--model", bundle, "--histories", events
+        _run(score, *job, "--candidates", candidates, "--output", scored)
         _run(evaluate, scored)
         _show_one_user(events, items, scored)
         truth = folder / "held_out.parquet"
         report = ["--items", items, "--report", folder / "backtest.html"] if output else []
-        _run(backtest, "--model", bundle, "--histories", events, "--truth", truth, *report)
+        _run(backtest, *job, "--truth", truth, *report)
 
 
 def _run(command: click.Command, *arguments: object) -> None:
