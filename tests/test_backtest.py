@@ -20,18 +20,21 @@ from dien_batch._storage import Location
 from dien_batch.cli import main
 from dien_batch.evaluation import event_fingerprints, verdicts
 from dien_batch.evaluation._intervals import Estimate, share_interval
-from dien_batch.evaluation.lists import _methods, _past_and_future
+from dien_batch.evaluation.lists import _methods
 from dien_batch.scoring import Bundle
 from dien_batch.tables import Clock, EventColumns, Histories
 
 from helpers import DAY, START, cli, flags, lively_run, refusal, replace, write
 
 AS_OF = "2024-01-09"
+NO_CUT_OFF = {"as_of": None, "scored_every": None}
 
 
 @pytest.fixture
 def backtest(bundle, paths):
-    return {"model": bundle, "histories": paths["events"], "as_of": AS_OF, "device": "cpu"}
+    """The rest of the log is within one week, so there is one cut-off."""
+    flags = {"as_of": AS_OF, "scored_every": "1w", "device": "cpu"}
+    return {"model": bundle, "histories": paths["events"], **flags}
 
 
 @pytest.fixture(scope="module")
@@ -51,9 +54,10 @@ def command(**values):
 def figures(**values):
     """The shop's model was trained on the whole log, so most of these verdicts are not trusted."""
     shown = command(json=True, **values)
-    assert shown.exit_code in (0, 4), shown.output
+    assert shown.exit_code in (0, 3, 4), shown.output
     result = json.loads(shown.stdout)
-    assert result["trusted"] == result["passed"] == (shown.exit_code == 0)
+    assert shown.exit_code == (3 * bool(result["worse_than"]) if result["trusted"] else 4)
+    assert result["passed"] == (shown.exit_code == 0)
     return result
 
 
@@ -91,6 +95,17 @@ def split(events):
     return events.filter(is_past), events.filter(pc.invert(is_past))
 
 
+def judged_pairs(events):
+    """What the users who have a history at the cut-off do after it."""
+    past, future = split(events)
+    future = future.filter(pc.field("user_id").isin(past["user_id"].unique()))
+    return future.group_by(["user_id", "item_id"]).aggregate([])
+
+
+def figures_of(result, name):
+    return result["methods"][result["same_as"].get(name, name)]
+
+
 def plain_metrics(lists, truth, k):
     rows = []
     for user, taken in truth.items():
@@ -112,15 +127,18 @@ def plain_metrics(lists, truth, k):
 def test_the_figures_are_those_of_the_jobs_own_lists(
     exclude_seen, backtest, shop, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_methods, "_COHORT_USERS", 7)
+    monkeypatch.setattr(_methods, "_LISTS_AT_ONCE", 7)
     options = {**backtest, "top_k": 4, "exclude_seen": exclude_seen}
-    cli("score", **options, output=tmp_path / "out")
+    cli("score", **options | {"scored_every": None}, output=tmp_path / "out")
     lists = by_user(pq.read_table(tmp_path / "out").sort_by("rank"))
     past, truth = map(by_user, split(shop["events"]))
-    lists = {user: items for user, items in lists.items() if user in past}
+    unseen = {user: [x for x in truth.get(user, []) if x not in past[user]] for user in past}
+    truth = {user: truth[user] for user in past if user in truth}
+    truth = {user: items for user, items in unseen.items() if items} if exclude_seen else truth
     result = figures(**options)
 
-    assert set(result["methods"]) == {"model", "popular", "recent", "frequent", "covisitation"}
+    baselines = {"popular", "trending", "recent", "frequent", "covisitation"}
+    assert {*result["methods"], *result["same_as"]} == {"model", *baselines}
     assert result["users"] == len(truth)
     model = result["methods"]["model"]
     for name, expected in plain_metrics(lists, truth, 4).items():
@@ -156,15 +174,15 @@ def rules(tmp_path):
 def test_the_jobs_lists_given_as_lists_are_judged_as_the_models(
     kind, backtest, rules, shop, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_methods, "_COHORT_USERS", 17)
+    monkeypatch.setattr(_methods, "_LISTS_AT_ONCE", 17)
     options, sent = backtest | rules | {kind: 4}, tmp_path / "sent.parquet"
-    cli("predict", options["model"], **options | {"model": None}, output=sent)
+    cli("predict", options["model"], **options | {"model": None, "scored_every": None}, output=sent)
     result = figures(**options, lists=sent)
     model = result["methods"]["model"]
     assert result["methods"]["lists"] == model
     assert result["value_differences"]["lists"]["mean"] == 0
 
-    truth = split(shop["events"])[1].to_pandas()[["user_id", "item_id"]].drop_duplicates()
+    truth = judged_pairs(shop["events"]).to_pandas()
     hits = truth.merge(pd.read_parquet(sent)).merge(pd.read_parquet(rules["users"]))
     margins = hits.merge(pd.read_parquet(rules["available"])).margin
     assert (model["hits"], model["value"]) == (len(hits), pytest.approx(margins.sum()))
@@ -177,7 +195,7 @@ def test_the_jobs_lists_given_as_lists_are_judged_as_the_models(
 @pytest.mark.parametrize("seen", ["only_seen", "exclude_seen"])
 def test_every_method_obeys_every_rule(kind, seen, backtest, rules, shop, scorer):
     """In lists without an end, each method finds just the truth that the rules allow."""
-    truth = split(shop["events"])[1].group_by(["user_id", "item_id"]).aggregate([])
+    truth = judged_pairs(shop["events"])
     options = {name: rules.pop(name) for name in ("available_by", "boost", "active_since")}
     options |= {seen: True, "as_of": AS_OF}
     allowed = scorer.score(truth, shop["events"], options=Options(**options, top_k=99), **rules)
@@ -197,9 +215,8 @@ def test_the_baselines_of_audiences_and_boosts(bundle):
     tables = {"histories": events, "available": {"item_id": [1, 2], "margin": [1, 500]}}
 
     def hits(method, **options):
-        return dien_batch.backtest(bundle, as_of=AS_OF, **tables, **options)["methods"][method][
-            "hits"
-        ]
+        result = dien_batch.backtest(bundle, as_of=AS_OF, **tables, **options)
+        return figures_of(result, method)["hits"]
 
     assert [hits("active", top_users=k) for k in (1, 3, 4)] == [1, 1, 2]
     assert [hits("popular", k=1, boost=boost) for boost in (None, "margin")] == [0, 2]
@@ -207,14 +224,14 @@ def test_the_baselines_of_audiences_and_boosts(bundle):
 
 def test_the_baselines_read_a_basket_as_a_set(bundle):
     """Item 1 is in three earlier baskets, and twenty others are only in the latest."""
-    days = np.array([0, 1, 2, *[3] * 20, 9])
+    days = np.array([0, 1, 2, *[3] * 20, 9, 9])
     events = {
-        "user_id": [1] * 24,
-        "item_id": [1, 1, 1, *range(2, 22), 1],
+        "user_id": [1] * 25,
+        "item_id": [1, 1, 1, *range(2, 22), 1, 1],
         "timestamp": START + DAY * days,
     }
     result = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, k=1)
-    assert result["methods"]["frequent"]["hits"] == 1
+    assert figures_of(result, "frequent")["hits"] == 1
 
 
 def test_baselines_know_nothing_of_the_future(backtest, tmp_path):
@@ -222,28 +239,27 @@ def test_baselines_know_nothing_of_the_future(backtest, tmp_path):
     user, step = np.divmod(np.arange(90), 3)
     events = {"user_id": user, "item_id": step + 1, "timestamp": START + 4 * DAY * step}
     result = figures(**backtest | write(tmp_path, histories=events), k=3)
-    assert [
-        result["methods"][name]["hit_rate"] for name in ("popular", "recent", "covisitation")
-    ] == [0] * 3
+    for name in ("popular", "trending", "recent", "frequent", "covisitation"):
+        assert figures_of(result, name)["hit_rate"] == 0
     assert result["new_items"]["to_the_log"]["users"] == 30
 
 
-def test_with_a_table_of_truth_a_user_without_a_list_is_a_miss(backtest, scorer, shop, tmp_path):
+def test_with_a_table_of_truth_only_users_with_a_history_count(backtest, scorer, shop, tmp_path):
     past, future = split(shop["events"])
     strangers = replace(future[:5], user_id=[[500, 501, 502, 503, 504]])
     truth = pa.concat_tables([future, future, strangers])
-    result = figures(**backtest | write(tmp_path, histories=past, truth=truth) | {"as_of": None})
+    result = figures(**backtest | write(tmp_path, histories=past, truth=truth) | NO_CUT_OFF)
     lists = by_user(scorer.score(None, past, options=dien_batch.Options(top_k=10)).scored)
-    expected = plain_metrics(lists, by_user(truth), 10)
+    known = {user: items for user, items in by_user(truth).items() if user in lists}
+    expected = plain_metrics(lists, known, 10)
     assert result["methods"]["model"]["recall"] == pytest.approx(expected["recall"])
-    missing = len(set(by_user(truth)) - set(lists))
-    assert missing >= 5
-    assert {method["users_without_list"] for method in result["methods"].values()} == {missing}
+    assert result["users"] == len(known) <= len(by_user(truth)) - 5
+    assert result["share_with_history"] == len(known) / len(by_user(truth))
 
 
 def test_a_truth_with_labels_is_its_positives_whatever_its_id_type(backtest, tmp_path):
     truth = {"USER_ID": ["1", "2", "3"], "item_id": [4.0, 5.0, 6.0], "label": [1, 0, None]}
-    assert figures(**backtest | write(tmp_path, truth=truth) | {"as_of": None})["users"] == 1
+    assert figures(**backtest | write(tmp_path, truth=truth) | NO_CUT_OFF)["users"] == 1
 
 
 def test_the_gate_compares_on_shared_items_and_fails_only_a_worse_model(aisles, untrained):
@@ -258,7 +274,9 @@ def test_the_gate_compares_on_shared_items_and_fails_only_a_worse_model(aisles, 
     assert worse.exit_code == 3
     assert "The model LOSES TO --against" in worse.output
     same = figures(model=untrained, against=untrained, **tables)
-    assert (same["passed"], same["ndcg_differences"]["against"]["mean"]) == (True, 0)
+    assert same["ndcg_differences"]["against"]["mean"] == 0
+    assert "covisitation" in same["worse_than"]
+    assert "against" not in same["worse_than"]
 
 
 def test_a_model_that_has_seen_the_answers_fails_the_gate(backtest, shop, tmp_path):
@@ -266,7 +284,7 @@ def test_a_model_that_has_seen_the_answers_fails_the_gate(backtest, shop, tmp_pa
     assert shown.exit_code == 4
     assert re.search("answers have been seen.*--until", shown.stderr.splitlines()[-1])
     assert "The answers have been seen" in (tmp_path / "r.html").read_text()
-    whole = {"truth": backtest["histories"], "as_of": None}
+    whole = {"truth": backtest["histories"], **NO_CUT_OFF}
     assert "Take the truth out of the histories" in figures(**backtest | whole)["warnings"][-1]
 
 
@@ -324,7 +342,7 @@ def test_unknown_items_are_misses_unless_none_is_known(backtest, shop, trained_o
 
     def judged(items, **more):
         tables = write(tmp_path, truth={"user_id": [1, 2, 3], "item_id": items}, **more)
-        return figures(**backtest | tables | {"as_of": None, "k": 30})
+        return figures(**backtest | tables | NO_CUT_OFF, k=30)
 
     some = judged(["sku3", "sku4", "5"])
     assert (some["passed"], some["methods"]["model"]["hit_rate"]) == (True, pytest.approx(1 / 3))
@@ -353,19 +371,18 @@ def test_the_truth_ends_at_until_or_with_the_log(backtest, shop, tmp_path):
     assert ended["truth_period"]["days"] == 1
 
     past, future = split(shop["events"])
-    tables = write(tmp_path, histories=past, truth=future) | {"as_of": None}
+    tables = write(tmp_path, histories=past, truth=future) | NO_CUT_OFF
     given = figures(**backtest | tables, until="2024-01-11")
     assert given["truth_period"] == ended["truth_period"]
     assert given["methods"]["model"]["ndcg"] == pytest.approx(ended["methods"]["model"]["ndcg"])
 
 
-def test_users_who_come_after_the_cut_had_no_list(bundle):
+def test_users_who_come_after_the_cut_are_not_judged(bundle):
     times = START + DAY * np.array([0, 9, 9, 9, 9])
     events = {"user_id": [1, 1, 2, 3, 4], "item_id": [5] * 5, "timestamp": times}
-    methods = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, k=30)["methods"]
-    assert {(each["hit_rate"], each["users_without_list"]) for each in methods.values()} == {
-        (0.25, 3)
-    }
+    result = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, scored_every="1w", k=30)
+    assert (result["users"], result["share_with_history"]) == (1, 0.25)
+    assert {each["hit_rate"] for each in result["methods"].values()} == {1}
 
 
 @pytest.mark.parametrize(("labels", "users"), [([0, 0, 1, 1, 0], 1), (["EMI"] * 5, 2)])
@@ -409,10 +426,9 @@ def test_a_model_is_clean_if_its_latest_event_is_before_the_cut(as_of, seen, ais
     assert result["seen_answers"] == seen
 
 
-def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path, monkeypatch):
-    monkeypatch.setattr(_past_and_future, "_MAX_EVENTS", 200)
+def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path):
     result = figures(**backtest, max_users=9)
-    assert result["users"] == 9 < result["users_with_truth"] < 30
+    assert result["users"] == 9 < result["users_with_truth"]
     assert result == figures(
         **backtest | write(tmp_path, histories=shop["events"][::-1]), max_users=9
     )
@@ -423,7 +439,10 @@ def test_intervals_cover_the_true_mean_95_times_in_100():
     rng = np.random.default_rng(0)
     for estimate, values in [
         (share_interval, rng.random((400, 200)) < 0.1),
-        (lambda row: Estimate.of_mean(row).interval(0, 1), rng.random((400, 200)) * 0.2),
+        (
+            lambda row: Estimate.of_mean(row, np.arange(200)).interval(0, 1),
+            rng.random((400, 200)) * 0.2,
+        ),
     ]:
         covered = [low < 0.1 < high for low, high in map(estimate, values)]
         assert 0.92 < np.mean(covered) < 0.98
@@ -434,6 +453,8 @@ def test_intervals_cover_the_true_mean_95_times_in_100():
     [
         ({"as_of": None}, "either --as-of"),
         ({"truth": {"user_id": [1], "item_id": [1]}}, "either --as-of"),
+        ({"as_of": None, "truth": {"user_id": [1]}, "scored_every": "1d"}, "Drop --scored-every"),
+        ({"scored_every": "daily"}, "is no period"),
         ({"as_of": "2030-01-01"}, "no event at or after"),
         ({"as_of": "2020-01-01"}, "no event before"),
         ({"as_of": "2024-01-09T00:00Z"}, "--time-zone"),
@@ -459,7 +480,7 @@ def test_intervals_cover_the_true_mean_95_times_in_100():
 )
 def test_what_cannot_be_judged_is_explained(changes, cause, backtest, tmp_path):
     tables = write(tmp_path, **{name: x for name, x in changes.items() if isinstance(x, dict)})
-    assert cause in refusal("backtest", **backtest | changes | tables)
+    assert cause in refusal("backtest", **backtest | {"scored_every": None} | changes | tables)
 
 
 def test_a_model_that_cannot_list_these_items_is_explained(backtest, full_model, shop, tmp_path):

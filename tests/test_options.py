@@ -10,11 +10,13 @@ import pytest
 
 from dien_batch import DienError, Options, Scorer
 from dien_batch.pipeline import _buckets, _stages
+from dien_batch.replay import Log
 from dien_batch.retrieval import Retriever
 from dien_batch.runs import TorchEngine
-from dien_batch.scoring import Cohort, Scores, counted_log
+from dien_batch.scoring import Cohort, Scores
 from dien_batch.scoring.steps import _candidates
 from dien_batch.scoring.steps import _line as _steps
+from dien_batch.tables import Scratch
 
 from helpers import (
     DAY,
@@ -331,10 +333,9 @@ def test_an_item_with_refreshed_counts_is_known(two_labels):
     run, score = two_labels
     pairs, engine = {"user_id": [1, 1], "item_id": [501, 502]}, TorchEngine(run)
     later = pa.table({"user_id": [2], "item_id": [501], "timestamp": [(START + 14 * DAY).item()]})
-    log = counted_log(
-        run.encoders, engine.counters, Cohort(run.encoders, Options(), later, None).histories
-    )
-    refreshed = engine.with_counters(engine.counters.refreshed(log, log.times.max()))
+    histories = Cohort(run.encoders, Options(), later, None).histories
+    log = Log.for_model(histories, run.encoders, Scratch())
+    refreshed = engine.with_statistics(engine.retriever.statistics.at(log, log.end), run.encoders)
     assert score(pairs).counts["unknown_item_rows"] == 2
     assert score(pairs, refreshed).counts["unknown_item_rows"] == 1
     assert score(pairs, refreshed, reject_unknown_items=True).scored["item_id"].to_pylist() == [501]

@@ -82,7 +82,9 @@ def render_backtest(
 def describe_lists(result: Mapping[str, Any]) -> str:
     k, items, top_users = result["k"], f"{result['items']:,} items", result["options"]["top_users"]
     users, every = f"{result['users']:,} users", result["scored_every"]
-    when = f", at {result['cut_offs']:,} cut-offs {every / 3600:g} hours apart" if every else ""
+    when = ""
+    if every and result["cut_offs"] > 1:
+        when = f", at {result['cut_offs']:,} cut-offs {every / 3600:g} hours apart"
     if top_users:
         return (
             f"Audiences of {k:,} from {'a sample of ' * (k < top_users)}{users}, for {items}{when}"
