@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
+from hashlib import sha256
 
 import apache_beam as beam
 import duckdb
@@ -118,10 +119,8 @@ def test_the_summary_counts_cold_users_and_unknown_items(job, shop, clean, bundl
         "unknown_items": unknown / rows,
     }
     assert stored["counts"]["events"] == len(shop["events"])
-    assert (
-        stored["model_checksum"]
-        == json.loads((bundle / "manifest.json").read_text())["checksums"]["model.onnx"]
-    )
+    checksums = json.loads((bundle / "manifest.json").read_text())["checksums"].values()
+    assert stored["model_checksum"] == sha256("".join(sorted(checksums)).encode()).hexdigest()
     for share, value in stored["score_quantiles"].items():
         assert value == pytest.approx(
             np.quantile(clean["score"], float(share), method="inverted_cdf"), rel=0.005

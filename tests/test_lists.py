@@ -56,8 +56,15 @@ def test_the_model_beats_every_baseline_and_training_says_so(aisles):
     )
     assert [gain["model"] for gain in result["ndcg_differences"].values()] == ["better"] * 4
     report = (aisles["run"] / "report.html").read_text()
-    assert "No baseline has a better NDCG" in report
+    assert "No baseline has a clearly better NDCG" in report
     assert "co-visitation" in report
+
+
+def test_a_trained_ranker_exports_in_half_precision(aisles, events, retrieved, tmp_path):
+    dien_batch.export(aisles["run"], tmp_path / "half", precision="fp16")
+    pairs = retrieved.scored.select(["user_id", "item_id"])
+    half = dien_batch.Scorer(tmp_path / "half", device="cpu").score(pairs, events).scored
+    np.testing.assert_allclose(half["score"], retrieved.scored["score"], rtol=0.03)
 
 
 def test_retrieval_ranks_few_items_and_keeps_the_lists(lister, events, retrieved):
@@ -112,7 +119,9 @@ def test_a_cold_user_gets_the_most_popular_items(lister, aisles):
     nobody = {"user_id": [1], "history": pa.array([[]], pa.list_(pa.int64()))}
     scored = lister.score(None, nobody, options=Options(top_k=5)).scored
     counts = event_counts(aisles)
-    assert counts[scored["item_id"]].tolist() == sorted(counts, reverse=True)[:5]
+    assert scored["item_id"][0].as_py() == counts.argmax()
+    # The ranker also weighs recent counts, so the list need not be the five of all time.
+    assert counts[scored["item_id"]].sum() > 0.9 * np.sort(counts)[-5:].sum()
 
 
 def test_no_event_at_or_after_the_cut_off_changes_a_list(lister, events):

@@ -10,12 +10,12 @@ import pytest
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
-from dien_batch.retrieval import ItemStatistics, ItemVectors, Timeline, _vectors, count_together
+from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors, count_together
 from dien_batch.scoring import Bundle
 from dien_batch.scoring.related import _kinds
-from dien_batch.tables import Clock, EventColumns, Histories
+from dien_batch.tables import Clock, EventColumns, Histories, Timing
 
-from helpers import DAY, ROOT, START, cli, refusal, summary, visible, write
+from helpers import DAY, ROOT, START, cli, log_of, refusal, summary, visible, write
 
 ITEMS = np.arange(1200)
 
@@ -103,11 +103,11 @@ def test_together_is_a_complement_and_not_what_everybody_takes(
     events = pa.table(pd.concat([*parts, later[0], later[1].assign(item_id=200 + lamps)]))
     log = Histories.read(events, EventColumns.find(events.schema, Columns(), "events"), Clock())
     catalog = loaded.encoders.items
-    log = log.indexed_by(catalog)
-    log = Timeline.in_memory(log)
-    statistics = ItemStatistics.count(log, catalog.size)
+    log = log_of(log.indexed_by(catalog), Timing.fit(log, Clock()), half_lives=(86_400,))
+    statistics = ItemStatistics.count(log, catalog)
     statistics = dataclasses.replace(statistics, together=count_together(log, catalog.size))
-    pretend(monkeypatch, loaded, statistics=ItemStatistics.from_files(statistics.to_files()))
+    stored = ItemStatistics.from_files(statistics.to_files(), loaded.encoders)
+    pretend(monkeypatch, loaded, statistics=stored)
 
     best = related("together", 1).astype({"item_id": int, "related_id": int}).set_index("item_id")
     assert best.related_id[range(1, 21)].tolist() == list(range(101, 121))

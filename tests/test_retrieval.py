@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,13 +11,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from dien_batch._config import Columns
+from dien_batch._config import Columns, Recipe
+from dien_batch.evaluation.lists._baselines import Baselines
 from dien_batch.retrieval import (
-    Baselines,
     ItemStatistics,
     ItemVectors,
     Query,
-    Timeline,
+    _cooccurrence,
     _covisitation,
     _groups,
     _vectors,
@@ -32,6 +33,8 @@ from dien_batch.tables import (
     canonical_ids,
 )
 
+from helpers import log_of
+
 CATALOG = 12  # items 1 to 11 have themselves as index; 12 and 13 are unknown to the catalog
 NAMES = ["covisitation", "transition", "seen", "times_seen", "age", "is_latest", "history_length"]
 logs = st.lists(st.lists(st.integers(1, 13), min_size=1, max_size=25), min_size=1, max_size=6)
@@ -44,11 +47,15 @@ def histories_of(log):
     items = [item for events in log for item in events]
     table = pa.table({"user_id": users, "item_id": items, "timestamp": range(len(items))})
     histories = Histories.read(table, EventColumns.find(table.schema, Columns(), "log"), Clock())
-    return histories.indexed_by(Vocabulary(canonical_ids(pa.array(range(1, CATALOG)), "id")))
+    return histories.indexed_by(catalog_of(range(1, CATALOG)))
 
 
-def statistics_of(histories):
-    return ItemStatistics.count(Timeline.in_memory(histories), CATALOG)
+def catalog_of(items):
+    return Vocabulary(canonical_ids(pa.array(items), "id"))
+
+
+def statistics_of(histories, as_of=None, **recipe):
+    return ItemStatistics.count(log_of(histories, **recipe), catalog_of(range(1, CATALOG)), as_of)
 
 
 def plain_pairs(log, reach, decay, backward):
@@ -112,13 +119,14 @@ def test_baselines_are_the_best_allowed_items_and_come_out_full(log, k, exclude_
     statistics, users = statistics_of(histories), np.arange(1, len(log) + 1)
     eligible = np.array([item > 0 and item not in banned for item in range(CATALOG)])
     query = Query(histories, users, histories.starts[users + 1], eligible, exclude_seen)
-    lists = Baselines.fit(statistics, query, k, lately=False).lists(query, k)
+    lists = Baselines((), {}).lists(statistics, query, k)
 
     counts = Counter(item for events in log for item in events)
     pairs = plain_pairs(log, 10, 0.8, 0.5)
     for row, events in enumerate(log):
         out = banned | (set(events) if exclude_seen else set())
-        popular = sorted(set(range(1, CATALOG)) - out, key=lambda item: (-counts[item], item))
+        allowed = (counts.keys() & range(1, CATALOG)) - out
+        popular = sorted(allowed, key=lambda item: (-counts[item], item))
         latest = [item for item in events[::-1] if item in popular]
         got = {name: found.items[found.rows == row].tolist() for name, found in lists.items()}
         assert got["popular"] == popular[:k]
@@ -139,9 +147,44 @@ def test_recent_counts_favor_the_end_of_the_log():
     statistics = statistics_of(histories_of([[1] * 20, [2] * 10]))
     assert statistics.counts[1:3].tolist() == [20, 10]
     assert statistics.recent_counts.sum() == pytest.approx(30)
-    # The latest tenth of the events took 3.8 steps of time, which is the half-life.
-    share = (1 - 0.5 ** (10 / 3.8)) / (1 - 0.5 ** (30 / 3.8))
-    assert statistics.recent_counts[2] == pytest.approx(30 * share, abs=0.1)
+    share = (1 - 0.5 ** (10 / 4)) / (1 - 0.5 ** (30 / 4))  # the half-life is 4 steps
+    assert statistics.recent_counts[2] == pytest.approx(30 * share, abs=1e-3)
+
+
+def plain_cooccurrence(log, as_of, half_life, day):
+    """The events' times are their places in the whole log."""
+    times, users, pairs = iter(range(10**6)), [], defaultdict(float)
+    for items in log:
+        ages = [(item, as_of - next(times)) for item in items]
+        past = [(item, age) for item, age in ages if 0 < age < max(4 * half_life, 7 * day)]
+        if any(age < 4 * half_life for _, age in past):
+            users.append(past)
+    counts = Counter(item for past in users for item, _ in past)
+    for past in users:
+        for (first, _), (second, age) in product(past, past):
+            if first != second and max(first, second) < CATALOG and age < 4 * half_life:
+                weight = 0.5 ** (age / half_life) / (len(past) + 5) / (counts[first] + 5)
+                pairs[first, second] += weight
+    return pairs
+
+
+@seeded
+@given(logs, st.floats(0.2, 1.1), st.sampled_from([1, 3, 20]))
+def test_cooccurrence_follows_its_formula_and_sees_no_later_event(log, share, half_life):
+    as_of = int(share * sum(map(len, log))) + 0.5
+    found = statistics_of(histories_of(log), as_of, pair_half_life=half_life, day=2).cooccurrence
+    expected = np.zeros((CATALOG, CATALOG))
+    for pair, weight in plain_cooccurrence(log, as_of, half_life, day=2).items():
+        expected[pair] = weight
+    np.testing.assert_allclose(found.toarray(), expected, rtol=1e-4)
+
+
+def test_cooccurrence_costs_no_more_than_its_bound(monkeypatch):
+    histories = histories_of([[1, 2], [3, 4], [5, 6], [7, 8]])
+    assert statistics_of(histories, pair_half_life=9).cooccurrence.nnz == 8
+    monkeypatch.setattr(_cooccurrence, "_MOST_EVENTS", 2)
+    monkeypatch.setattr(_cooccurrence, "_MOST_PRODUCTS", 8)  # each user has 2 x 2
+    assert statistics_of(histories, pair_half_life=9).cooccurrence.nnz == 4
 
 
 def clustered_vectors(items, rng):
@@ -178,7 +221,9 @@ def test_nearest_items_are_searched_past_all_that_are_excluded():
 
 def test_statistics_follow_their_items_into_a_larger_catalog():
     statistics = statistics_of(histories_of([[1, 2, 2, 3]]))
-    moved = ItemStatistics.from_files(statistics.reindexed(2 * np.arange(CATALOG), 30).to_files())
+    larger = catalog_of([x for item in range(1, CATALOG) for x in (100 + item, item)])
+    encoders = SimpleNamespace(items=larger, recipe=Recipe(half_lives=(4,)))
+    moved = ItemStatistics.from_files(statistics.reindexed(larger).to_files(), encoders)
     assert moved.counts[:10:2].tolist() == [0, 1, 2, 1, 0]
     assert moved.covisitation[2, 6] == statistics.covisitation[1, 3] > 0
     assert moved.transitions[4, 2] == statistics.transitions[2, 1] > 0
@@ -187,5 +232,6 @@ def test_statistics_follow_their_items_into_a_larger_catalog():
 @pytest.mark.parametrize(("new", "count"), [(1, 2), (20, 0.25)])
 def test_new_items_count_as_typical_ones_but_cannot_swamp_the_rest(new, count):
     statistics = statistics_of(histories_of([[1, 2, 2, *[3] * 47]]))
-    grown = statistics.reindexed(np.arange(CATALOG), CATALOG + new)
+    grown = statistics.reindexed(catalog_of(range(1, CATALOG + new)))
+    grown = grown.with_typical_counts(np.arange(CATALOG + new) >= CATALOG)
     assert grown.counts.tolist() == [0, 1, 2, 47, *[0] * 8, *[count] * new]

@@ -19,7 +19,7 @@ from dien_batch import DienError, Options
 from dien_batch._storage import Location
 from dien_batch.pipeline import _buckets, _reads, _shuffle, _stages
 from dien_batch.retrieval import Cap, walk_lists
-from dien_batch.scoring import DROPPED, Bundle, Cohort, activity, users_by_store
+from dien_batch.scoring import DROPPED, Bundle, Cohort, activity
 from dien_batch.scoring.steps import _candidates
 
 from helpers import COLD_USER, ITEMS, START, UNKNOWN_ITEM, USERS, cli, refusal, summary, write
@@ -357,7 +357,8 @@ def test_a_stray_time_makes_nobody_active(rich):
     events = pa.table({"user_id": [1] * 2 + [2] * 20, "item_id": [3] * 22, "timestamp": times})
     bundle = Bundle.load(Location.parse(rich["bundle"]))
     cohort = Cohort(replace(bundle.encoders, event=(), actions=()), Options(), events, None)
-    stray, loyal = activity(cohort, users_by_store(cohort)[0], bundle.retriever.statistics.counters)
+    rows = cohort.rows(cohort.everybody(), np.zeros(2, int), pa.table({}), None)
+    stray, loyal = activity(cohort, rows, bundle.retriever.statistics.counters)
     assert 5 < loyal / stray < 11
 
 

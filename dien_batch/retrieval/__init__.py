@@ -21,7 +21,6 @@ from dien_batch.retrieval._sources import (
     Frequent,
     Latest,
     Popular,
-    Source,
     Valued,
     favorite_values,
 )
@@ -47,7 +46,6 @@ __all__ = [
     "Popular",
     "Query",
     "Retriever",
-    "Source",
     "Valued",
     "Weighting",
     "cooccurrence_reach",

@@ -4,7 +4,6 @@ from dien_batch.options import Limits, Options, Request
 from dien_batch.scoring._job_tables import (
     JobTables,
     open_available,
-    open_exclude,
     open_users,
     require_same_kind_of_log,
 )
@@ -48,14 +47,13 @@ from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retri
 from dien_batch.scoring.steps._cohort import Cohort, history_layout, read_as_of
 from dien_batch.scoring.steps._line import Outcome, make_lists, score_cohort
 from dien_batch.scoring.steps._rules import query_for
-from dien_batch.scoring.steps._select import PRIORITY, list_numbers, merge_audiences
+from dien_batch.scoring.steps._select import list_numbers, merge_audiences
 from dien_batch.scoring.steps._weigh import activity
 
 __all__ = [
     "DROPPED",
     "INTEREST_PART",
     "MODEL",
-    "PRIORITY",
     "TABLE_PREFIX",
     "TOLERANCES",
     "WHOLE_PART",
@@ -103,7 +101,6 @@ __all__ = [
     "merge_audiences",
     "open_available",
     "open_engine",
-    "open_exclude",
     "open_on_cpu",
     "open_session",
     "open_users",
