@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from helpers import cli, replace, rich_tables, shop_tables, write
+from helpers import ITEMS, cli, replace, rich_tables, shop_tables, write
 
 CONFIG = """
 [features]
@@ -27,11 +27,14 @@ max_history = 6
 head_sizes = [6]
 [training]
 learning_rate = 0.05
+scored_every = "1d"
 """
 
 if __name__ == "__main__":
     folder, shop = Path(sys.argv[1]), shop_tables() | rich_tables()
-    shown = shop["samples"]
+    shown, events = shop["samples"], shop["events"]
+    # Some items are popular, so that scores spread, and some have only their features.
+    shop["events"] = replace(events, item_id=[events["item_id"].to_numpy() ** 2 // ITEMS])
     shop["samples"] = replace(shown, label=[shown["item_id"].to_numpy() % 3 == 0])
     folder.mkdir(parents=True)
     candidates = replace(shop["candidates"][:120], label=[np.arange(120) % 2])
