@@ -86,6 +86,12 @@ def test_trainings_own_log_changes_no_score(site, refreshed, seed, first_day):
     assert_close(logits(refreshed(events), TRAINED_HOURS), logits(site / "bundle", TRAINED_HOURS))
 
 
+@pytest.mark.parametrize("hours", [0, 10])
+def test_a_log_that_ends_before_trainings_changes_no_score(hours, site, refreshed):
+    expected = logits(site / "bundle", TRAINED_HOURS)
+    assert_close(logits(refreshed(before(hours)), TRAINED_HOURS), expected)
+
+
 @seeded
 @given(st.lists(later_hours, min_size=2, max_size=2).map(sorted), seeds)
 def test_refreshing_twice_equals_once(refreshed, hours, seed):

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 from readers import (
     CONFIG,
     EVENTS,
+    FIRST_NEW_ITEM,
     HOURS,
     ITEMS,
     TIME,
@@ -82,6 +83,20 @@ def test_refreshing_and_scoring_by_hand_gives_the_backtests_figures(result, publ
 def test_lists_with_times_are_judged_at_their_own_cut_offs(site, result, published):
     given = dien_batch.backtest(site / "bundle", histories=EVENTS, as_of=AS_OF, lists=published)
     assert given["methods"]["lists"] == given["methods"]["model"] == result["methods"]["model"]
+
+
+def test_lists_that_were_all_made_too_late_are_not_beaten(site, published):
+    late = published.filter(at(126) <= TIME)
+    flags = {"as_of": AS_OF, "until": at(126), "lists": late}
+    (reason,) = dien_batch.backtest(site / "bundle", histories=EVENTS, **flags)["warnings"]
+    assert "--lists has no list" in reason
+
+
+def test_the_available_items_may_all_be_newer_than_the_model(site):
+    flags = {"as_of": at(138), "available": ITEMS[FIRST_NEW_ITEM:]}
+    found = dien_batch.backtest(site / "bundle", histories=EVENTS, **flags)
+    assert found["trusted"]
+    assert ndcgs(found)["model"] > 0.4
 
 
 def test_later_events_change_no_figure_of_an_earlier_cut_off(site):
@@ -186,7 +201,11 @@ def test_anonymous_sessions_are_judged_on_each_next_event(tmp_path):
 
 def test_trainings_figure_is_the_backtests_for_the_held_out_time(result, tmp_path):
     held_out = {"validation_size": len(EVENTS) - len(before(TRAINED_HOURS)), "epochs": 1}
-    flags = {"items": ITEMS[:126], "scored_every": "3h", "config": CONFIG | {"training": held_out}}
+    flags = {
+        "items": ITEMS[:FIRST_NEW_ITEM],
+        "scored_every": "3h",
+        "config": CONFIG | {"training": held_out},
+    }
     figure = train_briefly(EVENTS, tmp_path / "run", **flags)
     assert figure == pytest.approx(ndcgs(result)["model"], rel=0.08)
 

@@ -99,9 +99,9 @@ def _sample_hashes(users: pa.Array, items: pa.Array, labels: np.ndarray) -> np.n
 
 def _some_users(histories: Histories, count: int) -> Indices:
     users = np.flatnonzero(np.diff(histories.starts) > 1)
-    return users[np.argsort(lottery(histories.users.decode(users)), kind="stable")[:count]]
+    return users[hash_sample(histories.users.decode(users), count)]
 
 
-def lottery(ids: pa.Array) -> np.ndarray:
-    """A number from 0 to 1 for each id, so that training and backtests sample the same users."""
-    return scramble(hash_ids(ids)) / 2.0**64
+def hash_sample(ids: pa.Array, count: int) -> Indices:
+    """The places of so many ids. Training and the backtests get the same ones, in any order."""
+    return np.argsort(scramble(hash_ids(ids)), kind="stable")[:count]

@@ -1,22 +1,49 @@
 """What a backtest of lists and one of clicks both start from, and both end with."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
 
 from dien_batch._config import Columns, TrainingConfig
 from dien_batch._errors import DienError
+from dien_batch._terminal import show_progress
 from dien_batch.options import Options
-from dien_batch.scoring import Bundle, Engine, Hardware, Measure, open_engine
-from dien_batch.tables import Clock, Table, TableLike, Times, open_table
+from dien_batch.scoring import Bundle, Engine, Hardware, Measure, cpu_cores, open_engine
+from dien_batch.tables import Clock, Indices, Table, TableLike, Times, open_table
 
+_Known = TypeVar("_Known")
+_Result = TypeVar("_Result")
 _IN_TRAINING = {"skipped_events": "skipped_events", "skipped_samples": "rejected"}
 _log = logging.getLogger(__name__)
 
 
 def open_given(table: TableLike | None, role: str) -> Table | None:
     return None if table is None else open_table(table, role)
+
+
+def on_all_cores(
+    title: str,
+    run: Callable[[_Known, Indices], _Result],
+    steps: Iterable[tuple[_Known, Indices]],
+    batch_size: int,
+    total: int,
+) -> Iterator[_Result]:
+    """A step is what was known at a cut-off, and its rows. That is large, so few run ahead."""
+    running: deque[Future[_Result]] = deque()
+    done = 0
+    with ThreadPoolExecutor(cpu_cores()) as pool, show_progress(title, lambda: done / total):
+        for known, rows in steps:
+            for batch in np.array_split(rows, len(rows) // batch_size + 1):
+                running.append(pool.submit(run, known, batch))
+                done += len(batch)
+                if len(running) > cpu_cores():
+                    yield running.popleft().result()
+        yield from (each.result() for each in running)
 
 
 @dataclass(frozen=True)
@@ -97,7 +124,7 @@ class Setup:
 
 
 @dataclass(frozen=True)
-class Findings:
+class Judgement:
     """What a backtest found."""
 
     figures: dict[str, Any]

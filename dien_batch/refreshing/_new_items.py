@@ -50,10 +50,8 @@ def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
     places, features = np.arange(embedded, len(ids) + 1), []
     for old, added in zip(encoders.item_features, new.matched_features(), strict=False):
         codes = np.zeros((catalog.size, max(old.shape[1], added.shape[1])), np.int64)
-        codes[:embedded, : old.shape[1]], codes[places, : added.shape[1]] = (
-            old[:embedded],
-            added[1:],
-        )
+        codes[:embedded, : old.shape[1]] = old[:embedded]
+        codes[places, : added.shape[1]] = added[1:]
         features.append(codes)
     encoders = replace(
         encoders, items=catalog, cold_items=catalog.size - 1 - len(ids), item_features=features

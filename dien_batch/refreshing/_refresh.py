@@ -64,10 +64,8 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     statistics, before = retriever.statistics, retriever.statistics.counters
     assert before
 
-    clock, table = (
-        encoders.clock(reading.time_unit, reading.time_zone),
-        open_table(options.events, "events"),
-    )
+    clock = encoders.clock(reading.time_unit, reading.time_zone)
+    table = open_table(options.events, "events")
     layout = encoders.layout(table.schema, columns, table.role)
     require_same_kind_of_log(table, encoders, columns)
     as_of = (
@@ -83,14 +81,11 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
         later = np.unique(log.events.between(before.last_counted, watermark).items)
         encoders = encoders.with_cold_items(histories.items.decode(later))
     refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
-    replace(
-        model, encoders=encoders, retriever=retriever.with_statistics(refreshed, encoders)
-    ).save(folder)
+    retriever = retriever.with_statistics(refreshed, encoders)
+    replace(model, encoders=encoders, retriever=retriever).save(folder)
     assert refreshed.counters
-    added, cold = (
-        refreshed.counters.events - before.events,
-        encoders.items.size - statistics.catalog.size,
-    )
+    added = refreshed.counters.events - before.events
+    cold = encoders.items.size - statistics.catalog.size
     _log.info(
         f"Counted {added:,} more events, up to {timing.show(watermark)}. "
         f"They bring {cold:,} new items."
@@ -101,13 +96,14 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
 def _keeping_pairs(
     statistics: ItemStatistics, log: Log, as_of: float, first: float
 ) -> ItemStatistics:
-    """The statistics at `as_of`. A log whose `first` event is too late to count the co-occurrence
-    anew adds to the bundle's own, for the items that have new events.
+    """The statistics at `as_of`. A log that starts too late or ends too early to count the
+    co-occurrence anew adds to the bundle's own, for the items that have new events.
     """
     refreshed, counters, recipe = statistics.at(log, as_of), statistics.counters, log.recipe
     assert counters
     needed = max(as_of - cooccurrence_reach(recipe), counters.first.min() + recipe.day)
-    if statistics.cooccurrence is None or not recipe.pair_half_life or first <= needed:
+    is_whole = first <= needed and log.end >= counters.last_counted
+    if statistics.cooccurrence is None or not recipe.pair_half_life or is_whole:
         return refreshed
     _log.info(
         f"Lists follow each user more closely if --events has the last "

@@ -9,13 +9,13 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of, period_starts, seconds_per_unit
 from dien_batch.evaluation._queries import split_by
-from dien_batch.evaluation._setup import Findings, Setup
+from dien_batch.evaluation._setup import Judgement, Setup
 from dien_batch.evaluation.clicks._figures import clearly_better_methods, compare_clicks
-from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.evaluation.clicks._importance import permutation_importance
+from dien_batch.evaluation.clicks._impressions import LabelledRows
 from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.evaluation.clicks._report import render_clicks
 from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks, find_missing_negatives
-from dien_batch.evaluation.clicks._worth import feature_worth, rows_to_shuffle
 from dien_batch.options import BacktestOptions
 from dien_batch.scoring import require_same_kind_of_log, skipped_events
 from dien_batch.tables import (
@@ -34,7 +34,7 @@ _HOUR, _DAY = 3600, 86_400
 _SPANS, _MAX_SPANS = (_HOUR, _DAY, 7 * _DAY, 30 * _DAY, 365 * _DAY), 48
 
 
-def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
+def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
     for name, bundle in setup.bundles.items():
         if bundle.encoders.task == "next_item":
             raise DienError(
@@ -44,23 +44,17 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
     if own.negative_rate == 0:
         raise DienError("--negative-rate is the share of the negatives kept. Give one above 0.")
     samples, encoders = open_table(own.samples, "samples"), setup.model.encoders
-    if (
-        setup.scored_every not in (None, 0, "0")
-        and encoders.timing
-        and not encoders.timing.seconds_per_unit
-    ):
+    has_no_clock = encoders.timing and not encoders.timing.seconds_per_unit
+    if setup.scored_every and setup.period and has_no_clock:
         raise DienError(
             "--scored-every needs a model whose times are readings of a clock. Drop it."
         )
     log = _log_table(samples, setup, own)
-    shown = Impressions.read(samples, setup, own)
+    shown = LabelledRows.read(samples, setup, own)
     groups, by = shown.groups(own.group_by), shown.parts_by(own.by, setup.columns.user_id)
 
-    events, keep = plain_table(log.read()), rows_to_shuffle(shown)
-    replays = {
-        name: Replay.run(name, setup, events, shown, own.ignore_time, keep)
-        for name in setup.bundles
-    }
+    events = plain_table(log.read())
+    replays = {x: Replay.run(x, setup, events, shown, own.ignore_time) for x in setup.bundles}
     model = replays["model"]
     scores = _first_scores(replays)
 
@@ -97,13 +91,13 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Findings:
         "by_column": own.by,
         "by": {value: figures(rows) for value, rows in by.items()},
         "labels": further,
-        "worth": feature_worth(model, shown, groups),
+        "worth": permutation_importance(model, shown, groups),
     }
     unusable = shown.unusable, skipped_events(model.histories, log, model.layout)
     doubts = setup.doubt_skipped(*unusable) + find_doubts(setup, shown, replays)
     if own.negative_rate is None and not doubts:
         doubts = find_missing_negatives(setup, shown, result)
-    return Findings(
+    return Judgement(
         result,
         worse_than=clearly_better_methods(result),
         leaks=find_leaks(setup, shown, replays, own.ignore_time),

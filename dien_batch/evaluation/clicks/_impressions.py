@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError, did_you_mean
-from dien_batch.evaluation._fingerprints import lottery
+from dien_batch.evaluation._fingerprints import hash_sample
 from dien_batch.evaluation._period import period_starts
 from dien_batch.evaluation._queries import split_by
 from dien_batch.evaluation._setup import Setup
@@ -35,7 +35,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Impressions:
+class LabelledRows:
     """Each array has one entry for each row."""
 
     table: pa.Table
@@ -56,7 +56,7 @@ class Impressions:
     """Before `max_users` of them were chosen."""
 
     @classmethod
-    def read(cls, source: Table, setup: Setup, own: BacktestOptions) -> "Impressions":
+    def read(cls, source: Table, setup: Setup, own: BacktestOptions) -> "LabelledRows":
         """The rows from --as-of up to --until."""
         columns, schema = setup.columns, source.schema
         user, item, label = (
@@ -94,7 +94,7 @@ class Impressions:
             _log.warning(f"Skipped {skipped:,} samples without a usable user, item, label or time.")
 
         ids, users = Vocabulary.encoding(pc.if_else(usable, user_ids, None))
-        chosen = np.argsort(lottery(ids.ids), kind="stable")[: own.max_users] + 1
+        chosen = hash_sample(ids.ids, own.max_users) + 1
         rows = np.flatnonzero(np.isin(users, chosen))
         is_positive = labels.take(rows).to_numpy()
         return cls(
@@ -146,15 +146,11 @@ class Impressions:
         if not setup.period:
             return self.times
         starts = period_starts(self.times, setup.period, setup.model.encoders.timing)
-        return no_earlier_than(starts, setup.as_of or self.times.take(earliest(self.times)))
+        first = Times(self.times.name, pa.chunked_array([[pc.min(self.times.values)]]))
+        return _no_earlier_than(starts, setup.as_of or first)
 
 
-def earliest(times: Times) -> Indices:
-    """[1]: the row of the earliest time."""
-    return np.array([pc.index(times.values, pc.min(times.values)).as_py()])
-
-
-def no_earlier_than(times: Times, first: Times) -> Times:
+def _no_earlier_than(times: Times, first: Times) -> Times:
     if times.are_numbers:
         values = np.maximum(times.values.to_numpy(), first.values.to_numpy())
         return Times(times.name, pa.chunked_array([values]))

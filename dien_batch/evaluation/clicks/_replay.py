@@ -1,23 +1,21 @@
 """Scoring impressions as a job in each period would have, with the bundle refreshed before it."""
 
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
 
 from dien_batch._errors import DienError
-from dien_batch._terminal import show_progress
+from dien_batch.evaluation._fingerprints import hash_sample
 from dien_batch.evaluation._queries import refresh_times, split_by
-from dien_batch.evaluation._setup import Setup
-from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.evaluation._setup import Setup, on_all_cores
+from dien_batch.evaluation.clicks._impressions import LabelledRows
 from dien_batch.replay import Log
-from dien_batch.scoring import Cohort, Engine, cpu_cores, open_users
-from dien_batch.tables import EventColumns, Floats, Histories, Indices, Mask, Rows, Scratch, Times
+from dien_batch.scoring import Cohort, Engine, open_users
+from dien_batch.tables import EventColumns, Floats, Histories, Indices, Rows, Scratch, Times
 
-_BATCH_ROWS = 8192
+_BATCH_ROWS, _KEPT_ROWS = 8192, 20_000
 _MAX_REFRESHES = 1000
 
 
@@ -35,19 +33,13 @@ class Replay:
     """[rows]: the baseline's probabilities, if the model has one."""
     kept: Indices
     kept_rows: Rows
-    """The rows numbered `kept`, with the signals that they had in their period."""
+    """The rows numbered `kept`, of a sample of the users, with the signals of their period."""
 
     @classmethod
     def run(
-        cls,
-        name: str,
-        setup: Setup,
-        log: pa.Table,
-        shown: Impressions,
-        ignore_time: bool,
-        keep: Mask,
+        cls, name: str, setup: Setup, log: pa.Table, shown: LabelledRows, ignore_time: bool
     ) -> "Replay":
-        """`keep` [rows] marks those to hold on to. The log is read once, for all periods."""
+        """The log is read once, for all periods."""
         engine = setup.engine(name)
         encoders = engine.encoders
         profiles = setup.users and open_users(setup.users, encoders, setup.options)
@@ -63,6 +55,9 @@ class Replay:
         rates = np.empty(len(rows), np.float32) if encoders.baseline else None
         output = "probabilities" if "probabilities" in encoders.outputs else "scores"
 
+        keep = np.zeros(len(rows), bool)
+        keep[hash_sample(shown.user_ids, _KEPT_ROWS)] = True
+
         def score(refreshed: Engine, batch: Indices) -> tuple[Indices, Rows]:
             own = refreshed.with_signals(rows[batch], histories)
             probabilities[batch] = refreshed.values(output, own, histories).reshape(len(own), -1)
@@ -70,28 +65,14 @@ class Replay:
                 rates[batch] = refreshed.rates(own, histories)
             return batch[keep[batch]], own[keep[batch]]
 
-        parts: list[tuple[Indices, Rows]] = []
-        done = 0
-        with (
-            ThreadPoolExecutor(cpu_cores()) as pool,
-            show_progress("Scoring", lambda: done / len(rows)),
-        ):
-            for refreshed, part in _periods(engine, histories, rows, setup):
-                part = part[np.lexsort((rows.ends[part], rows.users[part]))]
-                batches = np.array_split(part, len(part) // _BATCH_ROWS + 1)
-                parts += pool.map(partial(score, refreshed), batches)
-                done += len(part)
-        kept, kept_rows = zip(*parts, strict=True)
-        return cls(
-            engine,
-            histories,
-            cohort.layout,
-            rows,
-            probabilities,
-            rates,
-            np.concatenate(kept),
-            Rows.concat(kept_rows),
+        steps = (
+            (refreshed, part[np.lexsort((rows.ends[part], rows.users[part]))])
+            for refreshed, part in _periods(engine, histories, rows, setup)
         )
+        scored = on_all_cores("Scoring", score, steps, _BATCH_ROWS, len(rows))
+        numbers, parts = zip(*scored, strict=True)
+        kept = np.concatenate(numbers), Rows.concat(parts)
+        return cls(engine, histories, cohort.layout, rows, probabilities, rates, *kept)
 
     def of_label(self, name: str) -> Floats | None:
         labels = self.engine.encoders.labels
@@ -99,7 +80,7 @@ class Replay:
 
 
 def _cutoffs(
-    setup: Setup, shown: Impressions, histories: Histories, ignore_time: bool
+    setup: Setup, shown: LabelledRows, histories: Histories, ignore_time: bool
 ) -> Times | None:
     if ignore_time:
         as_of = setup.as_of if histories.times else None

@@ -10,7 +10,7 @@ from dien_batch.evaluation._pages import as_svg, new_axes, render_page
 from dien_batch.evaluation._period import describe_period
 from dien_batch.evaluation._wording import COLORS, METHODS
 from dien_batch.evaluation.clicks._figures import CLICK_METRICS, COMPARED, click_verdicts
-from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.evaluation.clicks._impressions import LabelledRows
 from dien_batch.tables import Floats
 
 
@@ -40,7 +40,7 @@ def describe_clicks(result: Mapping[str, Any]) -> list[str]:
 
 
 def render_clicks(
-    result: Mapping[str, Any], shown: Impressions, scores: Mapping[str, Floats]
+    result: Mapping[str, Any], shown: LabelledRows, scores: Mapping[str, Floats]
 ) -> str:
     over_time = ("calibration", "auc") if len(result["by_time"]) > 1 else ()
     return render_page(
@@ -57,7 +57,7 @@ def render_clicks(
     )
 
 
-def _calibration(shown: Impressions, scores: Mapping[str, Floats]) -> str:
+def _calibration(shown: LabelledRows, scores: Mapping[str, Floats]) -> str:
     axes = new_axes("Calibration, in tenths of the rows", "predicted", "observed")
     axes.axline((0, 0), slope=1, color="black", linestyle=":")
     for name, values in scores.items():

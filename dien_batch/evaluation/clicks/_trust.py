@@ -7,7 +7,7 @@ import numpy as np
 
 from dien_batch.evaluation._fingerprints import ENOUGH, recognized_events, share_trained_on
 from dien_batch.evaluation._setup import Setup
-from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.evaluation.clicks._impressions import LabelledRows
 from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.tables import Histories, example_ids
 
@@ -18,7 +18,7 @@ _HIGH_ODDS = 1.6  # times training's. Keeping half of the negatives doubles them
 
 
 def find_leaks(
-    setup: Setup, shown: Impressions, replays: Mapping[str, Replay], ignore_time: bool
+    setup: Setup, shown: LabelledRows, replays: Mapping[str, Replay], ignore_time: bool
 ) -> list[str]:
     """The ways in which a model has seen the answers."""
     found = [_trained_on_answers(name, setup, shown, x.histories) for name, x in replays.items()]
@@ -27,7 +27,7 @@ def find_leaks(
     )
 
 
-def find_doubts(setup: Setup, shown: Impressions, replays: Mapping[str, Replay]) -> list[str]:
+def find_doubts(setup: Setup, shown: LabelledRows, replays: Mapping[str, Replay]) -> list[str]:
     """Why the figures would say nothing of the model."""
     doubts, model = [], replays["model"]
     if shown.labels.all() or not shown.labels.any():
@@ -59,7 +59,7 @@ def find_doubts(setup: Setup, shown: Impressions, replays: Mapping[str, Replay])
 
 
 def find_missing_negatives(
-    setup: Setup, shown: Impressions, figures: Mapping[str, Any]
+    setup: Setup, shown: LabelledRows, figures: Mapping[str, Any]
 ) -> list[str]:
     """Far more positives than training had, unless the model expects them, as of a good slot."""
     usual, rate = setup.model.encoders.unknown_rates.get("positives"), shown.labels.mean()
@@ -75,13 +75,13 @@ def find_missing_negatives(
     ]
 
 
-def _is_later(shown: Impressions, setup: Setup, name: str) -> bool:
+def _is_later(shown: LabelledRows, setup: Setup, name: str) -> bool:
     """Whether all samples are known to be later than all that a model was trained on."""
     latest = shown.times and setup.latest_trained(name)
     return bool(shown.times and latest and shown.times.after(latest).all())
 
 
-def _trained_on_answers(name: str, setup: Setup, shown: Impressions, log: Histories) -> str | None:
+def _trained_on_answers(name: str, setup: Setup, shown: LabelledRows, log: Histories) -> str | None:
     if _is_later(shown, setup, name):
         return None
     manifest = setup.bundles[name].manifest
@@ -104,7 +104,7 @@ def _trained_on_answers(name: str, setup: Setup, shown: Impressions, log: Histor
     return None
 
 
-def _is_later_by_user(trained_on: Sequence[int], shown: Impressions, log: Histories) -> bool:
+def _is_later_by_user(trained_on: Sequence[int], shown: LabelledRows, log: Histories) -> bool:
     """Whether each user's samples are later than all of their own training events."""
     assert shown.times
     if log.times is None:
@@ -120,7 +120,7 @@ def _is_later_by_user(trained_on: Sequence[int], shown: Impressions, log: Histor
     return bool((trained < times).all())
 
 
-def _histories_hold_answers(shown: Impressions, replay: Replay, ignore_time: bool) -> str | None:
+def _histories_hold_answers(shown: LabelledRows, replay: Replay, ignore_time: bool) -> str | None:
     """Whether positives have their own item in their history, and negatives do not."""
     rows, log, labels = replay.rows, replay.histories, shown.labels
     if min(labels.sum(), (~labels).sum()) < _ENOUGH_POSITIVES or not rows.lengths.any():

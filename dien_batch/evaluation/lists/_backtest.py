@@ -7,13 +7,13 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of
-from dien_batch.evaluation._setup import Findings, Setup, open_given
+from dien_batch.evaluation._setup import Judgement, Setup, open_given
 from dien_batch.evaluation.lists._comparison import (
     compare_in_detail,
     compare_lists,
     distinct_methods,
 )
-from dien_batch.evaluation.lists._methods import Methods, refreshed_encoders
+from dien_batch.evaluation.lists._methods import Methods
 from dien_batch.evaluation.lists._report import ItemNames, render_backtest
 from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.evaluation.lists._trust import find_doubts, find_leaks
@@ -37,7 +37,7 @@ _NO_QUERIES = (
 _ONLY_SEEN = "All that users did next is with items that they had seen. Drop --exclude-seen."
 
 
-def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
+def backtest_lists(setup: Setup, own: BacktestOptions) -> Judgement:
     options, model = setup.options, setup.model
     options.require_tables(own.users, own.available)
     if options.top_users and own.available is None:
@@ -71,7 +71,7 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
 
     methods, targets = Methods(setup, trial, allowed, exclude), trial.queries.targets
     methods.require_stock()
-    worth = methods.worth(targets)
+    boosts = methods.boosts(targets)
     lists = {name: methods.model(name) for name in setup.bundles}
     lists |= {} if given is None else {"lists": methods.given(given)}
     baselines, same_as = distinct_methods(methods.baselines())
@@ -82,11 +82,11 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
         targets = methods.as_audiences(targets.where(chosen))
         items = np.arange(targets.rows.max(initial=0) + 1) % trial.items.size
         figures = compare_lists(
-            lists, targets, items, methods.k, None if worth is None else worth[chosen]
+            lists, targets, items, methods.k, None if boosts is None else boosts[chosen]
         )
         figures |= {"items_with_truth": figures["users"], "users": len(trial.judged_users.ids)}
     else:
-        figures = compare_in_detail(trial, lists, methods.k, catalog, worth)
+        figures = compare_in_detail(trial, lists, methods.k, catalog, boosts)
     figures = {
         "k": methods.k,
         "options": options.model_dump(include=set(ListOptions.model_fields)),
@@ -103,7 +103,7 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Findings:
     }
     # Under --boost a list is meant to earn more, and may rightly have fewer hits.
     gains = figures.get("value_differences", figures["ndcg_differences"])
-    return Findings(
+    return Judgement(
         figures,
         worse_than=[name for name, gain in gains.items() if gain["model"] == "worse"],
         leaks=leaks,
@@ -124,7 +124,7 @@ def _allowed_items(setup: Setup, trial: Trial, available: Table | None) -> Avail
     else:
         table = open_available(available, columns, options).read()
     allowed = Available.read(table, columns, options)
-    check_catalog(model.encoders, model.retriever, options, allowed if available else None)
+    check_catalog(trial.encoders["model"], model.retriever, options, allowed if available else None)
     return allowed.where(catalog[allowed.items.translation_to(trial.items)])
 
 
@@ -133,10 +133,7 @@ def _catalog(setup: Setup, trial: Trial) -> Mask:
     options, bundles, in_past = setup.options, setup.bundles, np.zeros(trial.items.size, bool)
     for part in trial.log.events.between(-np.inf, trial.queries.cut_offs.max()).parts():
         in_past[part.items] = True
-    known = {
-        name: trial.items.translation_to(refreshed_encoders(setup, name, trial).items) != UNKNOWN
-        for name in bundles
-    }
+    known = {x: trial.items.translation_to(trial.encoders[x].items) != UNKNOWN for x in bundles}
     for name, is_known in known.items():
         if not (is_known & in_past).any():
             raise DienError(
@@ -153,7 +150,7 @@ def _catalog(setup: Setup, trial: Trial) -> Mask:
 
 
 def _read_pairs(where: Any, role: str, setup: Setup, trial: Trial) -> pa.Table | None:
-    """The user, the item and, of lists, the rank; for the users who were read."""
+    """The user, the item and, of lists, the rank and any time; for the judged users."""
     if where is None:
         return None
     source, keys = open_table(where, role), ["user_id", "item_id", *["rank"] * (role == "lists")]

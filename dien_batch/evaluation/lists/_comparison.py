@@ -22,13 +22,13 @@ def compare_lists(
     targets: Pairs,
     users: Indices,
     k: int,
-    worth: np.ndarray | None = None,
+    boosts: np.ndarray | None = None,
 ) -> dict[str, Any]:
     """Each method's figures over the lists that have a target, and the model's lead over it.
 
     Args:
         users: [lists]: whose each is. The intervals are over them.
-        worth: [targets], if hits are also to be valued.
+        boosts: [targets], if hits are also to be valued.
     """
     judged, owners = np.unique(targets.rows, return_inverse=True)
     distinct, users = np.unique(users[judged], return_inverse=True)
@@ -41,8 +41,8 @@ def compare_lists(
             intervals["hit_rate"] = share_interval(metrics["hit_rate"])
         means, ndcg[name] = {key: each.value for key, each in estimates.items()}, estimates["ndcg"]
         methods[name] = {**means, "intervals": intervals, "hits": int(is_hit.sum())}
-        if worth is not None:
-            each = np.bincount(owners, worth * is_hit)
+        if boosts is not None:
+            each = np.bincount(owners, boosts * is_hit)
             value[name] = Estimate.of_mean(each * len(each), users)  # which is their total
             methods[name]["value"] = value[name].value
 
@@ -50,13 +50,13 @@ def compare_lists(
         others = (name for name in figures if name != "model")
         return {name: difference(figures["model"], figures[name], largest) for name in others}
 
-    values = {} if worth is None else {"value_differences": gains(value, float(worth.sum()))}
+    values = {} if boosts is None else {"value_differences": gains(value, float(boosts.sum()))}
     counts = {"users": len(distinct), "lists": len(judged)}
     return {**counts, "methods": methods, "ndcg_differences": gains(ndcg, 1), **values}
 
 
 def compare_in_detail(
-    trial: Trial, lists: Mapping[str, Pairs], k: int, catalog: Mask, worth: np.ndarray | None
+    trial: Trial, lists: Mapping[str, Pairs], k: int, catalog: Mask, boosts: np.ndarray | None
 ) -> dict[str, Any]:
     """Also for parts of the targets. `catalog` [items] marks what coverage is a share of."""
     queries, counts = trial.queries, trial.statistics.counts
@@ -64,7 +64,7 @@ def compare_in_detail(
     def figures(chosen: Mask) -> dict[str, Any]:
         targets = queries.targets.where(chosen)
         found = compare_lists(
-            lists, targets, queries.users, k, None if worth is None else worth[chosen]
+            lists, targets, queries.users, k, None if boosts is None else boosts[chosen]
         )
         has_target = np.bincount(targets.rows, minlength=len(queries)) > 0
         for name, method in found["methods"].items():

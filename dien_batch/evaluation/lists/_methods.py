@@ -1,9 +1,7 @@
 """Each method's lists. The models and the baselines get the job's own cohorts, and so its rules."""
 
 import math
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -12,9 +10,8 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch._errors import DienError
-from dien_batch._terminal import show_progress
 from dien_batch.evaluation._queries import split_by
-from dien_batch.evaluation._setup import Setup
+from dien_batch.evaluation._setup import Setup, on_all_cores
 from dien_batch.evaluation.lists._baselines import Baselines
 from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.options import Options
@@ -24,7 +21,6 @@ from dien_batch.scoring import (
     Available,
     Cohort,
     activity,
-    cpu_cores,
     in_groups,
     list_numbers,
     make_lists,
@@ -32,7 +28,6 @@ from dien_batch.scoring import (
     query_for,
     users_by_store,
 )
-from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     UNKNOWN,
     Encoders,
@@ -80,14 +75,14 @@ class Methods:
 
     def model(self, name: str) -> Pairs:
         """With its bundle refreshed at each cut-off."""
-        engine, encoders = self.setup.engine(name), refreshed_encoders(self.setup, name, self.trial)
-        to_trial, own_items = (
-            encoders.items.translation_to(self.trial.items),
-            engine.encoders.items.size,
-        )
+        engine, encoders = self.setup.engine(name), self.trial.encoders[name]
+        to_trial = encoders.items.translation_to(self.trial.items)
 
         def make(statistics: ItemStatistics | None, cohort: Cohort, asked: Rows) -> _Parts:
-            listable, refreshed = np.arange(encoders.items.size) < own_items, engine
+            listable, refreshed = (
+                np.arange(encoders.items.size) < engine.encoders.items.size,
+                engine,
+            )
             if statistics:
                 listable |= statistics.counts > 0
                 refreshed = engine.with_statistics(statistics, encoders)
@@ -110,16 +105,8 @@ class Methods:
         trial, model = self.trial, self.setup.model.encoders
         options, log = self.setup.options.model_copy(update={"context": {}}), trial.log
         # With any basket size above 1, the events of one time are a set, as in the log.
-        encoders = Encoders(
-            model.columns,
-            1,
-            trial.items,
-            [],
-            [],
-            timing=log.timing,
-            basket_size=2,
-            recipe=log.recipe,
-        )
+        encoders = Encoders(model.columns, 1, trial.items, [], [], basket_size=2)
+        encoders = replace(encoders, timing=log.timing, recipe=log.recipe)
         features = [x[trial.items.translation_to(model.items)] for x in model.item_features]
         k = options.top_k or _FITTED_LENGTH
         is_later = self.setup.as_of or (log.recipe.scored_every and trial.truth_times)
@@ -175,7 +162,7 @@ class Methods:
         entries = _Entries(*pairs, -np.arange(len(pairs.rows), dtype=float))
         return self._joined([_for_queries(entries, latest, np.arange(len(latest)))])
 
-    def worth(self, pairs: Pairs) -> np.ndarray | None:
+    def boosts(self, pairs: Pairs) -> np.ndarray | None:
         """With --boost, that of each query's item; 0 if their store does not have it."""
         available, trial = self.available, self.trial
         if available.boosts is None:
@@ -247,14 +234,11 @@ class Methods:
             parts = make(statistics, cohort, asked[rows[np.unique(numbers, return_index=True)[1]]])
             return [(name, self._best([_for_queries(x, numbers, rows)])) for name, x in parts]
 
-        tasks = (
-            (statistics, part)
-            for statistics, rows in steps
-            for part in np.array_split(rows[is_asked[rows]], len(rows) // _LISTS_AT_ONCE + 1)
-        )
+        steps = ((statistics, rows[is_asked[rows]]) for statistics, rows in steps)
         parts: dict[str, list[_Entries]] = {}
-        for name, entries in _on_all_cores(run, tasks, len(queries)):
-            parts.setdefault(name, []).append(entries)
+        for made in on_all_cores("Listing", run, steps, _LISTS_AT_ONCE, len(queries)):
+            for name, entries in made:
+                parts.setdefault(name, []).append(entries)
         return {name: self._joined(entries) for name, entries in parts.items()}
 
     def _profiles(self, encoders: Encoders) -> pa.Table | None:
@@ -276,18 +260,6 @@ class Methods:
         return self.as_audiences(pairs) if self.setup.options.top_users else pairs
 
 
-def refreshed_encoders(setup: Setup, name: str, trial: Trial) -> Encoders:
-    """A model's, with the items that the refreshes up to the last cut-off would admit."""
-    bundle, encoders = setup.bundles[name], setup.bundles[name].encoders
-    if not (setup.as_of and bundle.can_refresh and ranks_cold_items(encoders)):
-        return encoders
-    assert bundle.retriever
-    assert bundle.retriever.statistics.counters
-    counted, last = bundle.retriever.statistics.counters.last_counted, trial.queries.cut_offs.max()
-    later = trial.log.events.between(counted, max(last, counted))
-    return encoders.with_cold_items(later.item_ids.decode(np.unique(later.items)))
-
-
 def _for_queries(entries: _Entries, keys: Indices, queries: Indices) -> _Entries:
     """Each of the `queries` with the entries whose `rows` equal its key, in their order."""
     order = np.argsort(entries.rows, kind="stable")
@@ -295,19 +267,3 @@ def _for_queries(entries: _Entries, keys: Indices, queries: Indices) -> _Entries
     rows, steps = expand_groups(stops - firsts)
     taken = order[firsts[rows] + steps]
     return _Entries(queries[rows], entries.items[taken], entries.priorities[taken])
-
-
-def _on_all_cores(
-    run: Callable[..., _Parts], tasks: Iterable[tuple[ItemStatistics | None, Indices]], total: int
-) -> Iterator[tuple[str, _Entries]]:
-    """Few tasks are ahead at a time, since each holds the counts of its cut-off."""
-    running: deque[Future[_Parts]] = deque()
-    done = 0
-    with ThreadPoolExecutor(cpu_cores()) as pool, show_progress("Listing", lambda: done / total):
-        for statistics, rows in tasks:
-            running.append(pool.submit(run, statistics, rows))
-            done += len(rows)
-            if len(running) > cpu_cores():
-                yield from running.popleft().result()
-        for each in running:
-            yield from each.result()

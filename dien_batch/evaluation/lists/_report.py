@@ -172,10 +172,8 @@ def _examples(data: Trial, lists: Mapping[str, Pairs], names: ItemNames) -> list
 
     def entries(pairs: Pairs, row: int) -> list[dict[str, Any]]:
         items = own(pairs, row)[:_SHOWN_ITEMS]
-        ids, hits = (
-            data.items.decode(items).to_pylist(),
-            np.isin(items, own(data.queries.targets, row)),
-        )
+        ids = data.items.decode(items).to_pylist()
+        hits = np.isin(items, own(data.queries.targets, row))
         return [
             {"id": item.decode(errors="replace"), "words": words.get(item, ""), "hit": hit}
             for item, hit in zip(ids, hits & (pairs is not data.queries.targets), strict=True)

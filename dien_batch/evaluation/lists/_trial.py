@@ -2,6 +2,7 @@
 
 import logging
 import tempfile
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,14 +14,16 @@ import pyarrow.compute as pc
 
 from dien_batch._config import PRESETS
 from dien_batch._errors import DienError
-from dien_batch.evaluation._fingerprints import lottery
+from dien_batch.evaluation._fingerprints import hash_sample
 from dien_batch.evaluation._queries import Queries, visitors
 from dien_batch.evaluation._setup import Setup
 from dien_batch.replay import Log, fit_recipe, read_times, with_positives, without_stray_times
 from dien_batch.retrieval import ItemStatistics, Pairs
-from dien_batch.scoring import Measure, skipped_events
+from dien_batch.scoring import Bundle, Measure, skipped_events
+from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     NO_MOMENT,
+    Encoders,
     EventColumns,
     Indices,
     Mask,
@@ -58,6 +61,10 @@ class Trial:
     items: Vocabulary
     """The log's, and then any others that are named."""
     queries: Queries
+    bundles: Mapping[str, Bundle]
+    """As in `Setup`."""
+    is_replayed: bool
+    """Whether the bundles are refreshed at each cut-off. With a table of truth they are not."""
     start: float
     """The first cut-off."""
     truth_events: Pairs
@@ -96,10 +103,8 @@ class Trial:
         else:
             user_ids, item_ids, times, skipped = _read_truth(truth, setup)
             unusable.append(Measure("skipped_events", skipped, skipped + len(user_ids), truth.role))
-            (users, truth_users), (items, truth_items) = (
-                histories.users.extended(user_ids),
-                items.extended(item_ids),
-            )
+            users, truth_users = histories.users.extended(user_ids)
+            items, truth_items = items.extended(item_ids)
             with_truth = np.unique(truth_users[truth_users < histories.users.size])
             if len(with_truth) == 0:
                 raise DienError(
@@ -108,18 +113,15 @@ class Trial:
                     "Check that both spell user ids alike."
                 )
         pool = np.arange(1, histories.users.size) if is_audience else with_truth
-        order = np.argsort(lottery(histories.users.decode(pool)), kind="stable")
-        judged = np.sort(pool[order[:max_users]])
+        judged = np.sort(pool[hash_sample(histories.users.decode(pool), max_users)])
 
         if truth is None:
             queries, share_known = _replayed(log, start, judged, is_audience)
             events = queries.targets
         else:
             kept = np.flatnonzero(np.isin(truth_users, judged))
-            events, times = (
-                Pairs(judged.searchsorted(truth_users[kept]), truth_items[kept]),
-                times and times.take(kept),
-            )
+            events = Pairs(judged.searchsorted(truth_users[kept]), truth_items[kept])
+            times = times and times.take(kept)
             targets, ones = Pairs.merge([events]).distinct(), np.ones(len(judged))
             own = judged, histories.starts[judged + 1], ones * NO_MOMENT, ones * start
             queries = Queries(*own, targets, np.ones(len(targets.rows)))
@@ -127,9 +129,23 @@ class Trial:
         if setup.options.exclude_seen:
             queries = queries.without_seen(log)
         shares = len(judged) / len(pool), share_known
-        return cls(
-            source, log, items, queries, start, events, times, len(with_truth), *shares, unusable
-        )
+        played = source, log, items, queries, setup.bundles, truth is None, start
+        return cls(*played, events, times, len(with_truth), *shares, unusable)
+
+    @cached_property
+    def encoders(self) -> dict[str, Encoders]:
+        """Each model's, with the items that the refreshes up to the last cut-off would admit."""
+        encoders, last = {}, self.queries.cut_offs.max()
+        for name, bundle in self.bundles.items():
+            encoders[name] = bundle.encoders
+            if self.is_replayed and bundle.can_refresh and ranks_cold_items(bundle.encoders):
+                assert bundle.retriever
+                assert bundle.retriever.statistics.counters
+                counted = bundle.retriever.statistics.counters.last_counted
+                later = self.log.events.between(counted, max(last, counted))
+                ids = later.item_ids.decode(np.unique(later.items))
+                encoders[name] = bundle.encoders.with_cold_items(ids)
+        return encoders
 
     @cached_property
     def statistics(self) -> ItemStatistics:
@@ -182,12 +198,9 @@ def _read_log(source: Table, layout: EventColumns, setup: Setup, until: Times | 
     # A model that was stored before recipes has other half-lives, and may have no period.
     own = encoders.recipe if encoders.recipe.daily_repeats else None
     recipe = fit_recipe(histories, times, timing, clock, config, own)
-    recipe = recipe.model_copy(
-        update={"pair_half_life": None, "target_weights": encoders.recipe.target_weights}
-    )
-    if setup.scored_every is None and encoders.recipe.scored_every is not None:
-        recipe = recipe.model_copy(update={"scored_every": encoders.recipe.scored_every})
-    return Log(histories, times, timing, recipe, scratch)
+    kept = {"target_weights"} | ({"scored_every"} if setup.scored_every is None else set())
+    changes = encoders.recipe.model_dump(include=kept, exclude_none=True) | {"pair_half_life": None}
+    return Log(histories, times, timing, recipe.model_copy(update=changes), scratch)
 
 
 def _clicked(histories: ShardedHistories, setup: Setup) -> Mask | None:
@@ -221,11 +234,7 @@ def _start(log: Log, as_of: Times, until: Times | None) -> float:
 
 def _replayed(log: Log, start: float, judged: Indices, is_audience: bool) -> tuple[Queries, float]:
     """The queries of these users from `start` on, and `Trial.share_known`."""
-    histories, period, last = (
-        log.histories,
-        log.recipe.scored_every,
-        log.end - log.recipe.resolution,
-    )
+    histories, period = log.histories, log.recipe.scored_every
     is_judged = np.bincount(judged, minlength=histories.users.size) > 0
     if not (period or is_audience):
         chosen = (
@@ -235,7 +244,7 @@ def _replayed(log: Log, start: float, judged: Indices, is_audience: bool) -> tup
         return Queries.of_next_events(log, np.concatenate(list(where(chosen))), _MOST_REFRESHES), 1
 
     period = period or 2 * (log.end - start)
-    cut_offs = start + period * np.arange((last - start) // period + 1)
+    cut_offs = start + period * np.arange((log.end - log.recipe.resolution - start) // period + 1)
 
     def choose(users: Indices) -> Indices:
         return judged if is_audience else users[is_judged[users]]

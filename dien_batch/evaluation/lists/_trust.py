@@ -8,7 +8,6 @@ import numpy as np
 from dien_batch._errors import DienError
 from dien_batch.evaluation._fingerprints import ENOUGH, event_fingerprints, next_fingerprints
 from dien_batch.evaluation._setup import Setup
-from dien_batch.evaluation.lists._methods import refreshed_encoders
 from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.retrieval import Pairs
 from dien_batch.tables import UNKNOWN, Indices, Mask, Times, example_ids, scramble
@@ -34,7 +33,7 @@ def find_doubts(
     setup: Setup, data: Trial, lists: Mapping[str, Pairs], targets: Pairs, catalog: Mask
 ) -> list[str]:
     """Why the figures would say nothing, however good the model. Lists hold the `catalog`."""
-    items, known = data.queries.targets.items, refreshed_encoders(setup, "model", data).items
+    items, known = data.queries.targets.items, data.encoders["model"].items
     ids = data.items.decode(items)
     if setup.as_of and data.share_known < _FEW:
         return [
@@ -52,6 +51,8 @@ def find_doubts(
         return [
             "The rules left the model no list. Check --active-since, --only-seen and --exclude."
         ]
+    if "lists" in lists and len(lists["lists"].rows) == 0:
+        return ["--lists has no list that a judged user had by their cut-off. Check its times."]
     if "against" in lists and not any(pairs.is_in(targets).any() for pairs in lists.values()):
         return ["No method listed any item of the truth, so nothing was compared. Give more truth."]
     return []

@@ -1,4 +1,4 @@
-"""What each input is worth to a model: how much worse it does when that input is shuffled."""
+"""Permutation importance: how much worse a model does when one input is shuffled."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,24 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from dien_batch.evaluation._fingerprints import lottery
 from dien_batch.evaluation.clicks._figures import compare_clicks
-from dien_batch.evaluation.clicks._impressions import Impressions
+from dien_batch.evaluation.clicks._impressions import LabelledRows
 from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.signals import SIGNALS
-from dien_batch.tables import Encoders, Floats, Indices, Mask, Rows, group_starts
-
-_MAX_ROWS = 20_000
+from dien_batch.tables import Encoders, Floats, Indices, Rows, group_starts
 
 
-def rows_to_shuffle(shown: Impressions) -> Mask:
-    """Those of a fixed sample of the users."""
-    chosen = np.zeros(len(shown), bool)
-    chosen[np.argsort(lottery(shown.user_ids), kind="stable")[:_MAX_ROWS]] = True
-    return chosen
-
-
-def feature_worth(replay: Replay, shown: Impressions, groups: Indices | None) -> dict[str, Any]:
+def permutation_importance(
+    replay: Replay, shown: LabelledRows, groups: Indices | None
+) -> dict[str, Any]:
     """For each input, the model's figures minus those with it shuffled. The most useful first."""
 
     def scores_of(rows: Rows) -> Floats:
