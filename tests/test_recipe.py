@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
@@ -162,9 +162,10 @@ def test_a_bots_other_events_are_capped_as_examples_too():
     assert 0 < examples[np.diff(data.histories.starts).argmax()] <= data.log.recipe.daily_events
 
 
+@example(seed=0, size=30_000, leads=[1.5] * 9, outage=50)
 @given(
     st.integers(0, 1000),
-    st.integers(200, 3000),
+    st.integers(200, 30_000),
     st.lists(st.floats(1.5, 1e6), max_size=9),
     st.floats(1.5, 50),
 )
@@ -193,6 +194,14 @@ def test_a_few_events_from_the_future_change_no_bit_of_a_run(role, tmp_path, cap
     assert "Left out 4 rows" in caplog.text
     clean, other = ({x.name: x.read_bytes() for x in run.iterdir()} for run in tmp_path.iterdir())
     assert [name for name in clean if clean[name] != other[name]] == []
+
+
+def test_a_stray_time_in_a_users_list_is_left_out_too():
+    lists = visits().sort_values("timestamp").groupby("user_id").agg(list)
+    clean = read(lists.rename(columns={"item_id": "history"})).fingerprint()
+    lists.loc[3, "item_id"].append(999)
+    lists.loc[3, "timestamp"].append(START + 400 * DAY)
+    assert read(lists.rename(columns={"item_id": "history"})).fingerprint() == clean
 
 
 @pytest.mark.parametrize("period", ["0", "1d"])

@@ -26,7 +26,7 @@ from dien_batch.tables.columns._schemas import (
     require_column,
 )
 from dien_batch.tables.columns._time_forms import require_century
-from dien_batch.tables.columns._times import Clock, Times, TimeUnit, seconds_per_unit, time_as_text
+from dien_batch.tables.columns._times import Clock, Times, seconds_per_unit, time_as_text
 from dien_batch.tables.columns._types import (
     is_list,
     is_text,
@@ -75,7 +75,7 @@ from dien_batch.tables.encoding._inputs import (
     split_inputs,
 )
 from dien_batch.tables.encoding._rows import Rows
-from dien_batch.tables.events._durations import NO_MOMENT, Timing, gaps_between
+from dien_batch.tables.events._durations import NO_MOMENT, Timing
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._later import is_ruled_out
@@ -109,7 +109,7 @@ from dien_batch.tables.shards._parts import (
     where,
 )
 from dien_batch.tables.shards._scratch import Scratch, Spool, rows_between
-from dien_batch.tables.shards._sorting import chunks_of, shard_tables
+from dien_batch.tables.shards._sorting import chunks_of
 
 __all__ = [
     "CANDIDATES",
@@ -152,7 +152,6 @@ __all__ = [
     "Spool",
     "Table",
     "TableLike",
-    "TimeUnit",
     "Times",
     "Timing",
     "Vocabulary",
@@ -175,7 +174,6 @@ __all__ = [
     "find_column",
     "find_ticks",
     "flag_column",
-    "gaps_between",
     "group_starts",
     "grouping_order",
     "hash_ids",
@@ -211,7 +209,6 @@ __all__ = [
     "scramble",
     "seconds_per_unit",
     "shard_spans",
-    "shard_tables",
     "slices",
     "split_inputs",
     "surely_before",
