@@ -109,13 +109,13 @@ HOT, LEFT, STEADY, RARE, UNREAD = range(5)
 
 @pytest.fixture(scope="module")
 def news_run(tmp_path_factory):
-    """A day of reads. From 15:00 to 21:00 a third are of the article LEFT, and in the last half
+    """A day of reads. From 19:00 to 22:00 a third are of the article LEFT, and in the last half
     hour a third are of HOT. A fifth are always of STEADY.
     """
     rng, seconds = np.random.default_rng(0), np.arange(0, 86_400, 10)
     items = np.where(rng.random(len(seconds)) < 0.2, STEADY, rng.integers(10, 40, len(seconds)))
     is_drawn = rng.random(len(seconds)) < 1 / 3
-    items[is_drawn & (seconds > 15 * 3600) & (seconds < 21 * 3600)] = LEFT
+    items[is_drawn & (seconds > 19 * 3600) & (seconds < 22 * 3600)] = LEFT
     items[is_drawn & (seconds > 23.5 * 3600)], items[0] = HOT, RARE
     events = {
         "user_id": rng.integers(900, size=len(seconds)),

@@ -72,6 +72,8 @@ def folder(built_once):
 def assert_the_example_agrees(bundle, events, users=None):
     """For some users, with an as-of time and without one."""
     scorer, items = Scorer(bundle, device="cpu"), [*range(0, ITEMS, 3), 4, *COLD, UNSOLD, UNKNOWN]
+    again = events[-60:]["timestamp"].to_numpy() + np.timedelta64(1, "s")
+    events = pa.concat_tables([events, replace(events[-60:], timestamp=[again])])
     log = events.to_pandas().sort_values("timestamp", kind="stable")
     log["seconds"] = log.timestamp.astype("datetime64[us]").astype(int) / 1e6
     manifest = json.loads((bundle / "manifest.json").read_text())

@@ -132,15 +132,17 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
 def _crowd(statistics: ItemStatistics) -> tuple[Mask, Mask]:
     """[items]: which are trending, and which are popular.
 
-    A trend is read at the shortest half-life that holds enough events to show one.
+    A trend is read at the shortest half-life that holds enough events to show one. The next shorter
+    one tells whether it is over.
     """
-    counts = recent = statistics.recent_counts
+    counts = recent = latest = statistics.recent_counts
     if counters := statistics.counters:
         reading = counters.read(statistics.catalog.ids)
-        is_enough = np.append(reading.totals[0, :-2, 0] >= _TREND_EVENTS, True)
-        recent = np.append(0, reading.counts[:, is_enough.argmax(), 0])
-    usual = statistics.counts * recent.sum() / max(statistics.counts.sum(), 1)
-    is_trending = recent > np.maximum(_TRENDING_RATIO * usual, _LEAST_TRENDING)
+        place = int(np.append(reading.totals[0, :-2, 0] >= _TREND_EVENTS, True).argmax())
+        recent, latest = (np.append(0, reading.counts[:, x, 0]) for x in (place, max(place - 1, 0)))
+    shares = statistics.counts / max(statistics.counts.sum(), 1)
+    is_trending = recent > np.maximum(_TRENDING_RATIO * shares * recent.sum(), _LEAST_TRENDING)
+    is_trending &= latest > shares * latest.sum()
     return is_trending, counts > np.quantile(counts, 1 - _POPULAR_SHARE)
 
 
