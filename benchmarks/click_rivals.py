@@ -3,7 +3,9 @@ stops early on the latest tenth of the samples, and gives the candidates' click 
 """
 
 import copy
+from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -180,4 +182,6 @@ def _fit(
         least, best = loss, copy.deepcopy(network.state_dict())
 
 
-RIVALS = {"trees": trees, "torch-rechub": torch_rechub}
+def installed() -> dict[str, Callable[[Log], np.ndarray]]:
+    others = {"torch-rechub's DIEN": torch_rechub} if find_spec("torch_rechub") else {}
+    return {"boosted trees": trees, **others}

@@ -283,3 +283,8 @@ def test_sampled_impressions_stay_calibrated_in_a_steady_world(tmp_path):
         ratios.append(predicted.mean() / chances[today].mean())
     assert ratios == pytest.approx([1, 1, 1], abs=0.15)
     assert np.ptp(ratios) < 0.1
+
+
+def test_a_log_that_tapers_off_keeps_its_last_events():
+    pauses = np.append(np.full(2000, 10.0), np.geomspace(10, 50_000, 40))
+    assert log_end(pauses.cumsum(), 3600) == pauses.sum()

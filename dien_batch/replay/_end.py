@@ -6,13 +6,15 @@ from dien_batch.tables import parts, where
 
 _MOST_STRAYS = 0.05  # of all events
 _STRAYS_FOR_EACH_SILENCE = 10
+_SUDDEN = 10  # a sudden pause is longer than so many events took before it
 
 
 def log_end(times: np.ndarray, silence: float, total: int | None = None) -> float:
     """The latest of the sorted `times` that is not a stray.
 
-    Strays follow a pause that is longer than `silence`, and they are few for the time that they
-    took to come. Traffic that is back after an outage soon outnumbers that allowance.
+    Strays follow a sudden pause that is longer than `silence`, and they are few for the time that
+    they took to come. Traffic that is back after an outage soon outnumbers that allowance, and in
+    a log that tapers off no pause is sudden.
 
     Args:
         total: how many events the log has, if `times` are only its latest.
@@ -20,6 +22,8 @@ def log_end(times: np.ndarray, silence: float, total: int | None = None) -> floa
     tail = times[-int(_MOST_STRAYS * (total or len(times))) - 1 :]
     pauses = (b - a > silence for a, b in zip(parts(tail[:-1]), parts(tail[1:]), strict=True))
     lasts = np.concatenate(list(where(pauses)))
+    earlier = times[(lasts + len(times) - len(tail) - _SUDDEN).clip(min=0)]
+    lasts = lasts[tail[lasts + 1] - tail[lasts] > tail[lasts] - earlier]
     later = len(tail) - 1 - lasts
     typical_lead = tail[lasts + (later + 1) // 2] - tail[lasts]
     ends = lasts[later <= _STRAYS_FOR_EACH_SILENCE * typical_lead / silence]

@@ -17,6 +17,7 @@ _BATCH, _MOST_STEPS, _LINEAR_STEPS = 64, 1500, 150
 _LINEAR_RATE, _HIDDEN_RATE = 0.02, 0.015
 _ENOUGH_USERS = 1500  # with fewer, the weight decay is above 1
 _TOP, _TOP_WEIGHT = 50, 20  # against a loss over the whole catalog of weight 1
+_NETWORK_SHIFT = 2  # in standard deviations
 _UNLISTED = -1e4
 _SAMPLE = 512  # queries, which are enough to scale the features
 _UNUSED = ("popularity",)  # it is for the output `lift`, and depends on the catalog's size
@@ -48,6 +49,7 @@ def fit_ranker(pool: Pool, chosen: Indices, encoders: Encoders, hidden: bool = T
     for _ in range(steps):
         batch = _Batch(pool, rng.choice(chosen, min(_BATCH, len(chosen))))
         noise = torch.randn(len(batch.sizes), 1, len(ranker.names), generator=generator)
+        batch.shift_network_features(_NETWORK_SHIFT / ranker.scale.clamp(min=0.1), generator)
         logits = batch.logits(ranker, hidden, min(decay / 2, 0.4) * noise)
         optimizer.zero_grad()
         (batch.loss(logits) + _TOP_WEIGHT * batch.top_loss(logits)).backward()
@@ -79,6 +81,16 @@ class _Batch:
         self.is_seen = torch.from_numpy(pool.is_seen[grid])
         self.sizes = torch.from_numpy(pool.queries.sizes[queries, None])
         """[queries, 1]: how many targets each has."""
+
+    def shift_network_features(self, spreads: Tensor, generator: torch.Generator) -> None:
+        """By a random amount for each query. `spreads` is [features].
+
+        Only the held-out time has these features. From their level the ranker could tell that
+        time from the rest, and would learn what is peculiar to it, such as a weekend.
+        """
+        count = len(NETWORK_FEATURES)
+        shifts = torch.randn(len(self.sizes), 1, count, generator=generator)
+        self.features[..., :count] += shifts * spreads[:count]
 
     def logits(self, ranker: Ranker, hidden: bool = True, noise: Tensor | None = None) -> Tensor:
         has_history = ranker.column(self.features[:, :1], "history_length") > 0
