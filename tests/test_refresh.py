@@ -5,7 +5,6 @@ import sys
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -141,8 +140,29 @@ def test_a_bot_counts_no_more_than_a_keen_reader(refreshed):
     assert_close(lifted(2000), lifted(200))
 
 
-def test_new_items_enter_lists_by_their_counts(site, refreshed):
-    assert pc.max(lists(site / "bundle", 141)["item_id"].cast("int64")).as_py() < FIRST_NEW_ITEM
+def test_lists_are_refused_if_the_refresh_was_skipped(site, tmp_path):
+    job = {"model": site / "bundle", "histories": site / "events.parquet", "top_k": 5}
+    with pytest.raises(DienError, match="popular new items"):
+        dien_batch.score(**job, as_of=at(141), output=tmp_path / "lists")
+    assert len(lists(site / "bundle", TRAINED_HOURS + 1)) == 5 * USERS
+
+
+def test_an_item_whose_events_come_late_still_enters(refreshed):
+    events, items = with_events(EVENTS, range(60), [999] * 60, [125.5] * 60), np.array([999])
+    twice = refreshed(events, 126, bundle=refreshed(EVENTS, 126))
+    assert_close(
+        logits(twice, 126, events, items), logits(refreshed(events, 126), 126, events, items)
+    )
+    assert logits(twice, 126, events, items).min() > -10
+
+
+def test_many_rows_of_1970_do_not_hide_a_gap(site, refreshed):
+    later = with_events(EVENTS[:0], range(60), range(60), [HOURS + 24] * 60)
+    with pytest.raises(DienError, match="would never count"):
+        refreshed(with_events(later, range(60), range(60), [-400_000] * 60))
+
+
+def test_new_items_enter_lists_by_their_counts(refreshed):
     listed = lists(refreshed(EVENTS, 141), 141)["item_id"].cast("int64").to_numpy()
     assert np.mean(listed >= FIRST_NEW_ITEM) > 0.95
     lately = np.bincount(before(141).filter(at(139) <= TIME)["item_id"])

@@ -73,7 +73,7 @@ def _show_parts(result: Mapping[str, Any]) -> None:
     from dien_batch.evaluation import METHODS, NEW_ITEMS
 
     click.echo(
-        "  Events are those of the median listed item. "
+        "  Events are the median listed item's, before the first cut-off. "
         f"The median item that users took has {result['truth_median_events']:,.0f}."
     )
     if missing := result["methods"]["model"]["users_without_list"]:

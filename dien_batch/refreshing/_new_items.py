@@ -32,8 +32,8 @@ def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
     encoders, retriever, encoder = bundle.encoders, bundle.retriever, bundle.item_encoder
     if encoder is None or retriever is None:
         raise DienError(
-            "The bundle cannot give new items features: its model has none, or an earlier release "
-            "exported it. Leave --items out, or export its run again."
+            "The bundle cannot give new items features. If its model has none, leave --items out. "
+            "If an earlier release exported it, export its run again."
         )
     table, embedded = KeyedTable.of_items(source, columns, encoder.fields), encoders.embedded_items
     known = encoders.items.encode(table.ids)

@@ -77,20 +77,27 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     _check(encoders, before, log)
     _require_same_zone(model, histories)
 
-    if ranks_cold_items(encoders):
-        later = np.unique(log.events.between(before.last_counted, watermark).items)
-        encoders = encoders.with_cold_items(histories.items.decode(later))
+    encoders = with_admitted_items(encoders, before, log, watermark)
     refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
     retriever = retriever.with_statistics(refreshed, encoders)
     replace(model, encoders=encoders, retriever=retriever).save(folder)
     assert refreshed.counters
     added = refreshed.counters.events - before.events
-    cold = encoders.items.size - statistics.catalog.size
-    _log.info(
-        f"Counted {added:,} more events, up to {timing.show(watermark)}. "
-        f"They bring {cold:,} new items."
-    )
+    admitted = f"{encoders.items.size - statistics.catalog.size:,} items enter by their counts."
+    if not ranks_cold_items(encoders):
+        admitted = "To admit new items by their counts, train the model again."
+    _log.info(f"Counted {added:,} more events, up to {timing.show(watermark)}. {admitted}")
     return added
+
+
+def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of: float) -> Encoders:
+    """With the items whose first event a refresh up to `as_of` counts, be it a late one."""
+    if not ranks_cold_items(encoders):
+        return encoders
+    events = log.events.between(counters.last_closed, as_of)
+    is_new = events.item_ids.translation_to(counters.items) == UNKNOWN
+    is_admitted = is_new[events.items] | (events.times > counters.last_counted)
+    return encoders.with_cold_items(events.item_ids.decode(np.unique(events.items[is_admitted])))
 
 
 def _keeping_pairs(
@@ -101,7 +108,8 @@ def _keeping_pairs(
     """
     refreshed, counters, recipe = statistics.at(log, as_of), statistics.counters, log.recipe
     assert counters
-    needed = max(as_of - cooccurrence_reach(recipe), counters.first.min() + recipe.day)
+    since = as_of - cooccurrence_reach(recipe) + recipe.silence
+    needed = max(since, counters.first.min() + recipe.day)
     is_whole = first <= needed and log.end >= counters.last_counted
     if statistics.cooccurrence is None or not recipe.pair_half_life or is_whole:
         return refreshed
@@ -125,7 +133,7 @@ def _read_since(
 ) -> tuple[Histories, float]:
     """The events that a refresh can still need, and the time from which the table has them all.
 
-    A few much older events, as of a wrong clock, do not make it a long log.
+    Much older events, as of a wrong clock, do not make it a long log.
     """
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
@@ -133,25 +141,29 @@ def _read_since(
     assert timing
     start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
     start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(table.schema.empty_table())]
+
+    def count_older(times: np.ndarray) -> int:
+        return int(np.count_nonzero((times >= recipe.start) & (times < start)))
+
     for batch in map(plain_table, table.batches()):
         if not layout.in_lists:
             times = clock.read(batch[layout.time], layout.time_name)
             is_old = times.values.is_valid().to_numpy().copy()
-            is_old[is_old] = timing.read(replace(times, values=times.values.drop_null())) < start
-            batch, older = batch.filter(~is_old), older + int(is_old.sum())
+            known = timing.read(replace(times, values=times.values.drop_null()))
+            is_old[is_old] = known < start
+            batch, older = batch.filter(~is_old), older + count_older(known)
         parts.append(batch)
     histories = Histories.read(pa.concat_tables(parts), layout, clock)
     assert histories.times
     known = timing.read(histories.times)
-    is_long = older + np.count_nonzero(known < start) > _ENOUGH_EVENTS
-    first = -np.inf if is_long else known[known >= start].min(initial=np.inf)
+    first = known[known >= start].min(initial=np.inf)
     if counters.last_counted + recipe.day < first < np.inf:
         raise DienError(
             f"The bundle's last event is at {timing.show(counters.last_counted)}, and the "
             f"events only start at {timing.show(first)}, so any in between would never count. "
             "Give the events from that last one's day on, or the whole log."
         )
-    return histories, first
+    return histories, -np.inf if older + count_older(known) > _ENOUGH_EVENTS else first
 
 
 def _watermark(encoders: Encoders, counters: Counters, log: Log, as_of: Times | None) -> float:
@@ -177,6 +189,11 @@ def _watermark(encoders: Encoders, counters: Counters, log: Log, as_of: Times | 
         raise DienError(
             f"The events end at {timing.show(latest)}, over {_LONGEST_SILENCE} days before "
             "--as-of. Check both, or leave --as-of out."
+        )
+    if timing.seconds_per_unit and watermark - latest > log.recipe.silence + log.recipe.resolution:
+        _log.warning(
+            f"The events end at {timing.show(latest)}, long before --as-of. If the log has "
+            "stalled, the counts are out of date."
         )
     return watermark
 

@@ -30,8 +30,20 @@ def log_end(times: np.ndarray, silence: float, total: int | None = None) -> floa
     return float(tail[ends[0] if len(ends) else -1])
 
 
-def longest_pause(times: np.ndarray, since: float = _MOST_STRAYS) -> float:
-    """Between two of the sorted `times`, from a share of them on, and before any strays."""
-    times = times[int(since * len(times)) : len(times) - int(_MOST_STRAYS * len(times))]
-    pauses = zip(parts(times[:-1]), parts(times[1:]), strict=True)
-    return max(float((later - earlier).max(initial=0)) for earlier, later in pauses)
+def longest_pause(times: np.ndarray) -> float:
+    """Between two of the sorted `times`, apart from any strays at either end."""
+    return float(_daily_pauses(times, np.inf).max())
+
+
+def usual_pause(times: np.ndarray, day: float) -> float:
+    """The median of each day's longest."""
+    return float(np.median(_daily_pauses(times, day)))
+
+
+def _daily_pauses(times: np.ndarray, day: float) -> np.ndarray:
+    strays = int(_MOST_STRAYS * len(times))
+    times, longest = times[strays : len(times) - strays], []
+    for earlier, later in zip(parts(times[:-1]), parts(times[1:]), strict=True):
+        firsts = np.unique(np.floor(earlier / day), return_index=True)[1]
+        longest += np.maximum.reduceat(later - earlier, firsts).tolist()
+    return np.array(longest or [0])

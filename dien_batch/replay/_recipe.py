@@ -8,7 +8,7 @@ import numpy as np
 
 from dien_batch._config import DAY, Config, Recipe
 from dien_batch._errors import DienError
-from dien_batch.replay._end import log_end, longest_pause
+from dien_batch.replay._end import log_end, usual_pause
 from dien_batch.replay._log import (
     SESSION_PAUSE,
     earlier_repeats,
@@ -158,8 +158,8 @@ def _day(in_order: np.ndarray, has_clock: bool) -> float:
 
 
 def _silence(in_order: np.ndarray, day: float) -> float:
-    """Twice the longest pause of the log's later half, and at least an hour."""
-    return max(2 * longest_pause(in_order, since=0.5), day / 24)
+    """Twice a usual day's longest pause, and at least an hour. One outage does not change it."""
+    return max(2 * usual_pause(in_order, day), day / 24)
 
 
 def _users_return(histories: Histories, times: np.ndarray, user_days: Indices) -> bool:

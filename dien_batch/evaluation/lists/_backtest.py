@@ -95,7 +95,6 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Judgement:
         "cut_offs": len(np.unique(trial.queries.cut_offs)),
         "items": int(catalog.sum()),
         "users_with_truth": trial.users_with_truth,
-        "share_of_users_read": 1,
         "share_of_users_judged": trial.share_judged,
         "share_with_history": trial.share_known,
         "same_as": same_as,

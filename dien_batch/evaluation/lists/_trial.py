@@ -17,10 +17,10 @@ from dien_batch._errors import DienError
 from dien_batch.evaluation._fingerprints import hash_sample
 from dien_batch.evaluation._queries import Queries, visitors
 from dien_batch.evaluation._setup import Setup
+from dien_batch.refreshing import with_admitted_items
 from dien_batch.replay import Log, fit_recipe, read_times, with_positives, without_stray_times
 from dien_batch.retrieval import ItemStatistics, Pairs
 from dien_batch.scoring import Bundle, Measure, skipped_events
-from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     NO_MOMENT,
     Encoders,
@@ -138,13 +138,11 @@ class Trial:
         encoders, last = {}, self.queries.cut_offs.max()
         for name, bundle in self.bundles.items():
             encoders[name] = bundle.encoders
-            if self.is_replayed and bundle.can_refresh and ranks_cold_items(bundle.encoders):
+            if self.is_replayed and bundle.can_refresh:
                 assert bundle.retriever
-                assert bundle.retriever.statistics.counters
-                counted = bundle.retriever.statistics.counters.last_counted
-                later = self.log.events.between(counted, max(last, counted))
-                ids = later.item_ids.decode(np.unique(later.items))
-                encoders[name] = bundle.encoders.with_cold_items(ids)
+                counters = bundle.retriever.statistics.counters
+                assert counters
+                encoders[name] = with_admitted_items(bundle.encoders, counters, self.log, last)
         return encoders
 
     @cached_property

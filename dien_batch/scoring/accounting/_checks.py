@@ -48,6 +48,12 @@ CHECKS = {
         "of the events have an item that the model does not know",
         _RETRAIN,
     ),
+    "missed_events": Check(
+        "max_unknown_events",
+        0.25,
+        "of the events since the bundle's counts are of popular new items, which it cannot list",
+        "Run `dien-batch refresh` before each job",
+    ),
     "missing_users": Check(
         "max_unknown_values", 0.5, "of the users are not in the users table", _SPELLING
     ),

@@ -61,6 +61,10 @@ class Counts:
     null_list_entries: int = 0
     """Among the skipped events. They are padding, and no fault."""
     unknown_item_events: int = 0
+    uncounted_events: int = 0
+    """For lists: the events that are later than any that the bundle has counted."""
+    missed_events: int = 0
+    """Those of them with an item that several users took, and that no list can hold."""
     rejected_by_reason: Counter[str] = field(default_factory=Counter)
     score_bins: Counter[int] = field(default_factory=Counter)
     values: Counter[str] = field(default_factory=Counter)

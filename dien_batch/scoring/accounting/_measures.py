@@ -138,6 +138,7 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     yield measure("unknown_items", counts.unknown_item_rows, usable)
     for filler, users in counts.padded_users.most_common(1):
         yield measure("padded_users", users, counts.users_with_events, repr(filler))
+    yield measure("missed_events", counts.missed_events, counts.uncounted_events)
     yield measure("missing_users", counts.users_without_profile, counts.users)
     yield measure("no_stock", counts.users_without_stock, counts.users)
     for side, total in counts.exclude_totals.items():

@@ -9,12 +9,14 @@ import pyarrow.compute as pc
 from dien_batch._config import DAY
 from dien_batch.options import ListOptions
 from dien_batch.replay import Counters
+from dien_batch.retrieval import Pairs
 from dien_batch.scoring.accounting._counts import LATEST_EVENTS
 from dien_batch.scoring.accounting._measures import count_event_values
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._select import count_lists, count_short, list_keys
+from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     HISTORY,
     UNKNOWN,
@@ -28,6 +30,7 @@ from dien_batch.tables import (
 
 _RULES = {*ListOptions.model_fields, "top_k", "group_by"}
 _SEARCHED_ROWS = 1000  # for examples
+_SEVERAL_USERS = 5
 
 
 class Tally:
@@ -36,6 +39,8 @@ class Tally:
     def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
         timing = cohort.encoders.timing
+        lists_new_items = not is_given and ranks_cold_items(cohort.encoders)
+        self._counters = counters if lists_new_items and not cohort.counted_items else None
         if counters and timing and timing.seconds_per_unit:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
@@ -93,6 +98,7 @@ class Tally:
         """After the last batch, since one user may be in several."""
         self._count_users(np.flatnonzero(np.bincount(np.concatenate(self._asked))))
         self._count_events()
+        self._count_missed_events()
         self._count_exclusions()
 
     def _count_users(self, users: Indices) -> None:
@@ -167,6 +173,18 @@ class Tally:
             counts.add_values(encoders.count_unknown(event=features))
             counts.event_values = count_event_values(encoders, features)
             self._find_unknown_values("event", encoders.event, pa.table(histories.extras))
+
+    def _count_missed_events(self) -> None:
+        """Where items live for hours, lists from a bundle that was not refreshed are useless."""
+        cohort, histories = self._cohort, self._cohort.histories
+        if not (self._counters and cohort.encoders.timing and histories.times):
+            return
+        is_later = cohort.encoders.timing.read(histories.times) > self._counters.last_counted
+        events = np.flatnonzero(is_later & cohort.is_unknown(histories.events))
+        items = histories.events[events]
+        users = np.bincount(Pairs(histories.owners[events], items).distinct().items)
+        self._counts.uncounted_events = int(is_later.sum())
+        self._counts.missed_events = int(np.count_nonzero(users[items] >= _SEVERAL_USERS))
 
     def _count_unknown(self, check: str, items: Indices) -> int:
         catalog = self._cohort.encoders.items

@@ -103,6 +103,8 @@ class HeldOut:
         if self._data.has_learned_held_out and not better:
             verdict += " But the run given as --init had learned the answers, so that says little."
         how = "Each is judged by one of its user's latest events or baskets, from those before."
+        if not self._log.recipe.scored_every and self._log.timing and not better:
+            verdict += " All methods know other users' later events; a backtest --as-of hides them."
         if self._log.recipe.scored_every:
             how = (
                 "Each is made at a cut-off of the schedule, and judged by what came until the next."
@@ -125,6 +127,7 @@ class HeldOut:
     def _pool(self, model: DIEN, queries: Queries) -> Pool:
         """The judged queries come first. The same replay gives the baselines' lists for them."""
         data, log, own = self._data, self._log, self._statistics
+        self._baseline_lists.clear()
         features = data.catalog.matched_features()
         start = self._start if log.recipe.scored_every else None
         baselines = Baselines.fit(log, own.catalog, features, start, K, self._exclude_seen)

@@ -38,7 +38,7 @@ def split(
     size = min(config.validation_size or math.ceil(_HELD_OUT_SHARE * len(times)), len(times))
     start = times[-samples.fewer_if_learned(size, unseen)] - log.recipe.resolution
     # Whole periods, unless they would leave too little to train on.
-    on_schedule = _end(log) - period * math.ceil((_end(log) - start) / period - 0.25 or 1)
+    on_schedule = _end(log) - period * math.ceil((_end(log) - start) / period - 0.25)
     if times[len(times) // 2] < on_schedule <= log.end - log.recipe.resolution:
         start = on_schedule
     return samples.split(log.scratch.array(part >= start for part in parts(log.times)))
@@ -66,9 +66,8 @@ def make_queries(data: Dataset) -> tuple[Queries, Queries]:
     if not (period := log.recipe.scored_every):
         # As in a paper's protocol, these have no as-of time, and the counts of the whole log.
         judged = _some(next_events(_JUDGED + _FURTHER), _JUDGED + _FURTHER, rng)
-        judged = replace(
-            judged, as_of=judged.as_of * 0 + NO_MOMENT, cut_offs=judged.as_of * 0 + log.end
-        )
+        ones = np.ones(len(judged))
+        judged = replace(judged, as_of=ones * NO_MOMENT, cut_offs=ones * log.end)
         further = _some(next_events(_FURTHER), _FURTHER, rng)
         # Such a model may still be asked some while before the event.
         ahead = rng.uniform(log.times[further.ends - 1], further.as_of)
@@ -76,7 +75,8 @@ def make_queries(data: Dataset) -> tuple[Queries, Queries]:
         further = replace(
             further, as_of=as_of, cut_offs=refresh_times(as_of, log.recipe.day, count)
         )
-        return judged, _varied(log, further if log.timing else judged[np.arange(0)], 0.2, 0, rng)
+        further = further if log.timing else judged[np.arange(0)]
+        return judged, _varied(log, further, rng, stale=0)
 
     def scheduled(cut_offs: np.ndarray, size: int) -> Queries:
         each = size // max(len(cut_offs), 1) + 1
@@ -101,12 +101,17 @@ def make_queries(data: Dataset) -> tuple[Queries, Queries]:
     # These need no refreshes of their own.
     grid = np.unique(np.concatenate([judged.cut_offs, further.cut_offs]))
     nexts = replace(nexts, cut_offs=grid[(grid.searchsorted(nexts.as_of, "right") - 1).clip(min=0)])
-    scheduled_ones = _varied(log, Queries.concat([further, earlier]), _WITHOUT_AS_OF, _STALE, rng)
-    return judged, Queries.concat([scheduled_ones, _varied(log, nexts, 0.7, 0.5, rng)])
+    scheduled_ones = _varied(log, Queries.concat([further, earlier]), rng)
+    nexts = _varied(log, nexts, rng, without_as_of=0.7, stale=0.5)
+    return judged, Queries.concat([scheduled_ones, nexts])
 
 
 def _varied(
-    log: Log, queries: Queries, without_as_of: float, stale: float, rng: np.random.Generator
+    log: Log,
+    queries: Queries,
+    rng: np.random.Generator,
+    without_as_of: float = _WITHOUT_AS_OF,
+    stale: float = _STALE,
 ) -> Queries:
     """Some lose their as-of time, some get the counts of an earlier cut-off, and some are of a new
     user. The two floats are shares of the queries.
