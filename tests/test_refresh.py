@@ -142,7 +142,7 @@ def test_a_bot_counts_no_more_than_a_keen_reader(refreshed):
 
 def test_lists_are_refused_if_the_refresh_was_skipped(site, tmp_path):
     job = {"model": site / "bundle", "histories": site / "events.parquet", "top_k": 5}
-    with pytest.raises(DienError, match="popular new items"):
+    with pytest.raises(DienError, match="newly popular items"):
         dien_batch.score(**job, as_of=at(141), output=tmp_path / "lists")
     assert len(lists(site / "bundle", TRAINED_HOURS + 1)) == 5 * USERS
 

@@ -51,7 +51,7 @@ CHECKS = {
     "missed_events": Check(
         "max_unknown_events",
         0.25,
-        "of the events since the bundle's counts are of popular new items, which it cannot list",
+        "of the events since the bundle's counts are of newly popular items",
         "Run `dien-batch refresh` before each job",
     ),
     "missing_users": Check(

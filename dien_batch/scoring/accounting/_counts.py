@@ -64,7 +64,7 @@ class Counts:
     uncounted_events: int = 0
     """For lists: the events that are later than any that the bundle has counted."""
     missed_events: int = 0
-    """Those of them with an item that several users took, and that no list can hold."""
+    """Those of them whose item has had several more users since than it had events before."""
     rejected_by_reason: Counter[str] = field(default_factory=Counter)
     score_bins: Counter[int] = field(default_factory=Counter)
     values: Counter[str] = field(default_factory=Counter)

@@ -180,11 +180,12 @@ class Tally:
         if not (self._counters and cohort.encoders.timing and histories.times):
             return
         is_later = cohort.encoders.timing.read(histories.times) > self._counters.last_counted
-        events = np.flatnonzero(is_later & cohort.is_unknown(histories.events))
-        items = histories.events[events]
-        users = np.bincount(Pairs(histories.owners[events], items).distinct().items)
-        self._counts.uncounted_events = int(is_later.sum())
-        self._counts.missed_events = int(np.count_nonzero(users[items] >= _SEVERAL_USERS))
+        items, places = np.unique(histories.events[is_later], return_inverse=True)
+        users = np.bincount(Pairs(histories.owners[is_later], places).distinct().items)
+        counted = self._counters.read(histories.items.decode(items)).counts[:, -1, 0]
+        is_missed = users >= counted + _SEVERAL_USERS
+        self._counts.uncounted_events = len(places)
+        self._counts.missed_events = int(np.count_nonzero(is_missed[places]))
 
     def _count_unknown(self, check: str, items: Indices) -> int:
         catalog = self._cohort.encoders.items
