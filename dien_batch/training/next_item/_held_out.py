@@ -28,6 +28,7 @@ EPOCH_K = 50  # epochs are compared deeper in the list, where there is less nois
 _QUICK_SHARE = 0.3  # of the usual candidates, which is enough to compare epochs
 _RARE_REPEATS = 0.05  # of the targets
 _RECOUNTS = 5
+_REPORT_STEPS = 600  # for a ranker that only gives the report its lists
 _COLD_CUT_OFFS = 4  # one in so many has queries for which all items are cold
 
 
@@ -72,7 +73,9 @@ class HeldOut:
         lists = []
         for half in np.unique(queries.users[judged] % 2):
             is_own = queries.users % 2 == half
-            ranker = fit_ranker(pool, np.flatnonzero(~is_own), data.encoders)
+            ranker = fit_ranker(
+                pool, np.flatnonzero(~is_own), data.encoders, most_steps=_REPORT_STEPS
+            )
             lists.append(ranked_lists(ranker, pool, judged[is_own[judged]], K, self._exclude_seen))
         ranker = fit_ranker(pool, np.arange(len(queries)), data.encoders)
         own.load_state_dict(ranker.state_dict())

@@ -24,7 +24,13 @@ _UNUSED = ("popularity",)  # it is for the output `lift`, and depends on the cat
 
 
 @torch.enable_grad()
-def fit_ranker(pool: Pool, chosen: Indices, encoders: Encoders, hidden: bool = True) -> Ranker:
+def fit_ranker(
+    pool: Pool,
+    chosen: Indices,
+    encoders: Encoders,
+    hidden: bool = True,
+    most_steps: int = _MOST_STEPS,
+) -> Ranker:
     """To the `chosen` queries. Without `hidden`, only its linear layer, which is quick."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
@@ -44,7 +50,7 @@ def fit_ranker(pool: Pool, chosen: Indices, encoders: Encoders, hidden: bool = T
         {"params": layers, "lr": _HIDDEN_RATE, "weight_decay": decay},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = math.ceil(min(100 + len(chosen) / 5, _MOST_STEPS if hidden else _LINEAR_STEPS))
+    steps = math.ceil(min(100 + len(chosen) / 5, most_steps if hidden else _LINEAR_STEPS))
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for _ in range(steps):
         batch = _Batch(pool, rng.choice(chosen, min(_BATCH, len(chosen))))
