@@ -42,8 +42,9 @@ def usual_pause(times: np.ndarray, day: float) -> float:
 
 def _daily_pauses(times: np.ndarray, day: float) -> np.ndarray:
     strays = int(_MOST_STRAYS * len(times))
-    times, longest = times[strays : len(times) - strays], []
+    times, longest = times[strays : len(times) - strays], dict[float, float]()
     for earlier, later in zip(parts(times[:-1]), parts(times[1:]), strict=True):
-        firsts = np.unique(np.floor(earlier / day), return_index=True)[1]
-        longest += np.maximum.reduceat(later - earlier, firsts).tolist()
-    return np.array(longest or [0])
+        days, firsts = np.unique(np.floor(earlier / day), return_index=True)
+        pauses = np.maximum.reduceat(later - earlier, firsts)
+        longest |= {x: max(y, longest.get(x, 0)) for x, y in zip(days, pauses, strict=True)}
+    return np.array([*longest.values()] or [0])
