@@ -6,7 +6,7 @@ from dien_batch.tables import parts, where
 
 _MOST_STRAYS = 0.05  # of all events
 _STRAYS_FOR_EACH_SILENCE = 10
-_SUDDEN = 10  # a sudden pause is longer than so many events took before it
+_EVENTS_BEFORE_PAUSE = 10  # a pause is sudden if it lasts longer than these took together
 
 
 def log_end(times: np.ndarray, silence: float, total: int | None = None) -> float:
@@ -22,7 +22,7 @@ def log_end(times: np.ndarray, silence: float, total: int | None = None) -> floa
     tail = times[-int(_MOST_STRAYS * (total or len(times))) - 1 :]
     pauses = (b - a > silence for a, b in zip(parts(tail[:-1]), parts(tail[1:]), strict=True))
     lasts = np.concatenate(list(where(pauses)))
-    earlier = times[(lasts + len(times) - len(tail) - _SUDDEN).clip(min=0)]
+    earlier = times[(lasts + len(times) - len(tail) - _EVENTS_BEFORE_PAUSE).clip(min=0)]
     lasts = lasts[tail[lasts + 1] - tail[lasts] > tail[lasts] - earlier]
     later = len(tail) - 1 - lasts
     typical_lead = tail[lasts + (later + 1) // 2] - tail[lasts]

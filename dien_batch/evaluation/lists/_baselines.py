@@ -73,7 +73,11 @@ class Baselines:
                 source = cls(item_features, {name: setting})._fitted(counts, query)[name]
                 ndcg = judge_lists(source.best(query, k), some.targets, k)["ndcg"]
                 totals[name, setting] += ndcg.sum()
-        best = {x: max(y, key=lambda z: totals[x, z]) for x, y in grid.items() if y}
+        best = {
+            name: max(options, key=lambda setting: totals[name, setting])
+            for name, options in grid.items()
+            if options
+        }
         return cls(item_features, best)
 
     def lists(

@@ -64,7 +64,8 @@ class Counts:
     uncounted_events: int = 0
     """For lists: the events that are later than any that the bundle has counted."""
     missed_events: int = 0
-    """Those of them whose item has had several more users since than it had events before."""
+    """Those of them whose item is newly popular: it has several more users among these events
+    than the bundle has counted events of it."""
     rejected_by_reason: Counter[str] = field(default_factory=Counter)
     score_bins: Counter[int] = field(default_factory=Counter)
     values: Counter[str] = field(default_factory=Counter)

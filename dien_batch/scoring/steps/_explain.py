@@ -106,7 +106,8 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     is_seen = rows.signals[:, names.index("seen")] > 0
     items = np.where(rows.items < len(statistics.counts), rows.items, UNKNOWN)
     is_trending, is_popular = (
-        marks[items] & (not cohort.options.without_popularity) for marks in _crowd(statistics)
+        marks[items] & (not cohort.options.without_popularity)
+        for marks in _trending_and_popular(statistics)
     )
     holds = [
         is_seen & (cohort.options.only_seen or logits(rows.signals) > covisited),
@@ -129,7 +130,7 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     return reasons
 
 
-def _crowd(statistics: ItemStatistics) -> tuple[Mask, Mask]:
+def _trending_and_popular(statistics: ItemStatistics) -> tuple[Mask, Mask]:
     """[items]: which are trending, and which are popular.
 
     A trend is read at the shortest half-life that holds enough events to show one. The next shorter

@@ -39,8 +39,9 @@ class Tally:
     def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
         timing = cohort.encoders.timing
-        lists_new_items = not is_given and ranks_cold_items(cohort.encoders)
-        self._counters = counters if lists_new_items and not cohort.counted_items else None
+        makes_lists = not is_given and cohort.encoders.task == "next_item"
+        # Only such a job can miss the items that a refresh would have admitted.
+        self._counters = counters if makes_lists and ranks_cold_items(cohort.encoders) else None
         if counters and timing and timing.seconds_per_unit:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
