@@ -2,8 +2,12 @@
 
 import difflib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import ParamSpec, TypeVar
 
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
 # Control codes but for tab and newline, marks that reverse text, and bytes that were not UTF-8.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
@@ -13,6 +17,27 @@ class DienError(Exception):
 
     def __str__(self) -> str:
         return printable(super().__str__())
+
+
+class DienOSError(DienError, OSError):
+    """One that the system reported, such as a full disk."""
+
+
+def explaining_os_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """For the public functions, whose callers catch only `DienError`."""
+
+    @wraps(function)
+    def explained(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*arguments, **keywords)
+        except (DienError, BrokenPipeError):
+            raise
+        except OSError as error:
+            raise DienOSError(
+                f"{error}. Check your rights, and the free space at the output and in TMPDIR."
+            ) from error
+
+    return explained
 
 
 def printable(text: str) -> str:

@@ -1,19 +1,12 @@
-"""What runs and bundles share: a folder of files under a versioned manifest with checksums.
-
-A new version of the folder is written into `.unfinished/`, and its manifest last. That one step
-commits it. The files are then moved up, and until that is done a reader takes each from wherever it
-is. So whenever a writer is killed, the earlier version opens or the new one does. The earlier
-version's other files are listed beside the new one, so that whoever moves it up also deletes them.
-"""
+"""What runs and bundles share: a folder of files under a versioned manifest with checksums."""
 
 import hashlib
 import json
 import os
-import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -23,15 +16,11 @@ from dien_batch._mapping import ChecksumError, map_checked
 from dien_batch._storage import Location
 from dien_batch._upgrades import Upgrade
 
-_STAGING = ".unfinished"
-_FIRST = "first-version"  # marks that the folder held nothing before, so nothing needs --overwrite
-_OUTDATED = "outdated.json"
+MODEL_WORK = ".unfinished"
+_MANIFESTS = "run.json", "manifest.json"
 # Their readers take views and no copies, so all processes can share a large one.
 _MAPPED, _MAPPED_BYTES = (".arrow", ".npy"), 16 << 20
-# Ours although no manifest may list them: the report, and what earlier releases left behind.
-_UNLISTED = re.compile(
-    r"report\.html|checkpoint\.safetensors|(item|profile|context|event)-\d+\.parquet"
-)
+_Read = TypeVar("_Read")
 
 
 class Manifest(Settings):
@@ -42,22 +31,69 @@ class Manifest(Settings):
     VERSION: ClassVar[int]
     MADE_BY: ClassVar[str]
     UPGRADES: ClassVar[Mapping[int, Upgrade]]
+    CHECKPOINT: ClassVar[str] = ""
+    UNLISTED: ClassVar[tuple[str, ...]] = ()
+    """The model's files that have no checksum, since it opens without them."""
 
     format_version: int
     checksums: dict[str, str]
     """The SHA-256 of each other file in the folder."""
 
     @classmethod
+    def stored(cls, folder: Location) -> dict[str, Any]:
+        """The manifest as it stands. Empty if there is none, or it is another program's."""
+        return _stored(folder / cls.FILE)
+
+    @classmethod
+    def is_in(cls, folder: Location) -> bool:
+        return bool(cls.stored(folder))
+
+    @classmethod
     def read(cls, folder: Location) -> Self:
+        return cls._of_one_version(folder, partial(cls._read, folder))
+
+    @classmethod
+    def read_all(cls, folder: Location) -> tuple[Self, dict[str, bytes]]:
+        """The manifest and its files."""
+
+        def read() -> tuple[Self, dict[str, bytes]]:
+            manifest = cls._read(folder)
+            listed = manifest.checksums.items()
+            return manifest, {name: cls._read_file(folder, name, sha) for name, sha in listed}
+
+        return cls._of_one_version(folder, read)
+
+    @classmethod
+    def with_files(cls, files: Mapping[str, bytes], /, **fields: object) -> dict[str, bytes]:
+        """The files, and a new manifest for them."""
+        checksums = {name: checksum(data) for name, data in files.items()}
+        fields |= {"format_version": cls.VERSION, "checksums": checksums}
+        stored = cls.model_validate(fields).model_dump(mode="json")
+        stored["manifest_checksum"] = _checksum_of_fields(stored)
+        return {**files, cls.FILE: json.dumps(stored, indent=2).encode() + b"\n"}
+
+    @classmethod
+    def _of_one_version(cls, folder: Location, read: Callable[[], _Read]) -> _Read:
+        """A folder that is replaced meanwhile seems damaged, so read it again if it was."""
+        while True:
+            before = (folder / cls.FILE).info().mtime_ns, cls.stored(folder)
+            try:
+                return read()
+            except (DienError, FileNotFoundError):
+                if before == ((folder / cls.FILE).info().mtime_ns, cls.stored(folder)):
+                    raise
+
+    @classmethod
+    def _read(cls, folder: Location) -> Self:
         if not folder.exists():
             raise DienError(f"The {cls.KIND} {folder} does not exist. Check the path.")
-        if not cls.is_in(folder):
+        if not (folder / cls.FILE).is_file():
             raise DienError(
                 f"{folder} is not a {cls.KIND}: it holds no {cls.FILE}. "
                 f"Give the folder that `{cls.MADE_BY}` wrote."
             )
         try:
-            fields = json.loads(cls._find(folder, cls.FILE).read_bytes())
+            fields = json.loads((folder / cls.FILE).read_bytes())
             if fields["format_version"] > cls.VERSION:
                 raise DienError(
                     f"The {cls.KIND} {folder} has format version {fields['format_version']}, and "
@@ -65,110 +101,27 @@ class Manifest(Settings):
                 )
             if fields.pop("manifest_checksum") != _checksum_of_fields(fields):
                 raise cls._damaged(folder, f"{cls.FILE} was changed after it was written")
+            listed = fields["checksums"]
             for version in range(fields["format_version"], cls.VERSION):
-                fields = cls.UPGRADES[version](fields, partial(cls._read_file, folder, fields))
+                fields = cls.UPGRADES[version](
+                    fields, lambda name: cls._read_file(folder, name, listed[name])
+                )
             return cls.model_validate(fields)
         except ValidationError as error:
             raise cls._damaged(folder, f"in {cls.FILE}, {first_problem(error)}") from error
         except (ValueError, KeyError, TypeError) as error:
             raise cls._damaged(folder, f"{cls.FILE} is not a valid manifest") from error
 
-    def read_files(self, folder: Location) -> dict[str, bytes]:
-        return {name: self._read_file(folder, vars(self), name) for name in self.checksums}
-
     @classmethod
-    def _read_file(cls, folder: Location, fields: Mapping[str, Any], name: str) -> bytes:
-        file, expected = cls._find(folder, name), fields["checksums"][name]
-        if not (info := file.info()).is_file:
-            raise cls._damaged(folder, f"{name} is missing")
-        if name.endswith(_MAPPED) and info.size > _MAPPED_BYTES and os.name == "posix":
-            with suppress(ChecksumError):
-                return map_checked(file, expected)
-        elif checksum(data := file.read_bytes()) == expected:
+    def _read_file(cls, folder: Location, name: str, expected: str) -> bytes:
+        """After a commit in place, the file may still be staged, or be moved up at any moment."""
+        if (data := _checked(folder / name, expected)) is not None:
             return data
-        raise cls._damaged(folder, f"{name} does not match its checksum")
-
-    @classmethod
-    def check_destination(cls, folder: Location, overwrite: bool) -> None:
-        """Refuse, before any work is done, a folder that `write` must not touch."""
-        if folder.is_file():
-            raise DienError(f"{folder} is a file. Give a new folder as --output.")
-        folder.require_writable()
-        if folder.is_empty(but_for=_STAGING) or (folder / _STAGING / _FIRST).is_file():
-            return
-        if not cls.is_in(folder):
-            raise DienError(f"{folder} is not empty and not a {cls.KIND}. Choose another --output.")
-        if not overwrite:
-            raise DienError(f"{folder} already holds a {cls.KIND}. Add --overwrite to replace it.")
-
-    @classmethod
-    def write(
-        cls,
-        folder: Location,
-        files: Mapping[str, bytes],
-        extras: Mapping[str, bytes],
-        /,
-        **fields: object,
-    ) -> Self:
-        """`extras` are files for people, which may be changed or removed later."""
-        checksums = {name: checksum(data) for name, data in files.items()}
-        manifest = cls.model_validate(
-            {"format_version": cls.VERSION, "checksums": checksums, **fields}
-        )
-        stored = manifest.model_dump(mode="json")
-        stored["manifest_checksum"] = _checksum_of_fields(stored)
-        staging = folder / _STAGING
-        is_first = not cls.is_in(folder) or (staging / _FIRST).is_file()
-        cls._move_up(folder)
-        folder.clear_temporaries()
-        outdated = sorted(cls._own_files(folder) - {*files, *extras})
-        marks = {_FIRST: b""} if is_first else {}
-        marks |= {_OUTDATED: json.dumps(outdated).encode()} if outdated else {}
-        try:
-            for name, data in {**marks, **files, **extras}.items():
-                (staging / name).write_bytes(data)
-            (staging / cls.FILE).write_bytes(json.dumps(stored, indent=2).encode() + b"\n")
-        finally:
-            cls._move_up(folder)
-        (staging / _FIRST).delete()
-        staging.delete_folder()
-        return manifest
-
-    @classmethod
-    def is_in(cls, folder: Location) -> bool:
-        return cls._find(folder, cls.FILE).is_file()
-
-    @classmethod
-    def _find(cls, folder: Location, name: str) -> Location:
-        staging = folder / _STAGING
-        is_staged = (staging / cls.FILE).is_file() and (staging / name).is_file()
-        return (staging if is_staged else folder) / name
-
-    @classmethod
-    def _own_files(cls, folder: Location) -> set[str]:
-        """The files of the version that a folder holds. The user's own files there are not."""
-        listed: set[str] = set()
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # none, or damaged
-            listed = set(json.loads((folder / cls.FILE).read_bytes())["checksums"])
-        names = (entry.base_name for entry in folder.entries() if entry.is_file)
-        return {name for name in names if name in listed or _UNLISTED.fullmatch(name)}
-
-    @classmethod
-    def _move_up(cls, folder: Location) -> None:
-        """Finish a version that was committed, or drop one that was not."""
-        staging = folder / _STAGING
-        staging.clear_temporaries()
-        names = [entry.base_name for entry in staging.entries() if entry.base_name != _FIRST]
-        is_committed = cls.FILE in names
-        if is_committed and _OUTDATED in names:
-            outdated = set(json.loads((staging / _OUTDATED).read_bytes()))
-            for name in sorted(cls._own_files(folder) & outdated):
-                (folder / name).delete()
-        for name in sorted(names, key=lambda name: name == cls.FILE):
-            if is_committed and name != _OUTDATED:
-                (staging / name).move_to(folder / name)
-            else:
-                (staging / name).delete()
+        for place in (staged_folder(folder, cls.stored(folder)), folder):
+            if (data := _checked(place / name, expected)) is not None:
+                return data
+        problem = "does not match its checksum" if (folder / name).is_file() else "is missing"
+        raise cls._damaged(folder, f"{name} {problem}")
 
     @classmethod
     def _damaged(cls, folder: Location, cause: str) -> DienError:
@@ -176,6 +129,33 @@ class Manifest(Settings):
             f"The {cls.KIND} {folder} is damaged: {cause}. "
             f"Copy it again, or make a new one with `{cls.MADE_BY}`."
         )
+
+
+def staged_folder(folder: Location, manifest: Mapping[str, Any]) -> Location:
+    """Where the files of a stored manifest wait until they are moved up."""
+    return folder / MODEL_WORK / f"files-{_checksum_of_fields(manifest)[:16]}"
+
+
+def is_part_of_a_model(file: Location) -> bool:
+    manifests = {name: _stored(file.parent / name) for name in _MANIFESTS}
+    return any(file.name in (name, *x["checksums"]) for name, x in manifests.items() if x)
+
+
+def _stored(file: Location) -> dict[str, Any]:
+    fields = file.read_json()
+    is_ours = {"format_version", "manifest_checksum"} <= fields.keys()
+    return fields if is_ours and isinstance(fields.get("checksums"), dict) else {}
+
+
+def _checked(file: Location, expected: str) -> bytes | None:
+    with suppress(ChecksumError, FileNotFoundError):
+        if not (info := file.info()).is_file:
+            return None
+        if file.name.endswith(_MAPPED) and info.size > _MAPPED_BYTES and os.name == "posix":
+            return map_checked(file, expected)
+        if checksum(data := file.read_bytes()) == expected:
+            return data
+    return None
 
 
 def checksum(data: bytes) -> str:

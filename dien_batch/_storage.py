@@ -1,21 +1,24 @@
 """Files and folders on a local disk or behind a URI, through Arrow's file systems."""
 
+import json
 import os
 import posixpath
 import re
 import tempfile
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 from urllib.parse import urlencode
 
 import pyarrow as pa
 from pyarrow import fs
 
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, DienOSError
 
 PathLike = str | os.PathLike[str]
 _TEMPORARY = re.compile(r"\.dien-[0-9a-f]{32}\.tmp")
@@ -23,10 +26,6 @@ _OBJECT_STORES = ("gs://", "s3://")
 _GCS = "gs://"
 _SCHEMES = {"gcs": "gs", "s3a": "s3"}
 _FIRST_ANSWER_SECONDS = 10
-
-
-class _WriteError(OSError):
-    """One that already names its file."""
 
 
 @dataclass(frozen=True)
@@ -98,13 +97,13 @@ class Location:
         folder = self.parent if self.is_file() else self
         while not (folder.origin or os.path.lexists(folder.path)):
             folder = folder.parent
-        probe = folder._temporary()
+        probe = folder._temporary(of="")
         try:
             self.filesystem.open_output_stream(probe.path).close()
             probe.delete()
         except OSError as error:
             cause = os.strerror(error.errno) if error.errno else error
-            raise DienError(
+            raise DienOSError(
                 f"Cannot write to {self}: {cause}. Check {folder}, or choose another place."
             ) from error
 
@@ -136,12 +135,20 @@ class Location:
         with self.filesystem.open_input_file(self.path) as file:
             return file.read()
 
+    def read_json(self) -> dict[str, Any]:
+        """Empty if the file is missing, or holds no JSON object."""
+        try:
+            return dict(json.loads(self.read_bytes())) if self.is_file() else {}
+        except (FileNotFoundError, ValueError, TypeError):
+            return {}
+
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """Write a file that appears whole or not at all, even with two writers at once."""
         # A move on an object store is a copy and many requests, and an upload is atomic anyway.
         uploads = self.origin.startswith(_OBJECT_STORES)
-        temporary = (Location.parse(tempfile.gettempdir()) if uploads else self.parent)._temporary()
+        folder = Location.parse(tempfile.gettempdir()) if uploads else self.parent
+        temporary = folder._temporary(of=self.name)
         try:
             self.parent.make_folder()
             with temporary.filesystem.open_output_stream(
@@ -156,25 +163,30 @@ class Location:
         except BaseException as error:
             with suppress(OSError):
                 temporary.delete()
-            # A `_WriteError` is another file's, which was open at the same time.
-            if isinstance(error, OSError) and not isinstance(error, _WriteError):
-                raise _WriteError(f"Cannot write {self}: {error}") from error
+            # A `DienError` is another file's, which was open at the same time.
+            if isinstance(error, OSError) and not isinstance(error, DienError):
+                cause = os.strerror(error.errno) if error.errno else error
+                raise DienOSError(
+                    f"Cannot write {self}: {cause}. Check your rights and the free space there."
+                ) from error
             raise
 
     def write_bytes(self, data: bytes) -> None:
         with self.create() as stream:
             stream.write(data)
 
-    def is_empty(self, but_for: str = "") -> bool:
-        """Whether a folder holds nothing but one name, and what a killed `create` left."""
-        names = (entry.base_name for entry in self.entries())
-        return all(name == but_for or _TEMPORARY.fullmatch(name) for name in names)
-
-    def clear_temporaries(self) -> None:
-        """Remove from a folder what a killed `create` left there."""
+    def clear_temporaries(self, of: str | None = None) -> None:
+        """Remove from a folder what a killed `create` left there: of one file, or of all."""
+        start = "" if of is None else _temporary_prefix(of)
         for entry in self.entries():
-            if _TEMPORARY.fullmatch(entry.base_name):
+            if _TEMPORARY.fullmatch(entry.base_name) and entry.base_name.startswith(start):
                 self.at(entry.path).delete()
+
+    def missing_folders(self) -> list["Location"]:
+        """On a disk, those that `make_folder` would make, from this one upwards."""
+        if self.origin or os.path.lexists(self.path):
+            return []
+        return [self, *self.parent.missing_folders()]
 
     def make_folder(self) -> None:
         # An object store has no folders, and Arrow would leave a marker object for each.
@@ -209,8 +221,19 @@ class Location:
             if self.exists():
                 raise
 
-    def _temporary(self) -> "Location":
-        return self / f".dien-{uuid.uuid4().hex}.tmp"
+    def delete_if_empty(self) -> None:
+        with suppress(OSError):
+            if not self.origin:
+                os.rmdir(self.path)
+            elif not self.entries():
+                self.delete_folder()  # its marker
+
+    def _temporary(self, of: str) -> "Location":
+        return self / f"{_temporary_prefix(of)}{uuid.uuid4().hex[:24]}.tmp"
+
+
+def _temporary_prefix(name: str) -> str:
+    return f".dien-{zlib.crc32(name.encode()):08x}"
 
 
 def _not_utf8(path: str) -> DienError:

@@ -96,9 +96,14 @@ def score(
         columns = [column for name in names for column in signals[name]]
         inputs["signals"] = np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)[None]
 
-    session = onnxruntime.InferenceSession(
-        bundle / "model.onnx", providers=["CPUExecutionProvider"]
-    )
+    # ONNX Runtime follows no link to external data, and DVC or a cache may make each file one.
+    options, files = onnxruntime.SessionOptions(), sorted(bundle.glob("embedding-*.npy"))
+    if tables := [np.memmap(file, np.uint8, "r") for file in files]:
+        options.add_external_initializers_from_files_in_memory(
+            [file.name for file in files], tables, list(map(len, tables))
+        )
+    graph = (bundle / "model.onnx").read_bytes()
+    session = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
     return session.run([output if output in manifest["outputs"] else "scores"], inputs)[0][0]
 
 

@@ -122,29 +122,6 @@ def test_a_public_name_loads_only_what_it_needs(name, absent):
     assert not set(loaded) & set(absent.split())
 
 
-@pytest.mark.parametrize("is_local", [True, False])
-def test_only_a_local_job_loads_beam_without_cloud_clients(is_local):
-    code = f"""if True:
-        import sys
-        from dien_batch.cli._process import import_beam
-        import_beam({is_local})
-        print(any(name.startswith(("google.api_core", "botocore")) for name in sys.modules))
-        from google.cloud import bigquery  # which a local job may still publish with
-    """
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == f"{not is_local}\n"
-
-
-@pytest.mark.parametrize(("is_local", "milliseconds"), [(True, 5), (False, 200)])
-def test_a_local_jobs_stages_do_not_wait_out_beams_sampler(is_local, milliseconds):
-    code = f"""if True:
-        from dien_batch.cli._process import import_beam
-        import_beam({is_local})
-        from apache_beam.runners.worker import statesampler
-        print(statesampler.for_test().sampling_period_ms)
-    """
-    assert int(subprocess.check_output([sys.executable, "-c", code])) == milliseconds
-
-
 def test_help_imports_nothing_heavy():
     code = """if True:
         from dien_batch.cli import main

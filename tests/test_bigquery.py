@@ -69,6 +69,10 @@ def bigquery(monkeypatch):
 def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode, monkeypatch):
     if overwrite:
         skip_beam(monkeypatch)
+    there, load = [], BigQueryTable._load
+    monkeypatch.setattr(
+        BigQueryTable, "_load", lambda *x: (there.extend(names(gcs_job["output"])), load(*x))
+    )
     cli("score", **gcs_job, bigquery_table=TABLE, overwrite=overwrite, buckets=2)
     [job] = bigquery.jobs.values()
     load = job["configuration"]["load"]
@@ -89,19 +93,20 @@ def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode
     assert job["jobReference"]["location"] == "EU"
     assert pattern.count("*") == 1  # as many as BigQuery allows
     folder = gcs_job["output"]
-    left_out = [name for name in names(folder) if not fnmatchcase(f"{folder}/{name}", pattern)]
-    assert left_out == ["_SUCCESS", "_summary.json"]
+    loaded = [name for name in there if fnmatchcase(f"{folder}/{name}", pattern)]
+    assert [name[:17] for name in loaded] == ["_unfinished/00000", "_unfinished/00001"]
+    assert len(names(folder)) == len(loaded) + 2
 
 
 def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
     skip_beam(monkeypatch)
 
-    def die(*arguments, load=BigQueryTable.before_commit):
+    def die(*arguments, load=BigQueryTable._load):
         load(*arguments)
         raise OSError("the worker died")
 
     with monkeypatch.context() as patch:
-        patch.setattr(BigQueryTable, "before_commit", die)
+        patch.setattr(BigQueryTable, "_load", die)
         refusal("score", **gcs_job, bigquery_table=TABLE)
     cli("score", **gcs_job, bigquery_table=TABLE)
     assert len(bigquery.jobs) == 1

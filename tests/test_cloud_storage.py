@@ -16,7 +16,7 @@ from dien_batch import _storage
 from dien_batch._storage import Location
 from dien_batch.onnx_export import _export
 from dien_batch.pipeline import _job
-from dien_batch.pipeline.sinks import ParquetFolder, Staging
+from dien_batch.pipeline.sinks import ParquetFolder, Staging, _parquet
 
 from cloud import BUCKET, json_api, names, read_remote, upload, uploaded_job
 from helpers import ROOT, assert_same_scores, cli, refusal, replace, write
@@ -58,14 +58,14 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
 
 @pytest.mark.parametrize(
     ("owner", "step"),
-    [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "before_commit")],
+    [(Staging, "confirm"), (Location, "copy_to"), (ParquetFolder, "commit")],
 )
 def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
     real, calls, remote["buckets"] = getattr(owner, step), count(1), 3
     skip_beam(monkeypatch)
 
     def fail_in_the_middle(*arguments):
-        if next(calls) > 2 or step == "before_commit":
+        if next(calls) > 2 or step == "commit":
             raise OSError("the connection was lost")
         real(*arguments)
 
@@ -86,12 +86,13 @@ def test_a_job_that_stops_among_the_parts_loses_no_earlier_one(remote, monkeypat
     before, rows = names(folder), len(read_remote(folder))
     skip_beam(monkeypatch)
 
-    def die(*_):
+    def die(*arguments, add_parts=_parquet.in_parallel):
+        add_parts(*arguments)
         patch.setattr(ParquetFolder, "repair", lambda *_: None)
         raise OSError("the machine is gone")
 
     with monkeypatch.context() as patch:
-        patch.setattr(ParquetFolder, "before_commit", die)
+        patch.setattr(_parquet, "in_parallel", die)
         refusal("score", **remote, overwrite=True)
     assert set(before) - set(names(folder)) == {"_SUCCESS"}
     with pytest.raises(pa.ArrowInvalid, match="unfinished"):

@@ -9,8 +9,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, write_deltalake
-from test_kills import WRITES, KilledError, each_kill
 from without_beam import skip_beam
+from writes import WRITES, KilledError, each_kill
 
 import dien_batch
 from dien_batch import DienError

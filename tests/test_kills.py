@@ -1,11 +1,8 @@
-"""Each command, killed at each of its writes in turn, and overtaken at each by a later job."""
+"""Training and the job go on after a kill at any write. All outputs share test_outputs.py."""
 
-import errno
-import os
 import shutil
 from contextlib import suppress
 from itertools import count
-from pathlib import Path
 
 import duckdb
 import pyarrow as pa
@@ -13,94 +10,17 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from without_beam import skip_beam
+from writes import before_write, each_kill, forbid_swaps
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._storage import Location
-from dien_batch.onnx_export import _export
 from dien_batch.pipeline import _job, _stages
 from dien_batch.runs import Run
-from dien_batch.scoring import Bundle
 
 from helpers import assert_same_scores, refusal, summary, visible
 
-WRITES = {Location: ["move_to", "copy_to", "delete", "delete_folder"], Path: ["rename"]}
 with_and_without_overwrite = pytest.mark.parametrize("overwrite", [False, True])
-
-
-class KilledError(Exception):
-    pass
-
-
-def before_write(patch, number, action):
-    """From the write of that number on, first call `action` with whether it is that very one."""
-    calls, begun = count(1), []
-
-    def watched(real):
-        def write(place, *arguments):
-            # Trying whether a folder can be written changes nothing in it.
-            is_probe = place.name.endswith(".tmp") and not arguments and not begun
-            if place.exists() and not is_probe and (call := next(calls)) >= number:
-                begun.append(call)
-                action(call == number)
-            return real(place, *arguments)
-
-        return write
-
-    for owner, names in WRITES.items():
-        for name in names:
-            patch.setattr(owner, name, watched(getattr(owner, name)))
-
-
-def kill(_):
-    """Nothing is written or cleaned up from here on, as after a real kill."""
-    raise KilledError
-
-
-def each_kill(command, folder, earlier):
-    """Yield once after each kill. The last run is not killed."""
-    for number in count(1):
-        shutil.rmtree(folder, ignore_errors=True)
-        if earlier:
-            shutil.copytree(earlier, folder)
-        with pytest.MonkeyPatch.context() as patch:
-            before_write(patch, number, kill)
-            try:
-                command()
-            except KilledError:
-                pass
-            else:
-                assert number > 8
-                return
-        yield
-
-
-def is_over(folder, work):
-    """A kill may come after all work, but before its empty folder is removed."""
-    return not any((folder / work).glob("*")) and not (folder / "checkpoint.pt").exists()
-
-
-@with_and_without_overwrite
-def test_export(overwrite, plain_model, full_model, tmp_path, monkeypatch):
-    folder, new = tmp_path / "bundle", Bundle.load(Location.parse(plain_model / "bundle"))
-    old = Bundle.load(Location.parse(full_model / "bundle"))
-    monkeypatch.setattr(_export, "export_graph", lambda *_: new.graph)
-    monkeypatch.setattr(_export, "measure_parity", lambda *_: new.manifest.parity)
-
-    def command():
-        dien_batch.export(plain_model / "run", folder, overwrite=overwrite)
-
-    opened = []
-    for _ in each_kill(command, folder, overwrite and full_model / "bundle"):
-        with suppress(*[] if overwrite else [DienError]):
-            opened.append(Bundle.load(Location.parse(folder)).graph.model)
-        if not is_over(folder, ".unfinished"):
-            command()
-        assert Bundle.load(Location.parse(folder)).manifest == new.manifest
-        assert not any(name.startswith(".") for name in visible(folder))
-    before, after = old.graph.model, new.graph.model
-    assert opened == [before] * opened.count(before) + [after] * opened.count(after)
-    assert set(opened) == ({before, after} if overwrite else {after})
 
 
 @with_and_without_overwrite
@@ -132,11 +52,8 @@ def test_train(overwrite, plain_model, shop, tmp_path, quick_training, caplog):
 
 @pytest.fixture(params=["swapped", "in place"])
 def small_job(request, job, monkeypatch, tmp_path):
-    def link(*_):
-        raise OSError(errno.EXDEV, "as across a mount point")
-
     if request.param == "in place":
-        monkeypatch.setattr(os, "link", link)
+        forbid_swaps(monkeypatch)
     monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
     skip_beam(monkeypatch)
     return {**job, "buckets": 2, "output": tmp_path / "disk" / "out"}
@@ -163,7 +80,7 @@ def test_score(overwrite, small_job, clean, tmp_path, request):
         assert set(rows_seen_by_readers(folder)) <= {old if overwrite else 0, len(clean), None}
         if (folder / "_SUCCESS").exists() and summary(folder) != summary(earlier):
             assert_same_scores(folder, clean)
-        if overwrite and folder.exists() and not (folder / "_SUCCESS").exists():
+        if overwrite and not (folder / "_SUCCESS").exists():
             assert "in place" in request.node.name
             assert "has not finished" in refusal("evaluate", folder)
         if overwrite:
@@ -235,20 +152,3 @@ def test_a_twin_of_the_publishing_step_changes_nothing(small_job, clean, monkeyp
         if not twins:
             assert number > 12
             return
-
-
-def test_a_full_disk_is_named_and_spares_the_earlier_bundle(plain_model, tmp_path, monkeypatch):
-    folder = shutil.copytree(plain_model / "bundle", tmp_path / "bundle")
-    before = visible(folder)
-
-    def move_to(*_):
-        raise OSError(28, "No space left on device")
-
-    stored = Bundle.load(Location.parse(folder))
-    monkeypatch.setattr(_export, "export_graph", lambda *_: stored.graph)
-    monkeypatch.setattr(_export, "measure_parity", lambda *_: stored.manifest.parity)
-    monkeypatch.setattr(Location, "move_to", move_to)
-    message = refusal("export", plain_model / "run", output=folder, overwrite=True)
-    assert f"Cannot write {folder}" in message
-    assert "No space left" in message
-    assert visible(folder) == before

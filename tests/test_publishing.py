@@ -82,26 +82,6 @@ def test_files_of_others_are_never_deleted(job):
     assert [file.read_text() for file in theirs] == ["mine", "mine"]
 
 
-def test_the_output_may_not_overlap_an_input(job, shop, tmp_path):
-    write(tmp_path / "c", a=shop["candidates"])
-    for output in (tmp_path / "c", tmp_path / "c" / "out", tmp_path):
-        assert "overlaps" in refusal(
-            "score", **job | {"candidates": tmp_path / "c", "output": output}, overwrite=True
-        )
-    assert "one of the inputs" in refusal(
-        "predict", job.pop("model"), **job | {"output": job["candidates"]}, overwrite=True
-    )
-
-
-def test_the_output_may_not_be_a_link_to_an_input(job, shop, tmp_path):
-    files = write(tmp_path / "data", pairs=shop["candidates"])
-    (tmp_path / "latest").symlink_to("data")
-    job |= {"candidates": files["pairs"], "output": tmp_path / "latest", "overwrite": True}
-    assert "overlaps" in refusal("score", **job)
-    job["output"] /= "pairs.parquet"
-    assert "one of the inputs" in refusal("predict", job.pop("model"), **job)
-
-
 def test_a_swap_keeps_the_link_the_mode_and_the_owner(job, clean, tmp_path):
     real = shutil.copytree(ROOT / "tests/formats/1/scored", tmp_path / "disk" / "real [1]")
     job["output"].symlink_to(real)

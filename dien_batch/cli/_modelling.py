@@ -13,7 +13,7 @@ from dien_batch.cli._shared import (
     overwrite_option,
     with_flags,
 )
-from dien_batch.options import ReadOptions, RefreshOptions, TrainLimits, TrainOptions
+from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, TrainLimits, TrainOptions
 
 
 @click.command(cls=Command)
@@ -47,7 +47,7 @@ def export(run: str, output: str, **arguments: Any) -> None:
 @click.command(cls=Command)
 @click.argument("bundle")
 @click.option("--output", required=True, metavar="NEW", help="The folder to write.")
-@with_flags(RefreshOptions, ReadOptions)
+@with_flags(RefreshOptions, ReadOptions, RefreshLimits)
 def refresh(bundle: str, output: str, **arguments: Any) -> None:
     """Bring a bundle's counts up to date, with no training."""
     dien_batch.refresh(bundle, output, **arguments)

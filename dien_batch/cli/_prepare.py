@@ -2,6 +2,8 @@
 
 import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -11,7 +13,7 @@ from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tab
 
 @click.group()
 def prepare() -> None:
-    """Turn CSV files or a public data set into tables. Nothing is downloaded."""
+    """Turn CSV files, JSON lines or a public data set into tables. Nothing is downloaded."""
 
 
 @prepare.command(cls=Command)
@@ -54,6 +56,7 @@ def csv(
     """CSV files as one Parquet file, in their order. Ids stay text, and every line is counted."""
     from dien_batch._storage import Location
     from dien_batch.datasets import Layout, Spelling, convert_csv
+    from dien_batch.output import OutputFile
 
     layout = Layout(
         encoding,
@@ -65,10 +68,32 @@ def csv(
         pad_short_lines,
     )
     spelling = Spelling(text, number, null, decimal, date_format)
-    # As an exception, a scheduler's stop also removes the half-written output.
+    file = OutputFile(Location.parse(output), overwrite)
+    with _stopping_by_exception():
+        convert_csv(sources, file, layout, spelling, skip_bad_lines)
+
+
+@prepare.command(cls=Command)
+@click.argument("sources", metavar="FILE|FOLDER|GLOB...", nargs=-1, required=True)
+@click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
+@click.option("--explode", metavar="COLUMN", help="Write a row for each entry of this list.")
+@overwrite_option
+def json(sources: tuple[str, ...], output: str, explode: str | None, overwrite: bool) -> None:
+    """JSON lines as one Parquet file, with a column for each value, such as properties.sku."""
+    from dien_batch._storage import Location
+    from dien_batch.datasets import convert_json
+    from dien_batch.output import OutputFile
+
+    with _stopping_by_exception():
+        convert_json(sources, OutputFile(Location.parse(output), overwrite), explode)
+
+
+@contextmanager
+def _stopping_by_exception() -> Iterator[None]:
+    """So that a scheduler's stop also removes the half-written output."""
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        convert_csv(sources, Location.parse(output), layout, spelling, skip_bad_lines, overwrite)
+        yield
     finally:
         signal.signal(signal.SIGTERM, before)
 

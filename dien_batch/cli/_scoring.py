@@ -9,7 +9,7 @@ import click
 
 import dien_batch
 from dien_batch._errors import DienError, printable
-from dien_batch.cli._process import import_beam, reuse_freed_memory
+from dien_batch.cli._process import reuse_freed_memory
 from dien_batch.cli._shared import Command, with_flags
 from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 def score(**flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
     reuse_freed_memory()
-    import_beam(is_local=not flags["beam_options"])
     try:
         summary = dien_batch.score(**flags)
     except KeyboardInterrupt:
@@ -59,7 +58,7 @@ def _load(path: str, hardware: "Hardware") -> "Engine":
     from dien_batch.scoring import Bundle, open_engine
 
     folder = Location.parse(path)
-    signs_of_a_run = "run.json", ".unfinished/run.json", "checkpoint.pt"
+    signs_of_a_run = "run.json", "checkpoint.pt"
     if not any((folder / name).is_file() for name in signs_of_a_run):
         return open_engine(Bundle.load(folder), hardware)
     if hardware.requires_gpu:

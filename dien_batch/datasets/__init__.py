@@ -3,6 +3,7 @@
 from dien_batch.datasets._amazon import amazon_tables
 from dien_batch.datasets._atomic import AtomicDataset
 from dien_batch.datasets._folder import Tables, write_tables
+from dien_batch.datasets._json import convert_json
 from dien_batch.datasets._movielens import movielens_tables
 from dien_batch.datasets._paper_protocol import one_target_each
 from dien_batch.datasets._synthetic import drifting_interests
@@ -17,6 +18,7 @@ __all__ = [
     "Tables",
     "amazon_tables",
     "convert_csv",
+    "convert_json",
     "drifting_interests",
     "movielens_tables",
     "one_target_each",

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch.output import OutputFile
 
 Tables = dict[str, pa.Table]
 _NAMES = ("events", "items", "users", "samples", "histories", "candidates", "held_out")
@@ -26,11 +27,10 @@ def from_epoch_seconds(times: pa.ChunkedArray, source: Path) -> pa.ChunkedArray:
 
 
 def write_tables(make: Callable[[], Tables], folder: Path, overwrite: bool) -> None:
-    files = {name: Location.parse(folder) / f"{name}.parquet" for name in _NAMES}
-    for file in files.values():
-        if file.exists() and not overwrite:
-            raise DienError(f"{file} already exists. Add --overwrite to replace it.")
+    files = {x: OutputFile(Location.parse(folder) / f"{x}.parquet", overwrite) for x in _NAMES}
+    for output in files.values():
+        output.check()
     for name, table in make().items():
         with files[name].create() as stream:
             pq.write_table(table, stream, compression="zstd")
-        _log.info(f"  {files[name].name:<20}{len(table):>12,} rows")
+        _log.info(f"  {files[name].file.name:<20}{len(table):>12,} rows")

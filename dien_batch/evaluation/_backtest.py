@@ -1,12 +1,12 @@
 """`backtest`: judging a model on what happened after its training, and the verdict."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.evaluation._setup import Setup, open_given
+from dien_batch.evaluation._setup import Setup
 from dien_batch.evaluation.clicks._backtest import backtest_clicks
 from dien_batch.evaluation.lists._backtest import backtest_lists
 from dien_batch.options import (
@@ -19,8 +19,9 @@ from dien_batch.options import (
     read_flags,
     with_keywords,
 )
+from dien_batch.output import OutputFile
 from dien_batch.scoring import Bundle, Hardware
-from dien_batch.tables import time_as_text
+from dien_batch.tables import Table, open_given, time_as_text
 
 _OF_LISTS = (
     "truth",
@@ -29,6 +30,8 @@ _OF_LISTS = (
     "lists",
     *(name for name in ListOptions.model_fields if name != "context"),
 )
+_TABLES = "histories", "samples", "truth", "users", "items", "available", "exclude", "lists"
+_TITLE = b"<title>DIEN backtest"
 _OF_CLICKS = "group_by", "by", "ignore_time", "negative_rate"
 _log = logging.getLogger(__name__)
 
@@ -49,7 +52,9 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
         raise DienError(
             "--truth judges one list for each user. Drop --scored-every, or give --as-of."
         )
-    page = None if own.report is None else _report_file(own.report)
+    tables = {role: open_given(getattr(own, role), role) for role in _TABLES}
+    own = own.model_copy(update=tables)
+    page = None if own.report is None else _report_file(own.report, tables.values())
     given = {"model": model, "against": own.against}
     bundles = {name: Bundle.load(Location.parse(x)) for name, x in given.items() if x is not None}
     # Both models read the same tables, so both get the first one's names for the columns.
@@ -62,7 +67,7 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
         bundles,
         read_flags(Options, shared),
         Hardware(**dict(read_flags(Devices, flags))),
-        open_given(own.users, "users"),
+        tables["users"],
         None if own.until is None else str(time_as_text(own.until)),
         own.scored_every,
     )
@@ -97,9 +102,12 @@ def _refuse_unused(flags: Mapping[str, Any], has_samples: bool) -> None:
             raise DienError(f"{declared[name].spellings[0]} is for a backtest of {fix}.")
 
 
-def _report_file(where: PathLike) -> Location:
+def _report_file(where: PathLike, inputs: Iterable[Table | None]) -> OutputFile:
+    """It replaces an earlier report without being asked, and so nothing else."""
     file = Location.parse(where)
-    if not file.name.lower().endswith((".html", ".htm")) or (file.exists() and not file.is_file()):
+    if not file.name.lower().endswith((".html", ".htm")):
         raise DienError(f"{file} cannot be the report. Give --report a file that ends in .html.")
-    file.require_writable()
-    return file
+    (page := OutputFile(file, overwrite=True, flag="--report")).check(inputs)
+    if file.exists() and (earlier := file.read_bytes()) and _TITLE not in earlier:
+        raise DienError(f"{file} exists, and is no backtest's report. Choose another --report.")
+    return page

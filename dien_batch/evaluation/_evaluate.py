@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch._config import Columns
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import PathLike
 from dien_batch.evaluation._metrics import Metrics, probability_metrics, ranking_metrics
 from dien_batch.tables import (
@@ -26,6 +26,7 @@ from dien_batch.tables import (
 _log = logging.getLogger(__name__)
 
 
+@explaining_os_errors
 def evaluate(
     scored: PathLike,
     *,

@@ -13,17 +13,23 @@ from dien_batch._config import Columns, TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch._terminal import show_progress
 from dien_batch.options import Options
-from dien_batch.scoring import Bundle, Engine, Hardware, Measure, cpu_cores, open_engine
-from dien_batch.tables import Clock, Indices, Table, TableLike, Times, open_table
+from dien_batch.scoring import (
+    Bundle,
+    Counts,
+    Engine,
+    Hardware,
+    Measure,
+    compare_log,
+    count_log,
+    cpu_cores,
+    open_engine,
+)
+from dien_batch.tables import Clock, EventColumns, Histories, Indices, Table, Times
 
 _Known = TypeVar("_Known")
 _Result = TypeVar("_Result")
 _IN_TRAINING = {"skipped_events": "skipped_events", "skipped_samples": "rejected"}
 _log = logging.getLogger(__name__)
-
-
-def open_given(table: TableLike | None, role: str) -> Table | None:
-    return None if table is None else open_table(table, role)
 
 
 def on_all_cores(
@@ -113,6 +119,16 @@ class Setup:
             f"{each.describe()}. Check those columns of the {each.detail} table for nulls and for "
             "their types, or leave out rows that are meant to have none."
             for each in judged
+            if each.value > each.default_limit()
+        ]
+
+    def doubt_log(self, name: str, histories: Histories, layout: EventColumns) -> list[str]:
+        """A job would refuse another kind of log than the model was trained on."""
+        encoders = self.bundles[name].encoders
+        count_log(counts := Counts(), encoders, histories, layout)
+        return [
+            f"For --{name}, {each.describe()}. {each.fix}."
+            for each in compare_log(counts, encoders.unknown_rates)
             if each.value > each.default_limit()
         ]
 

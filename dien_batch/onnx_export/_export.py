@@ -2,14 +2,15 @@
 
 import logging
 
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._item_changes import check_item_changes
 from dien_batch.onnx_export._parity import measure_parity, record_probes
+from dien_batch.output import writing_model
 from dien_batch.runs import Run
-from dien_batch.scoring import TOLERANCES, BundleManifest, Precision, write_bundle
+from dien_batch.scoring import TOLERANCES, BundleManifest, Precision, bundle_files
 from dien_batch.tables import (
     KeyedTable,
     Table,
@@ -20,6 +21,7 @@ from dien_batch.tables import (
 _log = logging.getLogger(__name__)
 
 
+@explaining_os_errors
 def export(
     run: PathLike,
     output: PathLike,
@@ -35,11 +37,15 @@ def export(
     """
     if precision not in TOLERANCES:
         raise DienError(f"There is no precision {precision!r}. Choose fp32 or fp16.")
-    folder = Location.parse(output)
-    BundleManifest.check_destination(folder, overwrite)
-    trained = Run.load(Location.parse(run))
-    if items is not None:
-        trained = _with_items(trained, open_table(items, "items"))
+    table = None if items is None else open_table(items, "items")
+    with writing_model(BundleManifest, Location.parse(output), overwrite, [table]) as writer:
+        trained = Run.load(Location.parse(run))
+        files, difference = _bundle_of(_with_items(trained, table) if table else trained, precision)
+        writer.publish(files)
+    return difference
+
+
+def _bundle_of(trained: Run, precision: Precision) -> tuple[dict[str, bytes], float]:
     graph = export_graph(trained.model, trained.encoders, precision)
 
     parity = measure_parity(trained, graph, precision)
@@ -51,8 +57,7 @@ def export(
             f"so no bundle was written. {fix if precision == 'fp32' else 'Export it as fp32.'}"
         )
     _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, parity.tolerance)
-    write_bundle(
-        folder,
+    files = bundle_files(
         graph,
         cut_graph(trained.model, graph),
         trained.encoders,
@@ -64,7 +69,7 @@ def export(
         latest_event=trained.latest_event,
         trained_on=trained.trained_on,
     )
-    return parity.max_difference
+    return files, parity.max_difference
 
 
 def _with_items(run: Run, source: Table) -> Run:

@@ -17,7 +17,7 @@ from dien_batch.options._scoring import (
     ReadOptions,
     Request,
 )
-from dien_batch.options._training import RefreshOptions, TrainLimits, TrainOptions
+from dien_batch.options._training import RefreshLimits, RefreshOptions, TrainLimits, TrainOptions
 
 __all__ = [
     "BACKTEST_FLAGS",
@@ -31,6 +31,7 @@ __all__ = [
     "ListTables",
     "Options",
     "ReadOptions",
+    "RefreshLimits",
     "RefreshOptions",
     "RelatedOptions",
     "Request",

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import Field, ValidationError
 
 from dien_batch._config import Settings, first_problem
-from dien_batch._errors import DienError, did_you_mean
+from dien_batch._errors import DienError, did_you_mean, explaining_os_errors
 
 _Group = TypeVar("_Group", bound=Settings)
 _Result = TypeVar("_Result")
@@ -109,7 +109,7 @@ def with_keywords(
                     raise TypeError(f"{function.__name__}() has no keyword {name!r}.{hint}")
             bound = whole.bind(*arguments, **given)
             bound.apply_defaults()
-            return function(*bound.args, **bound.kwargs)
+            return explaining_os_errors(function)(*bound.args, **bound.kwargs)
 
         checked.__signature__ = whole  # type: ignore[attr-defined]
         return checked

@@ -29,7 +29,7 @@ class Limits(InputLimits):
     """What a result must stay within to be published."""
 
     max_unknown_events: float | None = _limit("events with an unknown item")
-    max_event_shift: float | None = _limit("change in the mix of an event feature's values")
+    max_event_shift: float | None = _limit("events that differ in kind from training's")
     max_unmatched: float | None = _limit("--exclude's ids, or users' stores, that match nothing")
     max_shrinkage: float | None = _limit("fewer users or rows than the result that is replaced")
     max_stale_days: float | None = flag(

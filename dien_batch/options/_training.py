@@ -3,8 +3,8 @@
 from typing import Any, Literal
 
 from dien_batch._config import Settings
-from dien_batch.options._flags import flag
-from dien_batch.options._scoring import InputLimits
+from dien_batch.options._flags import flag, same_flag
+from dien_batch.options._scoring import InputLimits, Limits
 
 
 class TrainOptions(Settings):
@@ -59,3 +59,14 @@ class RefreshOptions(Settings):
     items: Any = flag(None, "item_id and item features, for the items that are new.", "P")
     as_of: Any = flag(None, "Count the events before this time; all, unless it is given.", "TIME")
     overwrite: bool = flag(False, "Replace an earlier bundle in --output, which may be BUNDLE.")
+
+
+class RefreshLimits(Settings):
+    """What the log must stay within to be counted."""
+
+    max_skipped_events: float | None = same_flag(Limits, "max_skipped_events")
+    max_unknown_values: float | None = same_flag(Limits, "max_unknown_values")
+    max_event_shift: float | None = same_flag(Limits, "max_event_shift")
+    max_unknown_items: float | None = flag(
+        None, "Accept up to this share of new items among the latest.", "SHARE", low=0, high=1
+    )

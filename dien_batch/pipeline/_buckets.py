@@ -27,7 +27,15 @@ from dien_batch.scoring import (
     read_as_of,
     score_cohort,
 )
-from dien_batch.tables import Encoders, Events, is_ruled_out, rechunk, require_column, without_views
+from dien_batch.tables import (
+    Encoders,
+    Events,
+    empty_table,
+    is_ruled_out,
+    rechunk,
+    require_column,
+    without_views,
+)
 
 MAX_BUCKET_EVENTS = 10_000_000
 # Above a planned bucket's size, so that only a very heavy user's candidates are cut in chunks.
@@ -103,7 +111,7 @@ def score_bucket(
     own, encoders = by_role(pieces), engine.encoders
 
     def tables(role: str) -> Iterator[pa.Table]:
-        return map(Piece.table, own[role]) if role in own else iter([schemas[role].empty_table()])
+        return map(Piece.table, own[role]) if role in own else iter([empty_table(schemas[role])])
 
     histories = pa.concat_tables(tables("histories"))
     if "histories" in own:

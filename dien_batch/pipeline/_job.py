@@ -4,7 +4,7 @@ import logging
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from dien_batch._errors import DienError
@@ -56,13 +56,13 @@ def run_job(
     runner.fit_workers(bundle.nbytes)
     shared_model = replace(shared_model, hardware=runner.hardware)  # with its share of a card
     del bundle  # other processes load their own, and it may be large
-    runner.require_shared(
-        [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
-    )
+    read = [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
+    runner.require_shared(read)
 
+    staging = sink.staging(plan.fingerprint)
     with (
         runner.pipeline() as pipeline,
-        claimed(sink, plan.fingerprint, runner.is_on_this_machine) as staging,
+        sink.claimed(staging, is_published_elsewhere=not runner.is_on_this_machine),
         _spill_folder(staging, plan, runner) as spill_folder,
     ):
         staging.pin(plan.snapshots)
@@ -81,6 +81,7 @@ def run_job(
             staging=staging,
             spill_folder=spill_folder,
             started=started,
+            on_disk=[x for x in read if not (x.origin or runner.is_on_this_machine)],
             has_available=inputs.available is not None,
         ).add_to(pipeline, runner.partitions(plan.buckets))
         parts = plan.buckets + plan.item_groups
@@ -92,7 +93,7 @@ def run_job(
         return None
     summary = sink.summary()
     if summary.get("attempt") != staging.attempt:
-        staging.require_claim()
+        staging.require()
         raise DienError(f"The job ended without publishing {folder}. See the runner's log.")
     return summary
 
@@ -104,11 +105,7 @@ def _plan(
 
     def over(**paths: str) -> tuple[JobTables, Plan]:
         inputs = JobTables.open(bundle.encoders, request.model_copy(update=paths))
-        for table in inputs.tables:
-            if table.holds(sink.folder):
-                raise DienError(
-                    f"{sink.folder} overlaps the {table.role} table. Choose another --output."
-                )
+        sink.require_apart(inputs.tables)
         plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
         return inputs, sink.fit(plan)
 
@@ -130,41 +127,20 @@ def _plan(
 
 
 @contextmanager
-def claimed(sink: Sink, fingerprint: str, is_on_this_machine: bool) -> Iterator[Staging]:
-    """Hold the output for this job. However the job ends, leave a whole table there."""
-    staging = sink.check(fingerprint)
-    staging.claim()
-    try:
-        sink.repair(staging)
-        yield staging
-    except BaseException as error:
-        staging.writers.stop()
-        is_failure = isinstance(error, DienError | OSError)
-        if not (is_failure or is_on_this_machine):
-            raise  # such as Ctrl-C, while the workers go on
-        with suppress(OSError):
-            (staging.own / _SHUFFLE).delete_folder()
-        sink.repair(staging)
-        # For a worker that dies just after publishing, Dask repeats steps whose files are gone.
-        if is_failure and sink.has_published(staging):
-            staging.clear()
-            return
-        if staging.claimant() is None:
-            staging.clear()  # of what this job staged after a later one had ended
-        if is_failure:
-            staging.require_claim()  # if a later job took over, that is the cause to report
-        raise
-
-
-@contextmanager
 def _spill_folder(staging: Staging, plan: Plan, runner: Runner) -> Iterator[Location | None]:
-    if not runner.spills(is_large=plan.nbytes > _SPILL_BYTES or plan.item_groups > 1):
-        yield None
-    elif staging.folder.origin and runner.is_on_this_machine:
-        with tempfile.TemporaryDirectory(prefix="dien-batch-") as folder:
-            try:
-                yield Location.parse(folder)
-            finally:
-                staging.writers.stop()
-    else:
-        yield staging.own / _SHUFFLE  # where a rerun clears what a killed job left
+    """If the job fails, its threads are stopped before their files go."""
+    with ExitStack() as stack:
+        folder: Location | None = staging.own / _SHUFFLE  # a rerun clears what a kill leaves there
+        if not runner.spills(is_large=plan.nbytes > _SPILL_BYTES or plan.item_groups > 1):
+            folder = None
+        elif staging.folder.origin and runner.is_on_this_machine:
+            local = tempfile.TemporaryDirectory(prefix="dien-batch-")
+            folder = Location.parse(stack.enter_context(local))
+        try:
+            yield folder
+        except BaseException as error:
+            staging.writers.stop()
+            if runner.is_on_this_machine or isinstance(error, DienError | OSError):
+                with suppress(OSError):
+                    (staging.own / _SHUFFLE).delete_folder()
+            raise

@@ -8,11 +8,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import JobOptions, Options, RelatedOptions, read_flags, with_keywords
-from dien_batch.pipeline._job import claimed
 from dien_batch.pipeline.sinks import Part, choose_sink
 from dien_batch.scoring import (
     Available,
@@ -24,7 +22,7 @@ from dien_batch.scoring import (
     make_summary,
     open_available,
 )
-from dien_batch.tables import ParquetTable, open_table
+from dien_batch.tables import open_table
 
 
 @with_keywords(RelatedOptions)
@@ -39,14 +37,13 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
     options, folder = read_flags(Options, flags), Location.parse(output)
     bundle, available = Bundle.load(Location.parse(model)), None
     columns = bundle.encoders.columns.updated(options.columns, "--column")
+    sink, parts = choose_sink(folder, own.overwrite, JobOptions(), None), list[Counts]()
     if own.available is not None:
         table = open_available(open_table(own.available, "available"), columns, options)
-        if isinstance(table, ParquetTable) and table.holds(folder):
-            raise DienError(f"{folder} overlaps the available table. Choose another --output.")
+        sink.require_apart([table])
         available = Available.read(table.read(), columns, options)
-    sink, parts = choose_sink(folder, own.overwrite, JobOptions(), None), list[Counts]()
-    fingerprint = secrets.token_hex()  # there are no finished parts to reuse
-    sink.check(fingerprint)
+    staging = sink.staging(secrets.token_hex())  # there are no finished parts to reuse
+    sink.check(staging)
     lists = RelatedLists(bundle, own.kind, options, columns, available)
 
     def tables() -> Iterator[tuple[Part, pa.Table]]:
@@ -55,7 +52,7 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
                 parts.append(counts)
                 yield "scored", table
 
-    with claimed(sink, fingerprint, is_on_this_machine=True) as staging:
+    with sink.claimed(staging):
         with show_progress("Listing", lambda: len(parts) / len(lists.blocks)):
             staging.stage(0, tables())
         rules = [f"{name}={getattr(own, name)}" for name in ("kind", "top_k", "max_per")]
@@ -72,6 +69,5 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
             attempt=staging.attempt,
         )
         sink.publish(staging, [(0, "scored")], summary)
-        sink.repair(staging)
-        staging.clear()
+        sink.finish(staging)
     return sink.summary()

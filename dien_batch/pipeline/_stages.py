@@ -24,7 +24,7 @@ from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
 from dien_batch.pipeline._shuffle import Key, Pieces, Shuffle
 from dien_batch.pipeline.sinks import Part, Receipt, Sink, Staging
 from dien_batch.scoring import Available, Counts, Summary, check_counts, make_summary
-from dien_batch.tables import plain_table, rechunk, with_types
+from dien_batch.tables import empty_table, plain_table, rechunk, with_types
 
 # Files of each attempt. With a copy of the stock, all workers see the same however long they take.
 READS, AVAILABLE = "reads.json", "available.arrow"
@@ -41,6 +41,8 @@ class Job(Graph):
     staging: Staging
     spill_folder: Location | None
     started: float
+    on_disk: list[Location]
+    """Inputs that the launcher found on its disk, and that workers must find on theirs."""
     has_available: bool
     shared: Shared = field(default_factory=Shared)
 
@@ -125,9 +127,18 @@ class Job(Graph):
                 raise
 
     def require_turn(self) -> None:
-        """Begin nothing for a job that was stopped or overtaken."""
+        """Begin nothing for a job that was stopped or overtaken, or whose files are elsewhere."""
         self.staging.writers.require_running()
-        self.staging.require_claim()
+        unseen = [place for place in self.on_disk if not place.exists()]
+        # If a later job had ended, its result would be there.
+        if self.staging.claimant() is None and not self.sink.summary():
+            unseen.append(self.sink.folder)
+        if unseen:
+            raise DienError(
+                f"A worker cannot see {unseen[0]}. Keep the bundle, the tables and the output on a "
+                "disk that the workers share with this command, or in an object store."
+            )
+        self.staging.require()
 
     def schema(self, part: Part) -> pa.Schema:
         return self.plan.output_schemas["scored" if part == "best" else part]
@@ -138,7 +149,7 @@ class ListReads(Step[Job]):
 
     def process(self, partition: int) -> Iterator[tuple[int, Read]]:
         if partition == 0:
-            self.graph.staging.require_claim()
+            self.graph.require_turn()
             yield from enumerate(parse_reads((self.graph.staging.own / READS).read_bytes()))
 
 
@@ -165,25 +176,23 @@ class Publish(Step[Job]):
         sink, staging = self.graph.sink, self.graph.staging
         receipts = {receipt.bucket: receipt for receipt in element[1] if receipt}
         with self.graph.step(), staging.writers.writing():
-            if not sink.folder.exists():  # this step was stopped just as it swapped the folder
-                sink.repair(staging)
             try:
                 if not sink.has_published(staging):
                     self._publish(list(receipts.values()))
-            except (DienError, OSError):
+            except Exception:
                 if not sink.has_published(staging):  # a runner may run this step twice at once
+                    sink.repair(staging)  # there may be no launcher left to do it
                     raise
-            sink.repair(staging)
-            staging.clear()
+            sink.finish(staging)
 
     def _publish(self, receipts: list[Receipt]) -> None:
         job = self.graph
-        job.staging.require_claim()
+        job.require_turn()
         summary = self._summary(self._checked_counts(receipts), receipts)
         parts = [(r.bucket, part) for r in receipts for part in r.parts if part != "best"]
         if not any(part == "scored" for _, part in parts):
             # Readers need one file to learn the columns from.
-            job.staging.stage(0, [("scored", job.schema("scored").empty_table())])
+            job.staging.stage(0, [("scored", empty_table(job.schema("scored")))])
             parts.append((0, "scored"))
         job.sink.publish(job.staging, parts, summary)
 

@@ -73,7 +73,7 @@ class ScoreCandidates(beam.PTransform):
             )
         self._options.require_tables(tables.get("users"), tables.get("available"))
         columns = self._model.manifest.columns.updated(self._options.columns, "columns")
-        tables, available = dict(tables), None
+        tables, available = {role: _checked(x, role) for role, x in tables.items()}, None
         if "available" in tables:
             available = beam.pvalue.AsSingleton(
                 tables.pop("available")
@@ -123,6 +123,25 @@ class _InMemory(Graph):
     def best(self, result: _Result) -> tuple[int, pa.Table] | None:
         bucket, part, table = result
         return (bucket, table) if part == "best" else None
+
+
+def _checked(collection: beam.PCollection, role: str) -> beam.PCollection:
+    if not collection.windowing.is_default():
+        raise DienError(
+            f"The {role} collection has windows or triggers, and ScoreCandidates joins each user's "
+            "whole histories. Apply beam.WindowInto(beam.window.GlobalWindows()) to it first."
+        )
+    return collection | f"Check {role}" >> beam.Map(_require_arrow, role)
+
+
+def _require_arrow(element: Any, role: str) -> Any:
+    if not isinstance(element, pa.Table | pa.RecordBatch):
+        raise DienError(
+            f"The {role} collection has a {type(element).__name__}, where ScoreCandidates takes "
+            "Arrow tables. Read with ReadFromParquetBatched, or turn rows into tables with "
+            "beam.BatchElements() | beam.Map(pyarrow.Table.from_pylist)."
+        )
+    return element
 
 
 def _take(result: Any, wanted: str, given: pa.Schema | None) -> Iterator[pa.Table]:

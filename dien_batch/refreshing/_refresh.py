@@ -9,10 +9,12 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.options import ReadOptions, RefreshOptions, read_flags, with_keywords
+from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, read_flags, with_keywords
+from dien_batch.output import writing_model
+from dien_batch.refreshing._checks import check_latest_items, check_log
 from dien_batch.replay import Counters, Log, log_end
 from dien_batch.retrieval import ItemStatistics, cooccurrence_reach
-from dien_batch.scoring import Bundle, BundleManifest, require_same_kind_of_log
+from dien_batch.scoring import Bundle, BundleManifest
 from dien_batch.signals import ranks_cold_items
 from dien_batch.tables import (
     UNKNOWN,
@@ -23,7 +25,9 @@ from dien_batch.tables import (
     Scratch,
     Table,
     Times,
-    example_ids,
+    are_placeholders,
+    empty_table,
+    open_given,
     open_table,
     plain_table,
     time_as_text,
@@ -31,21 +35,33 @@ from dien_batch.tables import (
 
 _LONGEST_SILENCE = 30  # days
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
-_NEARLY_ALL = 0.9
 _LEAST_PAIR = 1e-5
 _log = logging.getLogger(__name__)
 
 
-@with_keywords(RefreshOptions, ReadOptions)
+@with_keywords(RefreshOptions, ReadOptions, RefreshLimits)
 def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     """Write a copy of a bundle that knows later events and items, as `dien-batch refresh` does.
 
     Returns:
         How many events were added.
     """
-    options, reading = read_flags(RefreshOptions, flags), read_flags(ReadOptions, flags)
-    source, folder = Location.parse(bundle), Location.parse(output)
-    BundleManifest.check_destination(folder, options.overwrite)
+    options = read_flags(RefreshOptions, flags)
+    tables = open_table(options.events, "events"), open_given(options.items, "items")
+    with writing_model(BundleManifest, Location.parse(output), options.overwrite, tables) as writer:
+        refreshed, added = _refreshed(Location.parse(bundle), *tables, options, flags)
+        writer.publish(refreshed.to_files())
+    return added
+
+
+def _refreshed(
+    source: Location,
+    table: Table,
+    items: Table | None,
+    options: RefreshOptions,
+    flags: dict[str, Any],
+) -> tuple[Bundle, int]:
+    reading, limits = read_flags(ReadOptions, flags), read_flags(RefreshLimits, flags)
     model = Bundle.load(source)
     if not model.can_refresh:
         raise DienError(
@@ -53,10 +69,10 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
             "that have times, and export it."
         )
     columns = model.encoders.columns.updated(reading.columns, "--column")
-    if options.items is not None:
+    if items:
         from dien_batch.refreshing._new_items import with_new_items  # only this needs onnx
 
-        model = with_new_items(model, open_table(options.items, "items"), columns)
+        model = with_new_items(model, items, columns)
     encoders, retriever = model.encoders, model.retriever
     assert retriever
     timing = encoders.timing
@@ -65,29 +81,27 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     assert before
 
     clock = encoders.clock(reading.time_unit, reading.time_zone)
-    table = open_table(options.events, "events")
     layout = encoders.layout(table.schema, columns, table.role)
-    require_same_kind_of_log(table, encoders, columns)
     as_of = (
         None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
     )
     histories, first = _read_since(table.select(layout.names), layout, clock, encoders, before)
     log = Log.for_model(histories, encoders, Scratch())
     watermark = _watermark(encoders, before, log, as_of)
-    _check(encoders, before, log)
+    check_log(encoders, before, histories, layout, log, limits)
     _require_same_zone(model, histories)
 
     encoders = with_admitted_items(encoders, before, log, watermark)
     refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
     retriever = retriever.with_statistics(refreshed, encoders)
-    replace(model, encoders=encoders, retriever=retriever).save(folder)
     assert refreshed.counters
+    check_latest_items(encoders, refreshed.counters, limits)
     added = refreshed.counters.events - before.events
     admitted = f"{encoders.items.size - statistics.catalog.size:,} items enter by their counts."
     if not ranks_cold_items(encoders):
         admitted = "To admit new items by their counts, train the model again."
     _log.info(f"Counted {added:,} more events, up to {timing.show(watermark)}. {admitted}")
-    return added
+    return replace(model, encoders=encoders, retriever=retriever), added
 
 
 def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of: float) -> Encoders:
@@ -97,7 +111,8 @@ def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of:
     events = log.events.between(counters.last_closed, as_of)
     is_new = events.item_ids.translation_to(counters.items) == UNKNOWN
     is_admitted = is_new[events.items] | (events.times > counters.last_counted)
-    return encoders.with_cold_items(events.item_ids.decode(np.unique(events.items[is_admitted])))
+    ids = events.item_ids.decode(np.unique(events.items[is_admitted]))
+    return encoders.with_cold_items(ids.filter(~are_placeholders(ids)))
 
 
 def _keeping_pairs(
@@ -140,7 +155,7 @@ def _read_since(
     timing, recipe, older = encoders.timing, encoders.recipe, 0
     assert timing
     start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
-    start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(table.schema.empty_table())]
+    start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(empty_table(table.schema))]
 
     def count_older(times: np.ndarray) -> int:
         return int(np.count_nonzero((times >= recipe.start) & (times < start)))
@@ -207,38 +222,3 @@ def _require_same_zone(model: Bundle, histories: Histories) -> None:
             f"Training read times without a zone, and these are in {zone}, so some events would "
             "count twice or never. Give the times as in training, or train with --time-zone."
         )
-
-
-def _check(encoders: Encoders, counters: Counters, log: Log) -> None:
-    """Wrong counts would stay wrong, so refuse a log that is plainly another one."""
-    histories, events = log.histories, log.events
-    if histories.skipped > max(len(histories.events), _ENOUGH_EVENTS):
-        raise DienError(
-            f"{histories.skipped:,} events have no usable user, item or time, and only "
-            f"{len(histories.events):,} recent ones have. Check the events table."
-        )
-    if len(events.times) < _ENOUGH_EVENTS:
-        return
-    is_counted = events.item_ids.translation_to(counters.items) != UNKNOWN
-    if not is_counted[events.items].any():
-        raise DienError(
-            f"The events have the items {example_ids(events.item_ids.ids)}, and none that the "
-            f"bundle has counted, such as {example_ids(counters.items.ids)}. Spell ids as in "
-            "training, and give the events from the bundle's last day on."
-        )
-    codes = encoders.encode_events(histories).get("features")
-    for number in {action.field for action in encoders.actions}:
-        name = encoders.event[number].spec.name
-        usual = encoders.unknown_rates.get(f"event.{name}", 0)
-        assert codes is not None
-        if (share := np.mean(codes[:, number] == UNKNOWN)) > (1 + usual) / 2:
-            raise DienError(
-                f"In {share:.0%} of the events, {name!r} is missing or unknown to the model. "
-                "Spell its values as in training."
-            )
-        rates = [action.usual_rate for action in encoders.actions if action.field == number]
-        if np.ptp(codes[:, number]) == 0 and max(*rates, 1 - sum(rates)) < _NEARLY_ALL:
-            raise DienError(
-                f"All the events have one value of {name!r}, and training's had several. Give "
-                "every kind of event, and not only the clicks."
-            )

@@ -2,10 +2,9 @@
 
 from dien_batch.runs._assemble import EmbeddedField, assemble_run
 from dien_batch.runs._engine import TorchEngine
-from dien_batch.runs._run import CHECKPOINT, Epoch, Run, RunManifest, build_model, item_vectors
+from dien_batch.runs._run import Epoch, Run, RunManifest, build_model, item_vectors
 
 __all__ = [
-    "CHECKPOINT",
     "EmbeddedField",
     "Epoch",
     "Run",

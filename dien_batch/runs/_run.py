@@ -16,6 +16,7 @@ from dien_batch._formats import Manifest
 from dien_batch._storage import Location
 from dien_batch._upgrades import RUN_UPGRADES
 from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding, NextItemDIEN, Projected, Sizes
+from dien_batch.output import writing_model
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
 from dien_batch.scoring import ItemEncoder
 from dien_batch.tables import (
@@ -32,7 +33,7 @@ from dien_batch.tables import (
     fields_to_files,
 )
 
-CHECKPOINT = "checkpoint.pt"
+_CHECKPOINT, _REPORT = "checkpoint.pt", "report.html"
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 _log = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ class RunManifest(Manifest, Description):
     VERSION = 4
     MADE_BY = "dien-batch train"
     UPGRADES = RUN_UPGRADES
+    CHECKPOINT = _CHECKPOINT
+    UNLISTED = _CHECKPOINT, _REPORT
 
     config: Config
     item_fields: list[FieldSpec]
@@ -84,14 +87,17 @@ class Run:
     trained_on: Sequence[int] = ()
     """Hashes of a few of its events, by which a backtest can tell that it has seen the answers."""
 
-    def save(self, folder: Location, report: str | None = None) -> None:
+    def save(self, folder: Location, overwrite: bool = False) -> None:
+        with writing_model(RunManifest, folder, overwrite) as writer:
+            writer.publish(self.to_files())
+
+    def to_files(self, report: str | None = None) -> dict[str, bytes]:
         weights = {name: tensor.contiguous() for name, tensor in self.model.state_dict().items()}
         codes = {
             f"item-{i}": np.ascontiguousarray(field) for i, field in enumerate(self.catalog.codes)
         }
         codes |= {f"vectors-{i}": vectors for i, vectors in self.catalog.vectors.items()}
-        RunManifest.write(
-            folder,
+        files = RunManifest.with_files(
             {
                 _WEIGHTS: safetensors.torch.save(weights),
                 _CATALOG: safetensors.numpy.save(codes),
@@ -99,7 +105,6 @@ class Run:
                 **self.encoders.to_files(),
                 **(self.statistics.to_files() if self.statistics else {}),
             },
-            {} if report is None else {"report.html": report.encode()},
             config=self.config,
             item_fields=[field.spec for field in self.catalog.fields],
             epochs=self.epochs,
@@ -108,10 +113,11 @@ class Run:
             trained_on=self.trained_on,
             **self.encoders.describe(),
         )
+        return files if report is None else files | {_REPORT: report.encode()}
 
     @classmethod
     def load(cls, folder: Location) -> "Run":
-        if (folder / CHECKPOINT).is_file():
+        if (folder / _CHECKPOINT).is_file():
             if not RunManifest.is_in(folder):
                 raise DienError(
                     f"The run {folder} is unfinished. Run the same `dien-batch train` again."
@@ -120,8 +126,8 @@ class Run:
                 f"Training in {folder} is running or was stopped, so this may be the run that it "
                 "was to replace. To finish it, run the same `dien-batch train` again."
             )
-        manifest = RunManifest.read(folder)
-        files, config = manifest.read_files(folder), manifest.config
+        manifest, files = RunManifest.read_all(folder)
+        config = manifest.config
         encoders = Encoders.from_files(files, manifest, config.columns, config.model.max_history)
         fields = fields_from_files("item", manifest.item_fields, files)
         codes = safetensors.numpy.load(files[_CATALOG])
@@ -163,6 +169,7 @@ class Run:
             self.encoders,
             items=catalog.items,
             item_features=catalog.matched_features() if self.encoders.item_features else (),
+            item_type=table.id_type,
             retired=np.setdiff1d(np.arange(1, catalog.items.size), catalog.items.encode(table.ids)),
         )
         with torch.random.fork_rng(devices=[]):

@@ -5,17 +5,18 @@ from dien_batch.scoring._job_tables import (
     JobTables,
     open_available,
     open_users,
-    require_same_kind_of_log,
 )
 from dien_batch.scoring._predict import predict_files
 from dien_batch.scoring._scorer import Scorer, Scores
 from dien_batch.scoring.accounting._checks import Measure, check_inputs
+from dien_batch.scoring.accounting._comparison import compare_log, count_log, count_mix, event_mix
 from dien_batch.scoring.accounting._counts import DROPPED, Counts
 from dien_batch.scoring.accounting._measures import (
     check_call,
     check_counts,
-    event_mix,
     skipped_events,
+    turnover_ahead,
+    unknown_values,
 )
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.bundle._bundle import (
@@ -24,7 +25,7 @@ from dien_batch.scoring.bundle._bundle import (
     BundleManifest,
     Parity,
     Precision,
-    write_bundle,
+    bundle_files,
 )
 from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
 from dien_batch.scoring.bundle._item_encoder import ItemEncoder
@@ -85,10 +86,14 @@ __all__ = [
     "Scores",
     "Summary",
     "activity",
+    "bundle_files",
     "check_call",
     "check_catalog",
     "check_counts",
     "check_inputs",
+    "compare_log",
+    "count_log",
+    "count_mix",
     "cpu_cores",
     "event_mix",
     "gpu_count",
@@ -107,10 +112,10 @@ __all__ = [
     "predict_files",
     "query_for",
     "read_as_of",
-    "require_same_kind_of_log",
     "retrieves",
     "score_cohort",
     "skipped_events",
+    "turnover_ahead",
+    "unknown_values",
     "users_by_store",
-    "write_bundle",
 ]

@@ -26,7 +26,6 @@ from dien_batch.tables import (
     Encoders,
     ParquetTable,
     Table,
-    count_unclicked,
     feature_column,
     find_column,
     flag_column,
@@ -132,26 +131,7 @@ def _check_candidates(
 
 def open_histories(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable:
     layout = history_layout(table.schema, encoders, options)
-    require_same_kind_of_log(table, encoders, history_columns(table.schema, encoders, options))
     return cast(_AnyTable, table.select(layout.names))
-
-
-def require_same_kind_of_log(table: Table, encoders: Encoders, columns: Columns) -> None:
-    """A model that was trained on a log of clicks would take each impression for one."""
-    label = find_column(table.schema, columns.label)
-    if encoders.reads_only_clicks:
-        is_misled = not encoders.filters_clicks
-    else:
-        is_misled = encoders.task == "click" and bool(encoders.signals) and not encoders.event
-    if not is_misled or label is None:
-        return
-    first = next(iter(table.select([label]).batches()), None)
-    if first is not None and count_unclicked([first[label]]):
-        raise DienError(
-            f"The model was trained on a log of clicks, but column {label!r} of the {table.role} "
-            "table has events that were not clicked. Keep only the clicks, or train on such a log. "
-            "If the column means something else, rename it."
-        )
 
 
 def open_available(table: _AnyTable, columns: Columns, options: Options) -> _AnyTable:

@@ -9,17 +9,17 @@ from itertools import chain
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch._terminal import show_progress
 from dien_batch.options import Request
+from dien_batch.output import OutputFile
 from dien_batch.scoring._job_tables import JobTables
 from dien_batch.scoring._scorer import Scores
 from dien_batch.scoring.accounting._measures import check_counts
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import ParquetTable, rechunk
+from dien_batch.tables import ParquetTable, empty_table, rechunk
 
 _PART_ROWS, _PART_BYTES = 1_000_000, 256 << 20
 _SUMMARY_KEY = b"dien_batch.summary"
@@ -32,15 +32,7 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     rejected = scored.parent / f"{scored.name.removesuffix('.parquet')}.rejected.parquet"
     inputs = JobTables.open(engine.encoders, request)
     for file in (scored, rejected):
-        if any(table.holds(file) for table in inputs.tables):
-            raise DienError(
-                f"{file} is, or would become, one of the inputs. Choose another --output."
-            )
-        if file.exists() and not file.is_file():
-            raise DienError(f"{file} is a folder. Give a file name as --output.")
-        if file.exists() and not request.overwrite:
-            raise DienError(f"{file} already exists. Add --overwrite to replace it.")
-    scored.parent.require_writable()
+        OutputFile(file, request.overwrite).check(inputs.tables)
     available = inputs.read_available(options)
     inputs.dry_run(engine.encoders, engine.retriever, options, available)
 
@@ -67,11 +59,12 @@ def predict_files(engine: Engine, request: Request) -> Summary:
         snapshots=inputs.snapshots,
     )
     stored = {key: summary[key] for key in ("counts", "rules", "rates")}
-    _write(result.scored, scored, {_SUMMARY_KEY: json.dumps(stored)})
     if len(result.rejected):
         _write(result.rejected, rejected, {})
     else:
         rejected.delete()
+    # Last, so that whoever waits for this file finds the other one too.
+    _write(result.scored, scored, {_SUMMARY_KEY: json.dumps(stored)})
     return summary
 
 
@@ -89,10 +82,13 @@ def _replaced(file: Location, schema: pa.Schema) -> Summary | None:
 
 
 def _in_parts(table: ParquetTable) -> Iterator[pa.Table]:
-    return rechunk(chain([table.schema.empty_table()], table.batches()), _PART_ROWS, _PART_BYTES)
+    return rechunk(chain([empty_table(table.schema)], table.batches()), _PART_ROWS, _PART_BYTES)
 
 
 def _write(table: pa.Table, file: Location, footer: dict[bytes, str]) -> None:
-    with file.create() as stream, pq.ParquetWriter(stream, table.schema, compression="zstd") as out:
+    with (
+        OutputFile(file, overwrite=True).create() as stream,
+        pq.ParquetWriter(stream, table.schema, compression="zstd") as out,
+    ):
         out.write_table(table)
         out.add_key_value_metadata(footer)

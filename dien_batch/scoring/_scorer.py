@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from dien_batch._errors import DienError
+from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import Options
 from dien_batch.scoring._job_tables import open_available, open_exclude, open_histories, open_users
@@ -43,6 +43,7 @@ class Scores:
 class Scorer:
     """Scores with a bundle. One scorer may serve many threads."""
 
+    @explaining_os_errors
     def __init__(
         self,
         bundle: PathLike,
@@ -65,6 +66,7 @@ class Scorer:
         """What runs it: "fused" or "onnxruntime"."""
         return self._engine.name
 
+    @explaining_os_errors
     def score(
         self,
         candidates: TableLike | None,

@@ -18,16 +18,19 @@ from dien_batch.tables.columns._ids import (
     restore_ids,
     scramble,
 )
-from dien_batch.tables.columns._labels import count_unclicked, read_labels
+from dien_batch.tables.columns._labels import CLICK_COLUMNS, count_unclicked, read_labels
+from dien_batch.tables.columns._placeholders import are_placeholders
 from dien_batch.tables.columns._schemas import (
     feature_column,
     find_column,
     flag_column,
     require_column,
 )
+from dien_batch.tables.columns._tags import find_separator
 from dien_batch.tables.columns._time_forms import require_century
 from dien_batch.tables.columns._times import Clock, Times, seconds_per_unit, time_as_text
 from dien_batch.tables.columns._types import (
+    empty_table,
     is_list,
     is_text,
     list_lengths,
@@ -81,10 +84,11 @@ from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
+from dien_batch.tables.events._sample import compare_events, sample_events
 from dien_batch.tables.events._ticks import find_ticks, surely_before
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
-from dien_batch.tables.parquet._memory import Table, TableLike, open_table, to_arrow
+from dien_batch.tables.parquet._memory import Table, TableLike, open_given, open_table, to_arrow
 from dien_batch.tables.parquet._scored import (
     FORMAT_VERSION,
     REJECTED,
@@ -113,6 +117,7 @@ from dien_batch.tables.shards._sorting import chunks_of
 
 __all__ = [
     "CANDIDATES",
+    "CLICK_COLUMNS",
     "DELTA_LOG",
     "FORMAT_VERSION",
     "HISTORY",
@@ -155,13 +160,16 @@ __all__ = [
     "Times",
     "Timing",
     "Vocabulary",
+    "are_placeholders",
     "best_in_groups",
     "by_shard",
     "canonical_ids",
     "chunks_of",
+    "compare_events",
     "count_unclicked",
     "declare_inputs",
     "earlier_in_groups",
+    "empty_table",
     "encode_inputs",
     "encode_profiles",
     "encode_rows",
@@ -172,6 +180,7 @@ __all__ = [
     "fields_from_files",
     "fields_to_files",
     "find_column",
+    "find_separator",
     "find_ticks",
     "flag_column",
     "group_starts",
@@ -185,6 +194,7 @@ __all__ = [
     "lists_of_numbers",
     "look_up",
     "number_values",
+    "open_given",
     "open_table",
     "pack_grids",
     "padded_histories",
@@ -204,6 +214,7 @@ __all__ = [
     "require_column",
     "restore_ids",
     "rows_between",
+    "sample_events",
     "sample_places",
     "sample_step",
     "scramble",

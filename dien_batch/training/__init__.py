@@ -1,5 +1,6 @@
 """From tables to a stored run."""
 
+from dien_batch.training._hardware import choose_device
 from dien_batch.training._settings import choose_task
 from dien_batch.training._train import train
 from dien_batch.training._trainer import Trainer
@@ -15,6 +16,7 @@ __all__ = [
     "Sources",
     "Trainer",
     "batch_loss",
+    "choose_device",
     "choose_task",
     "train",
 ]

@@ -1,5 +1,6 @@
 """Where training runs, and on how many threads."""
 
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,11 +10,31 @@ import torch
 from dien_batch._errors import DienError
 from dien_batch.scoring import Device, Hardware
 
+_log = logging.getLogger(__name__)
+
 
 def choose_device(device: Device) -> str:
-    if Hardware(device).requires_gpu and not torch.cuda.is_available():
+    requires_gpu = Hardware(device).requires_gpu
+    if device == "cpu" or not (requires_gpu or torch.cuda.is_available()):
+        return "cpu"
+    if not torch.cuda.is_available():
         raise DienError("PyTorch sees no GPU. Install a CUDA build of torch, or use --device cpu.")
-    return "cuda" if device != "cpu" and torch.cuda.is_available() else "cpu"
+    try:
+        _try_the_card()
+    except (RuntimeError, AssertionError) as error:
+        problem = f"PyTorch cannot run on the GPU: {str(error).strip().splitlines()[0]}"
+        fix = "Install a build of torch for this card and driver"
+        if requires_gpu:
+            raise DienError(f"{problem}. {fix}, or use --device cpu.") from error
+        _log.warning(f"Training on the CPU. {problem}. {fix}.")
+        return "cpu"
+    return "cuda"
+
+
+def _try_the_card() -> None:
+    """A card is available even if this build has no code for it, or its memory is full."""
+    matrix = torch.ones(8, 8, device="cuda")
+    (matrix @ matrix).sigmoid().sum().item()
 
 
 @contextmanager

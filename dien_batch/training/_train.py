@@ -2,7 +2,6 @@
 
 import logging
 import tempfile
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -11,8 +10,9 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
-from dien_batch.runs import CHECKPOINT, Run, RunManifest, build_model
-from dien_batch.tables import Clock, Scratch, time_as_text
+from dien_batch.output import ModelWriter, writing_model
+from dien_batch.runs import Run, RunManifest, build_model
+from dien_batch.tables import Clock, Scratch, Table, open_given, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
 from dien_batch.training._settings import choose_settings, choose_task
@@ -38,19 +38,23 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     if output is None:
         raise TypeError("train() needs an output folder.")
     options = read_flags(TrainOptions, {**flags, "events": events})
+    roles = "events", "items", "users", "samples"
+    tables = [open_given(getattr(options, role), role) for role in roles]
+    with writing_model(RunManifest, Location.parse(output), options.overwrite, tables) as writer:
+        return _train(tables, writer, options, flags)
+
+
+def _train(
+    tables: list[Table | None], writer: ModelWriter, options: TrainOptions, flags: dict[str, Any]
+) -> float | None:
     reading, device = read_flags(ReadOptions, flags), choose_device(options.device)
     earlier = None if options.init is None else Run.load(Location.parse(options.init))
     config = choose_settings(options, reading.columns, earlier)
     task = choose_task(config, has_labels=options.samples is not None)
 
-    folder = Location.parse(output)
-    if (folder / CHECKPOINT).is_file():  # whether it fits is known once the tables are read
-        folder.require_writable()
-    else:
-        RunManifest.check_destination(folder, options.overwrite)
-    scratch = _choose_scratch(options.scratch, folder)
-    tables = events, options.items, options.users, options.samples
-    sources = Sources.open(config, *tables, is_warm_start=earlier is not None)
+    scratch = _choose_scratch(options.scratch, writer.folder)
+    events, items, users, samples = tables
+    sources = Sources.open(config, events, items, users, samples, earlier is not None)
     config = sources.config
     clock = (earlier.encoders.clock if earlier else Clock)(reading.time_unit, reading.time_zone)
     until = (
@@ -61,7 +65,7 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
         data = Dataset.read(sources, config, clock, task.split, earlier, until, limits, scratch)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
-        return _fit(task(data, config, device), earlier, folder, options.overwrite, device)
+        return _fit(task(data, config, device), earlier, writer, options.overwrite, device)
 
 
 def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
@@ -72,15 +76,11 @@ def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
                 f"Shards cannot be mapped from {folder}. Give --scratch a local folder."
             )
         return Scratch(folder.path)
-    if output.origin:
-        return Scratch(tempfile.gettempdir())
-    # The files have no names, so any folder on that disk will do, and none has to be made.
-    run = Path(output.path)
-    return Scratch(next(str(folder) for folder in (run, *run.parents) if folder.exists()))
+    return Scratch(tempfile.gettempdir() if output.origin else output.path)
 
 
 def _fit(
-    task: Task, earlier: Run | None, folder: Location, overwrite: bool, device: str
+    task: Task, earlier: Run | None, writer: ModelWriter, overwrite: bool, device: str
 ) -> float | None:
     data, config = task.data, task.config
     torch.manual_seed(config.training.seed)
@@ -90,7 +90,7 @@ def _fit(
     task.prepare(model.to(device))
     trainer = Trainer.start(model, config.training.learning_rate)
 
-    checkpoint = Checkpoint.of(folder / CHECKPOINT, config, data.fingerprint(), trainer)
+    checkpoint = Checkpoint.of(writer, config, data.fingerprint(), trainer)
     _describe(data, device)
     checkpoint.go_on(trainer, overwrite)
     task.start(trainer)
@@ -99,8 +99,7 @@ def _fit(
     with show_progress("Finishing the run", lambda: 0):
         run, findings = task.finish(trainer)
         findings.log()
-        run.save(folder, render_report(run, data, findings))
-    checkpoint.file.delete()
+        writer.publish(run.to_files(render_report(run, data, findings)))
     return findings.figure
 
 

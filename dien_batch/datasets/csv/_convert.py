@@ -1,9 +1,7 @@
 """The files' rows are stored as text, since only a whole column tells its type."""
 
-import glob
 import logging
 import os
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,9 +13,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError, did_you_mean
-from dien_batch._storage import Location
+from dien_batch.datasets._files import TextFiles, write_rows
 from dien_batch.datasets.csv._rows import Layout, Tally, read_rows
 from dien_batch.datasets.csv._types import Column, Spelling, typed
+from dien_batch.output import OutputFile
 from dien_batch.tables import rechunk
 
 _GROUP_ROWS, _GROUP_BYTES = 500_000, 32 << 20
@@ -27,15 +26,15 @@ _log = logging.getLogger(__name__)
 
 def convert_csv(
     sources: Sequence[str],
-    output: Location,
+    output: OutputFile,
     layout: Layout,
     spelling: Spelling,
     skip_bad_lines: bool,
-    overwrite: bool,
 ) -> None:
     """Each source is a file, a folder or a glob."""
-    files = list(dict.fromkeys(chain.from_iterable(map(_files_of, sources))))
-    _check_output(output, files, overwrite)
+    found = TextFiles.find(sources)
+    output.check([found])
+    files = found.files
     root, tally = os.path.commonpath([*map(os.path.abspath, sources), *files]), Tally()
     try:
         # It has no name, so no copy of the data outlives the process, however that ends.
@@ -50,44 +49,19 @@ def convert_csv(
                     writer.write_table(table)
             _report(tally, len(files), skip_bad_lines)
             cells = pq.ParquetFile(store, read_dictionary=names)
-            _write(
-                [typed(Column(cells, name), spelling, ";" in tally.separators) for name in names],
-                output,
+            columns = [typed(Column(cells, x), spelling, ";" in tally.separators) for x in names]
+            groups = (
+                pa.table({each.name: each.read(group).dictionary_decode() for each in columns})
+                for group in range(cells.num_row_groups)
             )
+            write_rows(groups, output)
+    except DienError:
+        raise
     except OSError as error:
         raise DienError(
             f"Cannot keep the rows in {tempfile.gettempdir()}: {error}. Free some space there, or "
             "set TMPDIR to another folder."
         ) from error
-
-
-def _files_of(source: str) -> list[Path]:
-    """In the order of their names, with part-2 before part-10."""
-    files = []
-    matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
-    for match in (Path(os.path.abspath(each)) for each in matches):
-        if (match / "_temporary").exists() or match.name == "_temporary":
-            raise DienError(f"{source} has a _temporary folder. Wait until its export has ended.")
-        for file in [*match.rglob("*")] if match.is_dir() else [match]:
-            parts = file.relative_to(os.path.commonpath([file, os.path.abspath(source)])).parts
-            # As in Spark, a leading underscore hides a name unless it is a partition.
-            if not file.is_dir() and not any(re.fullmatch(r"\..*|_[^=]*", part) for part in parts):
-                files.append(file)
-    if not files:
-        raise DienError(f"There is no file in {source!r}. Check the path.")
-    return sorted(files, key=lambda file: re.sub(r"\d+", lambda n: n[0].zfill(20), str(file)))
-
-
-def _check_output(output: Location, files: list[Path], overwrite: bool) -> None:
-    if re.search("[\ud800-\udfff]", output.path):
-        raise DienError(f"The path {output.path!r} is not UTF-8. Choose another --output.")
-    if output.exists() and not output.is_file():
-        raise DienError(f"{output} is a folder. Give a file name as --output.")
-    if os.path.realpath(str(output)) in map(os.path.realpath, files):
-        raise DienError(f"{output} is among the files to read. Choose another --output.")
-    if output.exists() and not overwrite:
-        raise DienError(f"{output} already exists. Add --overwrite to replace it.")
-    output.parent.require_writable()
 
 
 def _tables(files: list[Path], root: str, layout: Layout, tally: Tally) -> Iterator[pa.Table]:
@@ -141,26 +115,3 @@ def _report(tally: Tally, files: int, skip_bad_lines: bool) -> None:
             "--separator and the quotes, give --pad-short-lines if lines omit their empty last "
             "values, or go on without them with --skip-bad-lines."
         )
-
-
-def _write(columns: list[Column], output: Location) -> None:
-    stored = columns[0].cells.metadata
-    tables = (
-        pa.table({column.name: column.read(group).dictionary_decode() for column in columns})
-        for group in range(stored.num_row_groups)
-    )
-    first, missing = next(tables), Counter[str]()
-    try:
-        with (
-            output.create() as stream,
-            pq.ParquetWriter(stream, first.schema, compression="zstd") as writer,
-        ):
-            for table in chain([first], tables):
-                writer.write_table(table)
-                missing.update({name: table[name].null_count for name in table.column_names})
-    except OSError as error:
-        raise DienError(str(error)) from error
-    _log.info(f"Wrote {stored.num_rows:,} rows to {output}:")
-    for field in first.schema:
-        gaps = f", {missing[field.name]:,} missing" * bool(missing[field.name])
-        _log.info(f"  {field.name:<20} {field.type}{gaps}")

@@ -29,6 +29,7 @@ from dien_batch.datasets.csv._types import ID_NAME, MISSING, TIME_NAME
 _SEPARATORS = ("\t", ";", "|", "::", ",")
 _HEAD_LINES, _SHOWN_LINES = 200, 5
 _VALUE = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?|\d+[-/.]\d+[-/.]\d+.*")  # a number or a date
+_JSON = re.compile(r'\ufeff?\s*\[?\s*\{\s*"[^"]*"\s*:')
 _Row = Sequence[str]
 _log = logging.getLogger(__name__)
 
@@ -66,6 +67,8 @@ def read_rows(file: Path, layout: Layout, tally: Tally) -> Iterator[tuple[_Row |
         # UTF-16 without its byte order mark, or UTF-8's mark read as Latin-1, decodes all the same.
         if "\0" in block[:4] or block.count("\0") > len(block) / 10 or block.startswith("ï»¿"):
             raise UnicodeError(f"it is not {layout.encoding.removesuffix('-sig')}")
+        if _JSON.match(block) and not layout.separator:
+            raise DienError(f"{file} holds JSON. Convert it with `dien-batch prepare json`.")
         separator = layout.separator or _separator(block, layout.names)
         quote = '"' if layout.quote is None else layout.quote
         blocks = read_records(block, source, file, separator, quote, layout.escape, 1 + skipped)

@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import duckdb
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
+from dien_batch.datasets._duckdb import database
 
 ID_NAME = re.compile(r"(?i:(^|[_\W]|user|item)id$)|[a-z]I[dD]$")
 TIME_NAME = re.compile("time|date", re.IGNORECASE)
@@ -158,17 +159,22 @@ def _numbers(column: Column, spelling: Spelling, has_semicolons: bool) -> Column
 
 def _with_points(column: Column, decimal: str | None, has_semicolons: bool) -> Column:
     """Numbers without marks between thousands, and with a point before fractions."""
-    if decimal == "," and not column.first_unlike(_COMMA):
-        return column.then(_replacing(r"[.\pZ]", ""), _replacing(",", "."))
-    if decimal == "." and not column.first_unlike(f"{_NUMBER}|{_GROUPED}"):
-        return column.then(_replacing(r"[,\pZ]", ""))
+    # With the values that each reading cannot take, and the steps that it needs.
+    readings = {
+        ".": (column.first_unlike(f"{_NUMBER}|{_GROUPED}"), [_replacing(r"[,\pZ]", "")]),
+        ",": (column.first_unlike(_COMMA), [_replacing(r"[.\pZ]", ""), _replacing(",", ".")]),
+    }
+    fitting = [mark for mark, (misfit, _) in readings.items() if misfit is None]
+    if decimal in fitting or (not decimal and len(fitting) == 1):
+        return column.then(*readings[decimal or fitting[0]][1])
     if column.first_unlike(f"{_NUMBER}|{_GROUPED}|{_COMMA}"):
         return column
     unclear = column.first_unlike(_NUMBER)
-    if not decimal and not unclear and not column.first_unlike(_COMMA):
+    if not decimal and fitting:
         # Every point may part thousands. What writes 1.200 for a fraction does not write 950.
         is_uneven = column.first_like(_WHOLE) and column.first_like(r".*\.\d\d0")
-        unclear = column.first_like(r".*\..*") if has_semicolons or is_uneven else None
+        unclear = column.first_like(".*[,.].*" if has_semicolons or is_uneven else ".*,.*")
+        column = column.then(*readings["."][1])
     if unclear:
         raise DienError(
             f"Column {column.name!r} holds {unclear!r}, a number that can be read in two ways. "
@@ -244,21 +250,14 @@ def _parse(date: str, values: pa.Array) -> pa.Array:
     clocks = ("",) if re.search("%-?[HI]", date) else _CLOCKS
     # The year 24 would be a misreading of "31/01/24".
     query = "SELECT if(year(t) > 999, t, NULL) FROM (SELECT try_strptime(v, $formats) t FROM texts)"
-    _database().register("texts", pa.table({"v": values}))
+    database().register("texts", pa.table({"v": values}))
     try:
-        times = _database().sql(query, params={"formats": [date + clock for clock in clocks]})
+        times = database().sql(query, params={"formats": [date + clock for clock in clocks]})
         return times.to_arrow_table()[0].combine_chunks()
     except duckdb.Error as error:
         raise DienError(f"Cannot use --date-format: {error}") from error
     except RuntimeError as error:  # DuckDB's form of Ctrl-C has the interrupt as its cause
         raise error.__cause__ or error from None
-
-
-@cache
-def _database() -> duckdb.DuckDBPyConnection:
-    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
-    database = duckdb.connect(config={**offline})
-    return database.execute("SET enable_progress_bar = false; SET TimeZone = 'UTC'")
 
 
 def _cast(column: Column, dtype: pa.DataType) -> Column | None:

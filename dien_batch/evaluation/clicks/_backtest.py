@@ -17,7 +17,7 @@ from dien_batch.evaluation.clicks._replay import Replay
 from dien_batch.evaluation.clicks._report import render_clicks
 from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks, find_missing_negatives
 from dien_batch.options import BacktestOptions
-from dien_batch.scoring import require_same_kind_of_log, skipped_events
+from dien_batch.scoring import skipped_events
 from dien_batch.tables import (
     Floats,
     Indices,
@@ -95,6 +95,8 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
     }
     unusable = shown.unusable, skipped_events(model.histories, log, model.layout)
     doubts = setup.doubt_skipped(*unusable) + find_doubts(setup, shown, replays)
+    for name, replay in replays.items():
+        doubts += setup.doubt_log(name, replay.histories, replay.layout)
     if own.negative_rate is None and not doubts:
         doubts = find_missing_negatives(setup, shown, result)
     return Judgement(
@@ -123,8 +125,6 @@ def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
         )
     else:
         table = samples
-    for each in models:
-        require_same_kind_of_log(table, each, setup.columns)
     layouts = [each.layout(table.schema, setup.columns, table.role) for each in models]
     return table.select([name for layout in layouts for name in layout.names])
 

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch.evaluation._period import period_of
-from dien_batch.evaluation._setup import Judgement, Setup, open_given
+from dien_batch.evaluation._setup import Judgement, Setup
 from dien_batch.evaluation.lists._comparison import (
     compare_in_detail,
     compare_lists,
@@ -26,6 +26,7 @@ from dien_batch.tables import (
     canonical_ids,
     example_ids,
     find_column,
+    open_given,
     open_table,
     require_column,
 )
@@ -106,8 +107,7 @@ def backtest_lists(setup: Setup, own: BacktestOptions) -> Judgement:
         figures,
         worse_than=[name for name, gain in gains.items() if gain["model"] == "worse"],
         leaks=leaks,
-        doubts=setup.doubt_skipped(*trial.unusable)
-        + find_doubts(setup, trial, lists, targets, catalog),
+        doubts=trial.doubts + find_doubts(setup, trial, lists, targets, catalog),
         render=lambda result: render_backtest(result, trial, lists, item_names),
     )
 

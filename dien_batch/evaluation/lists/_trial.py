@@ -34,6 +34,7 @@ from dien_batch.tables import (
     Timing,
     Vocabulary,
     canonical_ids,
+    empty_table,
     example_ids,
     find_column,
     plain_table,
@@ -76,8 +77,8 @@ class Trial:
     """Of the users who could be."""
     share_known: float
     """Of those who came in a period, the share who had a history when it began."""
-    unusable: list[Measure]
-    """The rows of the histories, and of any truth table, that were skipped."""
+    doubts: list[str]
+    """Why a job would refuse these tables: too many unusable rows, or another kind of log."""
 
     @classmethod
     def read(cls, source: Table, truth: Table | None, setup: Setup, max_users: int) -> "Trial":
@@ -88,6 +89,9 @@ class Trial:
         label = find_column(source.schema, setup.columns.label)
         if label and pa.types.is_nested(source.schema.field(label).type) == layout.in_lists:
             layout = replace(layout, extras=(*layout.extras, label))
+        of_model = setup.model.encoders.layout(source.schema, setup.columns, source.role)
+        marks = of_model.must_be_clicked
+        layout = replace(layout, extras=(*layout.extras, *marks), must_be_clicked=marks)
         source = source.select(layout.names)
         log = _read_log(source, layout, setup, setup.until if truth is None else None)
         histories, unusable = log.histories, [skipped_events(log.histories, source, layout)]
@@ -130,7 +134,10 @@ class Trial:
             queries = queries.without_seen(log)
         shares = len(judged) / len(pool), share_known
         played = source, log, items, queries, setup.bundles, truth is None, start
-        return cls(*played, events, times, len(with_truth), *shares, unusable)
+        # A model that keeps the clicks itself is rightly given more than it was trained on.
+        doubts = [] if of_model.clicked else setup.doubt_log("model", histories, layout)
+        doubts = setup.doubt_skipped(*unusable) + doubts
+        return cls(*played, events, times, len(with_truth), *shares, doubts)
 
     @cached_property
     def encoders(self) -> dict[str, Encoders]:
@@ -161,7 +168,7 @@ class Trial:
 
     def of_judged_users(self, source: Table) -> pa.Table:
         """The rows of a table whose first column is the user, without ever holding the others."""
-        tables = map(plain_table, chain([source.schema.empty_table()], source.batches()))
+        tables = map(plain_table, chain([empty_table(source.schema)], source.batches()))
         name = source.schema.names[0]
         return pa.concat_tables(
             table.filter(self.judged_users.encode(canonical_ids(table[name], name)) > 0)

@@ -19,6 +19,7 @@ from dien_batch.scoring import Hardware
 
 # Beam hands back a step's error only as the text of a traceback, with the step's name appended.
 _WORKER_ERROR = re.compile(r"(?:DienError|OSError): (.*?)(?: \[while running .*)?$", re.MULTILINE)
+_SHOWN_CHARACTERS = 1000  # of a service's message, whose end has the cause
 
 
 class Runner:
@@ -91,6 +92,16 @@ class Runner:
         result = pipeline.run()
         if self.waits:
             result.wait_until_finish()
+
+
+def failed_job(error: Exception) -> DienError:
+    """For a job that its service has ended, as for lack of quota."""
+    if message := _WORKER_ERROR.search(str(error)):
+        return DienError(message[1])
+    return DienError(
+        f"The job failed: {' '.join(str(error).split())[-_SHOWN_CHARACTERS:]} See the runner's "
+        "log. The same command goes on from the finished parts."
+    )
 
 
 @contextmanager

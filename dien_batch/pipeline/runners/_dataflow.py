@@ -16,6 +16,7 @@ from apache_beam.options.pipeline_options import (
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch.pipeline.runners._base import failed_job
 from dien_batch.pipeline.runners._dataflow_gpus import (
     ONE_PROCESS,
     Gpu,
@@ -25,6 +26,7 @@ from dien_batch.pipeline.runners._dataflow_gpus import (
     is_prime,
     share_card,
 )
+from dien_batch.pipeline.runners._dataflow_image import require_same_beam
 from dien_batch.pipeline.runners._remote import RemoteRunner
 from dien_batch.scoring import Device, Hardware
 
@@ -68,6 +70,7 @@ class DataflowRunner(RemoteRunner):
         fit_workers(self.options, bundle_bytes)
 
     def _run(self, pipeline: beam.Pipeline) -> None:
+        from apache_beam.runners.dataflow.dataflow_runner import DataflowRuntimeException
         from google.api_core.exceptions import GoogleAPIError
         from google.auth.exceptions import GoogleAuthError
 
@@ -81,6 +84,8 @@ class DataflowRunner(RemoteRunner):
                 result.wait_until_finish()
         except (GoogleAPIError, GoogleAuthError) as error:
             raise DienError(f"Google Cloud refused the job: {error}") from error
+        except DataflowRuntimeException as error:
+            raise failed_job(error) from error
 
 
 def _configure(options: PipelineOptions, device: Device) -> Device:
@@ -92,6 +97,8 @@ def _configure(options: PipelineOptions, device: Device) -> Device:
             raise DienError(f"Dataflow needs --{name}. See docs/dataflow.md.")
     if workers.sdk_container_image and options.view_as(SetupOptions).sdk_location == "default":
         options.view_as(SetupOptions).sdk_location = "container"
+    if workers.sdk_container_image:
+        require_same_beam(workers.sdk_container_image)
 
     if not accelerator(options):
         if device == "cuda":

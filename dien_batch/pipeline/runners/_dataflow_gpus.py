@@ -125,6 +125,10 @@ def configure_gpu_workers(options: PipelineOptions) -> None:
         raise DienError(f"GPU workers need a driver. Add `;{_DRIVER}`.")
     if name in _MACHINES:
         _choose_machine(options, Gpu.parse(f"{name}:{count}"))
+    if name == "nvidia-tesla-t4":
+        _log.warning("Dataflow ends the T4 on 1 August 2027. Move to --gpu nvidia-l4.")
+    if settings.get("provisioning_model") == "FLEX_START":
+        _configure_flex_start(options)
     workers.disk_size_gb = workers.disk_size_gb or _DISK_GB
 
     if _MPS in settings and (int(count) > 1 or is_prime(options)):
@@ -185,15 +189,26 @@ def _choose_machine(options: PipelineOptions, gpu: Gpu) -> None:
             f"The machine type {workers.machine_type} does not go with {gpu.count} x {gpu.name}. "
             f"Use {gpu.machine}, or leave --machine_type out."
         )
-    if gpu.machine not in _ONLY_FLEX_START:
-        return
-    cause = f"Dataflow gets {gpu.machine} machines only by Flex-start"
-    if ":".join([*accelerator(options).items()][-1]) != _FLEX_START:
-        raise DienError(f"{cause}. End the accelerator with `;{_FLEX_START}`.")
+    is_last = ":".join([*accelerator(options).items()][-1]) == _FLEX_START
+    if gpu.machine in _ONLY_FLEX_START and not is_last:
+        raise DienError(
+            f"Dataflow gets {gpu.machine} machines only by Flex-start. End the accelerator with "
+            f"`;{_FLEX_START}`."
+        )
+
+
+def _configure_flex_start(options: PipelineOptions) -> None:
+    """Whatever the card."""
+    workers, cause = options.view_as(WorkerOptions), "These workers come by Flex-start, which"
+    if _takes_hints(options):
+        raise DienError(
+            f"{cause} has no right fitting, so it takes neither resource hints nor Dataflow "
+            "Prime. Drop them, or choose a card that needs no Flex-start."
+        )
     if not workers.num_workers:
-        raise DienError(f"{cause}, which has no autoscaling. Add --num_workers.")
+        raise DienError(f"{cause} has no autoscaling. Add --num_workers.")
     if workers.autoscaling_algorithm not in (None, "NONE"):
-        raise DienError(f"{cause}, which has no autoscaling. Drop --autoscaling_algorithm.")
+        raise DienError(f"{cause} has no autoscaling. Drop --autoscaling_algorithm.")
     workers.autoscaling_algorithm = "NONE"
 
 

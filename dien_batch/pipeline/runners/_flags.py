@@ -1,6 +1,7 @@
 """Checking Beam's flags, and choosing the runner that they name."""
 
 import argparse
+import difflib
 import re
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -15,6 +16,7 @@ from dien_batch.pipeline.runners._remote import RemoteRunner
 from dien_batch.scoring import Hardware
 
 _LOCAL = "direct", "switchingdirect", "fnapi"
+_NEARLY = 0.85
 
 
 def choose_runner(
@@ -36,7 +38,7 @@ def choose_runner(
             f"The job does not use {', '.join(aws)}. Set AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY, "
             "AWS_DEFAULT_REGION or AWS_ENDPOINT_URL instead, on every machine."
         )
-    _refuse_unknown(flags, own_flags)
+    _refuse_unknown(flags, own_flags, has_job_server=kind is RemoteRunner and name != "dataflow")
     if name == "dataflow":
         return DataflowRunner(flags, hardware, gpu)
     if gpu is not None:
@@ -55,7 +57,7 @@ def _runner_name(flags: Sequence[str]) -> str:
     return runner.rpartition(".")[2].lower().removesuffix("runner")
 
 
-def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str]) -> None:
+def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str], has_job_server: bool) -> None:
     """Beam only warns about a flag it does not know, so a typo would change the result."""
     # Beam shows its parser only to this hook, which is meant for adding arguments to it.
     parsers: list[argparse.ArgumentParser] = []
@@ -66,6 +68,8 @@ def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str]) -> None:
         _, unknown = parser.parse_known_args(flags)
     except argparse.ArgumentError as error:
         raise DienError(f"Beam refused its options: {error}") from error
+    if has_job_server:
+        unknown = _without_server_flags(unknown, own_flags)
     if unknown and not unknown[0].startswith("-"):
         raise DienError(
             f"Unexpected argument {unknown[0]!r}. If it came from a glob, quote the glob."
@@ -75,3 +79,20 @@ def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str]) -> None:
         # A flag of Dask's is not named as its option is, so take the names from the usage line.
         hint = did_you_mean(name, [*own_flags, *re.findall(r"--[\w-]+", parser.format_usage())])
         raise DienError(f"Neither dien-batch nor Beam has an option {name}.{hint}")
+
+
+def _without_server_flags(words: list[str], own_flags: Sequence[str]) -> list[str]:
+    """A job server, such as Flink's, has flags that Beam learns of only when it submits the job.
+
+    They have no hyphen inside, as most of ours do, and are not spelled nearly as one of ours.
+    """
+    others, takes_value = [], False
+    for word in words:
+        name, has_value, _ = word.partition("=")
+        is_theirs = bool(re.fullmatch(r"--\w+", name)) and not difflib.get_close_matches(
+            name.replace("_", "-"), own_flags, cutoff=_NEARLY
+        )
+        if not (is_theirs or (takes_value and not word.startswith("--"))):
+            others.append(word)
+        takes_value = is_theirs and not has_value
+    return others

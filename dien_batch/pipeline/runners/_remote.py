@@ -7,6 +7,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 import apache_beam as beam
+import grpc
 import onnxruntime
 from apache_beam.options.pipeline_options import (
     GoogleCloudOptions,
@@ -15,7 +16,8 @@ from apache_beam.options.pipeline_options import (
     WorkerOptions,
 )
 
-from dien_batch.pipeline.runners._base import Runner
+from dien_batch._errors import DienError
+from dien_batch.pipeline.runners._base import Runner, failed_job
 from dien_batch.scoring import Hardware
 
 _PACKAGE = Path(__file__).parents[2]
@@ -47,6 +49,17 @@ class RemoteRunner(Runner):
             setup.extra_packages = [str(wheel), *(setup.extra_packages or [])]
             with super().pipeline() as pipeline:
                 yield pipeline
+
+    def _run(self, pipeline: beam.Pipeline) -> None:
+        try:
+            super()._run(pipeline)
+        except (grpc.RpcError, grpc.FutureTimeoutError) as error:
+            raise DienError(
+                f"The job server does not answer: {' '.join(repr(error).split())}. Check that it "
+                "runs, and --job_endpoint."
+            ) from error
+        except RuntimeError as error:
+            raise failed_job(error) from error
 
 
 def package_sources() -> dict[str, bytes]:

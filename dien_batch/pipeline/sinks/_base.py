@@ -2,7 +2,7 @@
 
 import logging
 import re
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -11,23 +11,27 @@ from typing import TypeVar
 import pyarrow as pa
 
 from dien_batch._errors import DienError
-from dien_batch._formats import checksum
-from dien_batch._storage import Location
+from dien_batch._formats import MODEL_WORK, checksum
+from dien_batch.output import Claim, OutputFolder
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._staging import Part, Staging
 from dien_batch.scoring import Counts, Summary
-from dien_batch.tables import DELTA_LOG, FORMAT_VERSION, with_types
+from dien_batch.tables import DELTA_LOG, FORMAT_VERSION, SUMMARY, WORK, with_types
 
 _Result = TypeVar("_Result")
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Sink(ABC):
-    """It travels to the workers. A runner may stop or repeat any of its calls."""
+class Sink(OutputFolder):
+    """A scored table. It travels to the workers."""
 
-    folder: Location
-    overwrite: bool
+    @property
+    def index(self) -> str:
+        return SUMMARY
+
+    def staging(self, fingerprint: str) -> Staging:
+        return Staging.open(self.folder / WORK, fingerprint)
 
     def requirements(self) -> dict[str, str]:
         """What a worker needs to publish, beyond Beam's own image: libraries and their versions."""
@@ -38,18 +42,20 @@ class Sink(ABC):
         return plan
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
-        """Scored rows in those types."""
+        """Scored rows in those types, and under those names."""
+        for field, column in zip(schema, table.columns, strict=True):
+            if column.null_count and not field.nullable:
+                raise DienError(
+                    f"Column {field.name!r} has missing values, and is NOT NULL in {self.folder}. "
+                    "Fill them in the input, or drop that constraint."
+                )
         try:
-            return with_types(table, schema)
+            return with_types(table, schema).rename_columns(schema.names)
         except pa.ArrowInvalid as error:
             raise DienError(
-                f"A time is finer than the microseconds that this output keeps ({error}). Round it "
-                "in the input, or store it as an integer, or write only Parquet."
+                f"A value does not fit its column in this output ({error}). Widen that column, "
+                "round times to microseconds in the input, or write only Parquet."
             ) from error
-
-    @abstractmethod
-    def check(self, fingerprint: str) -> Staging:
-        """Refuse, before any work, an output that the job must not write. Claim nothing yet."""
 
     @abstractmethod
     def summary(self) -> Summary:
@@ -61,17 +67,13 @@ class Sink(ABC):
     ) -> None:
         """Make the staged parts the result. Readers get all of them, or none."""
 
-    @abstractmethod
-    def repair(self, staging: Staging) -> None:
-        """Finish or undo a `publish` that was stopped, whichever job it belonged to."""
-
     def replaced(self, new: Counts) -> Summary | None:
         """What the checks compare the new result with."""
         summary = self.summary()
         return summary if summary.get("format_version") == FORMAT_VERSION else None
 
-    def has_published(self, staging: Staging) -> bool:
-        return self.summary().get("attempt") == staging.attempt
+    def has_published(self, claim: Claim) -> bool:
+        return self.summary().get("attempt") == claim.attempt
 
     def _retyped(self, plan: Plan, change: Callable[[pa.Field], pa.Field], name: str) -> Plan:
         given = plan.output_schemas["scored"]
@@ -87,20 +89,25 @@ class Sink(ABC):
             fingerprint=checksum(f"{plan.fingerprint} for {name}".encode()),
         )
 
+    def _stored_summary(self) -> Summary:
+        """Empty if there is none, or it is another program's."""
+        summary = (self.folder / SUMMARY).read_json()
+        return summary if {"format_version", "counts"} <= summary.keys() else {}
+
     def _require_only(self, *own: re.Pattern[str]) -> None:
         """Refuse a folder that holds anything visible but files with such names."""
-        if self.folder.is_file():
-            raise DienError(f"{self.folder} is a file. Give a folder as --output.")
-        for name in (entry.base_name for entry in self.folder.entries()):
-            is_ignored = name.startswith(("_", ".")) and name != DELTA_LOG
-            if not (is_ignored or any(kind.fullmatch(name) for kind in own)):
+        names = [entry.base_name for entry in self.folder.entries()]
+        others = [name for name in names if not any(kind.fullmatch(name) for kind in own)]
+        # Hidden names that would be misread or replaced. Beside our parts, a summary is ours too.
+        in_the_way = {DELTA_LOG, MODEL_WORK}
+        if others == names and not self._stored_summary():
+            in_the_way.add(SUMMARY)
+        for name in others:
+            if name in in_the_way or not name.startswith(("_", ".")):
                 raise DienError(
                     f"{self.folder} holds {name!r}, which dien-batch did not write in this "
                     "--output-format and will not delete. Move it away, or choose another --output."
                 )
-
-    def _needs_overwrite(self) -> DienError:
-        return DienError(f"{self.folder} already holds a result. Add --overwrite to replace it.")
 
 
 def in_parallel(

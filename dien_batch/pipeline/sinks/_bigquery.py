@@ -5,7 +5,7 @@ import json
 import os
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
@@ -18,11 +18,13 @@ import pyarrow.parquet as pq
 from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location
+from dien_batch.output import Claim
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._columns import for_bigquery
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
-from dien_batch.pipeline.sinks._staging import Staging
+from dien_batch.pipeline.sinks._staging import Part, Staging
 from dien_batch.scoring import Counts, Summary
+from dien_batch.tables import empty_table
 
 if TYPE_CHECKING:
     from google.cloud import bigquery
@@ -73,12 +75,11 @@ class BigQueryTable(ParquetFolder):
         self._try_load(plan.output_schemas["scored"])
         return plan
 
-    def check(self, fingerprint: str) -> Staging:
-        staging = super().check(fingerprint)
+    def check(self, claim: Claim) -> None:
+        super().check(claim)
         # A job that is resumed may have filled the table itself.
-        if not (self.overwrite or staging.resumed) and self._rows():
+        if not (self.overwrite or claim.resumed) and self._rows():
             raise DienError(f"{self.target} already holds rows. Add --overwrite to replace them.")
-        return staging
 
     def replaced(self, new: Counts) -> Summary | None:
         """The folder may be a new one each night. Then only the table's rows are known."""
@@ -87,10 +88,17 @@ class BigQueryTable(ParquetFolder):
             "rules": new.rules,
         }
 
-    def before_commit(self, staging: Staging) -> None:
-        parts = str(self.folder / f"part-*-dien-{staging.token}.parquet")
+    def publish(
+        self, staging: Staging, parts: Sequence[tuple[int, Part]], summary: Summary
+    ) -> None:
+        """The load comes first, so the folder stays as it is while that runs, and if it fails."""
+        self._load(staging)
+        super().publish(staging, parts, summary)
+
+    def _load(self, staging: Staging) -> None:
+        parts = str(staging.folder / f"*-{staging.token}.scored")
         name = f"dien_batch_{staging.token}_{checksum(f'{self.target} {parts}'.encode())[:16]}"
-        staging.require_claim()
+        staging.require()
         with self._client() as client:
             from google.api_core.exceptions import Conflict
 
@@ -112,7 +120,7 @@ class BigQueryTable(ParquetFolder):
 
     def _try_load(self, schema: pa.Schema) -> None:
         """Have BigQuery judge the job before it starts: load no rows into a twin of the table."""
-        pq.write_table(schema.empty_table(), file := io.BytesIO())
+        pq.write_table(empty_table(schema), file := io.BytesIO())
         twin = f"{self.dataset}.dien_batch_trial_{secrets.token_hex(8)}"
         with self._client() as client:
             from google.api_core.exceptions import GoogleAPIError

@@ -8,6 +8,7 @@ may still be at an earlier version, and a job that was overtaken may yet commit 
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
@@ -15,10 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
+from dien_batch._formats import checksum
+from dien_batch._storage import Location
+from dien_batch.output import Claim
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._base import Sink, in_parallel
 from dien_batch.pipeline.sinks._columns import for_delta
-from dien_batch.pipeline.sinks._staging import Part, Staging, read_json
+from dien_batch.pipeline.sinks._delta_target import in_target_types, require_committable
+from dien_batch.pipeline.sinks._staging import Part, Staging
 from dien_batch.scoring import Summary
 from dien_batch.tables import DELTA_LOG, REJECTED, SUCCESS, SUMMARY, using_delta
 
@@ -28,8 +33,7 @@ if TYPE_CHECKING:
 
 _PART = re.compile(r"part-\d+-delta-([0-9a-f]{8})\.(?:parquet|pq)")
 _SUMMARY_KEY = "dien_batch"
-# Each of these asks more of a writer than to list its files.
-_DEMANDS = re.compile(r"delta\.(appendOnly=true|columnMapping\.mode=(name|id)|constraints\.)")
+_COMMIT = re.compile(r"[0-9]{20}\.json")
 
 
 class DeltaOutput(Sink):
@@ -43,23 +47,37 @@ class DeltaOutput(Sink):
         with using_delta(self.folder):
             from deltalake import Schema
 
-            Schema.from_arrow(plan.output_schemas["scored"])  # refuses names that differ in case
-        return plan
-
-    def check(self, fingerprint: str) -> Staging:
-        staging, summary = Staging.open(self.folder, fingerprint), self.summary()
+            # As a new table would have them. The library refuses names that differ in case.
+            schema = pa.schema(Schema.from_arrow(_bare(plan.output_schemas["scored"])).to_arrow())
         if table := self._open():
-            self._require_replaceable(table, summary)
+            self._require_replaceable(table)
+            schema = in_target_types(schema, table, self.folder)
+        return replace(
+            plan,
+            output_schemas={**plan.output_schemas, "scored": schema},
+            fingerprint=checksum(f"{plan.fingerprint} as {schema}".encode()),
+        )
+
+    def earlier_result(self, claim: Claim) -> str | None:
+        if self._open():
+            (self.folder / DELTA_LOG).require_writable()
         else:
             self._require_only(_PART, re.compile(DELTA_LOG))
-        if summary and not self.overwrite and summary["token"] != staging.token:
-            raise self._needs_overwrite()
-        self.folder.require_writable()
-        self.folder.clear_temporaries()
-        return staging
+        return None if self.summary().get("token") in (None, claim.token) else "a result"
 
     def summary(self) -> Summary:
-        return self._summary(self._open())
+        """Others may have committed since, to compact the table, and old commits expire.
+
+        The library's own history is empty if the path holds `#` or `?`.
+        """
+        commits = self._commits()
+        for commit in reversed(commits):
+            for line in commit.read_bytes().splitlines():
+                if _SUMMARY_KEY.encode() in line and (
+                    ours := json.loads(line).get("commitInfo", {}).get(_SUMMARY_KEY)
+                ):
+                    return json.loads(ours)
+        return self._stored_summary() if commits else {}
 
     def publish(
         self, staging: Staging, parts: Sequence[tuple[int, Part]], summary: Summary
@@ -70,20 +88,20 @@ class DeltaOutput(Sink):
             staging.file(bucket, part).copy_to(self.folder / name)
             return self._added(name) if part == "scored" else None
 
-        staging.require_claim()
+        staging.require()
         added = [action for action in in_parallel(add, parts) if action]
         # The commit fails if any other has come since this, and a later job claims before its own.
         table = self._open()
-        staging.require_claim()
-        if self._summary(table).get("attempt") != staging.attempt:
+        staging.require()
+        if not self.has_published(staging):
             self._commit(table, added, summary)
 
-    def repair(self, staging: Staging) -> None:
+    def settle(self, folder: Location, claim: Claim) -> None:
         rejected, copy = (self.folder / REJECTED).entries(), self.folder / SUMMARY
         # The log is read again after each write, in case a later job has committed meanwhile.
-        while (summary := self.summary()) and summary["attempt"] != read_json(copy).get("attempt"):
+        while (summary := self.summary()) and summary["attempt"] != copy.read_json().get("attempt"):
             copy.write_bytes(f"{json.dumps(summary, indent=2)}\n".encode())
-        if staging.is_anothers():  # asked after the listing, so no listed file is a later job's
+        if claim.is_anothers():  # asked after the listing, so no listed file is a later job's
             return
         for entry in rejected:
             if (match := _PART.fullmatch(entry.base_name)) and match[1] != summary.get("attempt"):
@@ -91,37 +109,26 @@ class DeltaOutput(Sink):
         if summary and not (self.folder / SUCCESS).exists():
             (self.folder / SUCCESS).write_bytes(b"")
 
-    def _open(self) -> "DeltaTable | None":
+    def _commits(self) -> list[Location]:
         log = [] if self.folder.is_file() else (self.folder / DELTA_LOG).entries()
-        if not any(entry.extension == "json" for entry in log):
+        return [self.folder.at(x.path) for x in log if _COMMIT.fullmatch(x.base_name)]
+
+    def _open(self) -> "DeltaTable | None":
+        if not self._commits():
             return None
         with using_delta(self.folder) as (uri, options):
             from deltalake import DeltaTable
 
             return DeltaTable(uri, storage_options=options)
 
-    def _summary(self, table: "DeltaTable | None") -> Summary:
-        """Others may have committed since, to compact the table, and old commits expire."""
-        if table is None:
-            return {}
+    def _require_replaceable(self, table: "DeltaTable") -> None:
         with using_delta(self.folder):
-            ours = (commit[_SUMMARY_KEY] for commit in table.history() if _SUMMARY_KEY in commit)
-            return json.loads(next(ours, "{}")) or read_json(self.folder / SUMMARY)
-
-    def _require_replaceable(self, table: "DeltaTable", summary: Summary) -> None:
-        if not summary and table.file_uris():
-            raise DienError(
-                f"{self.folder} is a Delta table that dien-batch did not write and will not "
-                "replace. Empty it, or choose another --output."
-            )
-        metadata = table.metadata()
-        settings = (f"{name}={value}" for name, value in metadata.configuration.items())
-        demands = [f"the partition column {name!r}" for name in metadata.partition_columns]
-        if demands := demands + list(filter(_DEMANDS.match, settings)):
-            raise DienError(
-                f"The Delta table {self.folder} has {demands[0]}, which dien-batch cannot honor. "
-                "Remove that, or choose another --output."
-            )
+            if not self.summary() and table.file_uris():
+                raise DienError(
+                    f"{self.folder} is a Delta table that dien-batch did not write and will not "
+                    "replace. Empty it, or choose another --output."
+                )
+            require_committable(table, self.folder)
 
     def _added(self, name: str) -> "AddAction":
         from deltalake.transaction import AddAction
@@ -139,13 +146,17 @@ class DeltaOutput(Sink):
             from deltalake import CommitProperties, Schema, TableFeatures
             from deltalake.transaction import create_table_with_add_actions
 
-            schema = Schema.from_arrow(pa.schema(zip(columns.names, columns.types, strict=True)))
+            schema = Schema.from_arrow(_bare(columns))
             notes = CommitProperties({_SUMMARY_KEY: json.dumps(summary)}, max_commit_retries=0)
             if table is None:
                 create_table_with_add_actions(
                     uri, schema, added, storage_options=options, commit_properties=notes
                 )
                 return
+            in_target_types(columns, table, self.folder)  # it may have changed during the job
+            kept = table.schema().fields
+            names = {field.name.casefold() for field in kept}
+            schema = Schema([*kept, *(x for x in schema.fields if x.name.casefold() not in names)])
             # The library would commit such a column without its feature, and break the table.
             has_feature = "timestampNtz" in (table.protocol().reader_features or ())
             if '"timestamp_ntz"' in schema.to_json() and not has_feature:
@@ -153,3 +164,7 @@ class DeltaOutput(Sink):
                 feature = TableFeatures.TimestampWithoutTimezone
                 table.alter.add_feature(feature, True, commit_properties=once)
             table.create_write_transaction([*added], "overwrite", schema, commit_properties=notes)
+
+
+def _bare(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(zip(schema.names, schema.types, strict=True))

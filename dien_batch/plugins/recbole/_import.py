@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from dien_batch._config import ModelConfig
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
+from dien_batch.output import writing_model
 from dien_batch.plugins.recbole._features import (
     Embedded,
     evolution_named,
@@ -33,15 +34,13 @@ _log = logging.getLogger(__name__)
 @torch.no_grad()
 def import_checkpoint(file: Path, output: PathLike, overwrite: bool) -> None:
     """It unpickles `file`, which can run any code."""
-    folder = Location.parse(output)
-    RunManifest.check_destination(folder, overwrite)
-    # Importing RecBole's models turns anomaly detection on for the whole process.
     with (
+        writing_model(RunManifest, Location.parse(output), overwrite) as writer,
+        # Importing RecBole's models turns anomaly detection on for the whole process.
         torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()),
         torch.random.fork_rng(devices=[]),
     ):
-        run = _load(file)
-    run.save(folder)
+        writer.publish(_load(file).to_files())
 
 
 def _load(file: Path) -> Run:

@@ -23,7 +23,7 @@ from dien_batch.plugins.recbole._features import (
     make_run,
     read_features,
 )
-from dien_batch.runs import Run, RunManifest
+from dien_batch.runs import Run
 from dien_batch.tables import STEPS, Field, declare_inputs, pack_grids
 from dien_batch.training import Group, batch_loss
 
@@ -103,9 +103,10 @@ class DIEN(SequentialRecommender):
 
     def save_run(self, output: PathLike, *, overwrite: bool = False) -> None:
         """Store the present weights as a run, which `dien-batch export` takes."""
-        folder = Location.parse(output)
-        RunManifest.check_destination(folder, overwrite)
-        run_of(self._settings, self.state_dict(), **self.other_parameter()).save(folder)
+        self.as_run().save(Location.parse(output), overwrite)
+
+    def as_run(self) -> Run:
+        return run_of(self._settings, self.state_dict(), **self.other_parameter())
 
     def other_parameter(self) -> dict[str, list[Feature]]:
         """RecBole puts this in each checkpoint, which so becomes a run without its data set."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import torch
 from recbole.config import Config
 from recbole.data import create_dataset, data_preparation
 from recbole.trainer import Trainer
@@ -20,9 +21,11 @@ from recbole.utils import EvaluatorType, init_seed
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.datasets import AtomicDataset
+from dien_batch.output import ModelWriter, writing_model
 from dien_batch.plugins.recbole._model import DIEN
 from dien_batch.plugins.recbole._pre_split import PreSplitEvents
 from dien_batch.runs import RunManifest
+from dien_batch.training import choose_device
 
 _log = logging.getLogger(__name__)
 
@@ -31,8 +34,13 @@ def train_in_recbole(
     source: AtomicDataset, output: PathLike, changes: Mapping[str, Any], overwrite: bool
 ) -> dict[str, float]:
     """Store the best epoch as a run, and return RecBole's metrics on its test split."""
-    folder = Location.parse(output)
-    RunManifest.check_destination(folder, overwrite)
+    with writing_model(RunManifest, Location.parse(output), overwrite) as writer:
+        return _train(source, changes, writer)
+
+
+def _train(
+    source: AtomicDataset, changes: Mapping[str, Any], writer: ModelWriter
+) -> dict[str, float]:
     with _recbole_errors(source):
         config = _config(source, changes)
         init_seed(config["seed"], config["reproducibility"])
@@ -61,7 +69,7 @@ def train_in_recbole(
         if not Path(trainer.saved_model_file).exists():
             raise DienError("RecBole kept no epoch. Raise epochs, or lower eval_step.")
         trainer.resume_checkpoint(trainer.saved_model_file)
-        model.save_run(str(folder), overwrite=overwrite)
+        writer.publish(model.as_run().to_files())
         return dict(trainer.evaluate(test, load_best_model=False) or {})
 
 
@@ -81,6 +89,8 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
             f"gpu_id is {config['gpu_id']}, but CUDA_VISIBLE_DEVICES={allowed} does not allow "
             "that card. Take gpu_id out of --config."
         )
+    if config["device"].type == "cuda" and choose_device("auto") == "cpu":
+        config["device"] = torch.device("cpu")
     config["data_path"] = str(source.folder)
     if len(source.event_files) not in (1, 3):
         raise DienError("benchmark_filename must name three splits: training, validation and test.")

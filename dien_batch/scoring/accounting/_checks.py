@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from dien_batch._config import Settings
 from dien_batch._errors import DienError
-from dien_batch.options import InputLimits
 
 _WAY = 0.25  # a default limit is this far on the way from the usual share to all
 
@@ -81,6 +81,21 @@ CHECKS = {
         "of the events differ from training's mix of {}",
         "Give histories with every kind of event that training had",
     ),
+    "unclicked": Check(
+        "max_event_shift",
+        0,
+        "of the events were not clicked, by column {}, and the model was trained on a log of "
+        "clicks",
+        "Keep only the clicks, or train on such a log. If the column means something else, "
+        "rename it",
+    ),
+    "extra_events": Check(
+        "max_event_shift",
+        1 / 3,
+        "of the events from training's time were not in training's log, as when impressions are "
+        "given for clicks, or views for purchases",
+        "Give only the kind of events that training had, or train on this log",
+    ),
     "stale": Check(
         "max_stale_days",
         30,
@@ -93,7 +108,15 @@ CHECKS = {
         "of the {} would be lost",
         "Check that the inputs are whole, or choose another --output",
     ),
-    # Scoring and training
+    # Refreshing
+    "new_items": Check(
+        "max_unknown_items",
+        0.9,
+        "of the items that had an event last are ones that training never saw, though its catalog "
+        "was steady",
+        _RETRAIN,
+    ),
+    # All three
     "skipped_events": Check(
         "max_skipped_events",
         0.5,
@@ -109,6 +132,12 @@ CHECKS = {
     ),
     "cold_samples": Check(
         "max_cold_users", 0.75, "of the samples are of a user who has no history", _SPELLING
+    ),
+    "no_earlier_event": Check(
+        "max_cold_users",
+        0.999,
+        "of the samples have no earlier event of their user",
+        "Check that the events start before the samples do",
     ),
     "samples_of_other_items": Check(
         "max_unknown_items", 0.75, "of the samples have an item that no event has", _SPELLING
@@ -148,13 +177,19 @@ class Measure:
     """From both sides, under what to call them."""
     usual: float | None = None
     """What training saw, or else the result that is replaced."""
+    limit: float | None = None
+    """In place of the check's own."""
 
     @property
     def value(self) -> float:
         return self.count / self.total if self.total else 0
 
+    @property
+    def fix(self) -> str:
+        return CHECKS[self.check].fix
+
     def default_limit(self) -> float:
-        limit = CHECKS[self.check].limit
+        limit = CHECKS[self.check].limit if self.limit is None else self.limit
         if self.check == "stale":
             return max(limit, 2 * (self.usual or 0))
         if self.usual is not None:
@@ -171,16 +206,18 @@ class Measure:
         return f"{100 * self.value:.4g}% {problem}{usual}"
 
 
-def check_inputs(measures: Iterable[Measure], limits: InputLimits) -> None:
-    """Refuse training's inputs if a measure is past its limit."""
-    refuse_any("Cannot train", (each for each in measures if fails(each, limits)))
+def check_inputs(
+    measures: Iterable[Measure], limits: Settings, outcome: str = "Cannot train"
+) -> None:
+    """Refuse a command's inputs if a measure is past its limit."""
+    refuse_any(outcome, (each for each in measures if fails(each, limits)))
 
 
-def given_limit(measure: Measure, limits: InputLimits) -> float | None:
+def given_limit(measure: Measure, limits: Settings) -> float | None:
     return getattr(limits, CHECKS[measure.check].flag)
 
 
-def fails(measure: Measure, limits: InputLimits) -> bool:
+def fails(measure: Measure, limits: Settings) -> bool:
     limit = given_limit(measure, limits)
     return measure.value > (measure.default_limit() if limit is None else limit)
 
@@ -196,7 +233,7 @@ def refuse_any(outcome: str, failed: Iterable[Measure]) -> None:
         sides = "; ".join(f"{side}: {ids}" for side, ids in worst.examples.items() if ids)
         accepted = math.ceil(1000 * worst.value) / 1000
         problems.append(
-            f"{worst.describe()}{f' ({sides})' if sides else ''}. {CHECKS[worst.check].fix}, "
+            f"{worst.describe()}{f' ({sides})' if sides else ''}. {worst.fix}, "
             f"or accept it with --{flag.replace('_', '-')} {accepted:.10g}."
         )
     if problems:

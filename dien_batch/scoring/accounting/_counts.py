@@ -75,6 +75,12 @@ class Counts:
     """By the id that fills most of their history."""
     users_with_events: int = 0
     event_values: Counter[str] = field(default_factory=Counter)
+    label_of_events: str = ""
+    """The one of their features that is the model's first label, if any is."""
+    unclicked: Counter[str] = field(default_factory=Counter)
+    """For a model of a log of clicks, the zeros in each column of labels."""
+    overlap: Counter[str] = field(default_factory=Counter)
+    """The "users", "events" and "extra" events that `compare_events` found."""
     latest_events: list[float] = field(default_factory=list)
     earliest_cutoff: float | None = None
     watermark: float | None = None
@@ -109,6 +115,7 @@ class Counts:
             watermark=self.watermark or other.watermark,
             earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
             has_counters=self.has_counters or other.has_counters,
+            label_of_events=self.label_of_events or other.label_of_events,
             rules=self.rules or other.rules,
             examples={
                 check: other.examples.get(check, {}) | self.examples.get(check, {})

@@ -1,7 +1,6 @@
 """Judging a scoring run: from its counts to the measures of the table of checks."""
 
 import logging
-from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,21 +10,13 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError
 from dien_batch.options import Limits, Options
 from dien_batch.replay import log_end
-from dien_batch.scoring.accounting._checks import CHECKS, Measure, fails, given_limit, refuse_any
+from dien_batch.scoring.accounting._checks import Measure, fails, given_limit, refuse_any
+from dien_batch.scoring.accounting._comparison import compare_log
 from dien_batch.scoring.accounting._counts import Counts
-from dien_batch.tables import (
-    HISTORY,
-    UNKNOWN,
-    Encoders,
-    EventColumns,
-    Histories,
-    Indices,
-    Table,
-    example_ids,
-)
+from dien_batch.tables import HISTORY, EventColumns, Histories, Table
 
-_FEW_VALUES = 50  # a feature with more, such as a page or a query, drifts from week to week
 _ENOUGH_CASES = 20
+_OF_ANOTHER_LOG = "unclicked", "extra_events"  # no slice of the right log fails these
 _PERIODS_AHEAD = 8  # of the length of training's latest period
 _log = logging.getLogger(__name__)
 
@@ -65,7 +56,7 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
     for measure in _measures(counts, in_training):
         limit = measure.default_limit()
         far = 3 * limit if measure.check == "stale" else (limit + 2) / 3
-        if given_limit(measure, options) is not None:
+        if given_limit(measure, options) is not None or measure.check in _OF_ANOTHER_LOG:
             failed += [measure] if fails(measure, options) else []
         elif measure.value > far and cases.get(measure.check, measure.total) >= _ENOUGH_CASES:
             failed.append(measure)
@@ -99,22 +90,18 @@ def skipped_events(histories: Histories, source: Table, layout: EventColumns) ->
     return Measure("skipped_events", skipped, skipped + len(histories.events), source.role)
 
 
-def count_event_values(encoders: Encoders, features: Indices) -> Counter[str]:
-    """Of [events, fields]: how often each known value occurs, by its field, a tab and itself."""
-    counts = Counter[str]()
-    for field, codes in zip(encoders.event, features.T, strict=True):
-        for code, count in enumerate(np.bincount(codes) if field.size <= _FEW_VALUES else ()):
-            if count and code != UNKNOWN:
-                ids = field.values.ids[code - 1 : code]
-                value = example_ids(ids) if len(ids) else f"bucket {code}"
-                counts[f"{field.spec.name}\t{value}"] += int(count)
-    return counts
+def turnover_ahead(usual: float) -> float:
+    """The share of new items to expect in time, from that in training's latest period."""
+    return 1 - (1 - usual) ** _PERIODS_AHEAD
 
 
-def event_mix(encoders: Encoders, features: Indices) -> dict[str, float]:
-    """The shares that training stores, for scoring to compare its histories with."""
-    by_field = _shares_by_field(count_event_values(encoders, features))
-    return {f"{name}\t{x}": share for name, mix in by_field.items() for x, share in mix.items()}
+def unknown_values(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
+    """Of each feature, and of the events' items."""
+    for key, total in counts.values.items():
+        group, _, name = key.partition(".")
+        check = "unknown_events" if key == HISTORY else "unknown_values"
+        detail, examples = f"{group} feature {name!r}", counts.examples.get(key, {})
+        yield Measure(check, counts.unknown_values[key], total, detail, examples, usual.get(key))
 
 
 def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
@@ -125,7 +112,7 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     usual = dict(usual)
     for key in usual.keys() & {"unknown_items", HISTORY} if counts.has_counters else ():
         # Such a model stays calibrated while new items pile up, so allow for longer turnover.
-        usual[key] = 1 - (1 - usual[key]) ** _PERIODS_AHEAD
+        usual[key] = turnover_ahead(usual[key])
     if "reject_unknown_items" in counts.rules and "unknown_items" in usual:
         usual["rejected"] = min(usual.get("rejected", 0) + usual["unknown_items"], 1)
 
@@ -146,11 +133,8 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
         if side == "users":  # the table may be of far more users than the job
             total = min(total, max(counts.users, counts.users_with_events))
         yield measure("unmatched_exclusions", max(total - found, 0), total, side, f"exclude {side}")
-    for key, total in counts.values.items():
-        group, _, name = key.partition(".")
-        check = "unknown_events" if key == HISTORY else "unknown_values"
-        yield measure(check, counts.unknown_values[key], total, f"{group} feature {name!r}", key)
-    yield from _shifts(counts, usual)
+    yield from unknown_values(counts, usual)
+    yield from compare_log(counts, usual)
     # A job without a cut-off is for a time no earlier than its bundle's counts.
     if counts.latest_events and (cutoff := counts.earliest_cutoff or counts.watermark):
         silence = max(2 * usual.get("longest_pause", 0), 1)
@@ -163,34 +147,6 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
         # A few users may all have been away for any time.
         pause = usual.get("longest_pause") if counts.users_with_events >= _ENOUGH_CASES else np.inf
         yield Measure("stale", days, 1, examples=dates, usual=pause)
-
-
-def _shifts(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Measure]:
-    """For each event feature, the share of the events that must change to give training's mix."""
-    then = _shares_by_field(in_training)
-    for name, now in _shares_by_field(counts.event_values).items():
-        if name in then:
-            changes = {x: now.get(x, 0) - then[name].get(x, 0) for x in sorted({*now, *then[name]})}
-            most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
-            examples = {
-                side: ", ".join(f"{value} {mix.get(value, 0):.0%}" for value in most)
-                for side, mix in (("now", now), ("in training", then[name]))
-            }
-            # One user's events are alike, so it is the number of users that rules out chance.
-            shift, users = sum(map(abs, changes.values())) / 2, counts.users_with_events
-            yield Measure("event_shift", shift * users, users, repr(name), examples)
-
-
-def _shares_by_field(amounts: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    by_field: dict[str, dict[str, float]] = defaultdict(dict)
-    for key, amount in amounts.items():
-        name, is_value, value = key.rpartition("\t")
-        if is_value:
-            by_field[name][value] = amount
-    return {
-        name: {value: amount / sum(mix.values()) for value, amount in mix.items()}
-        for name, mix in by_field.items()
-    }
 
 
 def _losses(counts: Counts, replaced: Mapping[str, Any]) -> Iterator[Measure]:
@@ -238,4 +194,4 @@ def _check_activity(outcome: str, counts: Counts, options: Options) -> None:
 
 
 def _warning(measure: Measure) -> str:
-    return f"Scores may be wrong: {measure.describe()}. {CHECKS[measure.check].fix}."
+    return f"Scores may be wrong: {measure.describe()}. {measure.fix}."

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from dien_batch._config import Columns, Settings
+from dien_batch._errors import DienError
 from dien_batch._formats import Manifest, checksum
 from dien_batch._storage import Location
 from dien_batch._upgrades import BUNDLE_UPGRADES
@@ -77,10 +78,14 @@ class Bundle:
     """Of all its files."""
 
     @classmethod
-    def load(cls, folder: Location, manifest: BundleManifest | None = None) -> "Bundle":
-        """With a `manifest` read earlier, a bundle that was replaced since then is refused."""
-        manifest = manifest or BundleManifest.read(folder)
-        files = manifest.read_files(folder)
+    def load(cls, folder: Location, expected: BundleManifest | None = None) -> "Bundle":
+        """With a manifest that was read earlier, a bundle that was replaced since is refused."""
+        manifest, files = BundleManifest.read_all(folder)
+        if expected and expected.checksums != manifest.checksums:
+            raise DienError(
+                f"The bundle {folder} was replaced after the job had started. Run the job again, "
+                "and write the next bundle to another folder while one runs."
+            )
         encoders = Encoders.from_files(files, manifest, manifest.columns, manifest.max_history)
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
         retriever = Retriever.from_files(files, encoders)
@@ -100,14 +105,13 @@ class Bundle:
         counters = self.retriever and self.retriever.statistics.counters
         return bool(counters and counters.days and self.encoders.timing and self.encoders.signals)
 
-    def save(self, folder: Location) -> None:
+    def to_files(self) -> dict[str, bytes]:
         fields = {key: getattr(self.manifest, key) for key in _OF_EXPORT}
         parts = self.graph, self.fused, self.encoders, self.probes, self.retriever
-        write_bundle(folder, *parts, self.item_encoder, **fields)
+        return bundle_files(*parts, self.item_encoder, **fields)
 
 
-def write_bundle(
-    folder: Location,
+def bundle_files(
     graph: Graph,
     fused: Fused | None,
     encoders: Encoders,
@@ -115,16 +119,14 @@ def write_bundle(
     retriever: Retriever | None,
     item_encoder: ItemEncoder | None,
     **of_export: object,
-) -> None:
+) -> dict[str, bytes]:
     """`of_export` are the manifest's `precision`, `parity`, `latest_event` and `trained_on`."""
     files = {**graph.files, _PROBES: probes.to_json(), **encoders.to_files()}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
     for part in filter(None, [retriever, item_encoder]):
         files |= part.to_files()
-    BundleManifest.write(
-        folder,
+    return BundleManifest.with_files(
         files,
-        {},
         columns=encoders.columns,
         max_history=encoders.max_history,
         inputs={each.name: each.axes for each in encoders.inputs},

@@ -2,6 +2,7 @@
 
 import logging
 
+from dien_batch._errors import DienError
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.engines._devices import Hardware
@@ -12,8 +13,14 @@ _log = logging.getLogger(__name__)
 
 def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
     """Any number of threads may use the engine at once."""
-    if gpus := hardware.open_on_gpus(bundle.graph):
-        return GpuEngine(bundle, gpus, hardware.allow_tf32)
+    try:
+        # On a card that ONNX Runtime has no code for, sessions open and only the probes fail.
+        if gpus := hardware.open_on_gpus(bundle.graph):
+            return GpuEngine(bundle, gpus, hardware.allow_tf32)
+    except DienError as error:
+        if hardware.requires_gpu:
+            raise
+        _log.warning("Scoring on the CPU. %s", error)
     if hardware.engine == "onnxruntime":
         return CpuEngine(bundle)
     if bundle.fused is None:

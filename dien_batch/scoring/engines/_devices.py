@@ -66,13 +66,7 @@ class Hardware:
 
     def open_on_gpus(self, graph: Graph) -> list[Compute]:
         """One for each visible GPU; none if the CPU is to score."""
-        try:
-            return [self._open_on_gpu(graph, gpu) for gpu in range(self.count_gpus())]
-        except DienError as error:
-            if self.requires_gpu:
-                raise
-            _log.warning("Scoring on the CPU. %s", error)
-            return []
+        return [self._open_on_gpu(graph, gpu) for gpu in range(self.count_gpus())]
 
     def _open_on_gpu(self, graph: Graph, gpu: int) -> Compute:
         fix = (

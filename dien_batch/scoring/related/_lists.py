@@ -2,6 +2,7 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
@@ -31,7 +32,7 @@ class RelatedLists:
         assert options.top_k
         encoders, self._k, self._columns = bundle.encoders, options.top_k, columns
         catalog, stock = encoders.items, Stock.whole(encoders)
-        has_page, self._ids = stock.eligible, readable(catalog.ids)
+        has_page, id_type = stock.eligible, available.id_type if available else encoders.item_type
         for name in options.max_per.keys() - (available.values if available else ()):
             raise DienError(
                 f"--max-per names {name!r}, which is no column of --available. Check its "
@@ -41,7 +42,9 @@ class RelatedLists:
             available.check_against(catalog)
             places = available.items.translation_to(catalog)
             stock = available.stock(0, places, catalog.size, options.max_per)
-            self._ids = restore_ids(catalog.ids, available.id_type)
+        # Of the items that can occur, since a placeholder's id may be of another type.
+        ids = pc.if_else((has_page | stock.eligible)[1:], catalog.ids, None)
+        self._ids = restore_ids(ids, id_type) if id_type else readable(ids)
         self._kind = KINDS[kind](bundle.retriever, stock.eligible)
         assert bundle.retriever
 

@@ -10,8 +10,8 @@ from dien_batch._config import DAY
 from dien_batch.options import ListOptions
 from dien_batch.replay import Counters
 from dien_batch.retrieval import Pairs
+from dien_batch.scoring.accounting._comparison import count_log, count_mix
 from dien_batch.scoring.accounting._counts import LATEST_EVENTS
-from dien_batch.scoring.accounting._measures import count_event_values
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._output import rejected_pairs
@@ -153,8 +153,8 @@ class Tally:
         encoders = cohort.encoders
         counts.has_counters = cohort.counted_items is not None
         counts.history_rows += cohort.log.rows
-        counts.events, counts.skipped_events = len(histories.events), histories.skipped
-        counts.users_with_events = histories.users.size - 1
+        counts.skipped_events = histories.skipped
+        count_log(counts, encoders, histories, cohort.layout)
         if cohort.layout.in_lists:
             counts.null_list_entries = int(np.count_nonzero(cohort.log.item == UNKNOWN))
         counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
@@ -170,9 +170,7 @@ class Tally:
         counts.unknown_item_events = self._count_unknown(HISTORY, items)
         counts.add_values({HISTORY: (counts.unknown_item_events, len(items))})
         if encoders.event:
-            features = cohort.events["features"][past]
-            counts.add_values(encoders.count_unknown(event=features))
-            counts.event_values = count_event_values(encoders, features)
+            count_mix(counts, encoders, cohort.events["features"][past])
             self._find_unknown_values("event", encoders.event, pa.table(histories.extras))
 
     def _count_missed_events(self) -> None:

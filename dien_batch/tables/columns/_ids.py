@@ -9,7 +9,13 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._types import cast_column, is_text, plain_column, plain_type
+from dien_batch.tables.columns._types import (
+    cast_column,
+    is_bytes,
+    is_text,
+    plain_column,
+    plain_type,
+)
 
 ID_TYPE = pa.large_binary()
 MAX_ID_BYTES = 4096
@@ -48,13 +54,13 @@ def as_bytes(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
         whole = pc.if_else(pc.equal(pc.floor(wide), wide), wide, None)
         column = whole.cast(pa.decimal256(76, 0))
     elif not (
-        pa.types.is_integer(dtype) or is_text(dtype) or _is_bytes(dtype) or dtype == pa.null()
+        pa.types.is_integer(dtype) or is_text(dtype) or is_bytes(dtype) or dtype == pa.null()
     ):
         raise DienError(
             f"Column {name!r} holds {dtype}, which cannot be an id. Use integers or strings."
         )
 
-    if not _is_bytes(column.type):
+    if not is_bytes(column.type):
         column = column.cast(pa.large_string())
     ids = column.cast(ID_TYPE)
     if isinstance(ids, pa.ChunkedArray):
@@ -95,7 +101,7 @@ def restore_ids(ids: pa.Array, like: pa.DataType) -> pa.Array:
         if isinstance(dtype, pa.BaseExtensionType):
             restored = ids.cast(dtype.storage_type).cast(dtype)
         else:
-            restored = cast_column(ids if _is_bytes(dtype) else ids.cast(pa.large_string()), dtype)
+            restored = cast_column(ids if is_bytes(dtype) else ids.cast(pa.large_string()), dtype)
     except pa.ArrowException:
         return readable(ids)
     return restored if as_bytes(restored, "id").equals(ids) else readable(ids)
@@ -164,7 +170,3 @@ def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values *= np.uint64(0x94D049BB133111EB)
     values ^= values >> np.uint64(31)
     return values
-
-
-def _is_bytes(dtype: pa.DataType) -> bool:
-    return dtype in (pa.binary(), pa.large_binary()) or pa.types.is_fixed_size_binary(dtype)

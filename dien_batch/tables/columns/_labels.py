@@ -9,6 +9,9 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._categories import usual_spelling
 from dien_batch.tables.columns._types import is_list, is_text, plain_column, plain_type
 
+CLICK_COLUMNS = "click", "clicked", "is_click"
+"""Beside the label's own name, those under which a log of impressions marks its clicks."""
+
 
 def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """Booleans; null where a label is missing."""

@@ -4,6 +4,15 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError, did_you_mean
 
+_WITHOUT_TIMES = (
+    " Any column that orders a user's events will do. If there is none, give one row per user, with"
+    " their items as a list named history, oldest first."
+)
+_SAMPLES_WITHOUT_TIMES = (
+    " If the samples have no times, give the earlier histories as a table of their own, as rows or"
+    " as lists, and add --ignore-time."
+)
+
 
 def find_column(schema: pa.Schema, name: str) -> str | None:
     """The schema's spelling of `name`: itself, or the one name that differs only in case."""
@@ -18,7 +27,10 @@ def find_column(schema: pa.Schema, name: str) -> str | None:
 def require_column(schema: pa.Schema, name: str, key: str, role: str) -> str:
     """Like `find_column`, for the column that `--column KEY=...` names in the `role` table."""
     problem = f"The {role} table has no column {name!r}; it has"
-    return _require(schema, name, problem, f"Name the right one with --column {key}=NAME.")
+    fix = f"Name the right one with --column {key}=NAME."
+    if key == "timestamp":
+        fix += _SAMPLES_WITHOUT_TIMES if role == "samples" else _WITHOUT_TIMES
+    return _require(schema, name, problem, fix)
 
 
 def feature_column(schema: pa.Schema, name: str, role: str) -> str:

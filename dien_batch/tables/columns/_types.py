@@ -22,6 +22,16 @@ def is_text(dtype: pa.DataType) -> bool:
     return dtype in (pa.string(), pa.large_string(), pa.string_view())
 
 
+def is_bytes(dtype: pa.DataType) -> bool:
+    plain = dtype in (pa.binary(), pa.large_binary(), pa.uuid())
+    return plain or pa.types.is_fixed_size_binary(dtype)
+
+
+def empty_table(schema: pa.Schema) -> pa.Table:
+    """`Schema.empty_table` fails on a UUID inside a struct."""
+    return pa.table([pa.nulls(0, dtype) for dtype in schema.types], schema=schema)
+
+
 def plain_type(dtype: pa.DataType) -> pa.DataType:
     """The type without dictionaries and views, whose slices would drag all their data along.
 

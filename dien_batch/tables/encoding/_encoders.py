@@ -7,12 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from dien_batch._config import Columns, Recipe, Settings, TaskName
 from dien_batch._errors import DienError
+from dien_batch._mapping import to_npy, view_npy
 from dien_batch.tables.columns._ids import canonical_ids
+from dien_batch.tables.columns._labels import CLICK_COLUMNS
 from dien_batch.tables.columns._schemas import feature_column, find_column, require_column
 from dien_batch.tables.columns._times import Clock, TimeUnit
+from dien_batch.tables.columns._types import empty_table, plain_type
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.encoding._fields import Field, FieldSpec
 from dien_batch.tables.encoding._inputs import (
@@ -30,6 +34,7 @@ HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
 _GROUPS = "profile", "context", "event"
 _RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
+_EVENT_SAMPLE, _ITEM_TYPE = "event-sample.npy", "item-type.parquet"
 
 
 class Action(Settings):
@@ -90,7 +95,7 @@ class Encoders:
     baseline: Sequence[float] = ()
     """A logistic regression of the first label on the signals alone: its weights, then its bias."""
     retired: Indices = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
-    """Items that have left the catalog. Histories still hold them, and lists must not."""
+    """Placeholders, and items that have left the catalog. Histories hold them, and no list."""
     basket_size: float = 1
     """The mean events of a basket in a next-item model's log. At 1, equal times are a sequence."""
     usual_wait: float | None = None
@@ -103,6 +108,10 @@ class Encoders:
     recipe: Recipe = dataclasses.field(default_factory=Recipe)
     cold_items: int = 0
     """The last so many `items` came with a refresh. The network takes them as the unknown one."""
+    event_sample: Indices = dataclasses.field(default_factory=lambda: np.empty(0, np.int64))
+    """Of `sample_events`. Empty if the model did not record one."""
+    item_type: pa.DataType | None = None
+    """That of the user's item ids, if the model recorded it."""
 
     @property
     def embedded_items(self) -> int:
@@ -130,11 +139,23 @@ class Encoders:
         """Whether it keeps a log's clicks itself. Only a model that learned labels trusts them."""
         return self.reads_only_clicks and bool(self.labels)
 
+    @property
+    def label_of_events(self) -> str:
+        """The event feature that holds the first label, if the model's log was of impressions."""
+        wanted = [label.casefold() for label in self.labels[:1]]
+        return next((name for name in self.event_columns if name.casefold() in wanted), "")
+
     def layout(self, schema: pa.Schema, columns: Columns, role: str) -> EventColumns:
         """Where a table has the model's events, and what tells which of them are positives."""
         weighted = [name for name in self.recipe.target_weights if find_column(schema, name)]
         layout = EventColumns.find(schema, columns, role, [*self.event_columns, *weighted])
-        return layout.of_clicks(schema, columns.label) if self.filters_clicks else layout
+        if self.filters_clicks and (of_clicks := layout.of_clicks(schema, columns.label)).clicked:
+            return of_clicks
+        if self.reads_only_clicks:
+            return layout.expecting_clicks(schema, [columns.label, *CLICK_COLUMNS])
+        # Zeros under the label's name in training's events would have become a feature.
+        had_no_labels = self.task == "click" and self.signals and not self.event
+        return layout.expecting_clicks(schema, [columns.label] if had_no_labels else [])
 
     @property
     def signal_columns(self) -> list[str]:
@@ -212,6 +233,12 @@ class Encoders:
         ).items():
             np.save(stream := io.BytesIO(), array.astype(np.int32))
             files[name] = stream.getvalue()
+        if len(self.event_sample):
+            files[_EVENT_SAMPLE] = to_npy(self.event_sample)
+        if self.item_type is not None:
+            no_ids = empty_table(pa.schema({"item_id": self.item_type}))
+            pq.write_table(no_ids, stream := io.BytesIO())
+            files[_ITEM_TYPE] = stream.getvalue()
         return files
 
     @classmethod
@@ -227,6 +254,10 @@ class Encoders:
         ]
         if _RETIRED in files:
             values["retired"] = np.load(io.BytesIO(files[_RETIRED]))
+        if _EVENT_SAMPLE in files:
+            values["event_sample"] = view_npy(files[_EVENT_SAMPLE])
+        if _ITEM_TYPE in files:
+            values["item_type"] = pq.read_schema(pa.BufferReader(files[_ITEM_TYPE])).types[0]
         items = Vocabulary.from_parquet(files["items.parquet"])
         if _COLD in files:
             cold = Vocabulary.from_parquet(files[_COLD]).ids
@@ -264,12 +295,14 @@ class KeyedTable:
     ids: pa.Array
     """Canonical, one for each row."""
     rows: pa.Table
+    id_type: pa.DataType | None = None
+    """As the user gave the ids."""
 
     @classmethod
     def read(cls, table: pa.Table, columns: Columns, key: str, role: str) -> "KeyedTable":
         name = require_column(table.schema, getattr(columns, key), key, role)
         ids = canonical_ids(table[name], name)
-        return cls(role, ids, table.drop_columns([name]))
+        return cls(role, ids, table.drop_columns([name]), plain_type(table[name].type))
 
     @classmethod
     def of_items(cls, source: Table, columns: Columns, fields: Sequence[Field]) -> "KeyedTable":

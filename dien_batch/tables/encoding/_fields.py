@@ -13,6 +13,7 @@ from dien_batch.tables.columns._categories import canonical_categories, look_up
 from dien_batch.tables.columns._content import read_vectors, words
 from dien_batch.tables.columns._groups import positions_in_groups
 from dien_batch.tables.columns._ids import canonical_ids
+from dien_batch.tables.columns._tags import MAX_TAGS, find_separator, split_tags
 from dien_batch.tables.columns._types import is_list, is_text, list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 
@@ -20,7 +21,6 @@ Kind = Literal["id", "category", "number", "list", "text", "vector"]
 ITEM_KINDS = ("list", "text", "vector")
 """Only an item's features can be of these."""
 _MAX_WORDS = 32
-_MAX_LIST_LENGTH = 64
 _CHOOSE = "Convert it, or list the features to use under [features] in a --config file."
 
 
@@ -34,6 +34,8 @@ class FieldSpec(Settings):
     center: tuple[float, ...] = ()
     spread: float = 1
     """The mean of a vector field, and its vectors' typical distance from that."""
+    separator: str | None = None
+    """Of a list field whose tags came joined in one text, as in `Action|Comedy`."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,10 @@ class Field:
             return cls(FieldSpec(name=name, kind=kind, edges=edges), Vocabulary.of())
         if kind == "vector":
             return cls(_vector_spec(name, column, counts), Vocabulary.of())
-        rows, values = _flat_categories(column, name, kind)
+        spec = FieldSpec(
+            name=name, kind=kind, separator=find_separator(column) if kind == "list" else None
+        )
+        rows, values = _flat_categories(column, spec)
         seen, codes = Vocabulary.encoding(values)
         kept = np.bincount(codes, counts[rows], seen.size) >= settings.min_count
         if kind == "text":  # a word of a single item says no more than its id
@@ -69,7 +74,7 @@ class Field:
         if kind != "id" and not kept[1:].any():
             often = "two items" if kind == "text" else f"min_count = {settings.min_count} samples"
             raise _no_values(name, f"has no value that occurs in {often}")
-        return cls(FieldSpec(name=name, kind=kind), Vocabulary(seen.ids.filter(kept[1:])))
+        return cls(spec, Vocabulary(seen.ids.filter(kept[1:])))
 
     def grown(self, newer: "Field") -> "Field":
         """This field with the categories of `newer` too. Buckets stay as they are."""
@@ -111,7 +116,7 @@ class Field:
             return np.where(np.isnan(numbers), UNKNOWN, buckets)[:, None]
         if pa.types.is_date(column.type):  # training had it as text, from the name of a folder
             column = column.cast(pa.date32()).cast(pa.string())
-        rows, values = _flat_categories(column, self.spec.name, self.spec.kind)
+        rows, values = _flat_categories(column, self.spec)
         is_exact = self.spec.kind in ("id", "text")
         codes = self.values.encode(values) if is_exact else look_up(self.values, values)
         if self.spec.kind not in ITEM_KINDS:
@@ -128,10 +133,10 @@ class Field:
             distinct_pairs = np.sort(rows[known][leading] * self.size + codes[known][leading])
         rows, codes = np.divmod(distinct_pairs, self.size)
         slots = positions_in_groups(rows)
-        if slots.max(initial=0) >= _MAX_LIST_LENGTH:
+        if slots.max(initial=0) >= MAX_TAGS:
             raise DienError(
                 f"A list in column {self.spec.name!r} has {slots.max() + 1} categories, and the "
-                f"limit is {_MAX_LIST_LENGTH}. Shorten the lists, or raise min_count."
+                f"limit is {MAX_TAGS}. Shorten the lists, or raise min_count."
             )
         padded = np.full((len(column), slots.max(initial=0) + 1), UNKNOWN, np.int64)
         padded[rows, slots] = codes
@@ -193,11 +198,13 @@ def _bucket_edges(numbers: np.ndarray, buckets: int) -> tuple[float, ...]:
     return tuple((distinct[below] / 2 + distinct[below + 1] / 2).tolist())
 
 
-def _flat_categories(column: pa.ChunkedArray, name: str, kind: Kind) -> tuple[Indices, pa.Array]:
+def _flat_categories(column: pa.ChunkedArray, spec: FieldSpec) -> tuple[Indices, pa.Array]:
     """The row of each category, and the categories as canonical ids."""
-    column, rows = plain_column(column), np.arange(len(column))
+    column, rows, name, kind = plain_column(column), np.arange(len(column)), spec.name, spec.kind
     if kind == "text":
         column = words(column, name)
+    if spec.separator and is_text(column.type):
+        column = split_tags(column, spec.separator)
     if kind in ITEM_KINDS and is_list(column.type):
         rows = np.repeat(rows, list_lengths(column))
         column = pc.list_flatten(column)

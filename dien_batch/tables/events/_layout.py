@@ -27,6 +27,8 @@ class EventColumns:
     """Whether a row is a user, whose other columns are parallel lists."""
     clicked: str | None = None
     """A column of labels, if only the rows where it is 1 are events."""
+    must_be_clicked: tuple[str, ...] = ()
+    """Columns of labels among the extras, which should be 1 throughout."""
 
     @classmethod
     def find(
@@ -56,9 +58,17 @@ class EventColumns:
 
     def of_clicks(self, schema: pa.Schema, label: str) -> "EventColumns":
         """Without the unclicked impressions. A table that has no labels is of clicks already."""
+        return replace(self, clicked=self._per_event(schema, label))
+
+    def expecting_clicks(self, schema: pa.Schema, labels: Sequence[str]) -> "EventColumns":
+        """Also reads those of the labels that the table has, and that are no features."""
+        found = filter(None, (self._per_event(schema, label) for label in labels))
+        names = tuple(name for name in dict.fromkeys(found) if name not in self.names)
+        return replace(self, extras=(*self.extras, *names), must_be_clicked=names)
+
+    def _per_event(self, schema: pa.Schema, label: str) -> str | None:
         name = find_column(schema, label)
-        is_per_event = name and is_list(schema.field(name).type) == self.in_lists
-        return replace(self, clicked=name) if is_per_event else self
+        return name if name and is_list(schema.field(name).type) == self.in_lists else None
 
     @property
     def names(self) -> list[str]:

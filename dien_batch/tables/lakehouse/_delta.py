@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+from dien_batch.tables.lakehouse._deletion_vectors import deleted_rows
 from dien_batch.tables.lakehouse._snapshot import FIELD_ID, DataFile, Snapshot, mark, require_extra
 
 if TYPE_CHECKING:
@@ -20,6 +20,9 @@ if TYPE_CHECKING:
 
 DELTA_LOG = "_delta_log"
 _VERSION = re.compile(r"(.+)@v([0-9]{1,18})")
+_ZONE = re.compile(r":[0-9.]+ ?(Z|[-+][0-9:]+)$")
+_LOCAL_TIME = pa.timestamp("us")
+_MISREAD_IN_PATH = re.compile(r"%[0-9a-fA-F]{2}|\\")
 # Any other may change what the files mean.
 _READER_FEATURES = {
     *("columnMapping", "deletionVectors", "timestampNtz", "v2Checkpoint", "vacuumProtocolCheck"),
@@ -44,14 +47,16 @@ def delta_snapshot(location: Location) -> Snapshot | None:
                 "read. Give a copy of the table without it."
             )
         mapping = table.metadata().configuration.get("delta.columnMapping.mode")
+        columns, conflicts = _columns(table, root)
         return Snapshot(
             "delta",
             table.version(),
             f"{root}@v{table.version()}",
             root,
-            pa.schema(table.schema().to_arrow()),
-            _files(table),
-            partial(_is_same, mapping),
+            columns,
+            _files(table, root, columns),
+            partial(_is_same, mapping, table.metadata().partition_columns),
+            conflicts,
         )
 
 
@@ -64,9 +69,17 @@ def using_delta(root: Location) -> Iterator[tuple[str, dict[str, str]]]:
             f"For the Delta table {root}, deltalake would go to Cloud Storage itself, and not to "
             "STORAGE_EMULATOR_HOST. Unset that, or keep the table elsewhere."
         )
-    # Arrow, which reads the same store, takes such an endpoint without being asked twice.
-    is_plain = os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://")
-    options = {"allow_http": "true"} if is_plain and root.origin.startswith("s3://") else {}
+    if found := _MISREAD_IN_PATH.search(root.path):
+        raise DienError(
+            f"deltalake would take the {found[0]!r} in {root} for another character, and use "
+            "another folder. Keep the table under a path without it."
+        )
+    options = {}
+    if root.origin.startswith("s3://"):
+        # As Arrow, which reads the same store: it looks up the bucket's region, and takes HTTP.
+        options["aws_region"] = root.filesystem.region
+        if os.environ.get("AWS_ENDPOINT_URL", "").startswith("http://"):
+            options["allow_http"] = "true"
     try:
         yield quote(str(root), safe=":/") if root.origin else root.path, options
     except DienError:
@@ -78,27 +91,55 @@ def using_delta(root: Location) -> Iterator[tuple[str, dict[str, str]]]:
         ) from error
 
 
-def _files(table: "DeltaTable") -> list[DataFile]:
-    def location(uri: str) -> Location:
-        is_absolute = re.match(r"\w+:/", uri)
-        return Location.parse(unquote(uri if is_absolute else f"{table.table_uri}/{uri}"))
+def _columns(table: "DeltaTable", root: Location) -> tuple[pa.Schema, dict[str, str]]:
+    """With the problems of any that cannot be read.
 
-    deleted = {
-        location(uri.as_py()): pc.indices_nonzero(pc.invert(kept.values)).to_numpy()
-        for batch in map(pa.record_batch, table.deletion_vectors())
-        for uri, kept in zip(batch["filepath"], batch["selection_vector"], strict=True)
-    }
+    A partition's time without an offset is in its writer's zone, which the log does not hold. The
+    library takes it for UTC. Here it stays a time without a zone, for --time-zone to place.
+    """
+    columns, conflicts = pa.schema(table.schema().to_arrow()), {}
+    for name in table.metadata().partition_columns:
+        if getattr((field := columns.field(name)).type, "tz", None):
+            texts = filter(None, (partition[name] for partition in table.partitions()))
+            has_zone = {bool(_ZONE.search(text)) for text in texts}
+            if has_zone == {False}:
+                columns = columns.set(columns.names.index(name), field.with_type(_LOCAL_TIME))
+            elif len(has_zone) > 1:
+                conflicts[name] = (
+                    f"Some partitions {name!r} of the Delta table {root} have a zone, and some "
+                    "are in their writer's, which is unknown. Rewrite the table with one writer."
+                )
+    return columns, conflicts
+
+
+def _files(table: "DeltaTable", root: Location, columns: pa.Schema) -> list[DataFile]:
+    def locate(uri: str) -> Location:
+        if re.match(r"\w+:/", uri):
+            return Location.parse(unquote(uri))
+        if uri.startswith("/"):  # from the top of the disk, or of the bucket
+            return Location.parse(root.origin + unquote(uri))
+        return root / unquote(uri)
+
     added, files = pa.table(table.get_add_actions()), []
     for number in range(len(added)):
         row = {name: added[name][number] for name in added.column_names}
-        file = location(row["path"].as_py())
-        has_vector = "deletion_vector" in row and row["deletion_vector"].is_valid
+        vector = row["deletion_vector"].as_py() if "deletion_vector" in row else None
         partition = dict(row.get("partition", {}))
-        files.append(DataFile(file, partition, deleted[file] if has_vector else None))
+        files.append(
+            DataFile(
+                locate(row["path"].as_py()),
+                {name: value.cast(columns.field(name).type) for name, value in partition.items()},
+                deleted_rows(vector, root, locate) if vector else None,
+            )
+        )
     return files
 
 
-def _is_same(mapping: str | None, column: pa.Field, stored: pa.Field) -> bool:
+def _is_same(
+    mapping: str | None, partitions: list[str], column: pa.Field, stored: pa.Field
+) -> bool:
+    if column.name in partitions and column.type == _LOCAL_TIME:
+        return False  # a file that also stores it has it in UTC
     if mapping == "id":
         return mark(column, b"delta.columnMapping.id") == mark(stored, FIELD_ID)
     name = mark(column, b"delta.columnMapping.physicalName") if mapping == "name" else None

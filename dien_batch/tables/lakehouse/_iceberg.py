@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import TYPE_CHECKING
+from uuid import UUID
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +46,7 @@ def iceberg_snapshot(location: Location) -> Snapshot | None:
         return None
     with _using_iceberg(location, "Check its metadata, and your rights."):
         from pyiceberg.io.pyarrow import schema_to_pyarrow
+        from pyiceberg.schema import index_by_id
 
         table = _open(file)
         root = Location.parse(table.location())
@@ -60,7 +62,26 @@ def iceberg_snapshot(location: Location) -> Snapshot | None:
             names[str(field.field_id)] = field.names
             mapped += field.fields
         version, files = table.metadata.current_snapshot_id, list(_files(table, columns))
-    return Snapshot("iceberg", version, str(file), root, columns, files, partial(_is_same, names))
+        fields = index_by_id(table.schema()).values()
+        defaults = frozenset(str(x.field_id) for x in fields if x.initial_default is not None)
+    is_same = partial(_is_same, names)
+    return Snapshot("iceberg", version, str(file), root, columns, files, is_same, {}, defaults)
+
+
+def require_no_data_file(parquet: pq.ParquetFile, file: Location) -> None:
+    """Refuse a file that was written for an Iceberg table. Its metadata may lie anywhere.
+
+    Iceberg's Java writer notes its schema. The others give each column an id and note nothing more,
+    unlike the writers of Protobuf, Thrift and Snowflake, which have ids too.
+    """
+    notes = set(parquet.metadata.metadata or ())
+    has_ids = all(mark(field, FIELD_ID) for field in parquet.schema_arrow)
+    is_terse = notes == {b"ARROW:schema"} or "trino" in (parquet.metadata.created_by or "")
+    if b"iceberg.schema" in notes or (has_ids and is_terse):
+        raise DienError(
+            f"{file} is a data file of an Iceberg table, and only the table knows which of its "
+            f"rows were deleted. {_NAME_IT} If it is an export, write it without field ids."
+        )
 
 
 @contextmanager
@@ -140,9 +161,16 @@ def _files(table: "StaticTable", columns: pa.Schema) -> Iterator[DataFile]:
         deleted = [rows[path] for rows in deletes if path in rows]
         yield DataFile(
             Location.parse(path),
-            {name: pa.scalar(value, columns.field(name).type) for name, value in values.items()},
+            {name: _scalar(value, columns.field(name).type) for name, value in values.items()},
             np.unique(np.concatenate(deleted)) if deleted else None,
         )
+
+
+def _scalar(value: object, dtype: pa.DataType) -> pa.Scalar:
+    if dtype == pa.uuid():
+        value = UUID(value) if isinstance(value, str) else value
+        return pa.scalar(getattr(value, "bytes", value), dtype.storage_type)
+    return pa.scalar(value, dtype)
 
 
 def _deleted_rows(path: str) -> dict[str, np.ndarray]:

@@ -1,5 +1,6 @@
 """One version of a table, as its log describes it. The files are then read like any others."""
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from importlib.util import find_spec
@@ -41,6 +42,10 @@ class Snapshot:
     files: list[DataFile]
     is_same: Callable[[pa.Field, pa.Field], bool]
     """Whether a file's field holds one of the table's. A name may since have gone to another."""
+    conflicts: dict[str, str] = dataclasses.field(default_factory=dict)
+    """What is wrong with each column that cannot be read."""
+    with_defaults: frozenset[str] = frozenset()
+    """The ids of the fields that are not null where a file lacks them."""
 
     @property
     def schema(self) -> pa.Schema:
@@ -50,20 +55,22 @@ class Snapshot:
         """For each column that a file has, its field there."""
         return {x.name: field for x in columns for field in own if self.is_same(x, field)}
 
-    def has_same_names(self, dtype: pa.DataType, own: pa.DataType) -> bool:
-        """Whether a cast, which matches the fields of structs by name, gets them right."""
+    def is_castable(self, dtype: pa.DataType, own: pa.DataType) -> bool:
+        """Whether a cast, which matches a struct's fields by name and adds nulls, is right."""
         if pa.types.is_map(dtype) and pa.types.is_map(own):
             inner = [(dtype.key_type, own.key_type), (dtype.item_type, own.item_type)]
         elif is_list(dtype) and is_list(own):
             inner = [(dtype.value_type, own.value_type)]
         elif pa.types.is_struct(dtype) and pa.types.is_struct(own):
             stored = self.stored(dtype, own)
-            if stored != {field.name: field for field in own if field.name in dtype.names}:
+            lacking = {mark(x, FIELD_ID) for x in dtype if x.name not in stored}
+            by_name = {x.name: x for x in own if x.name in dtype.names}
+            if stored != by_name or lacking & self.with_defaults:
                 return False
             inner = [(dtype.field(name).type, field.type) for name, field in stored.items()]
         else:
             inner = []
-        return all(self.has_same_names(*types) for types in inner)
+        return all(self.is_castable(*types) for types in inner)
 
 
 def mark(field: pa.Field, key: bytes) -> str | None:

@@ -28,10 +28,7 @@ def find_files(location: Location, role: str) -> tuple[Location, list[fs.FileInf
     if location.is_file():
         require_no_log(table, location, marks_above(location))
         return location.parent, [location.info()]
-    # A name that exists is taken as it is, even if it looks like a glob.
-    root, pattern = location, list[str]()
-    while _WILDCARD.search(root.path) and not root.exists():
-        root, pattern = root.parent, [root.name, *pattern]
+    root, pattern = _split_glob(location)
     if not root.exists():
         raise DienError(f"{table} does not exist. Check the path.")
     entries = {
@@ -53,6 +50,23 @@ def find_files(location: Location, role: str) -> tuple[Location, list[fs.FileInf
     if not (files := [file for file in files if file.size]):
         raise DienError(f"{table} has no data files. Check the path.")
     return root, files
+
+
+def would_take(location: Location, place: Location) -> bool:
+    """Whether a file or folder, which need not exist yet, lies in a path or matches a glob."""
+    root, pattern = _split_glob(location)
+    parts: tuple[str, ...] = ()
+    while pattern and place.is_within(root) and not root.is_within(place):
+        place, parts = place.parent, (place.name, *parts)
+    return place.is_within(root) and not any(map(is_hidden, parts)) and _matches(parts, pattern)
+
+
+def _split_glob(location: Location) -> tuple[Location, list[str]]:
+    """A name that exists is taken as it is, even if it looks like a glob."""
+    root, pattern = location, list[str]()
+    while _WILDCARD.search(root.path) and not root.exists():
+        root, pattern = root.parent, [root.name, *pattern]
+    return root, pattern
 
 
 def hive_partition(root: Location, path: str) -> dict[str, str | None]:

@@ -10,6 +10,7 @@ from typing import Any
 import pyarrow as pa
 
 from dien_batch._errors import DienError
+from dien_batch._storage import Location
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import with_types, with_wide_codes
 from dien_batch.tables.parquet._table import ParquetTable
@@ -53,6 +54,9 @@ class MemoryTable:
     def rows(self) -> int:
         return len(self.source)
 
+    def holds(self, place: Location) -> bool:
+        return False
+
     def select(self, names: Sequence[str]) -> "MemoryTable":
         places = [self.schema.names.index(name) for name in dict.fromkeys(names)]
         if isinstance(self.source, pa.Table):
@@ -76,7 +80,9 @@ Table = ParquetTable | MemoryTable
 
 
 def open_table(source: TableLike, role: str) -> Table:
-    """From a path, or from a table in memory."""
+    """From a path, or from a table in memory. One that is open already only takes the role."""
+    if isinstance(source, Table):
+        return source if source.role == role else replace(source, role=role)
     if isinstance(source, str | os.PathLike):
         return ParquetTable.open(source, role)
     if not (hasattr(source, "iloc") and hasattr(source, "columns")):
@@ -85,6 +91,10 @@ def open_table(source: TableLike, role: str) -> Table:
         frame = _with_index_as_columns(source)
     _require_distinct(list(map(str, frame.columns)), role)
     return MemoryTable(role, frame)
+
+
+def open_given(source: TableLike | None, role: str) -> Table | None:
+    return None if source is None else open_table(source, role)
 
 
 def _with_index_as_columns(table: TableLike) -> TableLike:

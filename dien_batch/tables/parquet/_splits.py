@@ -18,7 +18,7 @@ from pyarrow import fs
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.tables.columns._schemas import find_column
-from dien_batch.tables.columns._types import map_children
+from dien_batch.tables.columns._types import is_bytes, map_children
 from dien_batch.tables.parquet._drift import as_common
 
 _BATCH_ROWS = 16_384
@@ -64,7 +64,7 @@ class Split:
                         index = indexes[field.name][row : row + len(batch)]
                         column = pa.array(np.arange(index.start, index.stop, index.step))
                     else:
-                        column = pa.repeat(self.partition.get(field.name), len(batch))
+                        column = pa.repeat(self._constant(field), len(batch))
                     columns.append(
                         column if column.type == field.type else self._cast(column, field)
                     )
@@ -75,6 +75,11 @@ class Split:
                 if len(table):
                     yield table
         self._require_unchanged()
+
+    def _constant(self, field: pa.Field) -> pa.Scalar:
+        text = self.partition.get(field.name)
+        is_encoded = text is not None and self.names is not None and is_bytes(field.type)
+        return pa.scalar(bytes.fromhex(text or "") if is_encoded else text)
 
     def _batches(self, parquet: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
         # Some writers leave empty row groups that Arrow cannot decode.
@@ -102,6 +107,13 @@ class Split:
             )
 
 
+def constant_as_text(value: pa.Scalar) -> str | None:
+    """A value from a table's log, for `Split.partition`. Bytes need not be UTF-8."""
+    if value.is_valid and is_bytes(value.type):
+        return value.as_py().hex()
+    return value.cast(pa.string()).as_py()
+
+
 def pack_deleted(deleted: np.ndarray | None, first_row: int, rows: int) -> str:
     """A bit for each row of a split, as short text, since splits are stored as JSON."""
     if deleted is None:
@@ -124,7 +136,8 @@ def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
             if source.read(4) != b"PAR1":
                 raise DienError(
                     f"{file} is not a Parquet file. If it is a CSV, convert it first: "
-                    "dien-batch prepare csv FILE --output FILE.parquet"
+                    "dien-batch prepare csv FILE --output FILE.parquet. JSON lines take "
+                    "`prepare json`."
                 )
             # INT96 in nanoseconds would silently wrap dates such as 9999-12-31.
             yield pq.ParquetFile(

@@ -21,15 +21,20 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._times import Clock, Times
-from dien_batch.tables.columns._types import plain_type, with_wide_codes
+from dien_batch.tables.columns._types import empty_table, plain_type, with_wide_codes
 from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.lakehouse._delta import delta_snapshot
-from dien_batch.tables.lakehouse._iceberg import iceberg_snapshot, table_location
+from dien_batch.tables.lakehouse._iceberg import (
+    iceberg_snapshot,
+    require_no_data_file,
+    table_location,
+)
 from dien_batch.tables.lakehouse._snapshot import DataFile, Snapshot
 from dien_batch.tables.parquet._drift import as_common, common_type
-from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type
+from dien_batch.tables.parquet._files import find_files, hive_partition, partition_type, would_take
 from dien_batch.tables.parquet._splits import (
     Split,
+    constant_as_text,
     file_schema,
     leaf_names,
     open_parquet,
@@ -102,7 +107,10 @@ class ParquetTable:
     @classmethod
     def _of_snapshot(cls, snapshot: Snapshot, source: str, role: str) -> "ParquetTable":
         # In path order, so that the same version is always read alike.
-        listed, conflicts = sorted(snapshot.files, key=lambda x: x.location.path), dict[str, str]()
+        listed, conflicts = (
+            sorted(snapshot.files, key=lambda x: x.location.path),
+            {**snapshot.conflicts},
+        )
         with ThreadPoolExecutor(16) as pool:
             files = list(pool.map(lambda file: _as_logged(snapshot, file, conflicts), listed))
         facts = {name: getattr(snapshot, name) for name in ("format", "version", "path")}
@@ -119,8 +127,8 @@ class ParquetTable:
 
     def holds(self, place: Location) -> bool:
         """Whether a file or folder is, or once written would be, part of this table."""
-        return place.is_within(self.location) or any(
-            file.location.is_within(place) for file in self.files
+        return would_take(self.location, place) or (
+            place.exists() and any(file.location.is_within(place) for file in self.files)
         )
 
     def versions(self) -> list[tuple[str, int, int, str]]:
@@ -202,15 +210,17 @@ class ParquetTable:
     def head(self) -> pa.Table:
         """The first batch. A small split spares looking into a file's other row groups."""
         batches = (batch for split in self.splits(_HEAD_ROWS) for batch in split.read(self.schema))
-        return next(batches, self.schema.empty_table())
+        return next(batches, empty_table(self.schema))
 
     def read(self) -> pa.Table:
-        return pa.concat_tables([self.schema.empty_table(), *self.batches()])
+        return pa.concat_tables([empty_table(self.schema), *self.batches()])
 
 
-def _read_footer(root: Location, info: fs.FileInfo) -> _File:
+def _read_footer(root: Location, info: fs.FileInfo, is_logged: bool = False) -> _File:
     location = root.at(info.path)
     with open_parquet(location) as parquet:
+        if not is_logged:
+            require_no_data_file(parquet, location)
         indexes = [pa.field(name, pa.int64()) for name in range_indexes(parquet)]
         schema = pa.schema([*file_schema(parquet), *indexes])
         groups = list(map(parquet.metadata.row_group, range(parquet.num_row_groups)))
@@ -224,7 +234,8 @@ def _read_footer(root: Location, info: fs.FileInfo) -> _File:
     if len(set(schema.names)) < len(schema):
         raise DienError(f"{location} repeats a column name in {schema.names}. Rename one.")
     checksum = hashlib.sha256(footer.getvalue()).hexdigest()
-    return _File(location, info, schema, hive_partition(root, info.path), sizes, entries, checksum)
+    partition = hive_partition(root, info.path)
+    return _File(location, info, schema, partition, sizes, entries, checksum)
 
 
 def _bounds(column: pa.Field, file: _File) -> pa.Array:
@@ -248,21 +259,21 @@ def _as_logged(snapshot: Snapshot, logged: DataFile, conflicts: dict[str, str]) 
             f"{logged.location} is missing from {snapshot.path}. If the table was vacuumed, read "
             "a later version. If not, restore that file."
         )
-    file = _read_footer(logged.location.parent, info)
+    file = _read_footer(logged.location.parent, info, is_logged=True)
     stored = snapshot.stored(snapshot.columns, list(file.schema))
     if not stored:
         raise DienError(f"{file.location} has none of its table's columns. Rewrite the table.")
     for name, own in stored.items():
-        if not snapshot.has_same_names(snapshot.columns.field(name).type, own.type):
+        if not snapshot.is_castable(snapshot.columns.field(name).type, own.type):
             conflicts[name] = (
-                f"The fields inside column {name!r} have other names in {file.location}, and "
-                "dien-batch applies a column mapping only to whole columns. Give a copy of the "
-                "table without that column, or with its fields as columns."
+                f"Fields inside column {name!r} have other names in {file.location}, or are "
+                "missing there and have a default. dien-batch applies both only to whole columns. "
+                "Compact the table, or give a copy with those fields as columns."
             )
     lacking = {name: value for name, value in logged.constants.items() if name not in stored}
     return replace(
         file,
-        partition={name: value.cast(pa.string()).as_py() for name, value in lacking.items()},
+        partition={name: constant_as_text(value) for name, value in lacking.items()},
         entries={
             name.casefold(): file.entries[key]
             for name, own in stored.items()

@@ -12,7 +12,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import grouping_order
 from dien_batch.tables.columns._ids import ID_TYPE, canonical_ids
-from dien_batch.tables.columns._types import list_lengths, plain_column, plain_type
+from dien_batch.tables.columns._types import empty_table, list_lengths, plain_column, plain_type
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.parquet._memory import Table
@@ -47,7 +47,7 @@ def shard_tables(source: Table, layout: EventColumns, scratch: Scratch) -> Itera
     runs = spool.tables()
     for shard in range(len(firsts) + 1):
         rows = list(rows_between(runs, _SHARD, shard, shard + 1))
-        yield pa.concat_tables(rows) if rows else source.schema.empty_table()
+        yield pa.concat_tables(rows) if rows else empty_table(source.schema)
 
 
 def chunks_of(source: Table, layout: EventColumns) -> Iterator[pa.Table]:

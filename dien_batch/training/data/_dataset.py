@@ -32,6 +32,7 @@ from dien_batch.tables import (
     ShardedHistories,
     Times,
     parts,
+    sample_events,
     tally,
 )
 from dien_batch.training.data._actions import choose_actions
@@ -126,7 +127,8 @@ class Dataset:
         if samples.labels is not None:
             positives, negatives = (np.sum(samples.labels[:, 0] == value) for value in (1, 0))
             rates["positives"] = positives / (positives + negatives / config.training.negative_rate)
-        encoders = replace(encoders, unknown_rates=rates)
+        sample = sample_events(histories, encoders.timing)
+        encoders = replace(encoders, unknown_rates=rates, event_sample=sample)
         data = cls(
             catalog,
             encoders,

@@ -32,7 +32,7 @@ from dien_batch.tables import (
     take_in_parts,
     where,
 )
-from dien_batch.training.data._kinds import is_listed, is_prose, kind_of
+from dien_batch.training.data._kinds import UnclearKindError, is_listed, is_prose, kind_of
 
 # The share of rows with a value of their own, above which a column only names its rows. Items get
 # more room: a rare author is no secret, and may have a new item tomorrow.
@@ -49,7 +49,7 @@ class FieldLearner:
     """
 
     def __init__(self, settings: Features, earlier: Run | None = None) -> None:
-        self._settings = settings
+        self._settings, self._questions = settings, list[str]()
         groups: dict[str, Sequence[Field]] = {}
         if earlier:
             groups["items"], groups["users"] = earlier.catalog.fields, earlier.encoders.profile
@@ -102,7 +102,11 @@ class FieldLearner:
 
     def _kind(self, role: str, name: str, column: pa.ChunkedArray) -> Kind:
         earlier = self._earlier_kinds.get((role, name.casefold()))
-        return kind_of(name, column, self._settings, earlier)
+        try:
+            return kind_of(name, column, self._settings, earlier, role == "items")
+        except UnclearKindError as question:  # `check` asks them all at once
+            self._questions.append(str(question))
+            return "list" if is_list(column.type) else "category"
 
     def _keyed_field(self, table: KeyedTable, name: str, counts: Indices) -> Field | None:
         """None for a column that nobody listed, and that only names its rows."""
@@ -128,6 +132,11 @@ class FieldLearner:
         return Field.fit(name, kind, column, counts, settings)
 
     def check(self, fields: Sequence[Field], not_of_items: Sequence[Field]) -> None:
+        if self._questions:
+            raise DienError(
+                f"{' '.join(self._questions)} Name {'each' if self._questions[1:] else 'it'} as "
+                "`numeric` or as `categorical` under [features] in a --config file."
+            )
         names = [field.spec.name.casefold() for field in fields]
         for name in (*self._settings.numeric, *self._settings.categorical):
             if name.casefold() not in names:

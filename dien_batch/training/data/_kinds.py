@@ -11,6 +11,7 @@ from dien_batch._config import Features
 from dien_batch._errors import DienError
 from dien_batch.tables import (
     Kind,
+    find_separator,
     is_list,
     is_text,
     list_lengths,
@@ -39,12 +40,16 @@ _NUMBERS_IN_TEXT = rf"^[\[({{\s]*{_NUMBER}([,;|\s]+({_NUMBER}|\.\.\.)){{3,}}[\])
 _log = logging.getLogger(__name__)
 
 
+class UnclearKindError(DienError):
+    """Only the user can tell. The message is the question, without the fix."""
+
+
 def is_listed(name: str, *lists: tuple[str, ...] | None) -> bool:
     return any(name.casefold() == each.casefold() for names in lists for each in names or ())
 
 
 def kind_of(
-    name: str, column: pa.ChunkedArray, settings: Features, earlier: Kind | None = None
+    name: str, column: pa.ChunkedArray, settings: Features, earlier: Kind | None, is_of_items: bool
 ) -> Kind:
     """`earlier` is the kind that the column had in the run that training starts from."""
     if is_listed(name, settings.text):
@@ -57,8 +62,14 @@ def kind_of(
         return "vector" if is_list(column.type) or in_text else "number"
     if earlier:
         return earlier
-    if in_text:
-        return "vector" if _are_vectors(name, lists_of_numbers(column, name)) else "category"
+    if in_text and _are_vectors(name, lists_of_numbers(column, name)):
+        return "vector"
+    if is_of_items and (separator := find_separator(column)):
+        _log.info(
+            f"Reading {name!r} as sets of tags, parted by {separator!r}. To take each text as a "
+            "whole, name it as `categorical` under [features]."
+        )
+        return "list"
     if is_list(column.type):
         return "vector" if _are_vectors(name, column) else "list"
     if not _holds_numbers(column.type):
@@ -99,11 +110,12 @@ def _is_quantity(name: str, column: pa.ChunkedArray, buckets: int) -> bool:
         is_quantity, reason = False, f"it holds every number from {low:.0f} to {high:.0f}"
     elif low >= 0 and np.quantile(values, 0.99) > _LONG_TAIL * np.median(values):
         is_quantity, reason = True, "its values have a long tail"
+    elif is_float:  # so that one missing value changes nothing
+        is_quantity, reason = True, "it is stored as floats"
     else:
-        raise DienError(
+        raise UnclearKindError(
             f"Feature {name!r} holds {len(values):,} different whole numbers from {low:,.0f} to "
-            f"{high:,.0f}. Are they a quantity, like a price, or codes, like a brand's id? Name it "
-            "as `numeric` or as `categorical` under [features] in a --config file."
+            f"{high:,.0f}. Are they a quantity, like a price, or codes, like a brand's id?"
         )
     _log.info(
         f"Reading {name!r} as {'a quantity' if is_quantity else 'codes'}, since {reason}. If that "
@@ -137,9 +149,9 @@ def _are_vectors(name: str, lists: pa.ChunkedArray) -> bool:
     # A code is not negative, but for -1 as filler, and a set of zeros and ones would say nothing.
     if entries.type in (pa.int8(), pa.uint8()) or (numbers < -1).any() or not (numbers > 1).any():
         return True
-    raise DienError(
+    raise UnclearKindError(
         f"Every list of {name!r} holds {widths[0]} whole numbers. Are they a pretrained vector, or "
-        "codes? Name it as `numeric` or as `categorical` under [features] in a --config file."
+        "codes?"
     )
 
 

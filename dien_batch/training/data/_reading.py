@@ -107,11 +107,10 @@ class Tables:
         )
         tables = cls(histories, log, samples, items, users, skipped)
         check_inputs(tables._mismatches(), limits)
-        if samples.labels is not None and not samples.earlier.any():
-            raise DienError(
-                "No sample has an earlier event of its user. Check that the events start before "
-                "the samples do."
-            )
+        # If the samples are their own log, it is simply one of visitors who each come once.
+        if not (samples.labels is None or sources.samples_are_the_log or samples.earlier.any()):
+            count = len(samples.users)
+            check_inputs([Measure("no_earlier_event", count, count)], limits)
         return tables
 
     def _mismatches(self) -> Iterator[Measure]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch.tables import (
+    CLICK_COLUMNS,
     EventColumns,
     Table,
     TableLike,
@@ -26,7 +27,6 @@ from dien_batch.training.data._kinds import is_listed
 from dien_batch.training.data._samples import impression_columns, label_columns
 
 _UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
-_USUAL_LABELS = "click", "clicked", "is_click"
 _HOW_TO_USE = {
     "events": "To learn from a column, list it as `event` under [features] in a --config file, or "
     "as `item` if it describes the item.",
@@ -53,6 +53,7 @@ class Sources:
     event_features: list[str]
     item_features_in_events: list[str]
     """Those that the config names, and that no item table has."""
+    samples_are_the_log: bool
 
     @property
     def has_only_clicks(self) -> bool:
@@ -115,6 +116,7 @@ class Sources:
             layout,
             of_events,
             borrowed,
+            events is None,
         )
 
 
@@ -179,7 +181,7 @@ def _require_exact_ids(table: Table, names: Sequence[str]) -> None:
 
 def _refuse_impressions(events: Table, config: Config) -> None:
     """Without samples, every event is learned as something that its user chose."""
-    for wanted in (config.columns.label, *_USUAL_LABELS):
+    for wanted in (config.columns.label, *CLICK_COLUMNS):
         name = find_column(events.schema, wanted)
         if name is None or is_listed(name, tuple(config.training.target_weights)):
             continue

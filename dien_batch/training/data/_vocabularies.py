@@ -1,12 +1,24 @@
 """Learning the catalog and the encoders, from what training will see of the tables."""
 
+import logging
 from collections.abc import Iterator
 
 import numpy as np
 
 from dien_batch._config import Config, ModelConfig
 from dien_batch.runs import Run
-from dien_batch.tables import Catalog, Encoders, Indices, Vocabulary, parts, tally
+from dien_batch.tables import (
+    Catalog,
+    Encoders,
+    Indices,
+    KeyedTable,
+    Vocabulary,
+    are_placeholders,
+    example_ids,
+    parts,
+    plain_type,
+    tally,
+)
 from dien_batch.training.data._features import (
     FieldLearner,
     grow_fields,
@@ -16,6 +28,8 @@ from dien_batch.training.data._features import (
 from dien_batch.training.data._reading import Tables
 from dien_batch.training.data._samples import label_columns
 from dien_batch.training.data._sources import Sources
+
+_log = logging.getLogger(__name__)
 
 
 def learn_vocabularies(
@@ -73,11 +87,25 @@ def learn_vocabularies(
         scored_every=tables.log.recipe.scored_every or 0,
         recipe=tables.log.recipe,
         labels=labels,
+        retired=_placeholders(catalog.items, tables.items),
+        item_type=tables.items.id_type
+        if tables.items
+        else plain_type(sources.layout.item_type(sources.events.schema)),
         reads_only_clicks=sources.has_only_clicks,
         basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
     )
     counts = tally([used_items.translation_to(catalog.items)], catalog.items.size, [item_counts])
     return catalog, encoders, counts
+
+
+def _placeholders(catalog: Vocabulary, items: KeyedTable | None) -> Indices:
+    found = np.flatnonzero(are_placeholders(catalog.ids, items.ids if items else None)) + 1
+    if len(found):
+        _log.info(
+            f"Lists will leave out {len(found):,} ids that seem to stand for a missing item: "
+            f"{example_ids(catalog.decode(found))}. To list one, give it a row in --items."
+        )
+    return found
 
 
 def _count_items(

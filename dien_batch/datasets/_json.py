@@ -1,0 +1,118 @@
+"""JSON lines as Parquet. DuckDB reads them twice: for the structure of all, and for the values.
+
+Its typed reader is not used, since that rewrites texts which look like times or UUIDs.
+"""
+
+import glob
+import json
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch._errors import DienError, did_you_mean
+from dien_batch.datasets._duckdb import database
+from dien_batch.datasets._files import TextFiles, write_rows
+from dien_batch.output import OutputFile
+
+_OBJECTS = "read_json_objects($files, format = 'auto', hive_types_autocast = false)"
+_GROUP_ROWS = 250_000
+_PAST_INT64 = r"[:,\[]\s*-?(9[0-9]{18}|[0-9]{20})"
+# JSON is for values of several types. Integers are as wide as the files need, or else text.
+_TYPES = {"JSON": "VARCHAR", "NULL": "VARCHAR", "HUGEINT": "BIGINT", "UBIGINT": "BIGINT"}
+_WIDE_TYPES = _TYPES | {"HUGEINT": "VARCHAR", "UBIGINT": "UBIGINT"}
+_Structure = Any
+"""As DuckDB gives it: the name of a type, a list of one structure, or a dict of them."""
+_log = logging.getLogger(__name__)
+
+
+def convert_json(sources: Sequence[str], output: OutputFile, explode: str | None) -> None:
+    """Each source is a file, a folder or a glob. With `explode`, a row is an entry of that list."""
+    found = TextFiles.find(sources)
+    output.check([found])
+    files = [glob.escape(str(file)) for file in found.files]
+    try:
+        facts = "json_group_structure(json), count(*), bool_or(regexp_matches(json, $wide))"
+        values = {"files": files, "wide": _PAST_INT64}
+        query = database().execute(f"SELECT {facts} FROM {_OBJECTS}", values)
+        ((structure, count, is_wide),) = query.fetchall()
+        if not (count and isinstance(structure := json.loads(structure), dict) and structure):
+            raise DienError(f"{sources[0]} does not hold one JSON object a line. Check the export.")
+        _log.info(f"Read {count:,} objects of {len(files):,} file{'s' * (len(files) > 1)}.")
+        leaves = dict(_leaves(_typed(structure, _WIDE_TYPES if is_wide else _TYPES), ()))
+        lists = [".".join(path) for path, leaf in leaves.items() if isinstance(leaf, list)]
+        if explode and explode not in lists:
+            hint = did_you_mean(explode, lists)
+            raise DienError(f"--explode names {explode!r}, which is no list in these files.{hint}")
+        write_rows(_tables(files, leaves, explode), output)
+    except duckdb.Error as error:
+        cause = str(error).partition("\n")[0].rstrip(". ")
+        raise DienError(
+            f"Cannot read {sources[0]} as JSON: {cause}. Check that each file is whole, and in "
+            "UTF-8."
+        ) from error
+
+
+def _leaves(structure: _Structure, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
+    if isinstance(structure, dict):
+        for key, inner in structure.items():
+            yield from _leaves(inner, (*path, key))
+    else:
+        yield path, structure
+
+
+def _typed(structure: _Structure, types: dict[str, str]) -> _Structure:
+    if isinstance(structure, list):
+        return [_typed(structure[0], types)]
+    if isinstance(structure, dict):
+        return {key: _typed(inner, types) for key, inner in structure.items()} or "VARCHAR"
+    return types.get(structure, structure)
+
+
+def _tables(
+    files: list[str], leaves: dict[tuple[str, ...], _Structure], explode: str | None
+) -> Iterator[pa.Table]:
+    """A column for each value, named by its path, as in `properties.sku`."""
+    escaped = ([key.replace("~", "~0").replace("/", "~1") for key in path] for path in leaves)
+    values: dict[str, object] = {"files": files}
+    values |= {"pointers": ["/" + "/".join(path) for path in escaped]}
+    values |= {f"s{n}": json.dumps(leaf) for n, leaf in enumerate(leaves.values())}
+    columns = ", ".join(f"json_transform(found[{n + 1}], $s{n})" for n in range(len(leaves)))
+    query = (
+        f"SELECT {columns}, * EXCLUDE (found) FROM "
+        f"(SELECT json_extract(json, $pointers) AS found, * EXCLUDE (json) FROM {_OBJECTS})"
+    )
+    for batch in database().sql(query, params=values).to_arrow_reader(_GROUP_ROWS):
+        names = [*map(".".join, leaves), *batch.schema.names[len(leaves) :]]
+        table = pa.table(batch.columns, names=names)
+        yield _flattened(_exploded(table, explode) if explode else table)
+
+
+def _exploded(table: pa.Table, name: str) -> pa.Table:
+    lists = table[name]
+    rows = table.drop_columns(name).take(pc.list_parent_indices(lists))
+    return rows.append_column(name, pc.list_flatten(lists))
+
+
+def _flattened(table: pa.Table) -> pa.Table:
+    """A list of objects becomes a list for each of their keys, which is how histories are given."""
+    columns: dict[str, pa.Array] = {}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        for path, values in _fields(name, column.combine_chunks()):
+            if columns.setdefault(path, values) is not values:
+                raise DienError(f"Two values would both be the column {path!r}. Rename one.")
+    return pa.table(columns)
+
+
+def _fields(name: str, values: pa.Array) -> Iterator[tuple[str, pa.Array]]:
+    if pa.types.is_struct(values.type):
+        for field, inner in zip(values.type, values.flatten(), strict=True):
+            yield from _fields(f"{name}.{field.name}", inner)
+    elif pa.types.is_list(values.type):
+        for path, inner in _fields(name, values.values):
+            yield path, pa.ListArray.from_arrays(values.offsets, inner, mask=values.is_null())
+    else:
+        yield name, values

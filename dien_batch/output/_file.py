@@ -1,0 +1,49 @@
+"""An output that is one file, such as a report. A single rename commits it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch._formats import is_part_of_a_model
+from dien_batch._storage import Location
+from dien_batch.output._claim import overtaken
+from dien_batch.output._inputs import Input, require_apart
+
+
+@dataclass(frozen=True)
+class OutputFile:
+    """Its claim is its temporary file, which a later writer removes."""
+
+    file: Location
+    overwrite: bool
+    flag: str = "--output"
+
+    def check(self, inputs: Iterable[Input | None] = ()) -> None:
+        """Refuse, before any work, a file that the command must not or cannot write."""
+        file = self.file
+        require_apart([file], inputs, self.flag)
+        if file.exists() and not file.is_file():
+            raise DienError(f"{file} is a folder. Give a file name as {self.flag}.")
+        if is_part_of_a_model(file):
+            raise DienError(f"{file} belongs to a run or a bundle. Choose another {self.flag}.")
+        if file.exists() and not self.overwrite:
+            raise DienError(f"{file} already exists. Add --overwrite to replace it.")
+        file.parent.require_writable()
+
+    @contextmanager
+    def create(self) -> Iterator[pa.NativeFile]:
+        self.file.parent.clear_temporaries(of=self.file.name)
+        try:
+            with self.file.create() as stream:
+                yield stream
+        except OSError as error:
+            if isinstance(error.__cause__, FileNotFoundError) and self.file.parent.exists():
+                raise overtaken(self.file) from error
+            raise
+
+    def write_bytes(self, data: bytes) -> None:
+        with self.create() as stream:
+            stream.write(data)

@@ -1,0 +1,127 @@
+"""Writing a run or a bundle. Its manifest is the index, and names each file by its checksum.
+
+The files are staged in a folder that is named after the new manifest. Once that is committed they
+are moved up, and until then a reader takes each from wherever it is.
+"""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+import pyarrow as pa
+
+from dien_batch._errors import DienError
+from dien_batch._formats import MODEL_WORK, Manifest, staged_folder
+from dien_batch._storage import Location
+from dien_batch.output._claim import Claim
+from dien_batch.output._folder import OutputFolder
+from dien_batch.output._inputs import Input
+
+_OUTDATED = "outdated.json"
+_STAGED = "staged.json"
+
+
+@dataclass(frozen=True)
+class _ModelFolder(OutputFolder):
+    """Files that no manifest of ours lists are the user's, and stay."""
+
+    kind: type[Manifest]
+
+    @property
+    def index(self) -> str:
+        return self.kind.FILE
+
+    def fingerprint(self) -> str:
+        """It says whether the folder held nothing at first, so that a rerun needs no flag."""
+        first = f"the first {self.kind.KIND}"
+        is_first = self._earlier_fingerprint() == first or not self.kind.is_in(self.folder)
+        return first if is_first else f"a later {self.kind.KIND}"
+
+    def earlier_result(self, claim: Claim) -> str | None:
+        if self.kind.is_in(self.folder):
+            # Whether a checkpoint fits is known once the tables are read.
+            is_rerun = "first" in claim.fingerprint or self.has_reusable_work()
+            return None if is_rerun else f"a {self.kind.KIND}"
+        own = [self.kind.CHECKPOINT] if claim.resumed else []
+        for name in (entry.base_name for entry in self.folder.entries()):
+            if not name.startswith(".") and name not in own:
+                raise DienError(
+                    f"{self.folder} is not empty and not a {self.kind.KIND}: dien-batch did not "
+                    f"write its {name!r} for one, or that is damaged. Choose another --output."
+                )
+        return None
+
+    def has_reusable_work(self) -> bool:
+        return bool(self.kind.CHECKPOINT and (self.folder / self.kind.CHECKPOINT).is_file())
+
+    def has_published(self, claim: Claim) -> bool:
+        staged = (claim.own / _STAGED).read_json()
+        return bool(staged) and staged == self.kind.stored(self.folder)
+
+    def settle(self, folder: Location, claim: Claim) -> None:
+        manifest = self.kind.stored(folder)
+        if not manifest:
+            return
+        staged = staged_folder(folder, manifest)
+        names = [entry.base_name for entry in staged.entries() if entry.base_name[0] != "."]
+        outdated = (staged / _OUTDATED).read_json().get("names", [])
+        if claim.is_anothers():  # asked after the listing, so that no listed file is a later job's
+            return
+        with suppress(FileNotFoundError):  # a later job has taken over, and finishes this
+            for name in outdated:
+                # Unlike a deletion, a move into this folder fails once a later job has removed it.
+                if (folder / name).is_file():
+                    (folder / name).move_to(staged / ".outdated")
+            (staged / _OUTDATED).delete()
+            for name in sorted(set(names) - {_OUTDATED}):
+                (staged / name).move_to(folder / name)
+
+    def _earlier_fingerprint(self) -> str | None:
+        return Claim.stored(self.folder / MODEL_WORK).get("fingerprint")
+
+
+@dataclass(frozen=True)
+class ModelWriter:
+    """A claimed folder."""
+
+    _output: _ModelFolder
+    _claim: Claim
+
+    @property
+    def folder(self) -> Location:
+        return self._output.folder
+
+    @contextmanager
+    def checkpoint(self) -> Iterator[pa.NativeFile]:
+        """Replace the checkpoint, which stays until the model is published."""
+        name = self._output.kind.CHECKPOINT
+        with (self._claim.own / name).create() as stream:
+            yield stream
+        self._claim.require()
+        (self._claim.own / name).move_to(self.folder / name)
+
+    def publish(self, files: Mapping[str, bytes]) -> None:
+        """Of `Manifest.with_files`, and any files for people, which have no checksum."""
+        output, claim, kind = self._output, self._claim, self._output.kind
+        staged = staged_folder(self.folder, json.loads(index := files[kind.FILE]))
+        earlier = {*kind.stored(self.folder).get("checksums", ()), *kind.UNLISTED}
+        present = (entry.base_name for entry in self.folder.entries())
+        outdated = {"names": sorted(earlier.intersection(present) - files.keys())}
+        claim.require()
+        for name, data in {**files, _OUTDATED: json.dumps(outdated).encode()}.items():
+            (claim.own / _STAGED if name == kind.FILE else staged / name).write_bytes(data)
+        output.commit(claim, index)
+        output.finish(claim)
+
+
+@contextmanager
+def writing_model(
+    kind: type[Manifest], folder: Location, overwrite: bool, inputs: Iterable[Input | None] = ()
+) -> Iterator[ModelWriter]:
+    """Enter it before any work, so that a folder which cannot take the model is refused at once."""
+    output = _ModelFolder(folder, overwrite, kind)
+    output.require_apart(inputs)
+    claim = Claim.open(folder / MODEL_WORK, output.fingerprint())
+    with output.claimed(claim):
+        yield ModelWriter(output, claim)

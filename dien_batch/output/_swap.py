@@ -1,0 +1,70 @@
+"""Replacing a folder on a disk as a whole, by exchanging it with a twin in one system call.
+
+.NAME.dien-twin-ID/new        the twin, while it is changed
+.NAME.dien-twin-ID/ready/new  the finished twin; after the exchange, the earlier folder
+"""
+
+import ctypes
+import glob
+import os
+import shutil
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from dien_batch._storage import Location
+
+_EXCHANGE_CALL = "renameatx_np" if sys.platform == "darwin" else "renameat2"
+_EXCHANGE_FLAG = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
+
+
+@contextmanager
+def swapped(folder: Location) -> Iterator[Location]:
+    """A twin to change, of hard links to all that the folder holds, with its owners and modes.
+
+    Raises:
+        OSError: if the folder cannot be swapped. It is then as it was.
+    """
+    if folder.origin or os.name != "posix" or Location.parse(".").is_within(folder):
+        raise OSError(f"{folder} must stay the folder that it is")
+    real = Path(os.path.realpath(folder.path))  # a link to the folder stays as it is
+    swap = _new_name(real)
+    try:
+        # Nothing else makes `ready`, so the rename below fails once a later job has removed this.
+        (swap / "ready").mkdir(parents=True)
+        shutil.copytree(real, swap / "new", symlinks=True, copy_function=os.link)
+        for path, _, _ in os.walk(real):
+            status, twin = os.stat(path), swap / "new" / os.path.relpath(path, real)
+            if (status.st_uid, status.st_gid) != (twin.stat().st_uid, twin.stat().st_gid):
+                os.chown(twin, status.st_uid, status.st_gid)
+        yield Location.parse(swap / "new")
+        exchange((swap / "new").rename(swap / "ready/new"), real)
+    finally:
+        _remove(swap, real)
+
+
+def exchange(first: Path, second: Path) -> None:
+    """Python has no function for it. The paths are absolute, so the descriptors do not matter."""
+    call = getattr(ctypes.CDLL(None, use_errno=True), _EXCHANGE_CALL, None)
+    if call is None or call(-1, bytes(first), -1, bytes(second), _EXCHANGE_FLAG):
+        raise OSError(ctypes.get_errno(), f"Cannot exchange {first} and {second}")
+
+
+def remove_twins(folder: Location) -> None:
+    """Those of jobs that were killed or overtaken."""
+    if not folder.origin:
+        real = Path(os.path.realpath(folder.path))
+        for swap in list(real.parent.glob(f".{glob.escape(real.name)}.dien-twin-*")):
+            _remove(swap, real)
+
+
+def _remove(swap: Path, real: Path) -> None:
+    # Its job may still be running. Under another name, a half-deleted twin is out of its reach.
+    with suppress(FileNotFoundError):
+        shutil.rmtree(swap.rename(_new_name(real)), ignore_errors=True)
+
+
+def _new_name(real: Path) -> Path:
+    return real.with_name(f".{real.name}.dien-twin-{uuid.uuid4().hex[:12]}")

@@ -1,0 +1,85 @@
+"""Wrong counts would stay wrong, so `refresh` refuses a log that is not the model's."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from dien_batch._errors import DienError
+from dien_batch.options import RefreshLimits
+from dien_batch.replay import Counters, Log
+from dien_batch.scoring import (
+    Counts,
+    Measure,
+    check_inputs,
+    compare_log,
+    count_log,
+    count_mix,
+    turnover_ahead,
+    unknown_values,
+)
+from dien_batch.tables import HISTORY, UNKNOWN, Encoders, EventColumns, Histories, example_ids
+
+_ENOUGH_EVENTS = 50  # to tell a fault from chance
+_LATEST_ITEMS = 50
+_STEADY_CATALOG = 0.5  # by training's turnover, new items take at most this share of later events
+_OUTCOME = "Cannot refresh"
+
+
+def check_log(
+    encoders: Encoders,
+    before: Counters,
+    histories: Histories,
+    layout: EventColumns,
+    log: Log,
+    limits: RefreshLimits,
+) -> None:
+    """`log` holds the `histories`, which are the events that the refresh has read."""
+    check_inputs(_measures(encoders, before, histories, layout, log), limits, _OUTCOME)
+    events = log.events
+    is_counted = events.item_ids.translation_to(before.items) != UNKNOWN
+    if len(events.times) >= _ENOUGH_EVENTS and not is_counted[events.items].any():
+        raise DienError(
+            f"The events have the items {example_ids(events.item_ids.ids)}, and none that the "
+            f"bundle has counted, such as {example_ids(before.items.ids)}. Spell ids as in "
+            "training, and give the events from the bundle's last day on."
+        )
+
+
+def check_latest_items(encoders: Encoders, after: Counters, limits: RefreshLimits) -> None:
+    """A refresh makes any id known, so only here does it show that all have changed their spelling.
+
+    In a steady catalog, some of the items that had an event last are ones that training saw.
+    """
+    usual = encoders.unknown_rates.get(HISTORY)
+    count = min(_LATEST_ITEMS, encoders.embedded_items // 2, len(after.latest))
+    if usual is None or turnover_ahead(usual) > _STEADY_CATALOG or count == 0:
+        return
+    ids = after.items.ids.filter(after.latest >= np.sort(after.latest)[-count])
+    items = encoders.items.encode(ids)
+    is_new = (items == UNKNOWN) | (items >= encoders.embedded_items)
+    examples = {
+        "those": example_ids(ids.filter(is_new)),
+        "the model's": example_ids(encoders.items.ids),
+    }
+    measure = Measure("new_items", int(is_new.sum()), len(ids), examples=examples)
+    check_inputs([measure], limits, _OUTCOME)
+
+
+def _measures(
+    encoders: Encoders, before: Counters, histories: Histories, layout: EventColumns, log: Log
+) -> Iterator[Measure]:
+    if histories.skipped > _ENOUGH_EVENTS:
+        yield Measure(
+            "skipped_events", histories.skipped, histories.skipped + len(histories.events)
+        )
+    count_log(counts := Counts(), encoders, histories, layout)
+    is_new = log.times + log.recipe.resolution > before.last_counted
+    if encoders.event and np.count_nonzero(is_new) >= _ENOUGH_EVENTS:
+        # A few hours may rightly differ from training in any other feature, such as the device.
+        actions = [encoders.event_columns[action.field] for action in encoders.actions]
+        label = encoders.label_of_events
+        names = [label] if label else [*actions, *encoders.recipe.target_weights]
+        count_mix(counts, encoders, encoders.encode_events(histories)["features"][is_new], names)
+        counts.users_with_events = len(np.unique(histories.owners[is_new]))
+    yield from unknown_values(counts, encoders.unknown_rates)
+    yield from compare_log(counts, encoders.unknown_rates)

@@ -1,0 +1,108 @@
+"""Is this the kind of log that the model was trained on? The job, `refresh` and the backtests ask.
+
+`count_log` counts over every event, and counts of different users add up. `compare_log` holds the
+sums against what training recorded.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator, Mapping
+
+import numpy as np
+
+from dien_batch.scoring.accounting._checks import CHECKS, Measure
+from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.tables import (
+    UNKNOWN,
+    Encoders,
+    EventColumns,
+    Histories,
+    Indices,
+    compare_events,
+    count_unclicked,
+    example_ids,
+    slices,
+)
+
+_FEW_VALUES = 50  # a feature with more, such as a page or a query, drifts from week to week
+_LABEL_ODDS = 2.5  # a click rate whose odds move further than this is that of another log
+
+
+def count_log(
+    counts: Counts, encoders: Encoders, histories: Histories, layout: EventColumns
+) -> None:
+    """Count the events that a model trained on clicks would wrongly take for clicks."""
+    counts.events, counts.users_with_events = len(histories.events), histories.users.size - 1
+    for name in layout.must_be_clicked:
+        column = histories.extras[name]
+        counts.unclicked[name] = count_unclicked(column[part] for part in slices(len(column)))
+    if not encoders.label_of_events:  # else the labels tell the kind, in a log of any density
+        found = compare_events(encoders.event_sample, histories, encoders.timing, encoders.items)
+        counts.overlap = Counter(dict(zip(("users", "events", "extra"), found, strict=True)))
+
+
+def count_mix(
+    counts: Counts, encoders: Encoders, features: Indices, names: Collection[str] | None = None
+) -> None:
+    """Count the values of the event features, or of those named. `features` is [events, fields]."""
+    counts.label_of_events = encoders.label_of_events
+    for field, codes in zip(encoders.event, features.T, strict=True):
+        if names is not None and field.spec.name not in names:
+            continue
+        unknown = int(np.count_nonzero(codes == UNKNOWN))
+        counts.add_values({f"event.{field.spec.name}": (unknown, len(codes))})
+        for code, count in enumerate(np.bincount(codes) if field.size <= _FEW_VALUES else ()):
+            if count and code != UNKNOWN:
+                ids = field.values.ids[code - 1 : code]
+                value = example_ids(ids) if len(ids) else f"bucket {code}"
+                counts.event_values[f"{field.spec.name}\t{value}"] += int(count)
+
+
+def event_mix(encoders: Encoders, features: Indices) -> dict[str, float]:
+    """The shares that training records."""
+    count_mix(counts := Counts(), encoders, features)
+    by_field = _shares_by_field(counts.event_values)
+    return {f"{name}\t{x}": share for name, mix in by_field.items() for x, share in mix.items()}
+
+
+def compare_log(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Measure]:
+    for name, unclicked in counts.unclicked.items():
+        yield Measure("unclicked", unclicked, counts.events, repr(name))
+    # One user's events are alike, so it is the number of users that rules out chance.
+    if users := counts.overlap["users"]:
+        share = counts.overlap["extra"] / counts.overlap["events"]
+        yield Measure("extra_events", share * users, users)
+
+    then, users = _shares_by_field(in_training), counts.users_with_events
+    for name, now in _shares_by_field(counts.event_values).items():
+        if name not in then:
+            continue
+        changes = {x: now.get(x, 0) - then[name].get(x, 0) for x in sorted({*now, *then[name]})}
+        most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
+        examples = {
+            side: ", ".join(f"{value} {100 * mix.get(value, 0):.3g}%" for value in most)
+            for side, mix in (("now", now), ("in training", then[name]))
+        }
+        limit = CHECKS["event_shift"].limit
+        if name == counts.label_of_events:
+            limit = min(
+                limit, _usual_rise(then[name].get(max(changes, key=changes.__getitem__), 0))
+            )
+        shift = sum(map(abs, changes.values())) / 2  # the share of the events that must change
+        yield Measure("event_shift", shift * users, users, repr(name), examples, limit=limit)
+
+
+def _usual_rise(share: float) -> float:
+    """How far a label's share may rise. From a click rate of 1%, even 5% is another log."""
+    return _LABEL_ODDS * share / (_LABEL_ODDS * share + 1 - share) - share
+
+
+def _shares_by_field(amounts: Mapping[str, float]) -> dict[str, dict[str, float]]:
+    by_field: dict[str, dict[str, float]] = defaultdict(dict)
+    for key, amount in amounts.items():
+        name, is_value, value = key.rpartition("\t")
+        if is_value:
+            by_field[name][value] = amount
+    return {
+        name: {value: amount / sum(mix.values()) for value, amount in mix.items()}
+        for name, mix in by_field.items()
+    }

@@ -1,0 +1,38 @@
+"""Sets of tags that are joined in one cell, as in `Action|Comedy` or `['red', 'sale']`."""
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch.tables.columns._types import is_text, list_lengths, plain_column
+
+MAX_TAGS = 64
+_SEPARATORS = "|", ";", ","
+_AROUND_A_TAG = r"""[\s"']*"""
+_JOINED_SHARE = 0.2  # of the different cells; a few names with a comma do not make tags
+
+
+def find_separator(column: pa.ChunkedArray) -> str | None:
+    """That by which a column's texts fall into parts that mostly occur in other texts too.
+
+    The parts of names and of prose do not, and neither do those of "city, country".
+    """
+    column = plain_column(column)
+    if not is_text(column.type):
+        return None
+    cells = pa.chunked_array([column.drop_null().unique()])
+    for separator in _SEPARATORS:
+        if pc.match_substring(cells, separator).combine_chunks().true_count <= _JOINED_SHARE * len(
+            cells
+        ):
+            continue
+        lists = split_tags(cells, separator)
+        uses = pc.list_flatten(lists).value_counts().field("counts").to_numpy()
+        if list_lengths(lists).max() <= MAX_TAGS and 2 * np.sum(uses[uses > 1]) > np.sum(uses):
+            return separator
+    return None
+
+
+def split_tags(texts: pa.ChunkedArray, separator: str) -> pa.ChunkedArray:
+    inner = pc.utf8_trim(texts, f"[]{{}} \t\"'{separator}")
+    return pc.split_pattern_regex(inner, f"{_AROUND_A_TAG}[{separator}]{_AROUND_A_TAG}")

@@ -1,0 +1,79 @@
+"""A sample of training's events, as hashes, by which a later log is compared with training's.
+
+A later log that reaches back into training's time should have the same events there. If it has
+many more, it is another kind of log: impressions for clicks, say, or views for purchases. That
+holds whatever its columns are called, whichever users it has, and however busy the days since.
+"""
+
+import numpy as np
+
+from dien_batch.tables.columns._groups import expand_groups
+from dien_batch.tables.columns._ids import hash_ids, scramble
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.events._durations import Timing
+from dien_batch.tables.events._histories import Histories
+
+_USERS, _EVENTS_EACH = 500, 16
+_LATEST_USERS = 20 * _USERS  # so that a later log is searched in a twentieth of its users at most
+_BITS = 40  # too few to work an event back from, and enough that hardly any two are equal by chance
+
+
+def sample_events(histories: Histories, timing: Timing | None) -> Indices:
+    """The largest hash among the sampled users, and then the hashes of their latest events."""
+    users = np.flatnonzero(np.diff(histories.starts) > 1)
+    if not (timing and histories.times and len(users)):
+        return np.empty(0, np.int64)
+    # A later log may keep only the last days, so take users who had two events lately.
+    times = timing.read(histories.times.take(histories.starts[users + 1] - 2))
+    users = users[np.argsort(-times, kind="stable")[:_LATEST_USERS]]
+    hashes = _user_hashes(histories, users)
+    chosen = np.argsort(hashes, kind="stable")[:_USERS]
+    ends = histories.starts[users[chosen] + 1]
+    rows, steps = expand_groups(np.minimum(ends - histories.starts[users[chosen]], _EVENTS_EACH))
+    events = _event_hashes(histories, timing, hashes[chosen][rows], ends[rows] - 1 - steps)
+    return np.append(hashes[chosen].max(), np.unique(events))
+
+
+def compare_events(
+    sample: Indices, histories: Histories, timing: Timing | None, catalog: Vocabulary
+) -> tuple[int, int, int]:
+    """Looks at each user's events from the first that the sample has to the last.
+
+    Returns:
+        How many users have such a stretch, its events, and those of them that the sample lacks.
+        Items outside the catalog do not count, since rare ones are often dropped before training.
+    """
+    if not (len(sample) and timing and histories.times):
+        return 0, 0, 0
+    hashes = _user_hashes(histories, np.arange(1, histories.users.size))
+    users = np.flatnonzero(hashes <= sample[0]) + 1
+    rows, steps = expand_groups(np.diff(histories.starts)[users])
+    events = histories.starts[users[rows]] + steps
+    is_known = np.isin(
+        _event_hashes(histories, timing, hashes[users[rows] - 1], events), sample[1:]
+    )
+
+    first, last = np.full(len(users), len(rows)), np.full(len(users), -1)
+    np.minimum.at(first, rows[is_known], steps[is_known])
+    np.maximum.at(last, rows[is_known], steps[is_known])
+    is_inside = (first[rows] < steps) & (steps <= last[rows])
+    others = histories.items.decode(histories.events[events[is_inside & ~is_known]])
+    extra = int(np.count_nonzero(catalog.encode(others) != UNKNOWN))
+    return int(np.sum(first < last)), int(np.sum(is_inside & is_known)) + extra, extra
+
+
+def _user_hashes(histories: Histories, users: Indices) -> Indices:
+    return _shortened(scramble(~hash_ids(histories.users.decode(users))))
+
+
+def _event_hashes(histories: Histories, timing: Timing, users: Indices, events: Indices) -> Indices:
+    """From each event's user's hash, and its position. Stored, so the hash must stay as it is."""
+    assert histories.times
+    times = np.floor(timing.read(histories.times.take(events))).astype(np.float64)
+    items = hash_ids(histories.items.decode(histories.events[events]))
+    hashes = scramble(scramble(users.astype(np.uint64)) ^ items)
+    return _shortened(scramble(scramble(hashes) ^ times.view(np.uint64)))
+
+
+def _shortened(hashes: np.ndarray) -> Indices:
+    return (hashes >> np.uint64(64 - _BITS)).astype(np.int64)
