@@ -1,5 +1,6 @@
 """Files and folders on a local disk or behind a URI, through Arrow's file systems."""
 
+import glob
 import json
 import os
 import posixpath
@@ -21,7 +22,6 @@ from pyarrow import fs
 from dien_batch._errors import DienError, DienOSError
 
 PathLike = str | os.PathLike[str]
-_TEMPORARY = re.compile(r"\.dien-[0-9a-f]{32}\.tmp")
 _OBJECT_STORES = ("gs://", "s3://")
 _GCS = "gs://"
 _SCHEMES = {"gcs": "gs", "s3a": "s3"}
@@ -177,10 +177,10 @@ class Location:
 
     def clear_temporaries(self, of: str | None = None) -> None:
         """Remove from a folder what a killed `create` left there: of one file, or of all."""
-        start = "" if of is None else _temporary_prefix(of)
-        for entry in self.entries():
-            if _TEMPORARY.fullmatch(entry.base_name) and entry.base_name.startswith(start):
-                self.at(entry.path).delete()
+        if not self.origin:  # an object store takes a file whole
+            pattern = f"{'.dien-' if of is None else _temporary_prefix(of)}*.tmp"
+            for name in glob.glob(pattern, root_dir=self.path):
+                (self / name).delete()
 
     def missing_folders(self) -> list["Location"]:
         """On a disk, those that `make_folder` would make, from this one upwards."""

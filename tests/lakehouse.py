@@ -1,7 +1,9 @@
 """Delta and Iceberg tables, written by their own libraries wherever those can."""
 
 import json
+import string
 import struct
+import uuid
 import zlib
 
 import pyarrow as pa
@@ -32,12 +34,22 @@ def first_action(folder, kind):
     return next(action[kind] for action in map(json.loads, lines) if kind in action)
 
 
-def add_deletion_vector(folder, rows):
+def z85(data):
+    alphabet = f"{string.digits}{string.ascii_letters}.-:+=^!/*?&<>()[]{{}}@%$#"
+    words = struct.iter_unpack(">I", data + bytes(-len(data) % 4))
+    return "".join(alphabet[word // 85**n % 85] for (word,) in words for n in range(4, -1, -1))
+
+
+def add_deletion_vector(folder, rows, storage="p"):
     """To the table's one file, as Delta's protocol says. deltalake reads these, and writes none."""
     data = struct.pack("<I", 1681511377) + BitMap64(rows).serialize()
-    file = folder / "deletion_vector.bin"
+    name = uuid.UUID(int=2**127 + 12345)
+    (file := folder / "ab" / f"deletion_vector_{name}.bin").parent.mkdir()
     file.write_bytes(struct.pack(">BI", 1, len(data)) + data + struct.pack(">I", zlib.crc32(data)))
-    vector = {"storageType": "p", "pathOrInlineDv": file.as_uri(), "offset": 1}
+    text = {"p": file.as_uri(), "u": f"ab{z85(name.bytes)}", "i": z85(data)}[storage]
+    vector = {"storageType": storage, "pathOrInlineDv": text} | (
+        {} if storage == "i" else {"offset": 1}
+    )
     vector |= {"sizeInBytes": len(data), "cardinality": len(rows)}
     added = first_action(folder, "add")
     removed = {"path": added["path"], "dataChange": True, "deletionTimestamp": 1}

@@ -415,7 +415,7 @@ def test_a_lead_that_comes_from_repeats_alone_is_not_called_a_win():
 
 def test_a_report_that_cannot_be_written_is_refused_before_the_work(backtest, tmp_path):
     (tmp_path / "file").touch()
-    changes = {"histories": tmp_path / "absent", "report": tmp_path / "file" / "r.html"}
+    changes = {"model": tmp_path / "absent", "report": tmp_path / "file" / "r.html"}
     assert "Cannot write" in refusal("backtest", **backtest | changes)
 
 

@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 from without_beam import skip_beam
 
+from dien_batch._storage import Location
 from dien_batch.pipeline.sinks import BigQueryTable
 
 from cloud import json_api, names, read_remote, upload
@@ -222,3 +223,20 @@ def test_a_time_is_never_rounded(gcs_job, bigquery, shop, tmp_path, monkeypatch)
     assert bigquery.jobs == {}
     cli("score", **job)
     assert read_remote(job["output"])["sent"][0].value == 1_700_000_000_123_456_789
+
+
+@pytest.mark.parametrize("failing", [(BigQueryTable, "_load"), (Location, "copy_to")])
+def test_a_publish_that_fails_is_repaired_without_a_launcher(
+    failing, gcs_job, bigquery, monkeypatch
+):
+    def forbidden(*_):
+        raise PermissionError(403)
+
+    skip_beam(monkeypatch)
+    folder = upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
+    before, rows = names(folder), len(read_remote(folder))
+    monkeypatch.setattr(BigQueryTable, "_recover", lambda *_: False)
+    monkeypatch.setattr(*failing, forbidden)
+    refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
+    assert [name for name in names(folder) if "_unfinished/" not in name] == before
+    assert len(read_remote(folder)) == rows

@@ -144,7 +144,7 @@ def test_histories_of_one_kind_of_event(rich, shop):
     tables, mix = (engine, shop["candidates"]), event_mix(engine.encoders, features)
     judge(*tables, events.filter(pc.field("timestamp") > pa.scalar(START + 5 * DAY)), mix)
     buys = events.filter(pc.field("action") == "buy")
-    with pytest.raises(DienError, match=r"'action'.*now: 'buy' 100%.*in training: 'buy' \d\d%"):
+    with pytest.raises(DienError, match=r"'action'.*now: 'buy' 100%.*in training: 'buy' [\d.]+%"):
         judge(*tables, buys, mix)
     judge(*tables, buys, mix, max_event_shift=0.8)
 

@@ -303,16 +303,16 @@ def test_a_row_from_before_the_watermark_is_scored_without_the_counters(site, tm
         (
             replace(LOG, label=[np.where(LOG["label"], "yes", "no")]),
             None,
-            "'label' is missing or unknown",
+            "'label' are missing or unknown",
         ),
-        (replace(LOG, timestamp=pa.nulls(len(LOG), pa.timestamp("ms"))), None, "no usable"),
+        (replace(LOG, timestamp=pa.nulls(len(LOG), pa.timestamp("ms"))), None, "were skipped"),
         (LOG.drop_columns("shared"), None, "lacks the feature 'shared'"),
         (
             between(replace(LOG, timestamp=[LOG["timestamp"].to_numpy() + 24 * HOUR]), 80, 96),
             None,
             "never count",
         ),
-        (LOG.filter(pc.field("label") == 1), None, "not only the clicks"),
+        (LOG.filter(pc.field("label") == 1), None, "every kind of event"),
     ],
     ids=[
         "earlier",

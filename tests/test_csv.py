@@ -88,7 +88,6 @@ def test_a_packed_file(tmp_path):
         ("\n".join(ROWS), "--names", {"names": HEADER}),
         (CLEAN.encode("cp1252"), "--encoding", {"encoding": "cp1252"}),
         (CLEAN.encode("utf-16"), "--encoding", {"encoding": "utf-16"}),
-        (CLEAN.replace(",", ";").replace(".", ","), "--decimal", {"decimal": ","}),
         (CLEAN.encode("utf-16-le"), "--encoding", {"encoding": "utf-16-le"}),
         ("Report,of,events,in,March\n" + CLEAN, "--skip-lines", {"skip_lines": 1}),
         ("\n".join([HEADER, *ROWS, *["1,2"] * 11]), "--skip-bad-lines", {"skip_bad_lines": True}),
@@ -99,6 +98,29 @@ def test_a_message_names_the_flag_that_mends_it(data, message, fix, tmp_path):
     assert not (tmp_path / "out.parquet").exists()
     cli(*flags(tmp_path, data), **fix)
     assert written(tmp_path) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("values", "expected"),
+    [
+        (["1200,50", "35,25"], [1200.5, 35.25]),
+        (["1,200.50", "35.25"], [1200.5, 35.25]),
+        (["1.200,50", "1.000"], [1200.5, 1000]),
+        (["1,200,300", "1,000"], [1200300, 1000]),
+        (["1.200.300", "1.000"], [1200300, 1000]),
+        (["0,125", "1,000"], [0.125, 1]),
+        (["1 200", "35"], [1200, 35]),
+        (["1,200", "35"], None),
+        (["1,5", "2.5"], None),
+    ],
+    ids=str,
+)
+def test_numbers_are_asked_about_only_if_they_have_two_readings(values, expected, tmp_path):
+    text = "id\tn\n" + "".join(f"a\t{value}\n" for value in values)
+    if expected is None:
+        assert "--decimal" in refusal(*flags(tmp_path, text))
+    else:
+        assert converted(tmp_path, text)["n"] == expected
 
 
 def test_dates_that_can_be_read_in_two_ways_are_not_guessed(tmp_path):
@@ -329,13 +351,12 @@ def test_a_folder_a_glob_and_several_files(tmp_path):
         ({"b.csv": ""}, None, "b.csv is empty"),
         ({"b.csv.gz": "id,n\n"}, None, "Cannot read"),
         ({"_temporary/0/b.csv": "id,n\n"}, None, "_temporary"),
-        ({"out.parquet": ""}, None, "among the files"),
     ],
 )
 def test_files_that_do_not_make_one_table(other, names, message, tmp_path):
-    put(tmp_path, {"a.csv": "id,n\na,1\n", **other})
+    put(tmp_path / "in", {"a.csv": "id,n\na,1\n", **other})
     given = {"names": names, "output": tmp_path / "out.parquet", "overwrite": True}
-    assert message in refusal("prepare", "csv", tmp_path, **given)
+    assert message in refusal("prepare", "csv", tmp_path / "in", **given)
 
 
 def test_a_packed_file_that_is_cut_off(tmp_path):

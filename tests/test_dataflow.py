@@ -28,7 +28,7 @@ from packaging.utils import canonicalize_name
 from dien_batch import DienError
 from dien_batch.cli._scoring import score
 from dien_batch.pipeline import _reads
-from dien_batch.pipeline.runners import _dataflow
+from dien_batch.pipeline.runners import _dataflow, _dataflow_image
 from dien_batch.pipeline.runners._remote import build_worker_wheel
 from dien_batch.scoring import Hardware
 from dien_batch.scoring.engines import _devices
@@ -48,7 +48,7 @@ JOBS = ROOT / "beam_jobs"
 
 @pytest.fixture
 def dataflow(tmp_path):
-    state = SimpleNamespace(requests=[], staging=tmp_path / "staging", refuse=False)
+    state = SimpleNamespace(requests=[], staging=tmp_path / "staging", refuse=False, end="DONE")
     state.staging.mkdir()
 
     def answer(method, path, body):
@@ -57,7 +57,7 @@ def dataflow(tmp_path):
         if method == "POST":
             assert path == "/v1b3/projects/my-project/locations/europe-west4/jobs"
             state.requests.append(body)
-        return 200, {"id": "2024-job", "currentState": "JOB_STATE_DONE"}
+        return 200, {"id": "2024-job", "currentState": f"JOB_STATE_{state.end}"}
 
     with json_api(answer) as port:
         state.flags = [
@@ -313,6 +313,10 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
             ],
             "Drop --autoscaling_algorithm",
         ),
+        (["--gpu=nvidia-h100-80gb", "IMAGE", "--num_workers=2", PRIME], "no right fitting"),
+        (["IMAGE", f"--dataflow_service_options={L4};{FLEX_START}"], "Add --num_workers"),
+        ([f"--sdk_container_image={IMAGE}-beam-2.1.0"], "has Beam 2.1.0"),
+        (["--sdk_container_image=apache/beam_python3.11_sdk:2.1.0"], "has Beam 2.1.0"),
         ([f"--histories=s3://{BUCKET}/events"], "no AWS credentials"),
         (["--streaming"], "batch job"),
         (["--region="], "needs --region"),
@@ -331,6 +335,20 @@ def test_the_services_refusal_and_a_job_that_did_not_publish_are_errors(dataflow
     assert "without publishing" in refusal("score", *dataflow.flags, **gcs_job)
     dataflow.refuse = True
     assert "API is not enabled" in refusal("score", *dataflow.flags, **gcs_job)
+
+
+def test_a_job_that_the_service_fails_is_one_message(dataflow, gcs_job):
+    dataflow.end = "FAILED"
+    assert "The job failed: Dataflow pipeline failed" in refusal(
+        "score", *dataflow.flags, **gcs_job
+    )
+
+
+def test_another_beam_than_the_images_default_must_be_named_in_its_tag(monkeypatch):
+    monkeypatch.setattr(_dataflow_image.beam, "__version__", "2.99.0")
+    _dataflow_image.require_same_beam(f"{IMAGE}-beam-2.99.0")
+    with pytest.raises(DienError, match=r"BEAM_VERSION=2\.99\.0"):
+        _dataflow_image.require_same_beam(IMAGE)
 
 
 def test_the_template_takes_its_parameters_and_writes_the_job(
@@ -355,7 +373,9 @@ def test_the_template_and_the_image_follow_the_code():
     }
     options = [option.opts[0] for option in score.params if isinstance(option, click.Option)]
     assert listed == {name[2:].replace("-", "_") for name in options} | {"sdk_container_image"}
-    beam = re.search(r"BEAM_VERSION=(\S+)", (JOBS / "Dockerfile").read_text())[1]
+    beam = re.search(r"ARG BEAM_VERSION=(\S+)", image := (JOBS / "Dockerfile").read_text())[1]
+    assert beam == _dataflow_image.DEFAULT_BEAM
+    assert '"apache-beam[gcp]==${BEAM_VERSION}"' in image
     runtime = re.search(r"onnxruntime-gpu==\S+", (JOBS / "cuda13-constraints.txt").read_text())[0]
     assert {f"apache-beam=={beam}", runtime} < set((ROOT / "constraints.txt").read_text().split())
 
@@ -384,6 +404,7 @@ def test_the_documented_commands_pass_whole_words(shell, tmp_path):
     [grant] = [call for call in calls if "--role=roles/storage.objectAdmin" in call]
     assert "gs://my-project-dien" in grant
     images = [call for call in calls if "beam_jobs/Dockerfile" in call]
+    assert {f"BEAM_VERSION={distribution('apache-beam').version}" in x for x in images} == {True}
     assert {f"PYTHON_VERSION=3.{sys.version_info.minor}" in call for call in images} == {True}
 
 

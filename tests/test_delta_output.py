@@ -8,19 +8,20 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, write_deltalake
+from deltalake import DeltaTable, Field, Schema, write_deltalake
 from without_beam import skip_beam
-from writes import WRITES, KilledError, each_kill
+from writes import WRITES, KilledError, each_kill, is_over
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._storage import Location
 from dien_batch.pipeline import _stages
 from dien_batch.pipeline.sinks._delta import DeltaOutput
-from dien_batch.tables import using_delta
+from dien_batch.tables import plain_table, using_delta
 
 from cloud import BUCKET
 from helpers import assert_same_scores, refusal, replace, summary, write
+from lakehouse import commit
 
 
 @pytest.fixture
@@ -95,7 +96,8 @@ def test_a_kill_at_any_write_leaves_a_whole_table(overwrite, job, clean, tmp_pat
 
     for _ in each_kill(command, folder, overwrite and earlier):
         seen.add(len(read(folder)) if (folder / "_delta_log").exists() else None)
-        assert_whole(folder, command())
+        if overwrite or not is_over(folder):
+            assert_whole(folder, command())
     assert seen == {old if overwrite else None, len(clean)}
 
 
@@ -219,3 +221,66 @@ def test_only_a_rerun_reads_the_earlier_snapshot(since, job, shop, tmp_path, mon
     facts = {"format": "delta", "version": version, "path": f"{log}@v{version}"}
     assert facts.items() <= result["snapshots"]["histories"].items()
     assert result["reused_buckets"] == reused
+
+
+def prepare(folder, *fields, **options):
+    """An empty table, as its owner would make it."""
+    DeltaTable.create(folder, Schema(list(fields)), description="Tonight's lists", **options)
+
+
+def test_a_prepared_table_keeps_its_schema(job, clean):
+    fields = [
+        Field("note", "string", metadata={"comment": "Filled in later"}),
+        Field("USER_ID", "integer", nullable=False, metadata={"comment": "Whose"}),
+        Field("item_id", "string"),
+        Field("score", "double", nullable=False),
+    ]
+    prepare(folder := job["output"], *fields)
+    for overwrite in (False, True):
+        assert_whole(folder, dien_batch.score(**job, overwrite=overwrite))
+        table = DeltaTable(folder)
+        assert table.schema().fields == [*fields, Field("row", "long")]
+        assert table.metadata().description == "Tonight's lists"
+    rows = plain_table(read(folder)).sort_by("row")
+    assert_same_scores(rows, clean)
+    assert rows["USER_ID"].to_pylist() == clean["user_id"].to_pylist()
+    assert rows["item_id"].to_pylist() == list(map(str, clean["item_id"].to_pylist()))
+    assert rows["note"].null_count == len(rows)
+
+
+@pytest.mark.parametrize(
+    ("field", "feature", "cause"),
+    [
+        (Field("day", "date", nullable=False), None, "'day' .* is NOT NULL"),
+        (Field("score", "long"), None, "'score' is int64"),
+        (Field("x", "long", metadata={"delta.generationExpression": "1"}), None, "generation"),
+        (Field("x", "long"), "rowTracking", "rowTracking"),
+        (Field("x", "long"), "clustering", "clustering"),
+    ],
+)
+def test_a_table_that_cannot_take_the_result_is_refused_before_any_scoring(
+    field, feature, cause, job, monkeypatch
+):
+    prepare(job["output"], field)
+    if feature:
+        protocol = {"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": [feature]}
+        commit(job["output"], {"protocol": protocol})
+    monkeypatch.setattr(_stages.ReadPieces, "process", _killed)
+    with pytest.raises(DienError, match=cause):
+        dien_batch.score(**job)
+
+
+@pytest.mark.parametrize(
+    ("field", "cause"),
+    [(Field("x", "long", nullable=False), "has missing values"), (Field("row", "byte"), "not fit")],
+)
+def test_a_value_that_the_table_cannot_hold_stops_the_job(field, cause, job, shop, tmp_path):
+    prepare(job["output"], field)
+    given = replace(shop["candidates"], x=pa.nulls(len(shop["candidates"]), pa.int64()))
+    assert cause in refusal("score", **job | write(tmp_path / "x", candidates=given))
+    assert DeltaTable(job["output"]).version() == 0
+
+
+def test_a_path_that_the_library_misreads_is_refused(job, tmp_path):
+    assert "'%20'" in refusal("score", **job | {"output": tmp_path / "a%20b"})
+    assert not list(tmp_path.glob("a*b"))

@@ -17,6 +17,7 @@ from dien_batch.scoring import Engine
 from dien_batch.scoring.engines import _base, _devices, _onnx
 from dien_batch.scoring.engines._onnx import GpuEngine
 from dien_batch.tables import Rows, random_inputs
+from dien_batch.training import choose_device
 
 from helpers import (
     RICH_FEATURES,
@@ -96,6 +97,31 @@ def test_the_real_provider_without_its_libraries_gives_one_message(job, monkeypa
 def test_a_silent_fallback_to_the_cpu_is_noticed(job, gpus):
     gpus.provider = CPU
     assert "could not load CUDA" in refusal("score", **{**job, "device": "cuda"})
+
+
+@pytest.mark.parametrize("fault", ["no code", "wrong scores"])
+def test_auto_falls_back_from_a_card_that_cannot_run_the_model(
+    fault, job, clean, gpus, monkeypatch
+):
+    def run(session, outputs, inputs):
+        if session.settings and fault == "no code":
+            raise RuntimeError("no kernel image is available for execution on the device")
+        return [x + bool(session.settings) for x in session.inner.run(outputs, inputs)]
+
+    monkeypatch.setattr(onnxruntime.InferenceSession, "run", run)
+    assert "--device" in refusal("score", **job | {"device": "cuda"})
+    assert "Scoring on the CPU." in cli("score", **job | {"device": "auto"}).output
+    assert summary(job["output"])["device"] == "cpu"
+    assert_same_scores(job["output"], clean)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
+def test_training_falls_back_from_a_card_that_is_only_available(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    assert choose_device("auto") == "cpu"
+    assert "Training on the CPU" in caplog.text
+    with pytest.raises(dien_batch.DienError, match="cannot run on the GPU"):
+        choose_device("cuda")
 
 
 def test_workers_of_one_process_share_one_session(job, gpus, many_buckets):

@@ -1,6 +1,7 @@
 """Exporting a run, and using the bundle without this package."""
 
 import json
+import runpy
 import shutil
 import subprocess
 import sys
@@ -82,3 +83,16 @@ def test_the_example_scores_as_the_package_does(history, full_model):
     )
     scores = [float(line.split("\t")[1]) for line in lines]
     np.testing.assert_allclose(scores, expected.scored["score"], atol=1e-6)
+
+
+def test_the_example_reads_a_bundle_whose_files_are_links(aisles, tmp_path):
+    assert list(aisles["bundle"].glob("embedding-*.npy"))
+    for file in aisles["bundle"].iterdir():
+        (stored := tmp_path / f"cache-{file.stem}" / f"0{file.suffix}").parent.mkdir(exist_ok=True)
+        (tmp_path / file.name).symlink_to(shutil.copy(file, stored))
+    example = runpy.run_path(str(ROOT / "export/score_bundle.py"))
+    linked, plain = (
+        example["score"](bundle, example["History"](["1"], [0]), ["2", "3"], {})
+        for bundle in (tmp_path, aisles["bundle"])
+    )
+    np.testing.assert_array_equal(linked, plain)

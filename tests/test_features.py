@@ -1,5 +1,6 @@
 """Which columns become features, and of what kind."""
 
+import json
 import logging
 from decimal import Decimal
 
@@ -7,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+import dien_batch
 from dien_batch import DienError
 from dien_batch._config import PRESETS, Features
 from dien_batch.tables import KeyedTable, Vocabulary, canonical_ids, readable
@@ -73,7 +75,7 @@ def test_kinds_of_feature(name, values, settings, kind):
 @pytest.mark.parametrize("values", [EVEN, [*range(500)] * 2, np.abs(QUANTIZED).tolist()])
 def test_whole_numbers_that_may_be_either_are_asked_about_unless_a_run_has_decided(values):
     column = pa.chunked_array([values])
-    with pytest.raises(DienError, match="as `numeric` or as `categorical`"):
+    with pytest.raises(DienError, match=r"Are they a .* codes"):
         kind_of("x", column, Features())
     assert kind_of("x", column, Features(), earlier="category") == "category"
 
@@ -176,3 +178,43 @@ def test_ids_that_a_float_has_rounded_are_named_as_the_cause(column, shop):
     hashed = {column: [RNG.integers(2**60, 2**63, len(shop["samples"])).astype(float)]}
     with pytest.raises(DienError, match=f"samples table. Column '{column}' .* as float64"):
         open_sources(shop["events"], replace(shop["samples"], **hashed))
+
+
+TAGS = [[f"genre {n % 5}", f"tag{n % 7}", f"tag{n % 3 + 7}"][: 1 + n % 3] for n in range(60)]
+
+
+@pytest.mark.parametrize(
+    "join", ["|".join, "; ".join, ",".join, str, json.dumps, lambda x: f"|{'|'.join(x)}|"]
+)
+def test_tags_that_are_joined_in_a_cell_are_a_set(join):
+    joined, lists = (learn("items", tags=x)["tags"] for x in (list(map(join, TAGS)), TAGS))
+    assert joined.values.ids == lists.values.ids
+    new = [["tag9", "genre 1", "unheard of"], []]
+    expected = lists.encode(pa.chunked_array([new]))
+    for column in (list(map(join, new)), new):
+        np.testing.assert_array_equal(joined.encode(pa.chunked_array([column])), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "settings"),
+    [
+        ([f"Town {n // 2}, Country {n % 40 // 20}" for n in range(80)], {}),
+        (["Books", "Toys", "Garden", "Music", "Arts, Crafts", "Tools"] * 9, {}),
+        (list(map("|".join, TAGS)), {"categorical": ["x"]}),
+    ],
+)
+def test_other_texts_with_separators_stay_whole(values, settings):
+    assert learn("items", settings, x=values)["x"].spec.kind == "category"
+
+
+def test_a_missing_value_does_not_change_a_columns_kind():
+    floats = np.array(EVEN, float).tolist()
+    for values in (floats, [*floats, None], [*floats, np.nan]):
+        assert kind_of("calories", pa.chunked_array([values]), Features()) == "number"
+
+
+def test_all_unclear_columns_are_asked_about_at_once(shop, tmp_path):
+    ids = np.arange(len(EVEN))
+    tables = {"items": {"item_id": ids, "a": EVEN, "b": EVEN}, "users": {"user_id": ids, "c": EVEN}}
+    with pytest.raises(DienError, match=r"'a' holds.*'b' holds.*'c' holds.*Name each as `numeric`"):
+        dien_batch.train(shop["events"], tmp_path / "run", **tables)

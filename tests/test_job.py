@@ -347,3 +347,21 @@ def test_a_users_table_that_matches_nobody_is_refused(job, full_model, shop, tmp
     job = {**job, **tables, "model": full_model / "bundle"}
     assert "100% of the users are not in the users table" in refusal("score", **job)
     cli("score", **job, max_unknown_values=1)
+
+
+@pytest.mark.parametrize(
+    ("change", "fix"),
+    [
+        (beam.FlatMap(pa.Table.to_pylist), "ReadFromParquetBatched"),
+        (beam.WindowInto(beam.window.FixedWindows(60)), "GlobalWindows"),
+    ],
+    ids=["rows", "windows"],
+)
+def test_a_pipeline_of_ones_own_is_told_what_the_transform_takes(change, fix, bundle, shop):
+    with (
+        pytest.raises(Exception, match=f"The histories collection has .*{fix}"),
+        beam.Pipeline("FnApiRunner") as pipeline,
+    ):
+        _ = {"histories": pipeline | beam.Create([shop["events"]]) | change} | ScoreCandidates(
+            bundle
+        )

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 from without_beam import skip_beam
-from writes import before_write, each_kill, forbid_swaps
+from writes import before_write, each_kill, forbid_swaps, is_over
 
 import dien_batch
 from dien_batch import DienError
@@ -45,6 +45,8 @@ def test_train(overwrite, plain_model, shop, tmp_path, quick_training, caplog):
             assert torch.equal(found, new) or torch.equal(found, old)
             if (folder / "checkpoint.pt").exists():
                 assert "is running or was stopped" in caplog.text
+        if is_over(folder) and not overwrite:
+            continue
         command()
         assert torch.equal(weights(folder), new)
         assert not any(name.startswith((".", "checkpoint")) for name in visible(folder))
@@ -92,6 +94,8 @@ def test_score(overwrite, small_job, clean, tmp_path, request):
             assert (copy / "_SUCCESS").exists()
             assert set(rows_seen_by_readers(copy)) == {summary(copy)["counts"]["rows_written"]}
             shutil.rmtree(copy.parent)
+        if is_over(folder) and not overwrite:
+            continue
         command()
         assert_same_scores(folder, clean)
         assert not (folder / "_unfinished").exists()

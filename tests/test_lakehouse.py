@@ -3,7 +3,11 @@
 import json
 import shutil
 import sys
+import uuid
+from contextlib import nullcontext
 from datetime import UTC, date, datetime
+from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,8 +19,9 @@ from pyiceberg.types import LongType, StringType
 
 import dien_batch
 from dien_batch import DienError
+from dien_batch._storage import Location
 from dien_batch.pipeline._reads import _READS, Read
-from dien_batch.tables import open_table
+from dien_batch.tables import open_table, using_delta
 
 from cloud import BUCKET, upload
 from helpers import replace, scores_by_row, write
@@ -180,7 +185,7 @@ def test_a_mapping_inside_a_column_is_refused_only_if_that_is_read(catalog, tmp_
         schema.rename_column("s.element.a", "c")
     for path in ("delta", "shop/t"):
         assert rows_in(tmp_path / path, "n") == {"n": [0]}
-        with pytest.raises(DienError, match="fields inside column 's'"):
+        with pytest.raises(DienError, match="Fields inside column 's'"):
             rows_in(tmp_path / path)
 
 
@@ -237,3 +242,112 @@ def test_a_delta_table_on_s3(object_stores, tmp_path):
     write_deltalake(tmp_path, SMALL, partition_by="n")
     DeltaTable(tmp_path).delete("a = 'z'")
     assert rows_in(upload(tmp_path, f"s3://{BUCKET}/lake/a b")) == SMALL[:3].to_pydict()
+
+
+@pytest.mark.parametrize("moved", ["data", "metadata"])
+def test_an_iceberg_data_file_is_known_wherever_it_lies(moved, catalog, tmp_path):
+    properties = {f"write.{moved}.path": str(tmp_path / "elsewhere")}
+    table = catalog.create_table("shop.events", SMALL.schema, properties=properties)
+    table.append(SMALL)
+    table.delete("n = 1")
+    (task,) = table.scan().plan_files()
+    file = Path(task.file.file_path.removeprefix("file://"))
+    for path in (file.parent, shutil.copy(file, tmp_path / "copy.parquet")):
+        with pytest.raises(DienError, match="data file of an Iceberg table"):
+            open_table(path, "events")
+    assert rows_in(table.metadata_location)["n"] == [0, 2, 3]
+    export = write(tmp_path, export=table.scan().to_arrow())["export"]
+    assert rows_in(export)["n"] == [0, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("note", "is_refused"), [("iceberg.schema", True), ("parquet.proto.class", False)]
+)
+def test_field_ids_of_other_writers_are_no_sign_of_iceberg(note, is_refused, tmp_path):
+    schema = pa.schema([pa.field("n", pa.int64(), metadata={"PARQUET:field_id": "1"})])
+    with pq.ParquetWriter(tmp_path / "a", schema, store_schema=False) as writer:
+        writer.write_table(SMALL.select(["n"]).cast(schema))
+        writer.add_key_value_metadata({note: "{}"})
+    with pytest.raises(DienError, match="Iceberg") if is_refused else nullcontext():
+        assert rows_in(tmp_path / "a") == {"n": [0, 1, 2, 3]}
+
+
+def with_fields(table, change):
+    """The path of the table's metadata, after `change` to its schema's list of fields."""
+    file = Path(table.metadata_location.removeprefix("file://"))
+    metadata = json.loads(file.read_text())
+    change(metadata["schemas"][-1]["fields"])
+    file.write_text(json.dumps(metadata))
+    return file
+
+
+def test_a_default_inside_an_iceberg_struct_never_becomes_null(catalog):
+    rows = pa.table({"n": [0], "s": [{"a": 1}]})
+    (table := catalog.create_table("shop.events", rows.schema)).append(rows)
+    added = {"id": 9, "name": "b", "type": "long", "required": False, "initial-default": 5}
+    path = with_fields(table, lambda fields: fields[1]["type"]["fields"].append(added))
+    assert rows_in(path, "n") == {"n": [0]}
+    with pytest.raises(DienError, match="have a default"):
+        rows_in(path)
+
+
+def test_bytes_and_uuids_of_an_iceberg_table_keep_their_values(catalog):
+    key = uuid.UUID(int=2**127 + 255)
+    inner = pa.StructArray.from_arrays([pa.array([key.bytes], pa.uuid())], ["key"])
+    rows = pa.table({"n": [0], "s": inner})
+    (table := catalog.create_table("shop.events", rows.schema)).append(rows)
+    added = [
+        {"id": 8, "name": "raw", "type": "binary", "required": False, "initial-default": "FF00"},
+        {"id": 9, "name": "key", "type": "uuid", "required": False, "initial-default": str(key)},
+    ]
+    path = with_fields(table, lambda fields: fields.extend(added))
+    assert rows_in(path) == {"n": [0], "s": [{"key": key}], "raw": [b"\xff\x00"], "key": [key]}
+
+
+def rewrite_log(folder, old, new, version=0):
+    file = folder / f"_delta_log/{version:020d}.json"
+    assert old in file.read_text()
+    file.write_text(file.read_text().replace(old, new))
+
+
+def test_a_delta_partition_without_a_zone_has_none(tmp_path):
+    times = [datetime(2024, 1, day, 9, tzinfo=UTC) for day in (1, 2)]
+    write_deltalake(tmp_path, pa.table({"n": [0, 1], "at": times}), partition_by="at")
+    assert rows_in(tmp_path)["at"] == times
+    rewrite_log(tmp_path, '"2024-01-01T09:00:00.000000Z"', '"2024-01-01 09:00:00"')
+    assert rows_in(tmp_path, "n") == {"n": [0, 1]}
+    with pytest.raises(DienError, match="in their writer's"):
+        rows_in(tmp_path)
+    rewrite_log(tmp_path, '"2024-01-02T09:00:00.000000Z"', '"2024-01-02 09:00:00"')
+    assert rows_in(tmp_path)["at"] == [time.replace(tzinfo=None) for time in times]
+
+
+@pytest.mark.parametrize("storage", ["p", "u", "i"])
+def test_a_widened_delta_table_with_each_kind_of_deletion_vector(storage, tmp_path):
+    narrow = SMALL.cast(SMALL.schema.set(0, pa.field("n", pa.int32())))
+    write_deltalake(tmp_path, narrow, configuration={"delta.enableDeletionVectors": "true"})
+    add_deletion_vector(tmp_path, [1, 2], storage)
+    assert pa.table(DeltaTable(tmp_path).scan())["n"].to_pylist() == [0, 3]
+    rewrite_log(tmp_path, '"deletionVectors"', '"deletionVectors","typeWidening"')
+    rewrite_log(tmp_path, r"\"integer\"", r"\"long\"")
+    assert open_table(tmp_path, "events").schema.field("n").type == pa.int64()
+    assert rows_in(tmp_path)["n"] == [0, 3]
+    rewrite_log(tmp_path, '"cardinality": 2', '"cardinality": 1', version=1)
+    with pytest.raises(DienError, match=r"deletion vector .* is damaged"):
+        rows_in(tmp_path)
+
+
+def test_a_delta_file_at_an_absolute_path(tmp_path):
+    write_deltalake(tmp_path / "clone", SMALL)
+    name = first_action(tmp_path / "clone", "add")["path"]
+    (tmp_path / "clone" / name).rename(tmp_path / name)
+    rewrite_log(tmp_path / "clone", name, str(tmp_path / name))
+    assert rows_in(tmp_path / "clone") == SMALL.to_pydict()
+
+
+def test_delta_gets_the_region_that_arrow_found(object_stores, monkeypatch):
+    store = SimpleNamespace(region="eu-north-1")
+    root = Location.parse(f"s3://{BUCKET}/table")
+    monkeypatch.setattr(Location, "filesystem", store)
+    with using_delta(root) as (_, options):
+        assert options["aws_region"] == "eu-north-1"

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
 from without_beam import skip_beam
-from writes import WRITES, before_write, each_kill, forbid_swaps, restore
+from writes import WRITES, before_write, each_kill, forbid_swaps, is_over, restore
 
 import dien_batch
 from dien_batch import DienError
@@ -230,9 +230,8 @@ def test_a_kill_at_any_write_leaves_a_whole_result_and_the_command_finishes(outp
     for _ in each_kill(command, output.place, overwrite and output.earlier):
         found = output.read()
         assert found in {*before, NEW}
-        # Once all is done but for removing an empty folder, there is a result to replace.
-        is_over = found == NEW and not list(output.place.glob("*unfinished/job.json"))
-        output.write(NEW, overwrite=overwrite or is_over or isinstance(output.kind, Related))
+        must_replace = found == NEW and (output.place.is_file() or is_over(output.place))
+        output.write(NEW, overwrite=overwrite or must_replace or isinstance(output.kind, Related))
         output.assert_is(NEW)
 
 

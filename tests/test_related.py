@@ -5,13 +5,15 @@ import dataclasses
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
+from dien_batch.output import writing_model
 from dien_batch.retrieval import ItemStatistics, ItemVectors, _vectors, count_together
-from dien_batch.scoring import Bundle
+from dien_batch.scoring import Bundle, BundleManifest
 from dien_batch.scoring.related import _kinds
 from dien_batch.tables import Clock, EventColumns, Histories, Timing
 
@@ -156,3 +158,16 @@ def test_what_cannot_be_listed_is_explained(changes, message, aisles, tmp_path):
     flags = {"model": aisles["bundle"], "kind": "similar", "top_k": 5, "output": tmp_path / "out"}
     tables = write(tmp_path, **{name: x for name, x in changes.items() if isinstance(x, dict)})
     assert message in refusal("related", **flags | changes | tables)
+
+
+@pytest.mark.parametrize(
+    "dtype", [pa.int16(), pa.uint64(), pa.string(), pa.decimal128(9, 0)], ids=str
+)
+def test_ids_come_back_in_the_type_of_the_items_table(dtype, aisles, tmp_path):
+    bundle = Bundle.load(Location.parse(aisles["bundle"]))
+    assert bundle.encoders.item_type == pa.int64()
+    encoders = dataclasses.replace(bundle.encoders, item_type=dtype)
+    with writing_model(BundleManifest, Location.parse(tmp_path / "bundle"), False) as writer:
+        writer.publish(dataclasses.replace(bundle, encoders=encoders).to_files())
+    dien_batch.related(tmp_path / "bundle", tmp_path / "out", kind="similar", top_k=1)
+    assert pq.read_table(tmp_path / "out").schema.types[:2] == [dtype, dtype]

@@ -238,10 +238,10 @@ class FullDisk(io.BytesIO):
         raise OSError(errno.ENOSPC, "No space left on device")
 
 
-def test_shards_go_beside_the_run_and_a_full_disk_names_the_flag(tmp_path, monkeypatch):
+def test_shards_go_to_the_runs_disk_and_a_full_disk_names_the_flag(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "TemporaryFile", lambda dir: FullDisk())
     (other := tmp_path / "other").mkdir()
-    for scratch, folder in [(None, tmp_path), (other, other)]:
+    for scratch, folder in [(None, tmp_path / "runs" / "new"), (other, other)]:
         with pytest.raises(DienError, match=f"shards in {folder}: No space.*--scratch"):
             dien_batch.train(shop(), tmp_path / "runs" / "new", scratch=scratch)
     monkeypatch.undo()

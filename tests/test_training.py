@@ -90,7 +90,7 @@ def test_overwrite_goes_on_only_from_a_checkpoint_that_fits(training, tmp_path, 
     def kill(**flags):
         shutil.rmtree(tmp_path / "run", ignore_errors=True)
         with monkeypatch.context() as patch:
-            patch.setattr(Run, "save", lambda *_: open(tmp_path))  # noqa: SIM115
+            patch.setattr(Run, "to_files", lambda *_: open(tmp_path))  # noqa: SIM115
             refusal("train", **flags)
 
     training |= {"preset": "paper", "epochs": 1}

@@ -62,6 +62,11 @@ def each_kill(command, place, earlier):
         yield
 
 
+def is_over(folder):
+    """A kill may come after all work, but before the empty folder of the claim is removed."""
+    return not list(folder.glob("*unfinished/job.json")) and any(folder.glob("[!._]*"))
+
+
 def restore(place, earlier):
     """Make the file or folder a copy of the earlier one, or remove it if there is none."""
     shutil.rmtree(place) if place.is_dir() else place.unlink(missing_ok=True)

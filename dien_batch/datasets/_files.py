@@ -35,9 +35,8 @@ class TextFiles:
     def holds(self, place: Location) -> bool:
         """A file in one of the folders would be read as text the next time."""
         folders = filter(os.path.isdir, self.sources) if place.name[:1] not in "._" else ()
-        return any(place.is_within(Location.parse(x)) for x in folders) or (
-            os.path.realpath(str(place)) in map(os.path.realpath, self.files)
-        )
+        real = Path(os.path.realpath(str(place)))
+        return any(real.is_relative_to(os.path.realpath(x)) for x in [*folders, *self.files])
 
 
 def write_rows(tables: Iterator[pa.Table], output: OutputFile) -> None:

@@ -49,7 +49,7 @@ def convert_json(sources: Sequence[str], output: OutputFile, explode: str | None
             raise DienError(f"--explode names {explode!r}, which is no list in these files.{hint}")
         write_rows(_tables(files, leaves, explode), output)
     except duckdb.Error as error:
-        cause = str(error).partition("\n")[0].rstrip(". ")
+        cause = str(error).partition("\n")[0].rpartition("Error: ")[2].rstrip(". ")
         raise DienError(
             f"Cannot read {sources[0]} as JSON: {cause}. Check that each file is whole, and in "
             "UTF-8."

@@ -34,7 +34,7 @@ class TrainOptions(Settings):
     )
     init: Any = flag(None, "Start from this run's weights and settings.", "RUN")
     scratch: Any = flag(
-        None, "Where the log's shards go while it trains. By default, beside the run.", "FOLDER"
+        None, "Where the log's shards go while it trains. By default, the run's folder.", "FOLDER"
     )
     overwrite: bool = flag(False, "Replace an earlier run in --output.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")

@@ -98,9 +98,10 @@ def failed_job(error: Exception) -> DienError:
     """For a job that its service has ended, as for lack of quota."""
     if message := _WORKER_ERROR.search(str(error)):
         return DienError(message[1])
+    cause = " ".join(str(error).replace(", Error:", ".").split())[-_SHOWN_CHARACTERS:].rstrip(".")
     return DienError(
-        f"The job failed: {' '.join(str(error).split())[-_SHOWN_CHARACTERS:]} See the runner's "
-        "log. The same command goes on from the finished parts."
+        f"The job failed: {cause}. See the runner's log. The same command goes on from the "
+        "finished parts."
     )
 
 

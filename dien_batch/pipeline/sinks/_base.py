@@ -43,18 +43,19 @@ class Sink(OutputFolder):
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
         """Scored rows in those types, and under those names."""
-        for field, column in zip(schema, table.columns, strict=True):
+        for field, column in zip(schema, table.columns, strict=False):
             if column.null_count and not field.nullable:
                 raise DienError(
                     f"Column {field.name!r} has missing values, and is NOT NULL in {self.folder}. "
                     "Fill them in the input, or drop that constraint."
                 )
         try:
-            return with_types(table, schema).rename_columns(schema.names)
+            names = [*schema.names, *table.column_names[len(schema) :]]
+            return with_types(table, schema).rename_columns(names)
         except pa.ArrowInvalid as error:
             raise DienError(
-                f"A value does not fit its column in this output ({error}). Widen that column, "
-                "round times to microseconds in the input, or write only Parquet."
+                f"A value does not fit its column in this output ({error}). Round it in the "
+                "input if it is a time finer than microseconds, or else widen the column."
             ) from error
 
     @abstractmethod

@@ -26,11 +26,12 @@ def padded_histories(histories: Histories, steps: int, known_items: int) -> Coun
     middles, halves = (starts + ends) // 2, (ends - starts) // 2
     # A run at either end that passes the middle is more than half.
     is_padded = (runs[starts] == runs[middles]) | (runs[ends - 1] == runs[ends - 1 - halves])
-    starts, ends, middles = (x[is_padded & (halves >= 2)] for x in (starts, ends, middles))
+    chosen = is_padded & (halves >= 2)
+    starts, ends, middles = histories.starts[1:-1][chosen], ends[chosen], middles[chosen]
     rows, offsets = expand_groups(ends - starts)
-    window = starts[rows] + offsets
-    is_other_run = runs[window] != runs[middles[rows]]
-    is_again = is_other_run & (events[window] == events[middles[rows]])
+    own = starts[rows] + offsets
+    is_other_run = runs[own] != runs[middles[rows]]
+    is_again = is_other_run & (events[own] == events[middles[rows]])
     others, again = (np.bincount(rows, x, len(starts)) for x in (is_other_run, is_again))
     is_spelled_so = pc.is_in(histories.items.decode(events[middles]), _FILLERS)
     is_filler = is_spelled_so.to_numpy(zero_copy_only=False) & (others > 0) & (again == 0)

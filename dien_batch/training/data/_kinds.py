@@ -49,7 +49,11 @@ def is_listed(name: str, *lists: tuple[str, ...] | None) -> bool:
 
 
 def kind_of(
-    name: str, column: pa.ChunkedArray, settings: Features, earlier: Kind | None, is_of_items: bool
+    name: str,
+    column: pa.ChunkedArray,
+    settings: Features,
+    earlier: Kind | None = None,
+    is_of_items: bool = False,
 ) -> Kind:
     """`earlier` is the kind that the column had in the run that training starts from."""
     if is_listed(name, settings.text):
