@@ -67,6 +67,7 @@ class RefreshLimits(Settings):
     max_skipped_events: float | None = same_flag(Limits, "max_skipped_events")
     max_unknown_values: float | None = same_flag(Limits, "max_unknown_values")
     max_event_shift: float | None = same_flag(Limits, "max_event_shift")
+    max_stale_days: float | None = same_flag(Limits, "max_stale_days")
     max_unknown_items: float | None = flag(
         None, "Accept up to this share of new items among the latest.", "SHARE", low=0, high=1
     )

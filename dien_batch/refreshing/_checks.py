@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from dien_batch._config import DAY
 from dien_batch._errors import DienError
 from dien_batch.options import RefreshLimits
 from dien_batch.replay import Counters, Log
@@ -14,14 +15,13 @@ from dien_batch.scoring import (
     compare_log,
     count_log,
     count_mix,
-    turnover_ahead,
     unknown_values,
 )
-from dien_batch.tables import HISTORY, UNKNOWN, Encoders, EventColumns, Histories, example_ids
+from dien_batch.tables import LASTING_ITEMS, UNKNOWN, Encoders, EventColumns, Histories, example_ids
 
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
-_LATEST_ITEMS = 50
-_STEADY_CATALOG = 0.5  # by training's turnover, new items take at most this share of later events
+_LATEST_ITEMS = 100
+_STEADY_CATALOG = 0.5  # at least this share of the events is of items that last
 _OUTCOME = "Cannot refresh"
 
 
@@ -45,14 +45,30 @@ def check_log(
         )
 
 
+def check_not_stalled(
+    encoders: Encoders, latest: float, as_of: float, limits: RefreshLimits
+) -> None:
+    """Where items live for hours or days, counts that end a day early are of dead ones."""
+    timing, recipe = encoders.timing, encoders.recipe
+    assert timing
+    are_short_lived = encoders.unknown_rates.get(LASTING_ITEMS, 1) < _STEADY_CATALOG
+    limit = (
+        (recipe.silence + recipe.resolution) / DAY
+        if are_short_lived and timing.seconds_per_unit
+        else None
+    )
+    dates = {"latest event": timing.show(latest), "--as-of": timing.show(as_of)}
+    measure = Measure("stale", (as_of - latest) / recipe.day, 1, examples=dates, limit=limit)
+    check_inputs([measure], limits, _OUTCOME)
+
+
 def check_latest_items(encoders: Encoders, after: Counters, limits: RefreshLimits) -> None:
     """A refresh makes any id known, so only here does it show that all have changed their spelling.
 
     In a steady catalog, some of the items that had an event last are ones that training saw.
     """
-    usual = encoders.unknown_rates.get(HISTORY)
     count = min(_LATEST_ITEMS, encoders.embedded_items // 2, len(after.latest))
-    if usual is None or turnover_ahead(usual) > _STEADY_CATALOG or count == 0:
+    if encoders.unknown_rates.get(LASTING_ITEMS, 0) < _STEADY_CATALOG or count == 0:
         return
     ids = after.items.ids.filter(after.latest >= np.sort(after.latest)[-count])
     items = encoders.items.encode(ids)

@@ -11,7 +11,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, read_flags, with_keywords
 from dien_batch.output import writing_model
-from dien_batch.refreshing._checks import check_latest_items, check_log
+from dien_batch.refreshing._checks import check_latest_items, check_log, check_not_stalled
 from dien_batch.replay import Counters, Log, log_end
 from dien_batch.retrieval import ItemStatistics, cooccurrence_reach
 from dien_batch.scoring import Bundle, BundleManifest
@@ -33,7 +33,6 @@ from dien_batch.tables import (
     time_as_text,
 )
 
-_LONGEST_SILENCE = 30  # days
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
 _LEAST_PAIR = 1e-5
 _log = logging.getLogger(__name__)
@@ -87,7 +86,7 @@ def _refreshed(
     )
     histories, first = _read_since(table.select(layout.names), layout, clock, encoders, before)
     log = Log.for_model(histories, encoders, Scratch())
-    watermark = _watermark(encoders, before, log, as_of)
+    watermark = _watermark(encoders, before, log, as_of, limits)
     check_log(encoders, before, histories, layout, log, limits)
     _require_same_zone(model, histories)
 
@@ -181,8 +180,10 @@ def _read_since(
     return histories, -np.inf if older + count_older(known) > _ENOUGH_EVENTS else first
 
 
-def _watermark(encoders: Encoders, counters: Counters, log: Log, as_of: Times | None) -> float:
-    timing, silence = encoders.timing, _LONGEST_SILENCE * log.recipe.day
+def _watermark(
+    encoders: Encoders, counters: Counters, log: Log, as_of: Times | None, limits: RefreshLimits
+) -> float:
+    timing = encoders.timing
     assert timing
     if as_of is None:
         times = np.append(counters.watermark, log.events.between(counters.watermark, np.inf).times)
@@ -200,16 +201,7 @@ def _watermark(encoders: Encoders, counters: Counters, log: Log, as_of: Times | 
             "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
         )
     latest = log.events.between(-np.inf, watermark).times.max(initial=counters.last_counted)
-    if watermark - latest > silence:
-        raise DienError(
-            f"The events end at {timing.show(latest)}, over {_LONGEST_SILENCE} days before "
-            "--as-of. Check both, or leave --as-of out."
-        )
-    if timing.seconds_per_unit and watermark - latest > log.recipe.silence + log.recipe.resolution:
-        _log.warning(
-            f"The events end at {timing.show(latest)}, long before --as-of. If the log has "
-            "stalled, the counts are out of date."
-        )
+    check_not_stalled(encoders, latest, watermark, limits)
     return watermark
 
 

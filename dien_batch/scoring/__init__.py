@@ -15,7 +15,6 @@ from dien_batch.scoring.accounting._measures import (
     check_call,
     check_counts,
     skipped_events,
-    turnover_ahead,
     unknown_values,
 )
 from dien_batch.scoring.accounting._summary import Summary, make_summary
@@ -115,7 +114,6 @@ __all__ = [
     "retrieves",
     "score_cohort",
     "skipped_events",
-    "turnover_ahead",
     "unknown_values",
     "users_by_store",
 ]

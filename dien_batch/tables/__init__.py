@@ -46,6 +46,7 @@ from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask
 from dien_batch.tables.encoding._catalog import Catalog
 from dien_batch.tables.encoding._encoders import (
     HISTORY,
+    LASTING_ITEMS,
     Action,
     Description,
     Encoders,
@@ -122,6 +123,7 @@ __all__ = [
     "FORMAT_VERSION",
     "HISTORY",
     "ITEM_KINDS",
+    "LASTING_ITEMS",
     "NO_MOMENT",
     "REJECTED",
     "STEPS",

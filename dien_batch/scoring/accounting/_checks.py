@@ -201,7 +201,7 @@ class Measure:
     def describe(self) -> str:
         problem = CHECKS[self.check].problem.format(self.detail)
         if self.check == "stale":
-            return f"{self.value:,.0f} days {problem}"
+            return f"{round(self.value, 1):,g} days {problem}"
         usual = "" if self.usual is None else f", where {self.usual:.0%} is usual"
         return f"{100 * self.value:.4g}% {problem}{usual}"
 

@@ -90,11 +90,6 @@ def skipped_events(histories: Histories, source: Table, layout: EventColumns) ->
     return Measure("skipped_events", skipped, skipped + len(histories.events), source.role)
 
 
-def turnover_ahead(usual: float) -> float:
-    """The share of new items to expect in time, from that in training's latest period."""
-    return 1 - (1 - usual) ** _PERIODS_AHEAD
-
-
 def unknown_values(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     """Of each feature, and of the events' items."""
     for key, total in counts.values.items():
@@ -112,7 +107,7 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     usual = dict(usual)
     for key in usual.keys() & {"unknown_items", HISTORY} if counts.has_counters else ():
         # Such a model stays calibrated while new items pile up, so allow for longer turnover.
-        usual[key] = turnover_ahead(usual[key])
+        usual[key] = 1 - (1 - usual[key]) ** _PERIODS_AHEAD
     if "reject_unknown_items" in counts.rules and "unknown_items" in usual:
         usual["rejected"] = min(usual.get("rejected", 0) + usual["unknown_items"], 1)
 

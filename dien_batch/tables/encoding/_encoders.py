@@ -32,6 +32,8 @@ from dien_batch.tables.parquet._memory import Table
 
 HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
+LASTING_ITEMS = "lasting_items"
+"""Among them too, the share of the latest events whose item is from the log's first half."""
 _GROUPS = "profile", "context", "event"
 _RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
 _EVENT_SAMPLE, _ITEM_TYPE = "event-sample.npy", "item-type.parquet"

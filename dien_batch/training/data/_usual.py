@@ -14,6 +14,7 @@ from dien_batch.replay import longest_pause
 from dien_batch.scoring import event_mix
 from dien_batch.tables import (
     HISTORY,
+    LASTING_ITEMS,
     UNKNOWN,
     Encoders,
     Field,
@@ -57,7 +58,7 @@ def usual_rates(
 ) -> dict[str, float]:
     """For `Encoders.unknown_rates`. The histories and the rows are indexed by the catalog."""
     samples, scratch = tables.samples, histories.scratch
-    late_rows, late_events = _latest(samples, histories)
+    late_rows, late_events = _latest(samples, histories, _LATEST_SHARE)
     # The samples are in order of user and time, so a user's first and last tell when they came.
     firsts, lasts = samples.starts[1:-1], samples.starts[2:] - 1
     old_users, late_users = ~late_rows[firsts], late_rows[lasts]
@@ -76,6 +77,10 @@ def usual_rates(
         "cold_users": _share(~has_history, late_users),
         "unknown_items": of_rows.rate(is_unknown, is_new),
     }
+    later_rows, later_events = _latest(samples, histories, 0.5)
+    sides = (rows.items, later_rows), (histories.events, later_events)
+    in_first_half = sum(_Uses.count(own, len(items), later).early for own, later in sides)
+    rates[LASTING_ITEMS] = _share(np.asarray(in_first_half) > 0, of_rows.late)
     rates |= _of_fields("profile", encoders.profile, rows.profile[firsts], late_users, old_users)
     rates |= _of_fields("context", encoders.context, rows.context, late_rows)
     # Later histories hold what later samples show, also where these events end before them.
@@ -96,14 +101,14 @@ def usual_rates(
     return rates
 
 
-def _latest(samples: Samples, histories: ShardedHistories) -> tuple[Mask, Mask]:
-    """Which samples are in the latest period, and which events. Without times, all samples are."""
+def _latest(samples: Samples, histories: ShardedHistories, share: float) -> tuple[Mask, Mask]:
+    """Which samples are in the latest share, and which events. Without times, all samples are."""
     if samples.times is None or histories.times is None:
         no_event = np.broadcast_to(False, len(histories.events))
         return np.broadcast_to(True, len(samples.users)), no_event
     some = samples.times.take(sample_places(len(samples.users)))
     floats = some.floats()
-    first = np.quantile(floats, 1 - _LATEST_SHARE, method="higher")
+    first = np.quantile(floats, 1 - share, method="higher")
     start = some.take(np.flatnonzero(floats == first)[:1])
     return (
         histories.scratch.array(each.floats() >= first for each in time_parts(samples.times)),
