@@ -298,7 +298,7 @@ def test_a_row_from_before_the_watermark_is_scored_without_the_counters(site, tm
     ("events", "as_of", "cause"),
     [
         (LOG, at(40), "cannot be taken back"),
-        (LOG, at(5000), "over 30 days"),
+        (LOG, at(5000), "--max-stale-days"),
         (replace(LOG, item_id=pc.add(LOG["item_id"], 1000)), None, "Spell ids"),
         (
             replace(LOG, label=[np.where(LOG["label"], "yes", "no")]),

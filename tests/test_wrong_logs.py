@@ -4,6 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+import readers
 from readers import train_briefly
 
 import dien_batch
@@ -139,3 +140,20 @@ def test_a_healthy_log_passes_without_a_warning(command, model, name, models, tm
     log = HEALTHY[name].filter(IS_CLICK) if model == "lists" else HEALTHY[name]
     command(models / model, log, tmp_path)
     assert "training's" not in caplog.text
+
+
+def test_a_mix_that_had_changed_by_trainings_end_is_the_usual_one(tmp_path):
+    log = joined(impressions(5000, 0, 17, 0.05), impressions(3000, 17, 25, 0.4, seed=1))
+    train_briefly(None, tmp_path / "run", samples=log, until=TRAINED, config=CONFIG)
+    dien_batch.export(tmp_path / "run", tmp_path / "bundle")
+    refresh(tmp_path / "bundle", log, tmp_path)
+    with pytest.raises(DienError, match="mix of 'label'"):
+        refresh(tmp_path / "bundle", log.filter((TIME < TRAINED) | IS_CLICK), tmp_path)
+
+
+def test_a_stalled_log_is_refused_only_if_items_are_short_lived(models, built_once, tmp_path):
+    refresh(models / "lists", CLICKS, tmp_path, as_of=START + 28 * DAY)
+    news = built_once("readers", readers.build_site) / "bundle"
+    refresh(news, readers.before(125), tmp_path, as_of=readers.at(131))
+    with pytest.raises(DienError, match=r"2 days lie between.*--max-stale-days"):
+        refresh(news, readers.before(125), tmp_path, as_of=readers.at(125 + 48))

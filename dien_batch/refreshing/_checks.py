@@ -17,11 +17,10 @@ from dien_batch.scoring import (
     count_mix,
     unknown_values,
 )
-from dien_batch.tables import LASTING_ITEMS, UNKNOWN, Encoders, EventColumns, Histories, example_ids
+from dien_batch.tables import UNKNOWN, Encoders, EventColumns, Histories, example_ids
 
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
 _LATEST_ITEMS = 100
-_STEADY_CATALOG = 0.5  # at least this share of the events is of items that last
 _OUTCOME = "Cannot refresh"
 
 
@@ -48,15 +47,12 @@ def check_log(
 def check_not_stalled(
     encoders: Encoders, latest: float, as_of: float, limits: RefreshLimits
 ) -> None:
-    """Where items live for hours or days, counts that end a day early are of dead ones."""
+    """Where items live for hours or days, counts that end two jobs early are of dead ones."""
     timing, recipe = encoders.timing, encoders.recipe
     assert timing
-    are_short_lived = encoders.unknown_rates.get(LASTING_ITEMS, 1) < _STEADY_CATALOG
-    limit = (
-        (recipe.silence + recipe.resolution) / DAY
-        if are_short_lived and timing.seconds_per_unit
-        else None
-    )
+    limit = None
+    if encoders.items_last is False and timing.seconds_per_unit:
+        limit = (max(DAY, 2 * encoders.scored_every, recipe.silence) + recipe.resolution) / DAY
     dates = {"latest event": timing.show(latest), "--as-of": timing.show(as_of)}
     measure = Measure("stale", (as_of - latest) / recipe.day, 1, examples=dates, limit=limit)
     check_inputs([measure], limits, _OUTCOME)
@@ -68,7 +64,7 @@ def check_latest_items(encoders: Encoders, after: Counters, limits: RefreshLimit
     In a steady catalog, some of the items that had an event last are ones that training saw.
     """
     count = min(_LATEST_ITEMS, encoders.embedded_items // 2, len(after.latest))
-    if encoders.unknown_rates.get(LASTING_ITEMS, 0) < _STEADY_CATALOG or count == 0:
+    if not encoders.items_last or count == 0:
         return
     ids = after.items.ids.filter(after.latest >= np.sort(after.latest)[-count])
     items = encoders.items.encode(ids)

@@ -47,6 +47,7 @@ from dien_batch.tables.encoding._catalog import Catalog
 from dien_batch.tables.encoding._encoders import (
     HISTORY,
     LASTING_ITEMS,
+    RAREST_USUAL_RATE,
     Action,
     Description,
     Encoders,
@@ -125,6 +126,7 @@ __all__ = [
     "ITEM_KINDS",
     "LASTING_ITEMS",
     "NO_MOMENT",
+    "RAREST_USUAL_RATE",
     "REJECTED",
     "STEPS",
     "SUCCESS",

@@ -12,9 +12,11 @@ import numpy as np
 from dien_batch.scoring.accounting._checks import CHECKS, Measure
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.tables import (
+    RAREST_USUAL_RATE,
     UNKNOWN,
     Encoders,
     EventColumns,
+    Field,
     Histories,
     Indices,
     compare_events,
@@ -52,9 +54,15 @@ def count_mix(
         counts.add_values({f"event.{field.spec.name}": (unknown, len(codes))})
         for code, count in enumerate(np.bincount(codes) if field.size <= _FEW_VALUES else ()):
             if count and code != UNKNOWN:
-                ids = field.values.ids[code - 1 : code]
-                value = example_ids(ids) if len(ids) else f"bucket {code}"
-                counts.event_values[f"{field.spec.name}\t{value}"] += int(count)
+                counts.event_values[_key(field, code)] += int(count)
+    for action in encoders.actions:
+        field = encoders.event[action.field]
+        key, rate = _key(field, action.index), action.usual_rate
+        if rate <= RAREST_USUAL_RATE:
+            rate = min(rate, encoders.unknown_rates.get(key, rate))
+        counts.latest_mix[key] = rate
+        if field.size == 3:  # of two values, only one is an action
+            counts.latest_mix[_key(field, 3 - action.index)] = 1 - rate
 
 
 def event_mix(encoders: Encoders, features: Indices) -> dict[str, float]:
@@ -76,7 +84,15 @@ def compare_log(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Me
     for name, now in _shares_by_field(counts.event_values).items():
         if name not in then:
             continue
-        changes = {x: now.get(x, 0) - then[name].get(x, 0) for x in sorted({*now, *then[name]})}
+        # A log's mix may have changed over training's time, so each value has a usual range.
+        whole = {x: then[name].get(x, 0) for x in sorted({*now, *then[name]})}
+        ranges = {
+            x: sorted([y, counts.latest_mix.get(f"{name}\t{x}", y)]) for x, y in whole.items()
+        }
+        changes = {
+            x: now.get(x, 0) - np.clip(now.get(x, 0), low, high)
+            for x, (low, high) in ranges.items()
+        }
         most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
         examples = {
             side: ", ".join(f"{value} {100 * mix.get(value, 0):.3g}%" for value in most)
@@ -84,11 +100,14 @@ def compare_log(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Me
         }
         limit = CHECKS["event_shift"].limit
         if name == counts.label_of_events:
-            limit = min(
-                limit, _usual_rise(then[name].get(max(changes, key=changes.__getitem__), 0))
-            )
-        shift = sum(map(abs, changes.values())) / 2  # the share of the events that must change
+            limit = min(limit, _usual_rise(ranges[max(changes, key=changes.__getitem__)][1]))
+        shift = float(sum(map(abs, changes.values()))) / 2  # the share of events that must change
         yield Measure("event_shift", shift * users, users, repr(name), examples, limit=limit)
+
+
+def _key(field: Field, code: int) -> str:
+    ids = field.values.ids[code - 1 : code]
+    return f"{field.spec.name}\t{example_ids(ids) if len(ids) else f'bucket {code}'}"
 
 
 def _usual_rise(share: float) -> float:

@@ -62,7 +62,7 @@ class Counts:
     """Among the skipped events. They are padding, and no fault."""
     unknown_item_events: int = 0
     uncounted_events: int = 0
-    """For lists: the events that are later than any that the bundle has counted."""
+    """For lists of short-lived items: the events after the last that the bundle has counted."""
     missed_events: int = 0
     """Those of them whose item is newly popular: it has several more users among these events
     than the bundle has counted events of it."""
@@ -77,6 +77,8 @@ class Counts:
     event_values: Counter[str] = field(default_factory=Counter)
     label_of_events: str = ""
     """The one of their features that is the model's first label, if any is."""
+    latest_mix: dict[str, float] = field(default_factory=dict)
+    """By the keys of `event_values`, the shares among training's latest events that are known."""
     unclicked: Counter[str] = field(default_factory=Counter)
     """For a model of a log of clicks, the zeros in each column of labels."""
     overlap: Counter[str] = field(default_factory=Counter)
@@ -116,6 +118,7 @@ class Counts:
             earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
             has_counters=self.has_counters or other.has_counters,
             label_of_events=self.label_of_events or other.label_of_events,
+            latest_mix=self.latest_mix or other.latest_mix,
             rules=self.rules or other.rules,
             examples={
                 check: other.examples.get(check, {}) | self.examples.get(check, {})

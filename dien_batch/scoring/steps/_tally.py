@@ -41,7 +41,8 @@ class Tally:
         timing = cohort.encoders.timing
         makes_lists = not is_given and cohort.encoders.task == "next_item"
         # Only such a job can miss the items that a refresh would have admitted.
-        self._counters = counters if makes_lists and ranks_cold_items(cohort.encoders) else None
+        can_miss = makes_lists and ranks_cold_items(cohort.encoders)
+        self._counters = counters if can_miss and not cohort.encoders.items_last else None
         if counters and timing and timing.seconds_per_unit:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)

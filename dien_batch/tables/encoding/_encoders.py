@@ -34,6 +34,8 @@ HISTORY = "history"
 """Among the unknown rates, that of the events' items."""
 LASTING_ITEMS = "lasting_items"
 """Among them too, the share of the latest events whose item is from the log's first half."""
+_LASTING_SHARE = 0.25  # news has 0.01, and music, films and shops mostly have 0.45 or more
+RAREST_USUAL_RATE = 0.02
 _GROUPS = "profile", "context", "event"
 _RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
 _EVENT_SAMPLE, _ITEM_TYPE = "event-sample.npy", "item-type.parquet"
@@ -45,6 +47,7 @@ class Action(Settings):
     field: int
     index: int
     usual_rate: float
+    """Among training's latest events, and at least `RAREST_USUAL_RATE`."""
 
 
 class Description(Settings):
@@ -140,6 +143,12 @@ class Encoders:
     def filters_clicks(self) -> bool:
         """Whether it keeps a log's clicks itself. Only a model that learned labels trusts them."""
         return self.reads_only_clicks and bool(self.labels)
+
+    @property
+    def items_last(self) -> bool | None:
+        """Whether a good part of training's latest events were of items from its first half."""
+        share = self.unknown_rates.get(LASTING_ITEMS)
+        return None if share is None else share >= _LASTING_SHARE
 
     @property
     def label_of_events(self) -> str:

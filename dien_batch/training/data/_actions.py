@@ -3,10 +3,9 @@
 import numpy as np
 
 from dien_batch.runs import Run
-from dien_batch.tables import Action, Field, Indices, parts, sample_places, tally
+from dien_batch.tables import RAREST_USUAL_RATE, Action, Field, Indices, parts, sample_places, tally
 
 _MOST_VALUES, _MOST_ACTIONS = 16, 8
-_RAREST_USUAL_RATE = 0.02
 _LATEST_FROM = 0.9
 
 
@@ -32,7 +31,7 @@ def choose_actions(
             rates = np.bincount(codes[some, number], minlength=field.size) / len(some)
             counts = tally(parts(codes[:, number]), field.size)[1:]
             for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
-                rate = max(rates[index], _RAREST_USUAL_RATE)
+                rate = max(rates[index], RAREST_USUAL_RATE)
                 if (number, index) not in counted:
                     actions.append(Action(field=number, index=index, usual_rate=rate))
     return tuple(actions[:_MOST_ACTIONS])
