@@ -21,16 +21,19 @@ __all__ = [
     "backtest",
     "evaluate",
     "export",
+    "info",
     "refresh",
     "related",
     "score",
     "train",
+    "vectors",
 ]
 
 if TYPE_CHECKING:
     from dien_batch.evaluation import backtest, evaluate
+    from dien_batch.manifests import info
     from dien_batch.onnx_export import export
-    from dien_batch.pipeline import ScoreCandidates, related, score
+    from dien_batch.pipeline import ScoreCandidates, related, score, vectors
     from dien_batch.refreshing import refresh
     from dien_batch.scoring import Options, Scorer, Scores
     from dien_batch.training import train
@@ -44,10 +47,12 @@ else:
         "backtest": "evaluation",
         "evaluate": "evaluation",
         "export": "onnx_export",
+        "info": "manifests",
         "refresh": "refreshing",
         "related": "pipeline",
         "score": "pipeline",
         "train": "training",
+        "vectors": "pipeline",
     }
 
     def __getattr__(name: str) -> object:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar, Self, TypeVar
@@ -39,6 +39,11 @@ class Manifest(Settings):
     checksums: dict[str, str]
     """The SHA-256 of each other file in the folder."""
 
+    @property
+    def model_checksum(self) -> str:
+        """Of all its files, so that a refresh changes it as it changes the scores."""
+        return checksum("".join(sorted(self.checksums.values())).encode())
+
     @classmethod
     def stored(cls, folder: Location) -> dict[str, Any]:
         """The manifest as it stands. Empty if there is none, or it is another program's."""
@@ -53,12 +58,14 @@ class Manifest(Settings):
         return cls._of_one_version(folder, partial(cls._read, folder))
 
     @classmethod
-    def read_all(cls, folder: Location) -> tuple[Self, dict[str, bytes]]:
-        """The manifest and its files."""
+    def read_all(
+        cls, folder: Location, only: Collection[str] | None = None
+    ) -> tuple[Self, dict[str, bytes]]:
+        """The manifest and its files, or `only` some of them."""
 
         def read() -> tuple[Self, dict[str, bytes]]:
             manifest = cls._read(folder)
-            listed = manifest.checksums.items()
+            listed = [x for x in manifest.checksums.items() if only is None or x[0] in only]
             return manifest, {name: cls._read_file(folder, name, sha) for name, sha in listed}
 
         return cls._of_one_version(folder, read)

@@ -1,177 +1,256 @@
-"""One night: retrain, export, pass the gate, and publish the lists of DAY.
+"""One turn of a schedule: retrain once a day, pass the gate, refresh, and publish as of TIME.
 
     python examples/nightly.py FOLDER 2024-06-03 --config shop.toml --max-per category=3
+    python examples/nightly.py FOLDER 2024-06-03T09:00 --period 3h --exclude-seen --fallback
+    python examples/nightly.py FOLDER --roll-back
+    python examples/nightly.py FOLDER --lift
 
-FOLDER holds `events`, `items.parquet`, `stock.parquet` and maybe `users.parquet`. The script adds
-`runs/DAY`, `bundles/DAY` and `lists/day=DAY`, and keeps the day of the live model in `live.txt`.
+It exits with 0 whenever it published, and FOLDER/status.json says what happened. docs/nightly.md
+describes the folder. Any flag of `dien-batch score` may be given.
 """
 
 import argparse
+import inspect
 import json
 import logging
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from datetime import date, datetime, time, timedelta
-from enum import IntEnum
+from datetime import datetime, time, timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 from zoneinfo import ZoneInfo
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 import dien_batch
 
 log = logging.getLogger("dien_batch.nightly")
 
-
-class Outcome(IntEnum):
-    """The exit status; 2 is for wrong flags. From 3 to 5, the earlier model has made the lists."""
-
-    RENEWED = 0
-    NOT_PUBLISHED = 1
-    WORSE = 3
-    NOT_JUDGED = 4
-    NOT_TRAINED = 5
-    NOT_REFRESHED = 6
-    BELOW_BASELINE = 7
+TABLES = {"events": "events", "samples": "samples", "items": "items", "users": "users"}
+TABLES |= {"available": "stock", "candidates": "candidates"}
+"""By their flags, what they are called in FOLDER: as a folder, or as a file NAME.parquet."""
+READING = "columns", "time_zone", "time_unit"
+NOT_FOR_NEW_USERS = "active_since", "only_seen", "exclude", "candidates", "bigquery_table"
+LIVE, BELOW_BASELINE, WORSE, NOT_JUDGED = "live", "below a baseline", "worse", "not judged"
 
 
 @dataclass(frozen=True)
-class Night:
-    """The script's arguments, and its steps."""
+class Models:
+    """The models of a folder, each named by its day, and which of them makes the lists."""
 
     folder: Path
-    day: date
-    config: Path | None = None
-    top_k: int = 10
-    max_per: Mapping[str, int] = field(default_factory=dict)
-    time_zone: str = "UTC"
-    time_unit: str | None = None
 
-    def run(self) -> Outcome:
-        # If tonight's model is live, an earlier attempt was stopped after the gate.
-        outcome = Outcome.RENEWED if self.live() == str(self.day) else self.renew()
-        live = self.live()
-        if live is None:
-            return Outcome.NOT_PUBLISHED
-        bundle = self.folder / "bundles" / live
-        try:
-            bundle = self.refreshed(bundle)
-        except dien_batch.DienError as error:
-            log.error("Scoring with the counts of training. %s", error)
-            outcome = outcome or Outcome.NOT_REFRESHED
-        try:
-            self.publish(bundle, live)
-        except dien_batch.DienError as error:
-            log.error("No lists were published. %s", error)
-            return Outcome.NOT_PUBLISHED
-        return outcome
+    def run(self, day: str) -> Path:
+        return self.folder / "runs" / day
 
+    def bundle(self, day: str) -> Path:
+        return self.folder / "bundles" / day
+
+    @property
     def live(self) -> str | None:
-        pointer = self.folder / "live.txt"
-        return pointer.read_text().strip() if pointer.exists() else None
+        return self.held or read(self.folder / "live.txt")
 
-    def renew(self) -> Outcome:
-        """Train tonight's model. It goes live if it is no worse than the live one, or the first."""
-        live = self.live()
-        try:
-            self.train(live)
-        except dien_batch.DienError as error:
-            log.error("There is no new model. %s", error)
-            return Outcome.NOT_TRAINED
-        outcome = self.gate(live)
-        if live and outcome in (Outcome.WORSE, Outcome.NOT_JUDGED):
-            return outcome
-        pointer = self.folder / "live.new"
-        pointer.write_text(str(self.day))
-        pointer.replace(self.folder / "live.txt")
-        return outcome if outcome == Outcome.BELOW_BASELINE else Outcome.RENEWED
+    @property
+    def held(self) -> str | None:
+        """The model of a rollback that has not been lifted."""
+        return read(self.folder / "held.txt")
 
-    def train(self, live: str | None) -> None:
-        run, items = self.folder / "runs" / str(self.day), self.folder / "items.parquet"
+    def verdict(self, day: str) -> str | None:
+        """That of the gate, once it has judged that day's model."""
+        return read(self.run(day) / "verdict.txt")
+
+    def record(self, day: str, verdict: str, goes_live: bool) -> None:
+        if goes_live:
+            write(self.folder / "live.txt", day)
+        write(self.run(day) / "verdict.txt", verdict)
+
+    def roll_back(self, day: str) -> None:
+        """Without a day, to the latest earlier model that the gate did not keep out."""
+        if not day:
+            days = sorted(bundle.name for bundle in (self.folder / "bundles").glob("[0-9]*"))
+            earlier = [x for x in days if x < (self.live or "") and self.verdict(x) != WORSE]
+            if not earlier:
+                raise dien_batch.DienError("There is no earlier model to roll back to.")
+            day = earlier[-1]
+        dien_batch.info(self.bundle(day))  # which refuses what is no bundle
+        write(self.folder / "held.txt", day)
+        log.info("The model of %s makes the lists until you give --lift.", day)
+
+    def lift(self) -> None:
+        """The held model stays live, until a newer one passes the gate against it."""
+        if self.held:
+            write(self.folder / "live.txt", self.held)
+            (self.folder / "held.txt").unlink()
+
+
+@dataclass
+class Turn:
+    """The script's arguments, and its steps."""
+
+    models: Models
+    now: datetime
+    period: str | None
+    config: Path | None
+    has_fallback: bool
+    flags: dict[str, Any]
+    """Those of `score`, and the tables that the folder has."""
+    problems: list[str] = field(default_factory=list)
+
+    def run(self) -> dict[str, Any]:
+        """Returns the status."""
+        status: dict[str, Any] = {"time": self.now.isoformat(), "published": False}
+        status["training"] = self.renew()
+        status["model"] = live = self.models.live
+        if live:
+            refreshed = self.attempt("The counts are as in training", self.refresh, live)
+            status["refreshed"] = refreshed == self.models.folder / "refreshed"
+            bundle = refreshed or self.models.bundle(live)
+            status["output"] = self.attempt("Nothing was published", self.publish, bundle)
+            status["published"] = status["output"] is not None
+            if self.has_fallback:
+                status["fallback"] = self.attempt("There is no fallback", self.fall_back, bundle)
+        return status | {"problems": self.problems}
+
+    def renew(self) -> str:
+        """Train the day's model once. It goes live if it is no worse than the live one."""
+        models, day = self.models, str(self.now.date())
+        if models.held:
+            return "held"
+        if verdict := models.verdict(day) or (models.live == day and LIVE):
+            return verdict
+        if (models.live or "") > day:  # a rerun of an earlier day must not replace a newer model
+            return "skipped"
+        if not self.attempt("There is no new model", self.train, day):
+            return "failed"
+        verdict = self.attempt("The new model was not judged", self.gate, day) or NOT_JUDGED
+        models.record(day, verdict, verdict in (LIVE, BELOW_BASELINE) or not models.live)
+        if verdict in (WORSE, BELOW_BASELINE):
+            self.note(f"The new model is {verdict}. See backtest.html in {models.run(day)}.")
+        return verdict
+
+    def train(self, day: str) -> bool:
+        live, run = self.models.live, self.models.run(day)
         dien_batch.train(
-            self.folder / "events",
-            run,
-            items=items,
+            output=run,
             config=self.config,
+            scored_every=self.period,
             until=self.midnight(days_ago=1),  # the gate needs a day that neither model has seen
-            init=live and self.folder / "runs" / live,
+            init=live and self.models.run(live),
             overwrite=True,
-            **self.reading(),
+            **self.given("events", "samples", "items", "users", "device", *READING),
         )
-        dien_batch.export(run, self.folder / "bundles" / str(self.day), items=items, overwrite=True)
+        dien_batch.export(run, self.models.bundle(day), overwrite=True, **self.given("items"))
+        return True
 
-    def gate(self, live: str | None) -> Outcome:
-        try:
-            result = dien_batch.backtest(
-                self.folder / "bundles" / str(self.day),
-                against=live and self.folder / "bundles" / live,
-                as_of=self.midnight(days_ago=1),
-                until=self.midnight(),
-                scored_every="1d",
-                k=self.top_k,
-                report=self.folder / "runs" / str(self.day) / "backtest.html",
-                **self.listing(),
-            )
-        except dien_batch.DienError as error:  # as after a day without events
-            log.warning("Tonight's model could not be judged. %s", error)
-            return Outcome.NOT_JUDGED
+    def gate(self, day: str) -> str:
+        """It judges the lists that would be published, or a click model's scores."""
+        live, flags = self.models.live, self.given(*GATE_FLAGS) | {"k": self.flags.get("top_k")}
+        if "samples" in self.flags:
+            flags = self.given("samples", "users", "device", *READING)
+        result = dien_batch.backtest(
+            self.models.bundle(day),
+            against=live and self.models.bundle(live),
+            histories=self.flags.get("events"),
+            as_of=self.midnight(days_ago=1),
+            until=self.midnight(),
+            scored_every=self.period or "1d",
+            report=self.models.run(day) / "backtest.html",
+            **{name: value for name, value in flags.items() if value is not None},
+        )
         if not result["trusted"]:
-            return Outcome.NOT_JUDGED
+            raise dien_batch.DienError(" ".join(result["warnings"]))
         if "against" in result["worse_than"]:
-            log.warning("Tonight's model is worse than the live one. See backtest.html in its run.")
-            return Outcome.WORSE
-        if not result["passed"]:  # keeping the live model would not help, since it is no better
-            log.warning("Tonight's model is worse than a baseline. See backtest.html in its run.")
-            return Outcome.BELOW_BASELINE
-        return Outcome.RENEWED
+            return WORSE
+        # Keeping the live model would not help against a baseline, since it is no better.
+        return LIVE if result["passed"] else BELOW_BASELINE
 
-    def publish(self, bundle: Path, live: str) -> None:
+    def refresh(self, live: str) -> Path:
+        """The model with the latest counts and items, however long ago it was trained."""
+        bundle, refreshed = self.models.bundle(live), self.models.folder / "refreshed"
+        about = dien_batch.info(bundle)
+        if about["watermark"] is None:  # it counts nothing by time
+            return bundle
+        flags = self.given(*REFRESH_FLAGS, *["items"] * bool(about["features"]["item"]))
+        dien_batch.refresh(
+            bundle, refreshed, events=self.log, as_of=self.now, overwrite=True, **flags
+        )
+        return refreshed
+
+    def publish(self, bundle: Path, kind: str = "lists", **changes: Any) -> str:
+        output = self.models.folder / kind / f"day={self.now.date()}"
+        if self.period and self.period[-1] in "smh":
+            output /= f"time={self.now:%Hh%M}"
+        flags = self.given(*SCORE_FLAGS) | changes
         summary = dien_batch.score(
-            bundle,
-            self.folder / "lists" / f"day={self.day}",
-            as_of=self.midnight(),
-            top_k=self.top_k,
-            overwrite=True,
-            **self.listing(),
+            bundle, output, histories=self.log, as_of=self.now, overwrite=True, **flags
         )
         assert summary
-        print(f"{summary['counts']['users']:,} lists for {self.day}, by the model of {live}.")
+        print(f"Published {summary['counts']['rows_written']:,} rows to {output}.")
+        return str(output)
 
-    def refreshed(self, bundle: Path) -> Path:
-        """The model with tonight's counts and items, however long ago it was trained."""
-        manifest = json.loads((bundle / "manifest.json").read_text())
-        if not (manifest.get("timing") and manifest.get("signals")):  # it counts nothing by time
-            return bundle
-        dien_batch.refresh(
-            bundle,
-            self.folder / "refreshed",
-            events=self.folder / "events",
-            items=self.folder / "items.parquet" if manifest.get("item_fields") else None,
-            as_of=self.midnight(),
-            time_zone=self.time_zone,
-            time_unit=self.time_unit,
-            overwrite=True,
+    def fall_back(self, bundle: Path) -> str:
+        """One list, for whoever comes before the next turn and has none of their own."""
+        name = (
+            self.flags.get("columns", {}).get("user_id")
+            or dien_batch.info(bundle)["columns"]["user_id"]
         )
-        return self.folder / "refreshed"
+        pq.write_table(
+            pa.table({name: ["fallback"]}), user := self.models.folder / "fallback.parquet"
+        )
+        changes = dict.fromkeys(NOT_FOR_NEW_USERS) | {"top_k": self.flags.get("top_k", 10)}
+        return self.publish(bundle, "fallback", for_users=user, **changes)
+
+    def attempt(self, outcome: str, step: Callable[..., Any], *arguments: Any) -> Any:
+        """None if the step refuses its input."""
+        try:
+            return step(*arguments)
+        except dien_batch.DienError as error:
+            self.note(f"{outcome}. {error}")
+            return None
+
+    def note(self, problem: str) -> None:
+        log.warning("%s", problem)
+        self.problems.append(problem)
+
+    def given(self, *names: str) -> dict[str, Any]:
+        return {name: self.flags[name] for name in names if name in self.flags}
+
+    @property
+    def log(self) -> Path:
+        """Without events, the impressions are the histories too."""
+        return self.flags.get("events") or self.flags["samples"]
 
     def midnight(self, days_ago: int = 0) -> datetime:
-        return datetime.combine(self.day - timedelta(days_ago), time(), ZoneInfo(self.time_zone))
-
-    def reading(self) -> dict[str, Any]:
-        """What every step must be told of the tables."""
-        users = self.folder / "users.parquet"
-        clock = {"time_zone": self.time_zone, "time_unit": self.time_unit}
-        return {"users": users if users.exists() else None, **clock}
-
-    def listing(self) -> dict[str, Any]:
-        """What the gate and the job share, so that it judges the lists that would be published."""
-        tables = {"histories": self.folder / "events", "available": self.folder / "stock.parquet"}
-        return {**tables, "max_per": self.max_per, **self.reading()}
+        return datetime.combine(self.now.date() - timedelta(days_ago), time(), self.now.tzinfo)
 
 
-def cap(text: str) -> tuple[str, int]:
-    column, _, limit = text.rpartition("=")
-    return column, int(limit)
+def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those that are the user's to give, and not the script's."""
+    own = "model", "bundle", "output", "histories", "as_of", "overwrite", "beam_options"
+    return {x: y for x, y in inspect.signature(function).parameters.items() if x not in own}
+
+
+SCORE_FLAGS = keywords(dien_batch.score)
+GATE_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.backtest)
+REFRESH_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.refresh)
+
+
+def read(file: Path) -> str | None:
+    return file.read_text().strip() if file.exists() else None
+
+
+def write(file: Path, text: str) -> None:
+    """A reader gets the earlier text or the new one."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (new := file.with_name(f".{file.name}.new")).write_text(text)
+    new.replace(file)
+
+
+def pair(text: str) -> tuple[str, str]:
+    key, value = text.split("=", 1)
+    return key, value
 
 
 def zone(name: str) -> str:
@@ -181,18 +260,80 @@ def zone(name: str) -> str:
         raise ValueError(name) from error
 
 
-def main(words: list[str]) -> Outcome:
-    parser = argparse.ArgumentParser(description="Retrain, pass the gate, and publish the lists.")
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("day", type=date.fromisoformat)
+    parser.add_argument("time", nargs="?", type=datetime.fromisoformat, help="A day, or a time.")
+    parser.add_argument("--period", help="How often the script runs, as in 3h. Usually 1d.")
     parser.add_argument("--config", type=Path, help="Training's TOML file.")
-    parser.add_argument("--top-k", type=int, default=10)
-    parser.add_argument("--max-per", type=cap, action="append", default=[], metavar="COLUMN=N")
+    parser.add_argument(
+        "--fallback", action="store_true", help="Also publish a list for new users."
+    )
     parser.add_argument("--time-zone", type=zone, default="UTC", help="Where a day starts.")
-    parser.add_argument("--time-unit", choices=["s", "ms", "us", "ns"], help="Of plain numbers.")
-    flags = parser.parse_args(words)
-    flags.max_per = dict(flags.max_per)
-    return Night(**vars(flags)).run()
+    state = parser.add_mutually_exclusive_group()
+    state.add_argument(
+        "--roll-back", nargs="?", const="", metavar="DAY", help="Hold an earlier model."
+    )
+    state.add_argument("--lift", action="store_true", help="End a rollback.")
+    job = parser.add_argument_group("the job's flags, as `dien-batch score --help` explains them")
+    for name, keyword in SCORE_FLAGS.items():
+        spelling = "--column" if name == "columns" else "--" + name.replace("_", "-")
+        if keyword.annotation is bool:
+            job.add_argument(spelling, action="store_const", const=True)
+        elif get_origin(keyword.annotation) is Mapping:
+            job.add_argument(spelling, dest=name, type=pair, action="append", metavar="KEY=VALUE")
+        elif name != "time_zone":
+            job.add_argument(spelling)
+    return parser
+
+
+def job_flags(given: argparse.Namespace) -> dict[str, Any]:
+    """The folder's tables, and the flags that were given."""
+    flags: dict[str, Any] = {}
+    for flag, name in TABLES.items():
+        found = (given.folder / each for each in (name, f"{name}.parquet"))
+        flags[flag] = next((path for path in found if path.exists()), None)
+    for name in SCORE_FLAGS:
+        if (value := getattr(given, name)) is not None:
+            flags[name] = dict(value) if isinstance(value, list) else value
+    if not (flags["candidates"] or "top_users" in flags):
+        flags.setdefault("top_k", 10)
+    return {name: value for name, value in flags.items() if value is not None}
+
+
+def main(words: list[str]) -> int:
+    """The exit status: 0 if it published, or only rolled back or lifted; 2 for wrong flags."""
+    given = (parser := make_parser()).parse_args(words)
+    models, flags = Models(given.folder), job_flags(given)
+    if given.time is None and given.roll_back is None and not given.lift:
+        parser.error("give the day or the time to publish for")
+    if given.time and not flags.keys() & {"events", "samples"}:
+        parser.error(f"{given.folder} has neither events nor samples")
+    try:
+        dien_batch.Options(**{x: flags[x] for x in flags.keys() & dien_batch.Options.model_fields})
+        if given.roll_back is not None:
+            models.roll_back(given.roll_back)
+    except (dien_batch.DienError, ValueError) as error:
+        parser.error(str(error))
+    if given.lift:
+        models.lift()
+    if given.time is None:
+        return 0
+
+    local = ZoneInfo(given.time_zone)
+    now = given.time.astimezone(local) if given.time.tzinfo else given.time.replace(tzinfo=local)
+    file = given.folder / "status.json"
+    # So that a crash does not leave the last turn's status.
+    write(
+        file, json.dumps({"time": now.isoformat(), "published": False, "problems": ["Unfinished."]})
+    )
+    status = Turn(models, now, given.period, given.config, given.fallback, flags).run()
+    write(file, json.dumps(status, indent=2))
+    return 0 if status["published"] else 1
 
 
 if __name__ == "__main__":

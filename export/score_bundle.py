@@ -84,8 +84,11 @@ def score(
     inputs["candidates"] = look_up(bundle / "items.parquet", candidates)[None]
     for group, shape in [("profile", (1, 1)), ("context", (1, len(candidates), 1))]:
         codes = [
-            encode(spec, bundle / f"{group}-{number}.parquet", [features[spec["name"]] or None])[0]
+            code
             for number, spec in enumerate(manifest[f"{group}_fields"])
+            for code in encode_slots(
+                spec, bundle / f"{group}-{number}.parquet", features[spec["name"]]
+            )
         ]
         if codes:
             inputs[group] = np.tile(np.array(codes, np.int64), shape)
@@ -396,6 +399,14 @@ def encode(
     if unknown := {value for value, code in zip(values, codes, strict=True) if value and not code}:
         print(f"The network does not know the {spec['name']} {sorted(unknown)}.", file=sys.stderr)
     return codes
+
+
+def encode_slots(spec: Mapping[str, Any], vocabulary_file: Path, value: str) -> list[int]:
+    """One index; or for a list, such as `a,b`, its known ones in rising order and then zeros."""
+    if spec["kind"] != "list":
+        return encode(spec, vocabulary_file, [value or None]).tolist()
+    known = sorted(set(encode(spec, vocabulary_file, value.split(",")).tolist()) - {0})
+    return (known + [0] * spec["slots"])[: spec["slots"]]
 
 
 def spelled(value: str | None) -> Any:

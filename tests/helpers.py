@@ -232,6 +232,14 @@ def summary(folder):
     return json.loads((folder / "_summary.json").read_text())
 
 
+def model_files(folder):
+    """A run's files, without the record of the tables that it was made from."""
+    files = visible(folder)
+    manifest = json.loads(files["run.json"])
+    del manifest["provenance"]["steps"], manifest["manifest_checksum"]
+    return files | {"run.json": manifest}
+
+
 def visible(folder):
     """Every file of an output folder, but for the job's unfinished work."""
     files = (file for file in folder.rglob("*") if file.is_file())

@@ -6,6 +6,7 @@ A name that ends in `clicks` gets a click model, and any other a next-item model
 Do it once for each new format version or kind of model, and never change a folder afterwards.
 """
 
+import shutil
 import sys
 import tempfile
 from pathlib import Path
@@ -30,8 +31,9 @@ learning_rate = 0.05
 scored_every = "1d"
 """
 
-if __name__ == "__main__":
-    folder, shop = Path(sys.argv[1]), shop_tables() | rich_tables()
+
+def store(folder):
+    shop = shop_tables() | rich_tables()
     shown, events = shop["samples"], shop["events"]
     # Some items are popular, so that scores spread, and some have only their features.
     shop["events"] = replace(events, item_id=[events["item_id"].to_numpy() ** 2 // ITEMS])
@@ -54,3 +56,10 @@ if __name__ == "__main__":
     cli("score", **inputs, model=folder / "bundle", device="cpu", output=folder / "scored")
     del inputs["candidates"]
     cli("predict", folder / "bundle", **inputs, top_k=3, output=folder / "lists.parquet")
+
+
+if __name__ == "__main__":
+    # The files name the paths that they were made from, which should not be those of a checkout.
+    with tempfile.TemporaryDirectory() as root:
+        store(made := Path(root, Path(sys.argv[1]).name))
+        shutil.copytree(made, sys.argv[1])

@@ -17,7 +17,7 @@ from apache_beam.testing.util import assert_that
 import dien_batch
 from dien_batch.cli import main
 
-from helpers import ROOT, assert_same_scores, replace, visible
+from helpers import ROOT, assert_same_scores, model_files, replace
 
 
 @pytest.mark.parametrize("convert", [pa.Table.to_pandas, pl.from_arrow], ids=["pandas", "polars"])
@@ -35,7 +35,7 @@ def test_training_takes_tables_in_memory_and_gives_the_same_run(
     dien_batch.train(paths["events"], tmp_path / "files", items=paths["items"], **settings)
     items = shop["items"].to_pandas().set_index("item_id")
     dien_batch.train(pl.from_arrow(shop["events"]), tmp_path / "frames", items=items, **settings)
-    assert visible(tmp_path / "frames") == visible(tmp_path / "files")
+    assert model_files(tmp_path / "frames") == model_files(tmp_path / "files")
 
 
 @pytest.mark.parametrize(
@@ -49,9 +49,9 @@ def test_a_wrong_value_for_training_is_a_clear_error(wrong, paths, tmp_path):
 
 
 def test_each_flag_of_a_command_is_a_keyword_of_its_function():
-    for name in ("train", "export", "score", "related", "backtest", "evaluate"):
+    for name in ("train", "export", "score", "related", "backtest", "evaluate", "vectors", "info"):
         flags = {flag.name for flag in main.commands[name].params} - {"as_json"}
-        assert flags == set(inspect.signature(getattr(dien_batch, name)).parameters)
+        assert flags == set(inspect.signature(getattr(dien_batch, name)).parameters) - {"on_epoch"}
 
 
 def test_a_misspelt_or_missing_keyword_is_refused():

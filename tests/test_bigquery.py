@@ -1,5 +1,6 @@
 """The load job's request, against a loopback server that keeps a few of BigQuery's rules."""
 
+from contextlib import nullcontext
 from decimal import Decimal
 from fnmatch import fnmatchcase
 from types import SimpleNamespace
@@ -235,7 +236,7 @@ def test_a_publish_that_fails_is_repaired_without_a_launcher(
     skip_beam(monkeypatch)
     folder = upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
     before, rows = names(folder), len(read_remote(folder))
-    monkeypatch.setattr(BigQueryTable, "_recover", lambda *_: False)
+    monkeypatch.setattr(BigQueryTable, "claimed", lambda _, claim, **__: nullcontext(claim.take()))
     monkeypatch.setattr(*failing, forbidden)
     refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
     assert [name for name in names(folder) if "_unfinished/" not in name] == before

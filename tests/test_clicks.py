@@ -200,10 +200,11 @@ def test_a_stray_time_does_not_hold_up_later_refreshes(site, tmp_path):
 @pytest.mark.parametrize("as_of", [at(100), None])
 def test_events_that_reach_the_log_after_a_refresh_count_in_the_next(as_of, site, tmp_path):
     bundle, lagging = site / "bundle", tmp_path / "lagging"
-    dien_batch.refresh(bundle, lagging, events=between(LOG, 0, 55), as_of=at(100))
-    added = dien_batch.refresh(lagging, tmp_path / "whole", events=LOG, as_of=as_of)
+    late = {"as_of": at(100), "max_stale_days": 2}
+    dien_batch.refresh(bundle, lagging, events=between(LOG, 0, 55), **late)
+    added = dien_batch.refresh(lagging, tmp_path / "whole", events=LOG, **late | {"as_of": as_of})
     assert added == len(between(LOG, 55, 72))
-    dien_batch.refresh(bundle, tmp_path / "once", events=LOG, as_of=at(100))
+    dien_batch.refresh(bundle, tmp_path / "once", events=LOG, **late)
     whole, once = (
         Bundle.load(Location.parse(tmp_path / x)).retriever.statistics.counters
         for x in ("whole", "once")

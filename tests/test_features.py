@@ -200,6 +200,8 @@ def test_tags_that_are_joined_in_a_cell_are_a_set(join):
     [
         ([f"Town {n // 2}, Country {n % 40 // 20}" for n in range(80)], {}),
         (["Books", "Toys", "Garden", "Music", "Arts, Crafts", "Tools"] * 9, {}),
+        ([f"{n % 9},{n % 4}9" for n in range(36)] * 2 + ["7"], {}),
+        ([f"Jan {n % 9}, {2020 + n % 4}" for n in range(36)] * 2, {}),
         (list(map("|".join, TAGS)), {"categorical": ["x"]}),
     ],
 )

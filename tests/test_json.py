@@ -58,14 +58,16 @@ def test_every_value_stays_as_it_was_written(name, tmp_path):
         ([True, 2], ["true", "2"]),
         ([2**64 - 1, 3], [2**64 - 1, 3]),
         ([2**64 - 1, -3], [str(2**64 - 1), "-3"]),
+        ([10**22 + 1, 10**22], [str(10**22 + 1), str(10**22)]),
+        ([2**53 + 1, 0.5], [str(2**53 + 1), "0.5"]),
         ([{"a": 1}, 3], ['{"a":1}', "3"]),
     ],
     ids=str,
 )
 def test_the_last_line_has_a_say_in_the_type(values, expected, tmp_path):
-    first, last = ({"x": value} for value in values)
-    column = converted(tmp_path, lines(first) * 30_000 + lines(last))["x"].to_pylist()
-    assert [column[0], column[-1]] == expected
+    first, last = ({"x": x, "other": y} for x, y in zip(values, (3, -4), strict=True))
+    table = converted(tmp_path, lines(first) * 30_000 + lines(last))
+    assert table.take([0, 30_000]).to_pydict() == {"x": expected, "other": [3, -4]}
 
 
 def test_a_list_of_events_becomes_a_history_or_rows(tmp_path):
@@ -85,6 +87,7 @@ def test_a_list_of_events_becomes_a_history_or_rows(tmp_path):
     [
         ("csv", lines(*EVENTS), {}, "prepare json"),
         ("json", lines(*EVENTS)[:-9], {}, "Malformed JSON"),
+        ("json", lines({"l": [{"A": 1}, {"a": 2}]}), {}, "the key 'a' in two ways"),
         ("json", "", {}, "one JSON object a line"),
         ("json", lines({"a": 1}, [1]), {}, "one JSON object a line"),
         ("json", lines({"items": [1]}), {"explode": "item"}, "Did you mean 'items'"),

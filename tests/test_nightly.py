@@ -1,5 +1,6 @@
 """The script of docs/nightly.md, over some generated days."""
 
+import json
 import runpy
 import shutil
 from collections import Counter
@@ -10,111 +11,180 @@ import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
-from dien_batch._storage import Location
-from dien_batch.scoring import Bundle
 
-from helpers import DAY, ROOT, START, summary, write
+from helpers import DAY, ROOT, START, replace, write
 
 main = runpy.run_path(str(ROOT / "examples" / "nightly.py"))["main"]
 CONFIG = "[model]\nembedding_size = 8\nmax_history = 8\n[training]\nepochs = 1\n"
+USER, STEP = np.divmod(np.arange(60 * 8), 8)
+TIMES = START + (35 + STEP) * DAY + np.timedelta64(1, "h")  # from 5 to 12 February
+EVENTS = pa.table({"user_id": USER, "item_id": (USER + STEP) % 30, "timestamp": TIMES})
+"""Each day, each user takes the next of 30 items."""
+PASSED = {"trusted": True, "passed": True, "worse_than": []}
 
 
-def test_three_nights(bundle, tmp_path, quick_training, monkeypatch):
-    """Each day, each user takes the next of 30 items. The third night's model is untrained."""
-    rng, (user, step) = np.random.default_rng(0), np.divmod(np.arange(60 * 8), 8)
-    times = START + (35 + step) * DAY + np.timedelta64(1, "h")  # from 5 to 12 February
-    events = pa.table({"user_id": user, "item_id": (user + step) % 30, "timestamp": times})
+def turn(folder, *words):
+    """The status of a turn, whose exit status must tell whether it published."""
+    exit_status = main([str(folder), *words])
+    status = json.loads((folder / "status.json").read_text())
+    assert exit_status == (0 if status["published"] else 1)
+    return status
+
+
+@pytest.fixture
+def config(tmp_path, quick_training):
     (tmp_path / "shop.toml").write_text(CONFIG)
-    flags = ["--config", str(tmp_path / "shop.toml"), "--max-per", "aisle=2"]
+    return "--config", str(tmp_path / "shop.toml")
 
-    for number, is_spoiled in [(11, False), (12, False), (13, True)]:
+
+def test_three_nights(bundle, config, tmp_path, monkeypatch):
+    """The third night's model is untrained."""
+    rng = np.random.default_rng(0)
+    for number, training in [(11, "live"), (12, "live"), (13, "worse")]:
         day, ids = f"2024-02-{number}", np.arange(20 + number)  # with one more item each night
         items = pa.table({"item_id": ids, "aisle": [f"aisle {item % 8}" for item in ids]})
         stock = items.filter(rng.random(len(items)) < 0.8)
-        write(tmp_path, items=items, stock=stock)
-        write(tmp_path / "events", log=events.filter(times < np.datetime64(day)))
-        if is_spoiled:
+        write(tmp_path, items=items, stock=stock.select(["item_id"]))
+        write(tmp_path / "events", log=EVENTS.filter(np.datetime64(day) > TIMES))
+        if training == "worse":
             shutil.copytree(bundle, tmp_path / "bundles" / day)
             for name in ("train", "export"):
                 monkeypatch.setattr(dien_batch, name, lambda *_, **__: None)
-        assert main([str(tmp_path), day, *flags]) == (3 if is_spoiled else 0)
+            write(tmp_path, stock=stock)  # that model has no such feature
+        status = turn(tmp_path, day, *config, "--max-per", "aisle=2", "--fallback")
+        assert (status["training"], status["refreshed"]) == (training, True)
 
-        lists = pq.read_table(tmp_path / "lists" / f"day={day}").join(stock, "item_id")
+        lists = pq.read_table(status["output"]).join(stock, "item_id")
         assert len(lists) == 60 * 10
         assert lists["aisle"].null_count == 0
         assert max(Counter(zip(lists["user_id"], lists["aisle"], strict=True)).values()) == 2
+        assert pq.read_table(status["fallback"])["user_id"].to_pylist() == ["fallback"] * 10
 
-    assert (tmp_path / "live.txt").read_text() == "2024-02-12"
-    live, refreshed = (
-        Bundle.load(Location.parse(tmp_path / name)) for name in ("bundles/2024-02-12", "refreshed")
-    )
-    assert live.manifest.max_history == 8
-    assert refreshed.manifest.trained_on == live.manifest.trained_on
-    checksum = summary(tmp_path / "lists" / "day=2024-02-13")["model_checksum"]
-    assert checksum == refreshed.manifest.model_checksum != live.manifest.model_checksum
-    assert (live.encoders.embedded_items, refreshed.encoders.embedded_items) == (1 + 32, 1 + 33)
+    trained, _, refreshed = dien_batch.info(status["output"])["model"]["steps"]
+    assert refreshed["made_from"]["path"] == str(tmp_path / "bundles/2024-02-12")
+    assert refreshed["tables"]["items"]["rows"] == 33
+    assert trained["made_from"]["path"] == str(tmp_path / "runs/2024-02-11")
     assert len(pq.read_table(tmp_path / "lists")["day"].unique()) == 3
 
 
+def test_a_click_model_scores_candidates_every_few_hours(config, tmp_path):
+    pairs = {"user_id": [1, 2, 3], "item_id": [4, 5, 6]}
+    write(tmp_path, samples=replace(EVENTS, label=[USER % 3 == 0]), candidates=pairs)
+    first, second = (
+        turn(tmp_path, f"2024-02-12T{hour}:00+01:00", "--period", "6h", *config)
+        for hour in ("01", "07")
+    )
+    assert first["model"] == second["model"] == "2024-02-12"
+    assert second["refreshed"]
+    scores = pq.read_table(tmp_path / "lists")
+    assert sorted(scores["time"].to_pylist()) == ["00h00"] * 3 + ["06h00"] * 3
+
+
+@pytest.fixture
+def steps(bundle, shop, tmp_path, monkeypatch):
+    """Stand-ins for the slow steps, which note their calls. The shop's log ends on 12 January, and
+    its model has seen all of it.
+    """
+    write(tmp_path / "events", log=shop["events"])
+    calls = []
+
+    def stand_in(name, step):
+        def call(*arguments, **flags):
+            calls.append((name, arguments, flags))
+            return step(*arguments)
+
+        monkeypatch.setitem(vars(dien_batch), name, call)
+
+    stand_in("train", lambda: None)
+    stand_in("export", lambda _, output: shutil.copytree(bundle, output))
+    stand_in("score", lambda *_: {"counts": {"rows_written": 1}})
+    stand_in.calls = calls
+    return stand_in
+
+
+def make_live(folder, bundle, day="2024-01-02"):
+    shutil.copytree(bundle, folder / "bundles" / day)
+    (folder / "live.txt").write_text(day)
+
+
+def refuse(*_):
+    raise dien_batch.DienError("Refused.")
+
+
 @pytest.mark.parametrize(
-    ("day", "live", "broken", "status", "model"),
+    ("day", "live", "broken", "training", "model"),
     [
-        pytest.param("2024-01-14", "old", None, 4, "old", id="a quiet day"),
-        pytest.param("2024-01-14", None, None, 0, "2024-01-14", id="a quiet first day"),
-        pytest.param("2024-01-10", "old", None, 4, "old", id="seen answers"),
-        pytest.param("2024-01-14", "old", "train", 5, "old", id="training is refused"),
-        pytest.param("2024-01-14", None, "train", 1, None, id="no model at all"),
-        pytest.param("2024-01-14", "old", "score", 1, None, id="scoring is refused"),
-        pytest.param("2024-01-14", "2024-01-14", "train", 0, "2024-01-14", id="a second attempt"),
+        pytest.param("14", "02", None, "not judged", "02", id="a quiet day"),
+        pytest.param("14", None, None, "not judged", "14", id="a quiet first day"),
+        pytest.param("10", "02", None, "not judged", "02", id="seen answers"),
+        pytest.param("14", "02", "train", "failed", "02", id="training is refused"),
+        pytest.param("14", None, "train", "failed", None, id="no model at all"),
+        pytest.param("14", "02", "score", "not judged", None, id="scoring is refused"),
+        pytest.param("14", "14", "train", "live", "14", id="a second attempt"),
+        pytest.param("10", "14", "train", "skipped", "14", id="an earlier day again"),
     ],
 )
-def test_each_outcome_has_its_status(
-    day, live, broken, status, model, bundle, shop, tmp_path, monkeypatch
-):
-    """The shop's log ends on 12 January, and its model has seen all of it."""
-    write(tmp_path / "events", log=shop["events"])
-    write(tmp_path, stock=shop["items"].select(["item_id"]))
-    for name in (day, "old"):
-        shutil.copytree(bundle, tmp_path / "bundles" / name)
+def test_each_outcome_has_its_status(day, live, broken, training, model, steps, bundle, tmp_path):
     if live:
-        (tmp_path / "live.txt").write_text(live)
-    scored_by = [None]
-
-    def score(bundle, *_, **__):
-        scored_by.append(bundle.name)
-        return {"counts": {"users": 1}}
-
-    def refuse(*_, **__):
-        raise dien_batch.DienError("Refused.")
-
-    steps = {"train": lambda *_, **__: None, "export": lambda *_, **__: None, "score": score}
-    for name, step in steps.items():
-        monkeypatch.setitem(vars(dien_batch), name, refuse if name == broken else step)
-    assert (main([str(tmp_path), day]), scored_by[-1]) == (status, model)
+        make_live(tmp_path, bundle, f"2024-01-{live}")
+    if broken:
+        steps(broken, refuse)
+    status = turn(tmp_path, f"2024-01-{day}")
+    assert status["training"] == training
+    assert (status["model"][-2:] if status["published"] else None) == model
+    assert bool(status["problems"]) == (training not in ("live", "skipped"))
 
 
 @pytest.mark.parametrize(
-    ("worse_than", "status", "live"),
-    [([], 0, "2024-01-14"), (["trending"], 7, "2024-01-14"), (["against", "trending"], 3, "old")],
+    ("worse_than", "training", "model"),
+    [
+        ([], "live", "2024-01-14"),
+        (["trending"], "below a baseline", "2024-01-14"),
+        (["against", "trending"], "worse", "2024-01-02"),
+    ],
 )
-def test_only_a_better_live_model_keeps_tonights_out(
-    worse_than, status, live, bundle, tmp_path, monkeypatch
+def test_only_a_better_live_model_keeps_the_days_out(
+    worse_than, training, model, steps, bundle, tmp_path
 ):
-    for name in ("2024-01-14", "old"):
-        shutil.copytree(bundle, tmp_path / "bundles" / name)
-    (tmp_path / "live.txt").write_text("old")
-    verdict = {"trusted": True, "passed": not worse_than, "worse_than": worse_than}
-    results = {"train": 0, "export": 0, "backtest": verdict, "score": {"counts": {"users": 1}}}
-    for name, result in results.items():
-        monkeypatch.setitem(vars(dien_batch), name, lambda *_, result=result, **__: result)
-    assert main([str(tmp_path), "2024-01-14"]) == status
-    assert (tmp_path / "live.txt").read_text() == live
+    make_live(tmp_path, bundle)
+    steps("backtest", lambda _: PASSED | {"passed": not worse_than, "worse_than": worse_than})
+    for hour in ("00", "03"):
+        status = turn(tmp_path, f"2024-01-14T{hour}:00", "--period", "3h", "--exclude-seen")
+        assert (status["training"], status["model"]) == (training, model)
+    called = [(name, flags.get("exclude_seen")) for name, _, flags in steps.calls]
+    assert called == [("train", None), ("export", None), ("backtest", True), *[("score", True)] * 2]
 
 
-def test_counts_that_could_not_be_refreshed_are_no_success(rich, tmp_path, monkeypatch):
+def test_a_rollback_holds_until_it_is_lifted(steps, tmp_path):
+    for day, worse_than in [(10, []), (11, ["against"]), (12, [])]:
+        steps("backtest", lambda _, x=worse_than: PASSED | {"worse_than": x})
+        turn(tmp_path, f"2024-01-{day}")
+    assert turn(tmp_path, "2024-01-12", "--roll-back")["model"] == "2024-01-10"
+    for day in ("2024-01-12", "2024-01-13"):
+        status = turn(tmp_path, day)
+        assert (status["training"], status["model"]) == ("held", "2024-01-10")
+        assert steps.calls[-1][1][0].name == "2024-01-10"
+
+    assert main([str(tmp_path), "--lift"]) == 0
+    assert turn(tmp_path, "2024-01-12")["model"] == "2024-01-10"
+    assert turn(tmp_path, "2024-01-14")["model"] == "2024-01-14"
+    flags = {name: flags for name, _, flags in steps.calls}
+    assert flags["train"]["init"].name == flags["backtest"]["against"].name == "2024-01-10"
+
+
+@pytest.mark.parametrize(
+    "words", [["--roll-back"], ["--roll-back", "1999-01-01"], ["2024-01-14", "--top-k", "0"], []]
+)
+def test_a_wrong_call_changes_nothing(words, steps, bundle, tmp_path):
+    make_live(tmp_path, bundle)
+    with pytest.raises(SystemExit, match="2"):
+        main([str(tmp_path), *words])
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["bundles", "events", "live.txt"]
+
+
+def test_counts_that_could_not_be_refreshed_are_a_problem(steps, rich, tmp_path):
+    make_live(tmp_path, rich["bundle"], "2030-01-01")
     write(tmp_path / "events", log=pq.read_table(rich["events"]))
-    shutil.copy(rich["items"], tmp_path)
-    shutil.copytree(rich["bundle"], tmp_path / "bundles" / "2030-01-01")
-    (tmp_path / "live.txt").write_text("2030-01-01")
-    monkeypatch.setitem(vars(dien_batch), "score", lambda *_, **__: {"counts": {"users": 1}})
-    assert main([str(tmp_path), "2030-01-01"]) == 6
+    status = turn(tmp_path, "2030-01-01")
+    assert not status["refreshed"]
+    assert "counts are as in training" in status["problems"][0]

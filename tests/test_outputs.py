@@ -27,7 +27,7 @@ from dien_batch.evaluation import _backtest
 from dien_batch.evaluation._setup import Judgement
 from dien_batch.onnx_export import _export
 from dien_batch.options import Request
-from dien_batch.output import OutputFile
+from dien_batch.output import OutputFile, _swap
 from dien_batch.pipeline.sinks._delta import DeltaOutput
 from dien_batch.refreshing import _refresh
 from dien_batch.runs import RunManifest
@@ -38,7 +38,7 @@ from helpers import ROOT, write
 
 STORED = ROOT / "tests/formats/4"
 OLD, NEW = 1, 2
-engine_of = cache(lambda bundle: _load(str(bundle), Hardware("cpu", engine="onnxruntime")))
+engine_of = cache(lambda bundle: _load(str(bundle), Hardware("cpu", engine="onnxruntime"))[0])
 
 
 class Model:
@@ -61,7 +61,7 @@ class Run(Model):
     manifest = RunManifest
 
     def patch(self, patch):
-        def train(_, writer, options, __):
+        def train(_, writer, options, *__):
             with writer.checkpoint() as stream:
                 stream.write(b"an epoch")
             writer.publish(self.files(options.seed) | {"report.html": b""})
@@ -76,7 +76,7 @@ class Bundle(Model):
     def patch(self, patch):
         patch.setattr(_export.Run, "load", lambda run: int(run.name))
         patch.setattr(_export, "_with_items", lambda version, _: version)
-        patch.setattr(_export, "_bundle_of", lambda version, _: (self.files(version), 0))
+        patch.setattr(_export, "_bundle_of", lambda version, *_: (self.files(version), 0))
 
     def write(self, place, version, table, overwrite):
         dien_batch.export(str(version), place, items=table, overwrite=overwrite)
@@ -379,13 +379,34 @@ def test_a_full_disk_at_any_write_is_named_and_spares_the_earlier_result(output)
 def test_the_users_own_files_stay_beside_a_model(kind, shop, tmp_path, monkeypatch):
     output = Output(kind(monkeypatch, None, 0), shop["items"], tmp_path, False)
     restore(output.place, output.earlier)
-    mine = ["notes.txt", "item-9.parquet", "plots/loss.png", *["report.html"] * (kind is Bundle)]
+    mine = [
+        "notes.txt",
+        ".unfinished/draft.txt",
+        "item-9.parquet",
+        "plots/loss.png",
+        *["report.html"] * (kind is Bundle),
+    ]
     for file in (output.place / name for name in mine):
         file.parent.mkdir(exist_ok=True)
         file.write_text("mine")
+    exchange = _swap.exchange
+
+    def write_meanwhile(*folders):
+        (output.place / "plots/late.png").write_text("mine")
+        exchange(*folders)
+
+    monkeypatch.setattr(_swap, "exchange", write_meanwhile)
     output.write(NEW)
-    output.assert_is(NEW)
+    assert output.read() == NEW
+    mine.append("plots/late.png")
     assert {(output.place / name).read_text() for name in mine} == {"mine"}
+
+
+def test_an_output_in_a_scored_table_is_refused(output, tmp_path):
+    table = shutil.copytree(STORED / "scored", tmp_path / "scored")
+    with pytest.raises(DienError, match="lies in the scored table"):
+        output.write(NEW, table / output.kind.name)
+    output.write(NEW, table / "_mine" / output.kind.name)
 
 
 def test_a_file_of_a_model_is_no_output(tmp_path):

@@ -123,7 +123,7 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
         pytest.skip("needs a CPU with AVX2")
     else:
         monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
-    bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, None, 0)
+    bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, None, 0, None)
     engine, equations = FusedEngine(bundle), NumpyDIEN(run)
     for shape in [*SHAPES.values(), ([3, 0, 5] * 23, 2)]:  # the last has several blocks of lanes
         inputs = inputs_for(run, *shape)

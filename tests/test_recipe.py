@@ -25,7 +25,7 @@ from dien_batch.training.clicks._examples import ExampleMaker
 from dien_batch.training.next_item import _ranking
 from dien_batch.training.next_item._queries import make_queries
 
-from helpers import ROOT, cli, rich_tables, shop_tables, write
+from helpers import ROOT, cli, model_files, rich_tables, shop_tables, write
 
 START = 19_800 * DAY
 SMALL = {"model": {"embedding_size": 4, "state_width": 4, "max_history": 5, "head_sizes": [8]}}
@@ -193,7 +193,7 @@ def test_a_few_events_from_the_future_change_no_bit_of_a_run(role, tmp_path, cap
     assert "wrong clock" not in caplog.text
     train(tmp_path / "strays", **{role: pd.concat([strays, log])})
     assert "Left out 4 rows" in caplog.text
-    clean, other = ({x.name: x.read_bytes() for x in run.iterdir()} for run in tmp_path.iterdir())
+    clean, other = map(model_files, tmp_path.iterdir())
     assert [name for name in clean if clean[name] != other[name]] == []
 
 

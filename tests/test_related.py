@@ -150,7 +150,7 @@ def test_it_publishes_as_score_does(aisles, tmp_path):
     [
         ({"model": ROOT / "tests/formats/1/bundle"}, "no item vectors"),
         ({"model": ROOT / "tests/formats/1/bundle", "kind": "together"}, "has not counted"),
-        ({"max_per": "aisle=1"}, "no column of --available"),
+        ({"max_per": "shelf=1"}, "no feature of the model"),
         ({"available": {"item_id": ["sku-1"]}}, "knows none"),
     ],
 )

@@ -104,6 +104,7 @@ def test_overwrite_goes_on_only_from_a_checkpoint_that_fits(training, tmp_path, 
     kill(**warm | {"epochs": 2})
     assert "past epoch 1" in refusal("train", **warm)
     assert "after epoch 2" in cli("train", **warm | {"epochs": 2}, overwrite=True).output
+    kill(**warm)
     (tmp_path / "run" / "checkpoint.pt").write_bytes(
         b"cos\nmkdir\n(V%b\ntR." % bytes(tmp_path / "x")
     )

@@ -123,6 +123,20 @@ def test_a_refresh_does_not_hide_that_all_ids_were_respelled(model, log, models,
     refresh(models / model, respelled(log, START + 23 * DAY, share=0.6), tmp_path)
 
 
+def test_one_order_of_new_items_is_no_new_spelling(models, tmp_path):
+    order = replace(CLICKS[:45], user_id=[[1] * 45], item_id=[[f"new{n}" for n in range(45)]])
+    order = replace(order, timestamp=pa.repeat(pa.scalar(START + 25 * DAY), 45))
+    refresh(models / "lists", joined(CLICKS, order), tmp_path)
+
+
+def test_a_refresh_admits_no_placeholder(models, tmp_path):
+    late = CLICKS.filter(TIME > TRAINED)[:40]
+    late = replace(late, item_id=[["-1", "unknown", "(Not Set)", "61"] * 10])
+    refresh(models / "lists", joined(CLICKS, late), tmp_path)
+    lists = Scorer(tmp_path / "fresh").score(None, None, options=Options(top_k=99), for_users=[0])
+    assert set(lists.scored["item_id"].to_pylist()) == {*map(str, range(ITEMS)), "61"}
+
+
 HEALTHY = {
     "a sale with ten times the traffic": joined(LOG, impressions(10_000, 24, 25, 0.1, seed=1)),
     "late events": joined(LOG, impressions(1000, 15, 20, seed=2)),

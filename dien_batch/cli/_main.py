@@ -5,11 +5,12 @@ import click
 from dien_batch.cli._backtest import backtest
 from dien_batch.cli._demo import demo
 from dien_batch.cli._gpu import check_gpu
+from dien_batch.cli._info import info
 from dien_batch.cli._modelling import evaluate, export, refresh, train
 from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
 from dien_batch.cli._related import related
-from dien_batch.cli._scoring import predict, score
+from dien_batch.cli._scoring import predict, score, vectors
 
 
 @click.group(
@@ -20,8 +21,10 @@ from dien_batch.cli._scoring import predict, score
         score,
         predict,
         related,
+        vectors,
         backtest,
         evaluate,
+        info,
         prepare,
         recbole,
         demo,

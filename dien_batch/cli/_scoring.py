@@ -1,4 +1,4 @@
-"""`score` and `predict`."""
+"""`score`, `vectors` and `predict`."""
 
 import os
 import signal
@@ -11,7 +11,7 @@ import dien_batch
 from dien_batch._errors import DienError, printable
 from dien_batch.cli._process import reuse_freed_memory
 from dien_batch.cli._shared import Command, with_flags
-from dien_batch.options import Devices, JobOptions, Options, Request, read_flags
+from dien_batch.options import VECTOR_FLAGS, Devices, JobOptions, Options, Request, read_flags
 
 if TYPE_CHECKING:
     from dien_batch.scoring import Engine, Hardware
@@ -24,15 +24,35 @@ if TYPE_CHECKING:
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def score(**flags: Any) -> None:
     """Score candidates with the Beam job. Any Beam option may follow."""
-    reuse_freed_memory()
+    _run_job("score", flags)
+
+
+@click.command(cls=Command, context_settings={"ignore_unknown_options": True})
+@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
+@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@with_flags(*VECTOR_FLAGS)
+@click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
+def vectors(**flags: Any) -> None:
+    """Write each item's vector or, with --histories, each user's. Any Beam option may follow.
+
+    The inner product of the two ranks items as retrieval does.
+    """
+    _run_job("vectors", flags)
+
+
+def _run_job(function: str, flags: dict[str, Any]) -> None:
+    reuse_freed_memory()  # before the function's module loads Arrow
     try:
-        summary = dien_batch.score(**flags)
+        summary = getattr(dien_batch, function)(**flags)
     except KeyboardInterrupt:
         click.echo("\nStopped. A local or Dask job goes on with the same command.", err=True)
         # Python's usual exit would abort, since Beam's threads are still inside ONNX Runtime.
         os._exit(128 + signal.SIGINT)
     if summary is None:
         click.echo(f"The job will write _SUCCESS in {flags['output']} when it is done.")
+    elif "device" not in summary:  # no model ran
+        rows = summary["counts"]["rows_written"]
+        click.echo(printable(f"Wrote {rows:,} rows to {flags['output']}"))
     else:
         _show(summary, flags["output"])
 
@@ -49,23 +69,26 @@ def predict(model: str, **flags: Any) -> None:
     from dien_batch.scoring import Hardware, predict_files
 
     request = Request.of(flags)
-    engine = _load(model, Hardware(**dict(read_flags(Devices, flags))))
-    _show(predict_files(engine, request), flags["output"])
+    engine, facts = _load(model, Hardware(**dict(read_flags(Devices, flags))))
+    _show(predict_files(engine, request, **facts), flags["output"])
 
 
-def _load(path: str, hardware: "Hardware") -> "Engine":
+def _load(path: str, hardware: "Hardware") -> tuple["Engine", dict[str, object]]:
+    """Also gives what a summary says about the model."""
     from dien_batch._storage import Location
     from dien_batch.scoring import Bundle, open_engine
 
     folder = Location.parse(path)
     signs_of_a_run = "run.json", "checkpoint.pt"
     if not any((folder / name).is_file() for name in signs_of_a_run):
-        return open_engine(Bundle.load(folder), hardware)
+        bundle = Bundle.load(folder)
+        return open_engine(bundle, hardware), bundle.in_a_summary()
     if hardware.requires_gpu:
         raise DienError("A run is scored on the CPU. Export it to use --device cuda.")
     from dien_batch.runs import Run, TorchEngine
 
-    return TorchEngine(Run.load(folder))
+    engine, about = TorchEngine(Run.load(folder)), dien_batch.info(path)
+    return engine, {"model_checksum": about["model_checksum"], "model": about}
 
 
 def _show(summary: Mapping[str, Any], output: str) -> None:

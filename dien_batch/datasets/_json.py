@@ -6,7 +6,8 @@ Its typed reader is not used, since that rewrites texts which look like times or
 import glob
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import duckdb
@@ -19,11 +20,16 @@ from dien_batch.datasets._files import TextFiles, write_rows
 from dien_batch.output import OutputFile
 
 _OBJECTS = "read_json_objects($files, format = 'auto', hive_types_autocast = false)"
+_FOUND = f"(SELECT json_extract(json, $pointers) AS found, * EXCLUDE (json) FROM {_OBJECTS})"
 _GROUP_ROWS = 250_000
-_PAST_INT64 = r"[:,\[]\s*-?(9[0-9]{18}|[0-9]{20})"
-# JSON is for values of several types. Integers are as wide as the files need, or else text.
+_PAST_FLOAT, _PAST_INT64 = (
+    rf"(^|[:,\[])\s*-?({digits})" for digits in ("[0-9]{16}", "9[0-9]{18}|[0-9]{20}")
+)
+# JSON is for values of several types.
 _TYPES = {"JSON": "VARCHAR", "NULL": "VARCHAR", "HUGEINT": "BIGINT", "UBIGINT": "BIGINT"}
-_WIDE_TYPES = _TYPES | {"HUGEINT": "VARCHAR", "UBIGINT": "UBIGINT"}
+_IF_PAST_FLOAT = {"DOUBLE": "VARCHAR"}
+_IF_PAST_INT64 = {"HUGEINT": "VARCHAR", "UBIGINT": "UBIGINT"}
+_Path = tuple[str, ...]
 _Structure = Any
 """As DuckDB gives it: the name of a type, a list of one structure, or a dict of them."""
 _log = logging.getLogger(__name__)
@@ -36,18 +42,24 @@ def convert_json(sources: Sequence[str], output: OutputFile, explode: str | None
     files = [glob.escape(str(file)) for file in found.files]
     try:
         facts = "json_group_structure(json), count(*), bool_or(regexp_matches(json, $wide))"
-        values = {"files": files, "wide": _PAST_INT64}
+        values = {"files": files, "wide": _PAST_FLOAT}
         query = database().execute(f"SELECT {facts} FROM {_OBJECTS}", values)
-        ((structure, count, is_wide),) = query.fetchall()
+        ((structure, count, has_long_numbers),) = query.fetchall()
         if not (count and isinstance(structure := json.loads(structure), dict) and structure):
             raise DienError(f"{sources[0]} does not hold one JSON object a line. Check the export.")
         _log.info(f"Read {count:,} objects of {len(files):,} file{'s' * (len(files) > 1)}.")
-        leaves = dict(_leaves(_typed(structure, _WIDE_TYPES if is_wide else _TYPES), ()))
+        leaves = dict(_leaves(structure, ()))
+        if mixed := [".".join(path) for path, leaf in leaves.items() if leaf == "JSON"]:
+            _log.warning(f"These hold values of several types, and stay text: {', '.join(mixed)}.")
+        types = _exact_types(files, leaves) if has_long_numbers else [_TYPES] * len(leaves)
+        leaves = {x: _typed(leaves[x], own) for x, own in zip(leaves, types, strict=True)}
         lists = [".".join(path) for path, leaf in leaves.items() if isinstance(leaf, list)]
         if explode and explode not in lists:
             hint = did_you_mean(explode, lists)
             raise DienError(f"--explode names {explode!r}, which is no list in these files.{hint}")
         write_rows(_tables(files, leaves, explode), output)
+        if lists and not explode:
+            _log.info(f"For a row for each entry of a list, give --explode {' or '.join(lists)}.")
     except duckdb.Error as error:
         cause = str(error).partition("\n")[0].rpartition("Error: ")[2].rstrip(". ")
         raise DienError(
@@ -56,35 +68,53 @@ def convert_json(sources: Sequence[str], output: OutputFile, explode: str | None
         ) from error
 
 
-def _leaves(structure: _Structure, path: tuple[str, ...]) -> Iterator[tuple[tuple[str, ...], Any]]:
-    if isinstance(structure, dict):
+def _leaves(structure: _Structure, path: _Path) -> Iterator[tuple[_Path, Any]]:
+    if isinstance(structure, dict) and structure:
         for key, inner in structure.items():
             yield from _leaves(inner, (*path, key))
     else:
         yield path, structure
 
 
+def _exact_types(files: list[str], leaves: dict[_Path, _Structure]) -> list[dict[str, str]]:
+    """For each value, types that lose no digit of it. That takes one more reading."""
+    tests = (
+        f"bool_or(regexp_matches(found[{n + 1}]::VARCHAR, ${pattern}))"
+        for n in range(len(leaves))
+        for pattern in ("float", "int")
+    )
+    values = _finding(files, leaves) | {"float": _PAST_FLOAT, "int": _PAST_INT64}
+    (found,) = database().execute(f"SELECT {', '.join(tests)} FROM {_FOUND}", values).fetchall()
+    return [
+        _TYPES | (_IF_PAST_FLOAT if is_long else {}) | (_IF_PAST_INT64 if is_longer else {})
+        for is_long, is_longer in zip(found[::2], found[1::2], strict=True)
+    ]
+
+
+def _finding(files: list[str], paths: Iterable[_Path]) -> dict[str, object]:
+    """The parameters of `_FOUND`."""
+    escaped = ([key.replace("~", "~0").replace("/", "~1") for key in path] for path in paths)
+    return {"files": files, "pointers": ["/" + "/".join(path) for path in escaped]}
+
+
 def _typed(structure: _Structure, types: dict[str, str]) -> _Structure:
     if isinstance(structure, list):
         return [_typed(structure[0], types)]
     if isinstance(structure, dict):
+        if twice := [x for x, n in Counter(map(str.casefold, structure)).items() if n > 1]:
+            raise DienError(f"A list's objects spell the key {twice[0]!r} in two ways. Rename one.")
         return {key: _typed(inner, types) for key, inner in structure.items()} or "VARCHAR"
     return types.get(structure, structure)
 
 
 def _tables(
-    files: list[str], leaves: dict[tuple[str, ...], _Structure], explode: str | None
+    files: list[str], leaves: dict[_Path, _Structure], explode: str | None
 ) -> Iterator[pa.Table]:
     """A column for each value, named by its path, as in `properties.sku`."""
-    escaped = ([key.replace("~", "~0").replace("/", "~1") for key in path] for path in leaves)
-    values: dict[str, object] = {"files": files}
-    values |= {"pointers": ["/" + "/".join(path) for path in escaped]}
+    values = _finding(files, leaves)
     values |= {f"s{n}": json.dumps(leaf) for n, leaf in enumerate(leaves.values())}
     columns = ", ".join(f"json_transform(found[{n + 1}], $s{n})" for n in range(len(leaves)))
-    query = (
-        f"SELECT {columns}, * EXCLUDE (found) FROM "
-        f"(SELECT json_extract(json, $pointers) AS found, * EXCLUDE (json) FROM {_OBJECTS})"
-    )
+    query = f"SELECT {columns}, * EXCLUDE (found) FROM {_FOUND}"
     for batch in database().sql(query, params=values).to_arrow_reader(_GROUP_ROWS):
         names = [*map(".".join, leaves), *batch.schema.names[len(leaves) :]]
         table = pa.table(batch.columns, names=names)

@@ -145,8 +145,10 @@ class ItemEmbedding(nn.Module):
 
 def _mean(table: nn.Module, codes: Tensor) -> Tensor:
     """Zeros pad a list, except in the first slot, where an empty list is the unknown entry."""
-    used = codes != 0
-    used[..., 0] = True
+    used = torch.logical_or(codes != 0, torch.arange(codes.shape[-1], device=codes.device) == 0)
+    if torch.compiler.is_exporting():  # ONNX has no bags, and a user's one list needs none
+        weights = used[..., None].to(table.get_parameter("weight").dtype)
+        return (table(codes) * weights).sum(dim=-2) / weights.sum(dim=-2)
     counts = used.sum(dim=-1).flatten()
     assert isinstance(table, nn.Embedding)
     means = functional.embedding_bag(

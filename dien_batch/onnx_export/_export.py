@@ -4,6 +4,7 @@ import logging
 
 from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
+from dien_batch.manifests import SourceTable, Step
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._item_changes import check_item_changes
@@ -40,12 +41,15 @@ def export(
     table = None if items is None else open_table(items, "items")
     with writing_model(BundleManifest, Location.parse(output), overwrite, [table]) as writer:
         trained = Run.load(Location.parse(run))
-        files, difference = _bundle_of(_with_items(trained, table) if table else trained, precision)
+        trained = _with_items(trained, table) if table else trained
+        files, difference = _bundle_of(trained, precision, table)
         writer.publish(files)
     return difference
 
 
-def _bundle_of(trained: Run, precision: Precision) -> tuple[dict[str, bytes], float]:
+def _bundle_of(
+    trained: Run, precision: Precision, items: Table | None
+) -> tuple[dict[str, bytes], float]:
     graph = export_graph(trained.model, trained.encoders, precision)
 
     parity = measure_parity(trained, graph, precision)
@@ -57,6 +61,12 @@ def _bundle_of(trained: Run, precision: Precision) -> tuple[dict[str, bytes], fl
             f"so no bundle was written. {fix if precision == 'fp32' else 'Export it as fp32.'}"
         )
     _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, parity.tolerance)
+    step = Step(
+        command="export",
+        made_from=trained.origin,
+        tables={"items": SourceTable.of(items)} if items else {},
+    )
+    features = {field.spec.name: field.spec.kind for field in trained.catalog.fields[1:]}
     files = bundle_files(
         graph,
         cut_graph(trained.model, graph),
@@ -68,6 +78,7 @@ def _bundle_of(trained: Run, precision: Precision) -> tuple[dict[str, bytes], fl
         parity=parity,
         latest_event=trained.latest_event,
         trained_on=trained.trained_on,
+        provenance=trained.provenance.then(step).model_copy(update={"item_features": features}),
     )
     return files, parity.max_difference
 

@@ -18,9 +18,11 @@ from dien_batch.options._scoring import (
     Request,
 )
 from dien_batch.options._training import RefreshLimits, RefreshOptions, TrainLimits, TrainOptions
+from dien_batch.options._vectors import VECTOR_FLAGS, VectorOptions
 
 __all__ = [
     "BACKTEST_FLAGS",
+    "VECTOR_FLAGS",
     "BacktestOptions",
     "Devices",
     "Flag",
@@ -37,6 +39,7 @@ __all__ = [
     "Request",
     "TrainLimits",
     "TrainOptions",
+    "VectorOptions",
     "flag",
     "flags_of",
     "read_flags",

@@ -7,7 +7,7 @@ from pydantic import PositiveInt
 
 from dien_batch._config import Settings
 from dien_batch.options._flags import flag, same_flag
-from dien_batch.options._scoring import Options, Request
+from dien_batch.options._scoring import JobOptions, Options, Request
 
 
 class RelatedOptions(Settings):
@@ -19,6 +19,8 @@ class RelatedOptions(Settings):
     top_k: int = flag(..., "The length of each item's list.", "K", low=1)
     available: Any = flag(None, "List only the items of this table.", "P")
     max_per: Mapping[str, PositiveInt] = same_flag(Options, "max_per")
+    nested: bool = same_flag(Options, "nested")
+    output_format: Literal["parquet", "delta"] = same_flag(JobOptions, "output_format")
     columns: Mapping[str, str] = same_flag(Options, "columns")
     max_shrinkage: float | None = same_flag(Options, "max_shrinkage")
     overwrite: bool = same_flag(Request, "overwrite")

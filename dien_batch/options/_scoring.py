@@ -91,6 +91,7 @@ class Options(ListOptions, ReadOptions, Limits):
 
     top_k: int | None = flag(None, "Keep each user's best K, with a rank.", "K", low=1)
     group_by: str | None = flag(None, "Make a list for each request of a user.", "COLUMN")
+    nested: bool = flag(False, "One row for each list, whose other columns are lists.")
     explain: int | None = flag(None, "Add the N history items that count most.", "N", low=1)
     as_of: str | None = flag(
         None, "Use only events strictly before this time.", "TIME", pattern=r"\S"
@@ -115,6 +116,8 @@ class Options(ListOptions, ReadOptions, Limits):
             raise ValueError("--max-per and --group-by shape a list. Give its length with --top-k")
         if self.boost and not (self.top_k or self.top_users):
             raise ValueError("--boost changes ranks, and no score. Give --top-k or --top-users")
+        if self.nested and not (self.top_k or self.top_users):
+            raise ValueError("--nested gives a row for each list. Give --top-k or --top-users")
         if self.without_activity and not self.top_users:
             raise ValueError("--without-activity is for audiences. Give --top-users")
         if self.only_seen and self.exclude_seen:
@@ -144,6 +147,7 @@ class Request(ListTables):
     candidates: Any = flag(
         None, "user_id, item_id and any other columns. Without it, --top-k retrieves items.", "P"
     )
+    for_users: Any = flag(None, "Lists for each user_id of this table, and for no other.", "P")
     overwrite: bool = flag(False, "Replace an earlier result in --output.")
     output: Any
     options: Options

@@ -9,8 +9,10 @@ attempt that was overtaken cannot commit, wherever it stalled.
 """
 
 import json
+import re
 import secrets
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Self
 
@@ -18,6 +20,7 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location
 
 _CLAIM, _ATTEMPT = "job.json", "attempt-"
+_OURS = re.compile(r"(.*-)?[0-9a-f]{8}.*")  # each name has a token, an attempt or a checksum
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,8 @@ class Claim:
     def take(self) -> None:
         """Take the output over. From here on, no earlier attempt can commit."""
         claim = {"fingerprint": self.fingerprint, "token": self.token, "attempt": self.attempt}
-        (self.folder / _CLAIM).write_bytes(json.dumps(claim).encode())
+        with overtaken_if_removed(self.folder.parent):
+            (self.folder / _CLAIM).write_bytes(json.dumps(claim).encode())
         self._remove([name for name in self._names() if name.startswith(_ATTEMPT)])
 
     def discard_others(self) -> None:
@@ -77,7 +81,9 @@ class Claim:
         self.folder.delete_if_empty()
 
     def _names(self) -> list[str]:
-        return [entry.base_name for entry in self.folder.entries() if entry.base_name != _CLAIM]
+        return [
+            entry.base_name for entry in self.folder.entries() if _OURS.fullmatch(entry.base_name)
+        ]
 
     def _remove(self, names: list[str]) -> None:
         if self.is_anothers():  # asked after the listing, so that no listed file is a later job's
@@ -96,3 +102,14 @@ def overtaken(output: Location) -> DienError:
         f"A later job has taken over {output}, so this one published nothing. "
         "Run only one job at a time on one --output."
     )
+
+
+@contextmanager
+def overtaken_if_removed(output: Location) -> Iterator[None]:
+    """A file that vanishes while it is written was removed by another job on the same output."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error.__cause__, FileNotFoundError) and output.parent.exists():
+            raise overtaken(output) from error
+        raise

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
-from dien_batch.output._claim import Claim
-from dien_batch.output._inputs import Input, require_apart
+from dien_batch.output._claim import Claim, overtaken
+from dien_batch.output._inputs import Input, require_apart, require_outside_results
 from dien_batch.output._swap import remove_twins, swapped
 
+LOST_AND_FOUND = "lost+found"
+"""A new volume has it, and is empty all the same."""
 # By these names a glob is tried, to tell whether it would take files of the output.
 _TYPICAL_FILES = "items.parquet", "part-00000.parquet"
 
@@ -50,6 +52,7 @@ class OutputFolder(ABC):
         """Refuse, before any work, a folder that the command must not or cannot write."""
         if self.folder.is_file():
             raise DienError(f"{self.folder} is a file. Give a folder as --output.")
+        require_outside_results(self.folder, "--output")
         if (result := self.earlier_result(claim)) and not self.overwrite:
             raise DienError(f"{self.folder} already holds {result}. Add --overwrite to replace it.")
         self.folder.require_writable()
@@ -62,22 +65,32 @@ class OutputFolder(ABC):
             is_published_elsewhere: whether workers go on if this process is interrupted.
         """
         self.check(claim)
-        new_folders, is_taken = self.folder.missing_folders(), False
+        new_folders = self.folder.missing_folders()
         try:
             claim.take()
-            is_taken = True
+        except OSError:
+            self._clear_after_failure(claim, new_folders)
+            raise
+        try:
             self.folder.clear_temporaries()
             self.repair(claim)
             claim.discard_others()
             yield
-        except BaseException as error:
-            is_failure = isinstance(error, DienError | OSError)
-            if is_published_elsewhere and not is_failure:
-                raise
-            if self._recover(claim, is_failure, is_taken):
+        except (DienError, OSError):
+            self.repair(claim)
+            # For a worker that dies just after publishing, Dask repeats steps whose files are gone.
+            if self.has_published(claim):
+                claim.clear()
                 return
-            for folder in new_folders:
-                folder.delete_if_empty()
+            was_overtaken = claim.claimant() != claim.attempt
+            self._clear_after_failure(claim, new_folders)
+            if was_overtaken:  # which is then the cause, whatever went wrong
+                raise overtaken(self.folder) from None
+            raise
+        except BaseException:  # such as Ctrl-C
+            if not is_published_elsewhere:
+                self.repair(claim)
+                self._clear_after_failure(claim, new_folders)
             raise
 
     def commit(
@@ -96,7 +109,7 @@ class OutputFolder(ABC):
             (claim.own / self.index).move_to(folder / self.index)
             self.settle(folder, claim)
 
-        with suppress(OSError), swapped(self.folder) as twin:
+        with suppress(OSError), swapped(self.folder, claim.folder.name) as twin:
             commit_in(twin)
         if not self.has_published(claim):
             commit_in(self.folder)
@@ -112,17 +125,8 @@ class OutputFolder(ABC):
         self.repair(claim)
         claim.clear()
 
-    def _recover(self, claim: Claim, is_failure: bool, is_taken: bool) -> bool:
-        """After an error. Returns whether it came so late that the result is published anyway."""
-        self.repair(claim)
-        # For a worker that dies just after publishing, Dask repeats steps whose files are gone.
-        if is_failure and self.has_published(claim):
+    def _clear_after_failure(self, claim: Claim, new_folders: list[Location]) -> None:
+        if claim.claimant() is None or not self.has_reusable_work():
             claim.clear()
-            return True
-        try:
-            if is_failure and is_taken:
-                claim.require()  # if a later job took over, that is the cause to report
-        finally:
-            if claim.claimant() is None or not self.has_reusable_work():
-                claim.clear()
-        return False
+        for folder in new_folders:
+            folder.delete_if_empty()

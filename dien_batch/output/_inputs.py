@@ -1,10 +1,13 @@
-"""Keeping an output away from what its command reads."""
+"""Keeping an output away from what its command reads, and from other results."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
+
+_LEVELS_SEARCHED = 2
 
 
 class Input(Protocol):
@@ -26,3 +29,15 @@ def require_apart(places: list[Location], inputs: Iterable[Input | None], flag: 
                 f"{places[0]} overlaps the {table.role} table, which is one of the inputs. "
                 f"Choose another {flag}."
             )
+
+
+def require_outside_results(place: Location, flag: str) -> None:
+    """A scored table no longer opens once it holds anything else that its readers do not skip."""
+    above = place
+    for _ in range(_LEVELS_SEARCHED):
+        if above.name.startswith(("_", ".")):
+            return
+        above = above.parent
+        with suppress(OSError):  # one may have the right to a folder, and not to those above it
+            if {"format_version", "counts"} <= (above / "_summary.json").read_json().keys():
+                raise DienError(f"{place} lies in the scored table {above}. Choose another {flag}.")

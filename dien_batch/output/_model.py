@@ -15,7 +15,7 @@ from dien_batch._errors import DienError
 from dien_batch._formats import MODEL_WORK, Manifest, staged_folder
 from dien_batch._storage import Location
 from dien_batch.output._claim import Claim
-from dien_batch.output._folder import OutputFolder
+from dien_batch.output._folder import LOST_AND_FOUND, OutputFolder
 from dien_batch.output._inputs import Input
 
 _OUTDATED = "outdated.json"
@@ -32,25 +32,32 @@ class _ModelFolder(OutputFolder):
     def index(self) -> str:
         return self.kind.FILE
 
+    @property
+    def first_fingerprint(self) -> str:
+        """Of a claim that found the folder empty. Its rerun needs no --overwrite."""
+        return f"the first {self.kind.KIND}"
+
     def fingerprint(self) -> str:
-        """It says whether the folder held nothing at first, so that a rerun needs no flag."""
-        first = f"the first {self.kind.KIND}"
-        is_first = self._earlier_fingerprint() == first or not self.kind.is_in(self.folder)
-        return first if is_first else f"a later {self.kind.KIND}"
+        earlier = Claim.stored(self.folder / MODEL_WORK).get("fingerprint")
+        is_first = earlier == self.first_fingerprint or not self.kind.is_in(self.folder)
+        return self.first_fingerprint if is_first else f"a later {self.kind.KIND}"
 
     def earlier_result(self, claim: Claim) -> str | None:
-        if self.kind.is_in(self.folder):
-            # Whether a checkpoint fits is known once the tables are read.
-            is_rerun = "first" in claim.fingerprint or self.has_reusable_work()
-            return None if is_rerun else f"a {self.kind.KIND}"
-        own = [self.kind.CHECKPOINT] if claim.resumed else []
+        kind, has_model = self.kind, self.kind.is_in(self.folder)
         for name in (entry.base_name for entry in self.folder.entries()):
-            if not name.startswith(".") and name not in own:
+            if name == kind.CHECKPOINT and not claim.resumed:
                 raise DienError(
-                    f"{self.folder} is not empty and not a {self.kind.KIND}: dien-batch did not "
-                    f"write its {name!r} for one, or that is damaged. Choose another --output."
+                    f"{self.folder} holds {name!r}, which this release of dien-batch did not write "
+                    "and will not replace. Move it away, or choose another --output."
                 )
-        return None
+            if not (has_model or name.startswith(".") or name in (kind.CHECKPOINT, LOST_AND_FOUND)):
+                raise DienError(
+                    f"{self.folder} is not empty and not a {kind.KIND}: it holds {name!r}, and no "
+                    f"{kind.FILE} of ours. dien-batch did not write it, so choose another --output."
+                )
+        # Whether a checkpoint fits is known once the tables are read.
+        is_rerun = claim.fingerprint == self.first_fingerprint or self.has_reusable_work()
+        return None if is_rerun else f"a {kind.KIND}"
 
     def has_reusable_work(self) -> bool:
         return bool(self.kind.CHECKPOINT and (self.folder / self.kind.CHECKPOINT).is_file())
@@ -76,9 +83,6 @@ class _ModelFolder(OutputFolder):
             (staged / _OUTDATED).delete()
             for name in sorted(set(names) - {_OUTDATED}):
                 (staged / name).move_to(folder / name)
-
-    def _earlier_fingerprint(self) -> str | None:
-        return Claim.stored(self.folder / MODEL_WORK).get("fingerprint")
 
 
 @dataclass(frozen=True)

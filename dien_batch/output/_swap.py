@@ -21,8 +21,11 @@ _EXCHANGE_FLAG = 2  # RENAME_EXCHANGE on Linux, RENAME_SWAP on macOS
 
 
 @contextmanager
-def swapped(folder: Location) -> Iterator[Location]:
+def swapped(folder: Location, work: str) -> Iterator[Location]:
     """A twin to change, of hard links to all that the folder holds, with its owners and modes.
+
+    Args:
+        work: the name of the folder in it that the claim has.
 
     Raises:
         OSError: if the folder cannot be swapped. It is then as it was.
@@ -37,10 +40,17 @@ def swapped(folder: Location) -> Iterator[Location]:
         shutil.copytree(real, swap / "new", symlinks=True, copy_function=os.link)
         for path, _, _ in os.walk(real):
             status, twin = os.stat(path), swap / "new" / os.path.relpath(path, real)
+            if os.path.ismount(path):
+                raise OSError(f"{path} is a mount point")
             if (status.st_uid, status.st_gid) != (twin.stat().st_uid, twin.stat().st_gid):
                 os.chown(twin, status.st_uid, status.st_gid)
+        copied = _files(swap / "new")
         yield Location.parse(swap / "new")
-        exchange((swap / "new").rename(swap / "ready/new"), real)
+        exchange(earlier := (swap / "new").rename(swap / "ready/new"), real)
+        for name, _ in _files(earlier) - copied:  # which others have written meanwhile
+            if name.parts[0] != work:
+                with suppress(OSError):
+                    os.renames(earlier / name, real / name)
     finally:
         _remove(swap, real)
 
@@ -58,6 +68,12 @@ def remove_twins(folder: Location) -> None:
         real = Path(os.path.realpath(folder.path))
         for swap in list(real.parent.glob(f".{glob.escape(real.name)}.dien-twin-*")):
             _remove(swap, real)
+
+
+def _files(folder: Path) -> set[tuple[Path, int]]:
+    """Each one's path within the folder, and its inode."""
+    files = (Path(parent, name) for parent, _, names in os.walk(folder) for name in names)
+    return {(file.relative_to(folder), file.lstat().st_ino) for file in files}
 
 
 def _remove(swap: Path, real: Path) -> None:

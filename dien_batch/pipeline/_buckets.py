@@ -117,10 +117,11 @@ def score_bucket(
     if "histories" in own:
         layout = history_layout(schemas["histories"], encoders, options)
         histories = Events.unpack(histories, layout, schemas["histories"], encoders.items)
-    users, exclude = (
-        pa.concat_tables(tables(role)) if role in schemas else None for role in ("users", "exclude")
+    users, exclude, named = (
+        pa.concat_tables(tables(role)) if role in schemas else None
+        for role in ("users", "exclude", "for_users")
     )
-    cohort = Cohort(encoders, options, histories, users, available, exclude)
+    cohort = Cohort(encoders, options, histories, users, available, exclude, named)
     cohort.counts.add_later(sum(piece.later_rows for piece in own.get("histories", ())))
     chunks = (
         rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)

@@ -170,9 +170,8 @@ class MergeBest(Step[Graph]):
 
     def _merge(self, group: int, pieces: Iterable[Piece]) -> Iterable[Any]:
         graph = self.graph
-        assert graph.options.top_users
         chunks = rechunk(map(Piece.table, by_role(pieces)["scored"]), _CHUNK_ROWS, _CHUNK_BYTES)
-        table, counts = merge_audiences(chunks, graph.columns, graph.options.top_users)
+        table, counts = merge_audiences(chunks, graph.columns, graph.options)
         return graph.results(Scored(group, counts, [("scored", table)]))
 
 

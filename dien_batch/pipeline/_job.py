@@ -35,7 +35,9 @@ def run_job(
     started: float,
 ) -> Summary | None:
     """Check all that can be checked, then run the job. None if the launcher is not to wait."""
-    tables = [getattr(request, role) for role in ("candidates", *ListTables.model_fields)]
+    tables = [
+        getattr(request, role) for role in ("candidates", "for_users", *ListTables.model_fields)
+    ]
     for place in (model, *tables, request.output):
         if place is not None:
             runner.require_reachable(table_location(place))
@@ -55,6 +57,7 @@ def run_job(
     runner.install(sink.requirements())
     runner.fit_workers(bundle.nbytes)
     shared_model = replace(shared_model, hardware=runner.hardware)  # with its share of a card
+    facts = bundle.in_a_summary() | {"tables": inputs.describe()}
     del bundle  # other processes load their own, and it may be large
     read = [Location.parse(model), *(file.location for x in inputs.by_user for file in x.files[:1])]
     runner.require_shared(read)
@@ -81,6 +84,7 @@ def run_job(
             staging=staging,
             spill_folder=spill_folder,
             started=started,
+            facts=facts,
             on_disk=[x for x in read if not (x.origin or runner.is_on_this_machine)],
             has_available=inputs.available is not None,
         ).add_to(pipeline, runner.partitions(plan.buckets))
@@ -107,7 +111,7 @@ def _plan(
         inputs = JobTables.open(bundle.encoders, request.model_copy(update=paths))
         sink.require_apart(inputs.tables)
         plan = Plan.make(bundle, inputs, request.options, runner.hardware, runner.workers, buckets)
-        return inputs, sink.fit(plan)
+        return inputs, plan.writing(sink.fit(plan.output_schemas["scored"]))
 
     latest, plan = over()
     fingerprint, pinned = Staging.pinned(sink.folder)

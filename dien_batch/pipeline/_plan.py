@@ -2,14 +2,15 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
 
 from dien_batch._formats import checksum
-from dien_batch.scoring import Bundle, Hardware, JobTables, Options, Outcome, retrieves
+from dien_batch.options import VectorOptions
+from dien_batch.scoring import Bundle, Hardware, JobTables, Options, retrieves
 from dien_batch.tables import EventColumns, ParquetTable, plain_table
 
 # Each bucket becomes a file, so the largest jobs take larger buckets.
@@ -25,7 +26,7 @@ class Plan:
     """A job's schemas, its expected rows and its number of buckets."""
 
     input_schemas: dict[str, pa.Schema]
-    output_schemas: dict[Outcome, pa.Schema]
+    output_schemas: dict[str, pa.Schema]
     input_rows: dict[str, int]
     """By the files' footers: what the job must account for."""
     later_rows: int
@@ -59,16 +60,18 @@ class Plan:
             each = items
             if bundle.retriever and options.top_k and retrieves(bundle.retriever, options, items):
                 each = bundle.retriever.candidates_each(options.top_k)
+            elif isinstance(options, VectorOptions):
+                each = 1
             elif options.only_seen and options.top_k:
                 each = 10
             # The number of users is not known yet; ten events each is a cautious guess.
-            ranked = math.ceil(rows / 10) * each
+            ranked = (inputs.for_users.rows if inputs.for_users else math.ceil(rows / 10)) * each
         buckets = buckets or _bucket_count(rows, nbytes, ranked, workers)
         pairs = inputs.candidates.rows if inputs.candidates else rows * items
         best_rows = min(buckets * items * (options.top_users or 0), pairs)
         job = {
             "release": version("dien-batch"),
-            "bundle": bundle.manifest.model_dump(mode="json"),
+            "bundle": bundle.manifest.model_dump(mode="json", exclude={"provenance"}),
             "inputs": {table.role: table.versions() for table in inputs.tables},
             "options": options.model_dump(mode="json"),
             "hardware": vars(hardware),
@@ -84,6 +87,14 @@ class Plan:
             min(math.ceil(best_rows / _BUCKET_ROWS[0]), buckets),
             inputs.snapshots,
             checksum(json.dumps(job, sort_keys=True).encode()),
+        )
+
+    def writing(self, schema: pa.Schema) -> "Plan":
+        """With the scored rows in the types that the output holds."""
+        return replace(
+            self,
+            output_schemas={**self.output_schemas, "scored": schema},
+            fingerprint=checksum(f"{self.fingerprint} as {schema}".encode()),
         )
 
 

@@ -1,27 +1,19 @@
-"""Publishing related items. They need no join by user, so this process makes them itself."""
+"""`related`, as one function."""
 
-import secrets
-import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
+from dien_batch.manifests import SourceTable
 from dien_batch.options import JobOptions, Options, RelatedOptions, read_flags, with_keywords
-from dien_batch.pipeline.sinks import Part, choose_sink
-from dien_batch.scoring import (
-    Available,
-    Bundle,
-    Counts,
-    RelatedLists,
-    check_counts,
-    cpu_cores,
-    make_summary,
-    open_available,
-)
+from dien_batch.pipeline._in_process import publish_here
+from dien_batch.pipeline.sinks import choose_sink
+from dien_batch.scoring import Available, Bundle, Counts, RelatedLists, cpu_cores, open_available
 from dien_batch.tables import open_table
 
 
@@ -33,41 +25,33 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
     Returns:
         The output's `_summary.json`.
     """
-    started, own = time.time(), read_flags(RelatedOptions, flags)
-    options, folder = read_flags(Options, flags), Location.parse(output)
-    bundle, available = Bundle.load(Location.parse(model)), None
+    own, options = read_flags(RelatedOptions, flags), read_flags(Options, flags)
+    bundle, available, tables = Bundle.load(Location.parse(model)), None, {}
     columns = bundle.encoders.columns.updated(options.columns, "--column")
-    sink, parts = choose_sink(folder, own.overwrite, JobOptions(), None), list[Counts]()
+    sink = choose_sink(Location.parse(output), own.overwrite, read_flags(JobOptions, flags), None)
     if own.available is not None:
         table = open_available(open_table(own.available, "available"), columns, options)
         sink.require_apart([table])
         available = Available.read(table.read(), columns, options)
-    staging = sink.staging(secrets.token_hex())  # there are no finished parts to reuse
-    sink.check(staging)
+        tables["available"] = SourceTable.of(table).model_dump()
     lists = RelatedLists(bundle, own.kind, options, columns, available)
+    rules = [f"{name}={getattr(own, name)}" for name in ("kind", "top_k", "max_per")]
+    done = 0
 
-    def tables() -> Iterator[tuple[Part, pa.Table]]:
+    def parts() -> Iterator[tuple[pa.Table, Counts]]:
+        nonlocal done
         with ThreadPoolExecutor(cpu_cores()) as pool:
             for table, counts in pool.map(lists.make, lists.blocks):
-                parts.append(counts)
-                yield "scored", table
+                done += 1
+                yield table, replace(counts, rules=rules)
 
-    with sink.claimed(staging):
-        with show_progress("Listing", lambda: len(parts) / len(lists.blocks)):
-            staging.stage(0, tables())
-        rules = [f"{name}={getattr(own, name)}" for name in ("kind", "top_k", "max_per")]
-        counts = sum(parts, Counts(rules=rules))
-        check_counts(counts, options, options, {}, sink.replaced(counts))
-        summary = make_summary(
-            counts,
-            started,
-            {},
+    with show_progress("Listing", lambda: done / len(lists.blocks)):
+        return publish_here(
+            sink,
+            parts(),
+            options,
             items=sum(map(len, lists.blocks)),
-            model_checksum=bundle.manifest.model_checksum,
             columns=columns.model_dump(),
-            token=staging.token,
-            attempt=staging.attempt,
+            tables=tables,
+            **bundle.in_a_summary(),
         )
-        sink.publish(staging, [(0, "scored")], summary)
-        sink.finish(staging)
-    return sink.summary()

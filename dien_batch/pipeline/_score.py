@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from dien_batch._config import Settings
 from dien_batch._errors import DienError
 from dien_batch._storage import PathLike
 from dien_batch.options import (
@@ -33,10 +34,16 @@ def score(
         The job's `_summary.json`; None if Beam was told not to wait for the job.
     """
     started = time.time()
+    request, job = Request.of({**flags, "output": output}), read_flags(JobOptions, flags)
+    return run_job(model, request, choose_runner(beam_options, _GROUPS, flags), job, started)
+
+
+def choose_runner(
+    beam_options: Sequence[str], groups: Sequence[type[Settings]], flags: Mapping[str, Any]
+) -> Runner:
+    """`flags` are the values of a command's own, which `groups` declare."""
     if isinstance(beam_options, str | Mapping):
         raise DienError('beam_options must be a list of flags, such as ["--runner=DirectRunner"].')
-    request, job = Request.of({**flags, "output": output}), read_flags(JobOptions, flags)
     hardware = Hardware(**dict(read_flags(Devices, flags)))
-    own_flags = ["--model", "--output", *(x.spellings[0] for x in flags_of(*_GROUPS).values())]
-    runner = Runner.from_flags(beam_options, own_flags, hardware, job.gpu)
-    return run_job(model, request, runner, job, started)
+    own_flags = ["--model", "--output", *(x.spellings[0] for x in flags_of(*groups).values())]
+    return Runner.from_flags(beam_options, own_flags, hardware, flags["gpu"])

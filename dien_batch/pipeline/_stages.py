@@ -41,6 +41,8 @@ class Job(Graph):
     staging: Staging
     spill_folder: Location | None
     started: float
+    facts: dict[str, object]
+    """For the summary: the bundle and the tables."""
     on_disk: list[Location]
     """Inputs that the launcher found on its disk, and that workers must find on theirs."""
     has_available: bool
@@ -141,7 +143,7 @@ class Job(Graph):
         self.staging.require()
 
     def schema(self, part: Part) -> pa.Schema:
-        return self.plan.output_schemas["scored" if part == "best" else part]
+        return self.plan.output_schemas[part]
 
 
 class ListReads(Step[Job]):
@@ -202,6 +204,7 @@ class Publish(Step[Job]):
         arrived = {
             "candidates": counts.rows_read,
             "histories": counts.history_rows,
+            "for_users": counts.named_rows,
             "exclude": counts.exclude_totals["rows"],
         }
         for role, read in arrived.items():
@@ -225,7 +228,7 @@ class Publish(Step[Job]):
             job.model.manifest.unknown_rates,
             device=", ".join(sorted({receipt.device for receipt in receipts})) or "none",
             engine=", ".join(sorted({receipt.engine for receipt in receipts})) or "none",
-            model_checksum=job.model.manifest.model_checksum,
+            **job.facts,
             columns=job.columns.model_dump(),
             options=job.options.model_dump(exclude={"columns"}),
             snapshots=job.plan.snapshots,

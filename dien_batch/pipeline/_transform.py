@@ -27,7 +27,7 @@ from dien_batch.scoring import (
 )
 from dien_batch.tables import with_types, with_wide_codes
 
-_ROLES = {"candidates", "histories", "users", "available", "exclude"}
+_ROLES = {"candidates", "histories", "users", "available", "exclude", "for_users"}
 _Result = tuple[int, str, Any]
 """A bucket's number with one of its parts, or with its "counts"."""
 
@@ -36,9 +36,9 @@ class ScoreCandidates(beam.PTransform):
     """Joins candidates with histories by user, and scores them with a bundle.
 
     It takes a dict of bounded PCollections under "candidates", "histories" and, if they are needed,
-    "users", "available" and "exclude". Their elements are Arrow tables or record batches, with one
-    schema in each collection. It gives a dict of PCollections of Arrow tables: "scored" and
-    "rejected". The pipeline fails where `Scorer` would refuse the same tables.
+    "users", "available", "exclude" and "for_users". Their elements are Arrow tables or record
+    batches, with one schema in each collection. It gives a dict of PCollections of Arrow tables:
+    "scored" and "rejected". The pipeline fails where `Scorer` would refuse the same tables.
 
     Args:
         buckets: how many groups of users to make; aim for 250,000 input rows in each.
@@ -101,10 +101,9 @@ class ScoreCandidates(beam.PTransform):
             | "Sum counts" >> beam.CombineGlobally(lambda counts: sum(counts, Counts()))
             | "Check" >> beam.Map(check_call, self._options, self._model.manifest.unknown_rates)
         )
-        return {
-            part: results | f"Take {part}" >> beam.FlatMap(_take, part, schemas.get("candidates"))
-            for part in ("scored", "rejected")
-        }
+        given = dict.fromkeys(["scored", "rejected"], schemas.get("candidates"))
+        given |= {"scored": None} if self._options.nested else {}  # its columns are now lists
+        return {x: results | f"Take {x}" >> beam.FlatMap(_take, x, y) for x, y in given.items()}
 
 
 class _InMemory(Graph):

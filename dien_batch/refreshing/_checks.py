@@ -20,7 +20,7 @@ from dien_batch.scoring import (
 from dien_batch.tables import UNKNOWN, Encoders, EventColumns, Histories, example_ids
 
 _ENOUGH_EVENTS = 50  # to tell a fault from chance
-_LATEST_ITEMS = 100
+_LATEST_ITEMS, _LATEST_USERS = 100, 20
 _OUTCOME = "Cannot refresh"
 
 
@@ -28,12 +28,14 @@ def check_log(
     encoders: Encoders,
     before: Counters,
     histories: Histories,
+    sampled: Histories,
     layout: EventColumns,
     log: Log,
     limits: RefreshLimits,
 ) -> None:
-    """`log` holds the `histories`, which are the events that the refresh has read."""
-    check_inputs(_measures(encoders, before, histories, layout, log), limits, _OUTCOME)
+    """`log` holds the `histories`, the latest events. `sampled` has all those of some users."""
+    count_log(counts := Counts(), encoders, histories, layout, sampled)
+    check_inputs(_measures(encoders, before, histories, counts, log), limits, _OUTCOME)
     events = log.events
     is_counted = events.item_ids.translation_to(before.items) != UNKNOWN
     if len(events.times) >= _ENOUGH_EVENTS and not is_counted[events.items].any():
@@ -58,15 +60,21 @@ def check_not_stalled(
     check_inputs([measure], limits, _OUTCOME)
 
 
-def check_latest_items(encoders: Encoders, after: Counters, limits: RefreshLimits) -> None:
+def check_latest_items(encoders: Encoders, log: Log, as_of: float, limits: RefreshLimits) -> None:
     """A refresh makes any id known, so only here does it show that all have changed their spelling.
 
-    In a steady catalog, some of the items that had an event last are ones that training saw.
+    In a steady catalog, some of the latest events' items are ones that training saw.
     """
-    count = min(_LATEST_ITEMS, encoders.embedded_items // 2, len(after.latest))
-    if not encoders.items_last or count == 0:
+    events = log.events.between(-np.inf, as_of)
+    if not (encoders.items_last and len(events.times)):
         return
-    ids = after.items.ids.filter(after.latest >= np.sort(after.latest)[-count])
+    # As far back as it takes to have many items and users, so that no one order decides.
+    wanted = [
+        (events.items, min(_LATEST_ITEMS, max(encoders.embedded_items // 2, 1))),
+        (log.histories.owners[events.positions], _LATEST_USERS),
+    ]
+    back = max(np.sort(np.unique(x[::-1], return_index=True)[1])[:count][-1] for x, count in wanted)
+    ids = events.item_ids.decode(np.unique(events.items[events.times >= events.times[-1 - back]]))
     items = encoders.items.encode(ids)
     is_new = (items == UNKNOWN) | (items >= encoders.embedded_items)
     examples = {
@@ -78,13 +86,12 @@ def check_latest_items(encoders: Encoders, after: Counters, limits: RefreshLimit
 
 
 def _measures(
-    encoders: Encoders, before: Counters, histories: Histories, layout: EventColumns, log: Log
+    encoders: Encoders, before: Counters, histories: Histories, counts: Counts, log: Log
 ) -> Iterator[Measure]:
     if histories.skipped > _ENOUGH_EVENTS:
         yield Measure(
             "skipped_events", histories.skipped, histories.skipped + len(histories.events)
         )
-    count_log(counts := Counts(), encoders, histories, layout)
     is_new = log.times + log.recipe.resolution > before.last_counted
     if encoders.event and np.count_nonzero(is_new) >= _ENOUGH_EVENTS:
         # A few hours may rightly differ from training in any other feature, such as the device.

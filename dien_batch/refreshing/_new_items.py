@@ -21,6 +21,7 @@ from dien_batch.tables import (
     Table,
     Vocabulary,
     example_ids,
+    item_values,
 )
 
 _FEW_ITEMS = 10  # so few may all have values that are new
@@ -36,13 +37,15 @@ def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
             "If an earlier release exported it, export its run again."
         )
     table, embedded = KeyedTable.of_items(source, columns, encoder.fields), encoders.embedded_items
+    values = item_values(encoder.fields, table.ids, table.rows, encoders.item_values)
+    encoders = replace(encoders, item_values=values)  # for the rules, so of the known items too
     known = encoders.items.encode(table.ids)
     is_new = pa.array((known == UNKNOWN) | (known >= embedded))
     table = replace(table, ids=table.ids.filter(is_new), rows=table.rows.filter(is_new))
     new = Catalog.build(encoder.fields, table, None)
     _check(new)
     if new.items.size == 1:
-        return bundle
+        return replace(bundle, encoders=encoders)
 
     # The network's items come first, and those that are known by their counts alone last.
     ids = pa.concat_arrays([encoders.items.ids[: embedded - 1], new.items.ids])

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
+from dien_batch.manifests import Origin, SourceTable, Step
 from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, read_flags, with_keywords
 from dien_batch.output import writing_model
 from dien_batch.refreshing._checks import check_latest_items, check_log, check_not_stalled
@@ -26,7 +27,9 @@ from dien_batch.tables import (
     Table,
     Times,
     are_placeholders,
+    canonical_ids,
     empty_table,
+    may_be_sampled,
     open_given,
     open_table,
     plain_table,
@@ -84,23 +87,34 @@ def _refreshed(
     as_of = (
         None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
     )
-    histories, first = _read_since(table.select(layout.names), layout, clock, encoders, before)
+    histories, sampled, first = _read_since(
+        table.select(layout.names), layout, clock, encoders, before
+    )
     log = Log.for_model(histories, encoders, Scratch())
     watermark = _watermark(encoders, before, log, as_of, limits)
-    check_log(encoders, before, histories, layout, log, limits)
+    check_log(encoders, before, histories, sampled, layout, log, limits)
     _require_same_zone(model, histories)
 
     encoders = with_admitted_items(encoders, before, log, watermark)
     refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
     retriever = retriever.with_statistics(refreshed, encoders)
     assert refreshed.counters
-    check_latest_items(encoders, refreshed.counters, limits)
+    check_latest_items(encoders, log, watermark, limits)
     added = refreshed.counters.events - before.events
     admitted = f"{encoders.items.size - statistics.catalog.size:,} items enter by their counts."
     if not ranks_cold_items(encoders):
         admitted = "To admit new items by their counts, train the model again."
     _log.info(f"Counted {added:,} more events, up to {timing.show(watermark)}. {admitted}")
-    return replace(model, encoders=encoders, retriever=retriever), added
+    used = histories.times and histories.times.take(
+        np.flatnonzero(log.known_at(log.times) <= watermark)
+    )
+    tables = {"events": SourceTable.of(table, used)}
+    tables |= {"items": SourceTable.of(items)} if items else {}
+    step = Step(command="refresh", made_from=Origin.of(source, model.manifest), tables=tables)
+    manifest = model.manifest.model_copy(
+        update={"provenance": model.manifest.provenance.then(step)}
+    )
+    return replace(model, manifest=manifest, encoders=encoders, retriever=retriever), added
 
 
 def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of: float) -> Encoders:
@@ -111,7 +125,8 @@ def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of:
     is_new = events.item_ids.translation_to(counters.items) == UNKNOWN
     is_admitted = is_new[events.items] | (events.times > counters.last_counted)
     ids = events.item_ids.decode(np.unique(events.items[is_admitted]))
-    return encoders.with_cold_items(ids.filter(~are_placeholders(ids)))
+    real = np.setdiff1d(np.arange(1, encoders.embedded_items), encoders.retired)
+    return encoders.with_cold_items(ids.filter(~are_placeholders(ids, encoders.items.decode(real))))
 
 
 def _keeping_pairs(
@@ -144,8 +159,9 @@ def _keeping_pairs(
 
 def _read_since(
     table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
-) -> tuple[Histories, float]:
-    """The events that a refresh can still need, and the time from which the table has them all.
+) -> tuple[Histories, Histories, float]:
+    """The events that a refresh can still need; all those of the users that training may have
+    sampled; and the time from which the table has all events.
 
     Much older events, as of a wrong clock, do not make it a long log.
     """
@@ -159,7 +175,10 @@ def _read_since(
     def count_older(times: np.ndarray) -> int:
         return int(np.count_nonzero((times >= recipe.start) & (times < start)))
 
+    sampled = [*parts]
     for batch in map(plain_table, table.batches()):
+        users = canonical_ids(batch[layout.user], layout.user)
+        sampled.append(batch.filter(may_be_sampled(encoders.event_sample, users)))
         if not layout.in_lists:
             times = clock.read(batch[layout.time], layout.time_name)
             is_old = times.values.is_valid().to_numpy().copy()
@@ -177,7 +196,8 @@ def _read_since(
             f"events only start at {timing.show(first)}, so any in between would never count. "
             "Give the events from that last one's day on, or the whole log."
         )
-    return histories, -np.inf if older + count_older(known) > _ENOUGH_EVENTS else first
+    first = -np.inf if older + count_older(known) > _ENOUGH_EVENTS else first
+    return histories, Histories.read(pa.concat_tables(sampled), layout, clock), first
 
 
 def _watermark(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from dien_batch._config import Config
+from dien_batch.manifests import Provenance, Step
 from dien_batch.runs._run import Run, build_model
 from dien_batch.tables import Catalog, Encoders, Field
 
@@ -48,4 +49,5 @@ def assemble_run(
     with torch.random.fork_rng(devices=[]):
         model = build_model(config.model, catalog, encoders)
     model.load_state_dict(weights)
-    return Run(config, catalog, encoders, model.eval(), epochs=[], kept_epoch=0)
+    provenance = Provenance(steps=(Step(command="recbole"),))
+    return Run(config, catalog, encoders, model.eval(), [], 0, provenance=provenance)

@@ -1,5 +1,6 @@
 """A run: a trained network with all that is needed to use it, stored without pickle."""
 
+import dataclasses
 import logging
 import re
 from collections.abc import Sequence
@@ -10,11 +11,10 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from dien_batch._config import Config, ModelConfig, Settings
+from dien_batch._config import Config, ModelConfig
 from dien_batch._errors import DienError
-from dien_batch._formats import Manifest
 from dien_batch._storage import Location
-from dien_batch._upgrades import RUN_UPGRADES
+from dien_batch.manifests import REPORT, Epoch, Origin, Provenance, RunManifest
 from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding, NextItemDIEN, Projected, Sizes
 from dien_batch.output import writing_model
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
@@ -23,51 +23,18 @@ from dien_batch.tables import (
     UNKNOWN,
     Arrays,
     Catalog,
-    Description,
     Encoders,
-    FieldSpec,
     Floats,
     KeyedTable,
     Vocabulary,
     fields_from_files,
     fields_to_files,
+    item_values,
 )
 
-_CHECKPOINT, _REPORT = "checkpoint.pt", "report.html"
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 _log = logging.getLogger(__name__)
-
-
-class Epoch(Settings):
-    """What one epoch of training measured."""
-
-    number: int
-    loss: float
-    validation_loss: float
-    validation_auc: float | None
-    """None if the held-out samples all have one label."""
-    validation_ndcg: float | None = None
-    """At 50, over the whole catalog. Only a next-item model has it."""
-
-
-class RunManifest(Manifest, Description):
-    """A run's `run.json`."""
-
-    KIND = "run"
-    FILE = "run.json"
-    VERSION = 4
-    MADE_BY = "dien-batch train"
-    UPGRADES = RUN_UPGRADES
-    CHECKPOINT = _CHECKPOINT
-    UNLISTED = _CHECKPOINT, _REPORT
-
-    config: Config
-    item_fields: list[FieldSpec]
-    epochs: list[Epoch]
-    kept_epoch: int
-    latest_event: str | None
-    trained_on: tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -86,6 +53,9 @@ class Run:
     """The time of the latest event or sample that training saw, if it is known."""
     trained_on: Sequence[int] = ()
     """Hashes of a few of its events, by which a backtest can tell that it has seen the answers."""
+    provenance: Provenance = dataclasses.field(default_factory=Provenance)
+    origin: Origin | None = None
+    """Where it was loaded from."""
 
     def save(self, folder: Location, overwrite: bool = False) -> None:
         with writing_model(RunManifest, folder, overwrite) as writer:
@@ -111,13 +81,14 @@ class Run:
             kept_epoch=self.kept_epoch,
             latest_event=self.latest_event,
             trained_on=self.trained_on,
+            provenance=self.provenance,
             **self.encoders.describe(),
         )
-        return files if report is None else files | {_REPORT: report.encode()}
+        return files if report is None else files | {REPORT: report.encode()}
 
     @classmethod
     def load(cls, folder: Location) -> "Run":
-        if (folder / _CHECKPOINT).is_file():
+        if (folder / RunManifest.CHECKPOINT).is_file():
             if not RunManifest.is_in(folder):
                 raise DienError(
                     f"The run {folder} is unfinished. Run the same `dien-batch train` again."
@@ -152,6 +123,8 @@ class Run:
             statistics,
             manifest.latest_event,
             manifest.trained_on,
+            manifest.provenance,
+            Origin.of(folder, manifest),
         )
 
     def with_items(self, table: KeyedTable) -> "Run":
@@ -170,6 +143,9 @@ class Run:
             items=catalog.items,
             item_features=catalog.matched_features() if self.encoders.item_features else (),
             item_type=table.id_type,
+            item_values=item_values(
+                catalog.fields, table.ids, table.rows, self.encoders.item_values
+            ),
             retired=np.setdiff1d(np.arange(1, catalog.items.size), catalog.items.encode(table.ids)),
         )
         with torch.random.fork_rng(devices=[]):
@@ -213,6 +189,7 @@ def build_model(config: ModelConfig, catalog: Catalog, encoders: Encoders) -> DI
         item_codes=[torch.from_numpy(codes) for codes in catalog.codes],
         items=[field.size for field in catalog.fields],
         profile=[field.size for field in encoders.profile],
+        profile_slots=[field.spec.slots for field in encoders.profile],
         context=[field.size for field in encoders.context],
         events=[field.size for field in encoders.event],
         item_vectors={i: torch.from_numpy(vectors) for i, vectors in catalog.vectors.items()},

@@ -1,5 +1,6 @@
 """Scoring Arrow tables with a bundle, in one process."""
 
+from dien_batch.manifests import BundleManifest, Parity, Precision
 from dien_batch.options import Limits, Options, Request
 from dien_batch.scoring._job_tables import (
     JobTables,
@@ -21,9 +22,6 @@ from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.bundle._bundle import (
     TOLERANCES,
     Bundle,
-    BundleManifest,
-    Parity,
-    Precision,
     bundle_files,
 )
 from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
@@ -43,11 +41,14 @@ from dien_batch.scoring.engines._devices import (
 )
 from dien_batch.scoring.related._lists import RelatedLists
 from dien_batch.scoring.rules._available import Available
+from dien_batch.scoring.rules._item_features import available_with_model_features
 from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
 from dien_batch.scoring.steps._cohort import Cohort, history_layout, read_as_of
 from dien_batch.scoring.steps._line import Outcome, make_lists, score_cohort
+from dien_batch.scoring.steps._nested import as_asked
 from dien_batch.scoring.steps._rules import query_for
 from dien_batch.scoring.steps._select import list_numbers, merge_audiences
+from dien_batch.scoring.steps._vectors import item_vectors, require_vectors
 from dien_batch.scoring.steps._weigh import activity
 
 __all__ = [
@@ -85,6 +86,8 @@ __all__ = [
     "Scores",
     "Summary",
     "activity",
+    "as_asked",
+    "available_with_model_features",
     "bundle_files",
     "check_call",
     "check_catalog",
@@ -98,6 +101,7 @@ __all__ = [
     "gpu_count",
     "history_layout",
     "in_groups",
+    "item_vectors",
     "largest_difference",
     "list_numbers",
     "make_lists",
@@ -111,6 +115,7 @@ __all__ = [
     "predict_files",
     "query_for",
     "read_as_of",
+    "require_vectors",
     "retrieves",
     "score_cohort",
     "skipped_events",

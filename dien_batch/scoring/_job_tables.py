@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
+from dien_batch.manifests import SourceTable
 from dien_batch.options import Options, Request
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.engines._base import DryRunEngine
@@ -21,11 +22,13 @@ from dien_batch.scoring.steps._cohort import (
     read_as_of,
     shared_context,
 )
-from dien_batch.scoring.steps._line import Outcome, score_cohort
+from dien_batch.scoring.steps._line import score_cohort
+from dien_batch.scoring.steps._select import merge_audiences
 from dien_batch.tables import (
     Encoders,
     ParquetTable,
     Table,
+    empty_table,
     feature_column,
     find_column,
     flag_column,
@@ -47,6 +50,7 @@ class JobTables:
     users: ParquetTable | None
     available: ParquetTable | None
     exclude: ParquetTable | None
+    for_users: ParquetTable | None
 
     @classmethod
     def open(cls, encoders: Encoders, request: Request) -> "JobTables":
@@ -58,9 +62,9 @@ class JobTables:
         )
         time = history_layout(histories.schema, encoders, options).time
         histories = histories.before(time, *read_as_of(encoders, options))
-        candidates, users, available, exclude = (
+        candidates, users, available, exclude, for_users = (
             None if (where := getattr(request, role)) is None else ParquetTable.open(where, role)
-            for role in ("candidates", "users", "available", "exclude")
+            for role in ("candidates", "users", "available", "exclude", "for_users")
         )
         return cls(
             history_columns(histories.schema, encoders, options),
@@ -69,6 +73,7 @@ class JobTables:
             users and open_users(users, encoders, options),
             available and open_available(available, columns, options),
             exclude and open_exclude(exclude, columns),
+            for_users and open_for_users(for_users, columns),
         )
 
     @property
@@ -78,11 +83,19 @@ class JobTables:
     @property
     def by_user(self) -> list[ParquetTable]:
         """Those that are joined."""
-        return [*filter(None, [self.candidates, self.histories, self.users, self.exclude])]
+        return [
+            *filter(
+                None, [self.candidates, self.histories, self.users, self.exclude, self.for_users]
+            )
+        ]
 
     @property
     def snapshots(self) -> dict[str, dict[str, Any]]:
         return {table.role: table.snapshot for table in self.tables if table.snapshot}
+
+    def describe(self) -> dict[str, dict[str, Any]]:
+        """For the summary."""
+        return {table.role: SourceTable.of(table).model_dump() for table in self.tables}
 
     def read_available(self, options: Options) -> Available | None:
         if self.available is None:
@@ -95,15 +108,27 @@ class JobTables:
         retriever: Retriever | None,
         options: Options,
         available: Available | None,
-    ) -> dict[Outcome, pa.Schema]:
-        """Take the first rows through all but the network; return the schemas that come out."""
+    ) -> dict[str, pa.Schema]:
+        """Take the first rows through all but the network; return the schemas that come out.
+
+        Beside the outcomes', an audience has that of a bucket's "best", before they are merged.
+        """
         rows = _DRY_RUN_ROWS if self.candidates else 1
-        users = self.users and self.users.head()[:rows]
-        exclude = self.exclude and self.exclude.head()[:rows]
-        cohort = Cohort(encoders, options, self.histories.head()[:rows], users, available, exclude)
+        users, exclude, named = (
+            x and x.head()[:rows] for x in (self.users, self.exclude, self.for_users)
+        )
+        events = self.histories.head()[:rows]
+        cohort = Cohort(encoders, options, events, users, available, exclude, named)
         given = [self.candidates.head()[:rows]] if self.candidates else None
-        tables = score_cohort(DryRunEngine(encoders, retriever), cohort, given)
-        schemas = {outcome: table.schema for outcome, table in tables}
+        tables = score_cohort(
+            DryRunEngine(encoders, retriever), cohort, given, bool(options.top_users)
+        )
+        schemas: dict[str, pa.Schema] = {outcome: table.schema for outcome, table in tables}
+        if options.top_users:
+            schemas["best"] = schemas["scored"]
+            schemas["scored"] = merge_audiences(
+                [empty_table(schemas["best"])], cohort.columns, options
+            )[0].schema
         if self.candidates is None:
             check_catalog(encoders, retriever, options, available)
         return schemas
@@ -140,6 +165,13 @@ def open_available(table: _AnyTable, columns: Columns, options: Options) -> _Any
 
 def open_exclude(table: _AnyTable, columns: Columns) -> _AnyTable:
     return cast(_AnyTable, table.select(Exclusions.needed(table.schema, columns)))
+
+
+def open_for_users(table: _AnyTable, columns: Columns) -> _AnyTable:
+    return cast(
+        _AnyTable,
+        table.select([require_column(table.schema, columns.user_id, "user_id", table.role)]),
+    )
 
 
 def open_users(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable | None:

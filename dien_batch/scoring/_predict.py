@@ -19,14 +19,17 @@ from dien_batch.scoring.accounting._measures import check_counts
 from dien_batch.scoring.accounting._summary import Summary, make_summary
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import ParquetTable, empty_table, rechunk
+from dien_batch.tables import SUMMARY_KEY, ParquetTable, empty_table, rechunk
 
 _PART_ROWS, _PART_BYTES = 1_000_000, 256 << 20
-_SUMMARY_KEY = b"dien_batch.summary"
+_OF_THIS_RUN = "seconds", "rows_per_second"
 
 
-def predict_files(engine: Engine, request: Request) -> Summary:
-    """Write scored rows to the output file, and any others to `NAME.rejected.parquet`."""
+def predict_files(engine: Engine, request: Request, **of_model: object) -> Summary:
+    """Write scored rows to the output file, and any others to `NAME.rejected.parquet`.
+
+    `of_model` goes into the summary, which the file's footer holds.
+    """
     started, options = time.time(), request.options
     scored = Location.parse(request.output)
     rejected = scored.parent / f"{scored.name.removesuffix('.parquet')}.rejected.parquet"
@@ -36,8 +39,11 @@ def predict_files(engine: Engine, request: Request) -> Summary:
     available = inputs.read_available(options)
     inputs.dry_run(engine.encoders, engine.retriever, options, available)
 
-    profiles, exclude = (table and table.read() for table in (inputs.users, inputs.exclude))
-    cohort = Cohort(engine.encoders, options, inputs.histories.read(), profiles, available, exclude)
+    profiles, exclude, named = (
+        x and x.read() for x in (inputs.users, inputs.exclude, inputs.for_users)
+    )
+    events = inputs.histories.read()
+    cohort = Cohort(engine.encoders, options, events, profiles, available, exclude, named)
     given = _in_parts(inputs.candidates) if inputs.candidates else None
     counts, in_training = cohort.counts, engine.encoders.unknown_rates
     counts.add_later(inputs.histories.later_rows)
@@ -56,15 +62,18 @@ def predict_files(engine: Engine, request: Request) -> Summary:
         in_training,
         device=engine.device,
         engine=engine.name,
+        options=options.model_dump(exclude={"columns"}),
         snapshots=inputs.snapshots,
+        tables=inputs.describe(),
+        **of_model,
     )
-    stored = {key: summary[key] for key in ("counts", "rules", "rates")}
+    stored = {key: value for key, value in summary.items() if key not in _OF_THIS_RUN}
     if len(result.rejected):
         _write(result.rejected, rejected, {})
     else:
         rejected.delete()
     # Last, so that whoever waits for this file finds the other one too.
-    _write(result.scored, scored, {_SUMMARY_KEY: json.dumps(stored)})
+    _write(result.scored, scored, {SUMMARY_KEY: json.dumps(stored)})
     return summary
 
 
@@ -74,7 +83,7 @@ def _replaced(file: Location, schema: pa.Schema) -> Summary | None:
     """
     with suppress(OSError, ValueError), file.filesystem.open_input_file(file.path) as stream:
         earlier = pq.ParquetFile(stream)
-        stored = (earlier.metadata.metadata or {}).get(_SUMMARY_KEY)
+        stored = (earlier.metadata.metadata or {}).get(SUMMARY_KEY)
         if stored and earlier.schema_arrow.names == schema.names:
             return json.loads(stored)
         return {"counts": {"rows_written": earlier.metadata.num_rows}}

@@ -79,6 +79,7 @@ from dien_batch.tables.encoding._inputs import (
     random_inputs,
     split_inputs,
 )
+from dien_batch.tables.encoding._item_values import item_values
 from dien_batch.tables.encoding._rows import Rows
 from dien_batch.tables.events._durations import NO_MOMENT, Timing
 from dien_batch.tables.events._events import Events
@@ -86,7 +87,7 @@ from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
-from dien_batch.tables.events._sample import compare_events, sample_events
+from dien_batch.tables.events._sample import compare_events, may_be_sampled, sample_events
 from dien_batch.tables.events._ticks import find_ticks, surely_before
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
@@ -96,6 +97,7 @@ from dien_batch.tables.parquet._scored import (
     REJECTED,
     SUCCESS,
     SUMMARY,
+    SUMMARY_KEY,
     WORK,
     read_summary,
 )
@@ -131,6 +133,7 @@ __all__ = [
     "STEPS",
     "SUCCESS",
     "SUMMARY",
+    "SUMMARY_KEY",
     "UNKNOWN",
     "USERS",
     "WORK",
@@ -194,9 +197,11 @@ __all__ = [
     "is_list",
     "is_ruled_out",
     "is_text",
+    "item_values",
     "list_lengths",
     "lists_of_numbers",
     "look_up",
+    "may_be_sampled",
     "number_values",
     "open_given",
     "open_table",

@@ -35,7 +35,7 @@ class Task(ABC):
     """It does not stop early before so many batches."""
 
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
-        self.data, self.config = data, config
+        self.data, self.config, self.device = data, config, device
         self.sampler = Sampler(data, config.training.batch_size, device)
 
     @staticmethod

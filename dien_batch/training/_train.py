@@ -2,6 +2,8 @@
 
 import logging
 import tempfile
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,6 +11,7 @@ import torch
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
+from dien_batch.manifests import Provenance, SourceTable, Step
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
 from dien_batch.output import ModelWriter, writing_model
 from dien_batch.runs import Run, RunManifest, build_model
@@ -21,15 +24,26 @@ from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
+from dien_batch.training.report._findings import Findings
 from dien_batch.training.report._page import render_report
 
+OnEpoch = Callable[[dict[str, float]], object]
 _log = logging.getLogger(__name__)
 
 
 @with_keywords(TrainOptions, ReadOptions, TrainLimits)
-def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> float | None:
+def train(
+    events: Any = None,
+    output: PathLike | None = None,
+    *,
+    on_epoch: OnEpoch | None = None,
+    **flags: Any,
+) -> float | None:
     """Train a DIEN and store it as a run. Each argument is the flag of `dien-batch train` that
     has its name. A table may also be an Arrow, pandas or Polars one, and the config a mapping.
+
+    Args:
+        on_epoch: gets a dict of each epoch's figures. An error that it raises stops the training.
 
     Returns:
         What a backtest of the held-out samples gives: the NDCG at 10 of lists, or the AUC of clicks
@@ -37,15 +51,21 @@ def train(events: Any = None, output: PathLike | None = None, **flags: Any) -> f
     """
     if output is None:
         raise TypeError("train() needs an output folder.")
+    if not (on_epoch is None or callable(on_epoch)):
+        raise TypeError("on_epoch must be a function, which takes a dict of an epoch's figures.")
     options = read_flags(TrainOptions, {**flags, "events": events})
     roles = "events", "items", "users", "samples"
     tables = [open_given(getattr(options, role), role) for role in roles]
     with writing_model(RunManifest, Location.parse(output), options.overwrite, tables) as writer:
-        return _train(tables, writer, options, flags)
+        return _train(tables, writer, options, flags, on_epoch)
 
 
 def _train(
-    tables: list[Table | None], writer: ModelWriter, options: TrainOptions, flags: dict[str, Any]
+    tables: list[Table | None],
+    writer: ModelWriter,
+    options: TrainOptions,
+    flags: dict[str, Any],
+    on_epoch: OnEpoch | None,
 ) -> float | None:
     reading, device = read_flags(ReadOptions, flags), choose_device(options.device)
     earlier = None if options.init is None else Run.load(Location.parse(options.init))
@@ -65,7 +85,15 @@ def _train(
         data = Dataset.read(sources, config, clock, task.split, earlier, until, limits, scratch)
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
-        return _fit(task(data, config, device), earlier, writer, options.overwrite, device)
+        run, findings = _fit(
+            task(data, config, device), earlier, writer, options.overwrite, on_epoch
+        )
+    times = {"events": data.histories.times, "samples": data.samples.times}
+    read = {x.role: SourceTable.of(x, times.get(x.role)) for x in tables if x}
+    step = Step(command="train", made_from=earlier.origin if earlier else None, tables=read)
+    run = replace(run, provenance=Provenance(steps=(step,), validation=findings.record()))
+    writer.publish(run.to_files(render_report(run, data, findings)))
+    return findings.figure
 
 
 def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
@@ -80,9 +108,9 @@ def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
 
 
 def _fit(
-    task: Task, earlier: Run | None, writer: ModelWriter, overwrite: bool, device: str
-) -> float | None:
-    data, config = task.data, task.config
+    task: Task, earlier: Run | None, writer: ModelWriter, overwrite: bool, on_epoch: OnEpoch | None
+) -> tuple[Run, Findings]:
+    data, config, device = task.data, task.config, task.device
     torch.manual_seed(config.training.seed)
     model = build_model(config.model, data.catalog, data.encoders)
     if earlier:
@@ -94,13 +122,20 @@ def _fit(
     _describe(data, device)
     checkpoint.go_on(trainer, overwrite)
     task.start(trainer)
+
+    def after_epoch() -> None:
+        checkpoint.save(trainer)
+        if on_epoch:
+            figures = trainer.epochs[-1].model_dump(exclude_none=True)
+            with torch.random.fork_rng(devices=[]):  # so that it cannot change the run
+                on_epoch({"epoch": figures.pop("number"), **figures})
+
     with show_progress("Training", trainer.epochs_done, lambda: trainer.expected_epochs(task)):
-        trainer.fit(task, lambda: checkpoint.save(trainer))
+        trainer.fit(task, after_epoch)
     with show_progress("Finishing the run", lambda: 0):
         run, findings = task.finish(trainer)
         findings.log()
-        writer.publish(run.to_files(render_report(run, data, findings)))
-    return findings.figure
+    return run, findings
 
 
 def _describe(data: Dataset, device: str) -> None:

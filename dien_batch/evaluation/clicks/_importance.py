@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -50,8 +51,9 @@ def _shuffled(rows: Rows, encoders: Encoders) -> Iterator[tuple[str, Rows]]:
     yield "item", replace(rows, items=rows.items[by_row])
     other = rows[by_history]
     yield "history", replace(rows, ends=other.ends, lengths=other.lengths, moments=other.moments)
-    for at, field in enumerate(encoders.profile):
-        yield f"user.{field.spec.name}", replace(rows, profile=mixed(rows.profile, at, by_history))
+    for field, slots in zip(encoders.profile, pairwise(encoders.profile_starts), strict=True):
+        profile = mixed(rows.profile, slice(*slots), by_history)
+        yield f"user.{field.spec.name}", replace(rows, profile=profile)
     for at, field in enumerate(encoders.context):
         yield f"context.{field.spec.name}", replace(rows, context=mixed(rows.context, at, by_row))
     for at, field in enumerate(encoders.event):

@@ -18,7 +18,12 @@ from dien_batch.evaluation.lists._report import ItemNames, render_backtest
 from dien_batch.evaluation.lists._trial import Trial
 from dien_batch.evaluation.lists._trust import find_doubts, find_leaks
 from dien_batch.options import BacktestOptions, ListOptions
-from dien_batch.scoring import Available, check_catalog, open_available
+from dien_batch.scoring import (
+    Available,
+    available_with_model_features,
+    check_catalog,
+    open_available,
+)
 from dien_batch.tables import (
     UNKNOWN,
     Mask,
@@ -123,6 +128,7 @@ def _allowed_items(setup: Setup, trial: Trial, available: Table | None) -> Avail
     else:
         table = open_available(available, columns, options).read()
     allowed = Available.read(table, columns, options)
+    allowed = available_with_model_features(allowed, model.encoders, options)
     check_catalog(trial.encoders["model"], model.retriever, options, allowed if available else None)
     return allowed.where(catalog[allowed.items.translation_to(trial.items)])
 

@@ -5,15 +5,14 @@ import re
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import pyarrow as pa
 
 from dien_batch._errors import DienError
-from dien_batch._formats import MODEL_WORK, checksum
-from dien_batch.output import Claim, OutputFolder
-from dien_batch.pipeline._plan import Plan
+from dien_batch._formats import MODEL_WORK
+from dien_batch.output import LOST_AND_FOUND, Claim, OutputFolder
 from dien_batch.pipeline.sinks._staging import Part, Staging
 from dien_batch.scoring import Counts, Summary
 from dien_batch.tables import DELTA_LOG, FORMAT_VERSION, SUMMARY, WORK, with_types
@@ -37,21 +36,20 @@ class Sink(OutputFolder):
         """What a worker needs to publish, beyond Beam's own image: libraries and their versions."""
         return {}
 
-    def fit(self, plan: Plan) -> Plan:
-        """The plan, with columns of types that this output can hold. Refuse any others."""
-        return plan
+    def fit(self, schema: pa.Schema) -> pa.Schema:
+        """The columns, in types that this output can hold. Refuse any others."""
+        return schema
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
         """Scored rows in those types, and under those names."""
-        for field, column in zip(schema, table.columns, strict=False):
+        for field, column in zip(schema, table.columns, strict=True):
             if column.null_count and not field.nullable:
                 raise DienError(
                     f"Column {field.name!r} has missing values, and is NOT NULL in {self.folder}. "
                     "Fill them in the input, or drop that constraint."
                 )
         try:
-            names = [*schema.names, *table.column_names[len(schema) :]]
-            return with_types(table, schema).rename_columns(names)
+            return with_types(table, schema).rename_columns(schema.names)
         except pa.ArrowInvalid as error:
             raise DienError(
                 f"A value does not fit its column in this output ({error}). Round it in the "
@@ -76,19 +74,14 @@ class Sink(OutputFolder):
     def has_published(self, claim: Claim) -> bool:
         return self.summary().get("attempt") == claim.attempt
 
-    def _retyped(self, plan: Plan, change: Callable[[pa.Field], pa.Field], name: str) -> Plan:
-        given = plan.output_schemas["scored"]
+    def _retyped(
+        self, given: pa.Schema, change: Callable[[pa.Field], pa.Field], name: str
+    ) -> pa.Schema:
         schema = pa.schema(map(change, given), given.metadata)
-        if schema == given:
-            return plan
         for old, new in zip(given, schema, strict=True):
             if old != new:
                 _log.warning(f"Writing {new.name!r} as {new.type}: {name} has no {old.type}.")
-        return replace(
-            plan,
-            output_schemas={**plan.output_schemas, "scored": schema},
-            fingerprint=checksum(f"{plan.fingerprint} for {name}".encode()),
-        )
+        return schema
 
     def _stored_summary(self) -> Summary:
         """Empty if there is none, or it is another program's."""
@@ -104,7 +97,7 @@ class Sink(OutputFolder):
         if others == names and not self._stored_summary():
             in_the_way.add(SUMMARY)
         for name in others:
-            if name in in_the_way or not name.startswith(("_", ".")):
+            if name in in_the_way or not name.startswith(("_", ".", LOST_AND_FOUND)):
                 raise DienError(
                     f"{self.folder} holds {name!r}, which dien-batch did not write in this "
                     "--output-format and will not delete. Move it away, or choose another --output."

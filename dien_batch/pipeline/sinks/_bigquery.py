@@ -19,7 +19,6 @@ from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._storage import Location
 from dien_batch.output import Claim
-from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._columns import for_bigquery
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
 from dien_batch.pipeline.sinks._staging import Part, Staging
@@ -70,10 +69,10 @@ class BigQueryTable(ParquetFolder):
     def target(self) -> str:
         return self.table + self.day
 
-    def fit(self, plan: Plan) -> Plan:
-        plan = self._retyped(plan, for_bigquery, "BigQuery")
-        self._try_load(plan.output_schemas["scored"])
-        return plan
+    def fit(self, schema: pa.Schema) -> pa.Schema:
+        schema = self._retyped(schema, for_bigquery, "BigQuery")
+        self._try_load(schema)
+        return schema
 
     def check(self, claim: Claim) -> None:
         super().check(claim)

@@ -8,18 +8,15 @@ may still be at an earlier version, and a job that was overtaken may yet commit 
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
 from importlib.metadata import version
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from dien_batch._errors import DienError
-from dien_batch._formats import checksum
+from dien_batch._errors import DienError, DienOSError
 from dien_batch._storage import Location
 from dien_batch.output import Claim
-from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline.sinks._base import Sink, in_parallel
 from dien_batch.pipeline.sinks._columns import for_delta
 from dien_batch.pipeline.sinks._delta_target import in_target_types, require_committable
@@ -42,21 +39,17 @@ class DeltaOutput(Sink):
     def requirements(self) -> dict[str, str]:
         return {"deltalake": version("deltalake")}
 
-    def fit(self, plan: Plan) -> Plan:
-        plan = self._retyped(plan, for_delta, "Delta")
+    def fit(self, schema: pa.Schema) -> pa.Schema:
+        schema = self._retyped(schema, for_delta, "Delta")
         with using_delta(self.folder):
             from deltalake import Schema
 
             # As a new table would have them. The library refuses names that differ in case.
-            schema = pa.schema(Schema.from_arrow(_bare(plan.output_schemas["scored"])).to_arrow())
+            schema = pa.schema(Schema.from_arrow(_bare(schema)).to_arrow())
         if table := self._open():
             self._require_replaceable(table)
             schema = in_target_types(schema, table, self.folder)
-        return replace(
-            plan,
-            output_schemas={**plan.output_schemas, "scored": schema},
-            fingerprint=checksum(f"{plan.fingerprint} as {schema}".encode()),
-        )
+        return schema
 
     def earlier_result(self, claim: Claim) -> str | None:
         if self._open():
@@ -100,7 +93,12 @@ class DeltaOutput(Sink):
         rejected, copy = (self.folder / REJECTED).entries(), self.folder / SUMMARY
         # The log is read again after each write, in case a later job has committed meanwhile.
         while (summary := self.summary()) and summary["attempt"] != copy.read_json().get("attempt"):
-            copy.write_bytes(f"{json.dumps(summary, indent=2)}\n".encode())
+            try:
+                copy.write_bytes(f"{json.dumps(summary, indent=2)}\n".encode())
+            except OSError as error:
+                raise DienOSError(
+                    f"The table's last commit stands, but lacks its summary. {error}"
+                ) from error
         if claim.is_anothers():  # asked after the listing, so no listed file is a later job's
             return
         for entry in rejected:

@@ -33,6 +33,12 @@ CHECKS = {
     "cold_users": Check(
         "max_cold_users", 0.5, "of the users have no history", f"{_SPELLING}. Check any cut-off"
     ),
+    "respelled_users": Check(
+        "max_cold_users",
+        0.9,
+        "of the users of --for-users have no history, and ids of another form than the histories'",
+        "Check that both tables spell ids alike",
+    ),
     "unknown_items": Check(
         "max_unknown_items", 0.5, "of the rows have an item that the model does not know", _RETRAIN
     ),
@@ -112,8 +118,8 @@ CHECKS = {
     "new_items": Check(
         "max_unknown_items",
         0.9,
-        "of the items that had an event last are ones that training never saw, though its catalog "
-        "was steady",
+        "of the latest events' items are ones that training never saw, though its catalog was "
+        "steady",
         _RETRAIN,
     ),
     # All three

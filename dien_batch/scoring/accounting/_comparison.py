@@ -30,15 +30,24 @@ _LABEL_ODDS = 2.5  # a click rate whose odds move further than this is that of a
 
 
 def count_log(
-    counts: Counts, encoders: Encoders, histories: Histories, layout: EventColumns
+    counts: Counts,
+    encoders: Encoders,
+    histories: Histories,
+    layout: EventColumns,
+    whole: Histories | None = None,
 ) -> None:
-    """Count the events that a model trained on clicks would wrongly take for clicks."""
+    """Count the events that a model trained on clicks would wrongly take for clicks.
+
+    Args:
+        whole: all events of the users who `may_be_sampled`, if `histories` are only the latest.
+    """
     counts.events, counts.users_with_events = len(histories.events), histories.users.size - 1
     for name in layout.must_be_clicked:
         column = histories.extras[name]
         counts.unclicked[name] = count_unclicked(column[part] for part in slices(len(column)))
     if not encoders.label_of_events:  # else the labels tell the kind, in a log of any density
-        found = compare_events(encoders.event_sample, histories, encoders.timing, encoders.items)
+        sample, timing = encoders.event_sample, encoders.timing
+        found = compare_events(sample, whole or histories, timing, encoders.items)
         counts.overlap = Counter(dict(zip(("users", "events", "extra"), found, strict=True)))
 
 
@@ -80,29 +89,35 @@ def compare_log(counts: Counts, in_training: Mapping[str, float]) -> Iterator[Me
         share = counts.overlap["extra"] / counts.overlap["events"]
         yield Measure("extra_events", share * users, users)
 
-    then, users = _shares_by_field(in_training), counts.users_with_events
+    usual = _shares_by_field(in_training)
     for name, now in _shares_by_field(counts.event_values).items():
-        if name not in then:
-            continue
-        # A log's mix may have changed over training's time, so each value has a usual range.
-        whole = {x: then[name].get(x, 0) for x in sorted({*now, *then[name]})}
-        ranges = {
-            x: sorted([y, counts.latest_mix.get(f"{name}\t{x}", y)]) for x, y in whole.items()
-        }
-        changes = {
-            x: now.get(x, 0) - np.clip(now.get(x, 0), low, high)
-            for x, (low, high) in ranges.items()
-        }
-        most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
-        examples = {
-            side: ", ".join(f"{value} {100 * mix.get(value, 0):.3g}%" for value in most)
-            for side, mix in (("now", now), ("in training", then[name]))
-        }
-        limit = CHECKS["event_shift"].limit
-        if name == counts.label_of_events:
-            limit = min(limit, _usual_rise(ranges[max(changes, key=changes.__getitem__)][1]))
-        shift = float(sum(map(abs, changes.values()))) / 2  # the share of events that must change
-        yield Measure("event_shift", shift * users, users, repr(name), examples, limit=limit)
+        if name in usual:
+            yield _shift(counts, name, now, usual[name])
+
+
+def _shift(counts: Counts, name: str, now: dict[str, float], usual: dict[str, float]) -> Measure:
+    """The share of the events that must change for one feature to have training's mix."""
+    # The mix may have changed during training's time. Any share between its whole log's and its
+    # latest events' is usual.
+    changes, highest = {}, {}
+    for value in sorted({*now, *usual}):
+        overall, share = usual.get(value, 0), now.get(value, 0)
+        lowest, highest[value] = sorted(
+            [overall, counts.latest_mix.get(f"{name}\t{value}", overall)]
+        )
+        changes[value] = share - min(max(share, lowest), highest[value])
+
+    limit = CHECKS["event_shift"].limit
+    if name == counts.label_of_events:
+        risen = max(changes, key=changes.__getitem__)
+        limit = min(limit, _usual_rise(highest[risen]))
+    most = sorted(changes, key=lambda value: -abs(changes[value]))[:3]
+    examples = {
+        side: ", ".join(f"{value} {100 * mix.get(value, 0):.3g}%" for value in most)
+        for side, mix in (("now", now), ("in training", usual))
+    }
+    shift, users = sum(map(abs, changes.values())) / 2, counts.users_with_events
+    return Measure("event_shift", shift * users, users, repr(name), examples, limit=limit)
 
 
 def _key(field: Field, code: int) -> str:

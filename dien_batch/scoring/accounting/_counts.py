@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 DROPPED = {
     "unavailable": "not available",
+    "other_users": "other users",
     "inactive": "inactive users",
     "excluded": "excluded",
     "seen": "already seen",
@@ -40,6 +41,12 @@ class Counts:
     users: int = 0
     cold_users: int = 0
     """Users none of whose rows has any history behind it."""
+    named_rows: int = 0
+    named_without_id: int = 0
+    """With `named_rows`, of the table given as --for-users."""
+    forms_of_known: Counter[str] = field(default_factory=Counter)
+    forms_of_cold: Counter[str] = field(default_factory=Counter)
+    """Under --for-users, how the ids of the histories' users and of the cold ones are spelled."""
     users_without_profile: int = 0
     users_without_stock: int = 0
     """Their value of --available-by is missing, or is in no row of --available."""
@@ -84,9 +91,10 @@ class Counts:
     overlap: Counter[str] = field(default_factory=Counter)
     """The "users", "events" and "extra" events that `compare_events` found."""
     latest_events: list[float] = field(default_factory=list)
+    first_event: float | None = None
     earliest_cutoff: float | None = None
     watermark: float | None = None
-    """These three are in days since 1970, if times are readings of a clock."""
+    """These four are in days since 1970, if times are readings of a clock."""
     has_counters: bool = False
     """Whether the model scores new items by their counters."""
     rules: list[str] = field(default_factory=list)
@@ -114,6 +122,7 @@ class Counts:
         return Counts(
             **sums,
             latest_events=sorted(self.latest_events + other.latest_events)[-LATEST_EVENTS:],
+            first_event=min(filter(None, (x.first_event for x in both)), default=None),
             watermark=self.watermark or other.watermark,
             earliest_cutoff=min(filter(None, (x.earliest_cutoff for x in both)), default=None),
             has_counters=self.has_counters or other.has_counters,

@@ -13,6 +13,7 @@ from dien_batch.replay import log_end
 from dien_batch.scoring.accounting._checks import Measure, fails, given_limit, refuse_any
 from dien_batch.scoring.accounting._comparison import compare_log
 from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.accounting._named_users import respelled_users
 from dien_batch.tables import HISTORY, EventColumns, Histories, Table
 
 _ENOUGH_CASES = 20
@@ -38,7 +39,8 @@ def check_counts(
     measures = [*_measures(counts, usual), *(_losses(counts, replaced) if replaced else ())]
     refuse_any("Nothing was published", (each for each in measures if fails(each, limits)))
     _check_activity("Nothing was published", counts, options)
-    if options.as_of and counts.history_rows and not (counts.users or "candidates" in counts.rules):
+    has_own_users = {"candidates", "for_users"} & set(counts.rules)
+    if options.as_of and counts.history_rows and not (counts.users or has_own_users):
         raise DienError("Nothing was published: no event is before --as-of. Give a later time.")
 
 
@@ -70,6 +72,8 @@ def check_call(counts: Counts, options: Options, in_training: Mapping[str, float
 def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str]:
     """For no rows, for most rows going without counters, and for what only a flag let pass."""
     warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
+    if counts.named_without_id:
+        warnings.append(f"{counts.named_without_id:,} rows of --for-users have no usable user id.")
     if counts.rows_without_counters > counts.rows_read / 2:
         warnings.append(
             "Most rows are from before the bundle's latest count, and were scored without its "
@@ -115,14 +119,20 @@ def _measures(counts: Counts, usual: Mapping[str, float]) -> Iterator[Measure]:
     yield measure("rejected", counts.rows_rejected, counts.rows_read, reasons)
     skipped = max(counts.skipped_events - counts.null_list_entries, 0)
     yield measure("skipped_events", skipped, skipped + counts.events)
-    yield measure("cold_users", counts.cold_users, counts.users)
+    judged = counts.users
+    if "for_users" in counts.rules:  # new users are expected, and may have no profile yet
+        judged -= counts.cold_users
+        yield Measure("cold_users", counts.cold_users, counts.users, limit=1)
+        yield from respelled_users(counts)
+    else:
+        yield measure("cold_users", counts.cold_users, counts.users)
     usable = counts.rows_read - counts.rows_rejected
     yield measure("unknown_items", counts.unknown_item_rows, usable)
     for filler, users in counts.padded_users.most_common(1):
         yield measure("padded_users", users, counts.users_with_events, repr(filler))
     yield measure("missed_events", counts.missed_events, counts.uncounted_events)
-    yield measure("missing_users", counts.users_without_profile, counts.users)
-    yield measure("no_stock", counts.users_without_stock, counts.users)
+    yield measure("missing_users", counts.users_without_profile, judged)
+    yield measure("no_stock", counts.users_without_stock, judged)
     for side, total in counts.exclude_totals.items():
         found = counts.exclude_matches[side]
         if side == "users":  # the table may be of far more users than the job
@@ -180,7 +190,8 @@ def _is_chance_for_few(measure: Measure) -> bool:
 
 
 def _check_activity(outcome: str, counts: Counts, options: Options) -> None:
-    reached = counts.rows_read - counts.rows_rejected - counts.dropped["unavailable"]
+    reached = counts.rows_read - counts.rows_rejected
+    reached -= counts.dropped["unavailable"] + counts.dropped["other_users"]
     is_nobody = 0 < counts.dropped["inactive"] == reached or not (
         counts.users or "candidates" in counts.rules
     )

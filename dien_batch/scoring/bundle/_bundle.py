@@ -1,64 +1,23 @@
 """A bundle: the ONNX graph and the vocabularies that go with it."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
-from dien_batch._config import Columns, Settings
 from dien_batch._errors import DienError
-from dien_batch._formats import Manifest, checksum
 from dien_batch._storage import Location
-from dien_batch._upgrades import BUNDLE_UPGRADES
+from dien_batch.manifests import BundleManifest, describe_model
 from dien_batch.retrieval import Retriever
 from dien_batch.scoring.bundle._graph import Graph
 from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused
 from dien_batch.scoring.bundle._probes import Probes
-from dien_batch.tables import Clock, Description, Encoders, FieldSpec, Shape
+from dien_batch.tables import Clock, Encoders
 
-Precision = Literal["fp32", "fp16"]
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
 """How far a probability may be from PyTorch's."""
 _PROBES = "probes.json"
 _FUSED = "fused.npz"
-_OF_EXPORT = "precision", "parity", "latest_event", "trained_on"
+_OF_EXPORT = "precision", "parity", "latest_event", "trained_on", "provenance"
 _ROUNDING = 1e-5  # of a time in seconds
-
-
-class Parity(Settings):
-    """How ONNX Runtime compared with PyTorch at export."""
-
-    max_difference: float
-    tolerance: float
-    shapes: list[tuple[int, int, int]]
-    """Users, steps and candidates of each comparison."""
-
-
-class BundleManifest(Manifest, Description):
-    """A bundle's `manifest.json`. export/README.md describes it."""
-
-    KIND = "bundle"
-    FILE = "manifest.json"
-    VERSION = 4
-    MADE_BY = "dien-batch export"
-    UPGRADES = BUNDLE_UPGRADES
-
-    columns: Columns
-    max_history: int
-    inputs: dict[str, Shape]
-    outputs: dict[str, Shape]
-    precision: Precision
-    parity: Parity
-    latest_event: str | None
-    trained_on: tuple[int, ...]
-    """With `latest_event`, as in the run. A refresh changes neither."""
-    item_fields: list[FieldSpec]
-    adds_item_fields: bool
-    """With `item_fields`, of the `ItemEncoder`."""
-
-    @property
-    def model_checksum(self) -> str:
-        """Of all its files, so that a refresh changes it as it changes the scores."""
-        return checksum("".join(sorted(self.checksums.values())).encode())
 
 
 @dataclass(frozen=True)
@@ -76,6 +35,7 @@ class Bundle:
     item_encoder: ItemEncoder | None
     nbytes: int
     """Of all its files."""
+    folder: Location
 
     @classmethod
     def load(cls, folder: Location, expected: BundleManifest | None = None) -> "Bundle":
@@ -98,12 +58,19 @@ class Bundle:
             Fused.from_bytes(files[_FUSED]) if _FUSED in files else None,
             ItemEncoder.from_files(files, manifest.item_fields, manifest.adds_item_fields),
             sum(map(len, files.values())),
+            folder,
         )
 
     @property
     def can_refresh(self) -> bool:
         counters = self.retriever and self.retriever.statistics.counters
         return bool(counters and counters.days and self.encoders.timing and self.encoders.signals)
+
+    def in_a_summary(self) -> dict[str, object]:
+        """What a table says about the bundle that made it."""
+        counters = self.retriever and self.retriever.statistics.counters
+        model = describe_model(self.folder, self.manifest, counters.watermark if counters else None)
+        return {"model_checksum": self.manifest.model_checksum, "model": model}
 
     def to_files(self) -> dict[str, bytes]:
         fields = {key: getattr(self.manifest, key) for key in _OF_EXPORT}
@@ -120,7 +87,7 @@ def bundle_files(
     item_encoder: ItemEncoder | None,
     **of_export: object,
 ) -> dict[str, bytes]:
-    """`of_export` are the manifest's `precision`, `parity`, `latest_event` and `trained_on`."""
+    """`of_export` are the manifest's fields that `_OF_EXPORT` names."""
     files = {**graph.files, _PROBES: probes.to_json(), **encoders.to_files()}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
     for part in filter(None, [retriever, item_encoder]):

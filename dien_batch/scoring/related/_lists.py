@@ -5,13 +5,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._config import Columns
-from dien_batch._errors import DienError
 from dien_batch.options import Options
 from dien_batch.retrieval import ItemCaps, Query, full_lists
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.related._kinds import KINDS
 from dien_batch.scoring.rules._available import Available, Stock
+from dien_batch.scoring.rules._item_features import with_model_features
+from dien_batch.scoring.steps._nested import nest
 from dien_batch.scoring.steps._select import count_short
 from dien_batch.tables import Histories, Indices, positions_in_groups, readable, restore_ids
 
@@ -31,17 +32,14 @@ class RelatedLists:
     ) -> None:
         assert options.top_k
         encoders, self._k, self._columns = bundle.encoders, options.top_k, columns
+        self._is_nested = options.nested
         catalog, stock = encoders.items, Stock.whole(encoders)
         has_page, id_type = stock.eligible, available.id_type if available else encoders.item_type
-        for name in options.max_per.keys() - (available.values if available else ()):
-            raise DienError(
-                f"--max-per names {name!r}, which is no column of --available. Check its "
-                "spelling, or give --available a table of item_id and that column."
-            )
         if available:
             available.check_against(catalog)
             places = available.items.translation_to(catalog)
             stock = available.stock(0, places, catalog.size, options.max_per)
+        stock = with_model_features(stock, encoders, options, available)
         # Of the items that can occur, since a placeholder's id may be of another type.
         ids = pc.if_else((has_page | stock.eligible)[1:], catalog.ids, None)
         self._ids = restore_ids(ids, id_type) if id_type else readable(ids)
@@ -74,4 +72,7 @@ class RelatedLists:
             self._columns.rank: ranks,
         }
         short = count_short(ranks, self._k, len(block))
-        return pa.table(columns), Counts(len(rows), len(rows), short_lists=short)
+        table = pa.table(columns)
+        if self._is_nested:
+            table = nest(table, [self._columns.item_id], self._columns.rank)
+        return table, Counts(len(rows), len(rows), short_lists=short)

@@ -5,9 +5,18 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dien_batch._config import Columns
-from dien_batch.tables import UNKNOWN, Indices, Mask, Vocabulary, canonical_ids, require_column
+from dien_batch.tables import (
+    UNKNOWN,
+    Indices,
+    Mask,
+    Vocabulary,
+    canonical_ids,
+    is_list,
+    require_column,
+)
 
 
 @dataclass(frozen=True)
@@ -28,9 +37,12 @@ class Exclusions:
 
     @classmethod
     def read(cls, table: pa.Table, columns: Columns) -> "Exclusions":
-        (users, user), (items, item) = (
-            Vocabulary.encoding(canonical_ids(table[name], name))
-            for name in cls.needed(table.schema, columns)
+        names = cls.needed(table.schema, columns)
+        owners, listed = table.select(names).columns
+        if is_list(listed.type):  # as --nested writes them
+            owners, listed = owners.take(pc.list_parent_indices(listed)), pc.list_flatten(listed)
+        (users, user), (items, item) = map(
+            Vocabulary.encoding, map(canonical_ids, (owners, listed), names)
         )
         pairs = (user * items.size + item)[(user != UNKNOWN) & (item != UNKNOWN)]
         return cls(len(table), len(pairs), users, items, np.unique(pairs))

@@ -22,7 +22,7 @@ from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._rules import query_for
-from dien_batch.tables import UNKNOWN, Encoders, Indices, Rows, group_starts
+from dien_batch.tables import Encoders, Indices, Rows, group_starts
 
 Candidates = Iterator[tuple[Batch, pa.Table | None]]
 """Batches to score, each with the rows that were rejected."""
@@ -48,10 +48,7 @@ def choose_candidates(
             )
     if options.group_by:
         raise DienError("--group-by names a column of the candidates. Give --candidates.")
-    users = cohort.everybody()
-    return make_candidates(
-        engine, cohort, cohort.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None)
-    )
+    return make_candidates(engine, cohort, cohort.asked())
 
 
 def make_candidates(engine: Engine, cohort: Cohort, asked: Rows) -> Candidates:

@@ -17,6 +17,7 @@ from dien_batch.replay import with_positives
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.rules._available import Available, Stock
 from dien_batch.scoring.rules._exclusions import Exclusions
+from dien_batch.scoring.rules._item_features import with_model_features
 from dien_batch.tables import (
     NO_MOMENT,
     UNKNOWN,
@@ -33,11 +34,13 @@ from dien_batch.tables import (
     Scratch,
     Times,
     Vocabulary,
+    canonical_ids,
     encode_profiles,
     encode_rows,
     example_ids,
     expand_groups,
     find_column,
+    require_column,
 )
 
 
@@ -58,6 +61,7 @@ class Cohort:
         profiles: pa.Table | None,
         available: Available | None = None,
         exclude: pa.Table | None = None,
+        for_users: pa.Table | None = None,
     ) -> None:
         self.encoders, self.options, self.available = encoders, options, available
         self.columns = encoders.columns.updated(options.columns, "--column")
@@ -84,9 +88,21 @@ class Cohort:
         self.exclusions = None if exclude is None else Exclusions.read(exclude, self.columns)
         self.counts = Counts(earliest_cutoff=day_of(self._as_of, pc.min) if self._as_of else None)
         self.counts.later_events = int(np.count_nonzero(self._is_later))
+        self.user_type = self.log.schema.field(self.layout.user).type
+        self.named: Indices | None = None
+        """The users of `--for-users`, in order of id."""
+        if for_users is not None:
+            name = require_column(for_users.schema, self.columns.user_id, "user_id", "for_users")
+            ids = canonical_ids(for_users[name], name)
+            self.named, self.user_type = (
+                self.encode_users(Vocabulary.of(ids).ids),
+                for_users[name].type,
+            )
+            self.counts.named_rows, self.counts.named_without_id = len(ids), ids.null_count
         self.counted_items: Vocabulary | None = None
         """Those that the model knows by their counters, whether or not it was trained on them."""
         self._translations: dict[Vocabulary, Indices] = {}
+        self._features: dict[tuple[object, str], np.ndarray] = {}
         self._stores = np.empty(0, np.int64)
         self._stock: tuple[int, Stock] | None = None
         self._listable: Mask | None = None
@@ -119,6 +135,14 @@ class Cohort:
             self._translations[other] = own.translation_to(other)
         return self._translations[other][indices]
 
+    def of_items(
+        self, read: Callable[[Encoders, Vocabulary, str], np.ndarray], name: str
+    ) -> np.ndarray:
+        """[items.size]: what `read` makes of a feature of the model's items."""
+        if len(self._features.get((read, name), ())) < self.items.size:  # which has grown
+            self._features[read, name] = read(self.encoders, self.items, name)
+        return self._features[read, name]
+
     def stores(self, users: Indices) -> Indices:
         """Each user's index among the stores of `available`, or UNKNOWN."""
         if self.available is None:
@@ -143,6 +167,7 @@ class Cohort:
                 stock = self.available.stock(store, places, catalog.size, self.options.max_per)
             else:
                 stock = Stock.whole(self.encoders)
+            stock = with_model_features(stock, self.encoders, self.options, self.available)
             if self._listable is not None:
                 stock = replace(stock, eligible=stock.eligible & self._listable)
             self._stock = store, stock
@@ -158,18 +183,26 @@ class Cohort:
         return self.histories.ends_before(np.arange(self.histories.users.size), self._since)
 
     def everybody(self) -> Indices:
-        """Each user of the histories table, even one without a usable event, in order of id.
+        """Those of `--for-users`, or else each user of the histories table, in order of id.
 
-        One whose events all come after `--as-of` does not exist yet. With `--active-since`, only
-        the active ones.
+        Among the latter is one without a usable event, but not one whose events all come after
+        `--as-of`. With `--active-since`, only the active ones.
         """
         if self._since:
-            users = np.arange(self.histories.users.size)
-            return users[self.is_active(users, self.histories.starts[1:])]
+            users = np.arange(self.histories.users.size) if self.named is None else self.named
+            ends = self.histories.starts[self.histories.known_users(users) + 1]
+            return users[self.is_active(users, ends)]
+        if self.named is not None:
+            return self.named
         lengths = self.log.lengths
         later = np.bincount(expand_groups(lengths)[0], self._is_later, len(lengths))
         exists = (later < lengths) | (lengths == 0)
         return self.encode_users(Vocabulary.of(self.log.users.filter(exists)).ids)
+
+    def asked(self) -> Rows:
+        """A row for each of `everybody`, with no item yet."""
+        users = self.everybody()
+        return self.rows(users, np.full(len(users), UNKNOWN), pa.table({}), None)
 
     def rows(self, users: Indices, items: Indices, given: pa.Table, times: Times | None) -> Rows:
         """Join pairs with their context, their user's profile and the events before the cut-off."""

@@ -103,17 +103,6 @@ def _other_time_column(cohort: Cohort, table: pa.Table) -> str | None:
     return None
 
 
-def rule_column(batch: Batch, name: str, flag: str) -> str:
-    """The candidates' spelling of a column that --available does not have."""
-    found = None if batch.given is None else find_column(batch.given.schema, name)
-    if found is None:
-        raise DienError(
-            f"{flag} names {name!r}, which is a column of neither --available nor the candidates. "
-            "Check its spelling, or give --available a table of item_id and that column."
-        )
-    return found
-
-
 def _where(is_faulty: Mask, reason: str) -> pa.Array:
     return pc.if_else(pa.array(is_faulty), reason, None)
 

@@ -9,22 +9,31 @@ import pyarrow as pa
 import scipy
 
 from dien_batch._errors import DienError
+from dien_batch.options import VectorOptions
 from dien_batch.retrieval import ItemCaps, Pairs
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.steps._batch import Batch
-from dien_batch.scoring.steps._candidates import choose_candidates, make_candidates, retrieves
+from dien_batch.scoring.steps._candidates import (
+    choose_candidates,
+    in_groups,
+    make_candidates,
+    retrieves,
+)
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._explain import explain
-from dien_batch.scoring.steps._output import score_keys, to_table
+from dien_batch.scoring.steps._nested import as_asked
+from dien_batch.scoring.steps._output import rejected_pairs, score_keys, to_table
 from dien_batch.scoring.steps._rules import apply_rules, query_for
 from dien_batch.scoring.steps._select import PRIORITY, best_rows, list_numbers, select
 from dien_batch.scoring.steps._tally import Tally
+from dien_batch.scoring.steps._vectors import user_vectors
 from dien_batch.scoring.steps._weigh import weigh
 from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
 from dien_batch.tables import NO_MOMENT, UNKNOWN, Rows
 
 Outcome = Literal["scored", "rejected"]
+_ROWS_OF_A_VECTOR = 5  # about as much memory
 
 
 def score_cohort(
@@ -45,10 +54,20 @@ def score_cohort(
     if engine.counters and tells_unknown_items_apart(engine.encoders):
         cohort.counted_items = engine.counters.items
     tally = Tally(cohort, engine.counters, is_given=given is not None)
+    if isinstance(cohort.options, VectorOptions):
+        for users in in_groups(cohort.asked(), _ROWS_OF_A_VECTOR):
+            yield "scored", user_vectors(engine, cohort, tally.read(Batch(users), None))
+            cohort.counts.rows_written += len(users)
+        yield "rejected", rejected_pairs(cohort, users[np.arange(0)], "")
+        tally.finish()
+        return
     batches = (tally.read(*each) for each in choose_candidates(engine, cohort, given))
     for batch in _rank(engine, cohort, (_unless_backfill(engine, each) for each in batches)):
         table = to_table(cohort, explain(engine, cohort, batch))
-        yield "scored", table.append_column(PRIORITY, [batch.priority]) if awaits_merge else table
+        if awaits_merge:
+            yield "scored", table.append_column(PRIORITY, [batch.priority])
+        else:
+            yield "scored", as_asked(table, cohort.columns, cohort.options)
         yield "rejected", tally.write(batch)
     tally.finish()
 

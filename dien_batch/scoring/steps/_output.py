@@ -2,6 +2,7 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 
 from dien_batch._config import Columns
@@ -26,6 +27,12 @@ def to_table(cohort: Cohort, batch: Batch) -> pa.Table:
 def rejected_pairs(cohort: Cohort, rows: Rows, reason: str) -> pa.Table:
     """Of candidates that the job made."""
     return _pairs(cohort, rows).append_column("reason", pa.repeat(reason, len(rows)))
+
+
+def user_ids(cohort: Cohort, rows: Rows) -> pa.Array:
+    """In the type of `--for-users`, or else of the histories."""
+    users, places = np.unique(rows.users, return_inverse=True)
+    return restore_ids(cohort.users.decode(users), cohort.user_type).take(places)
 
 
 def score_keys(encoders: Encoders) -> list[str]:
@@ -64,17 +71,14 @@ def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
 
 
 def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
-    schema = cohort.log.schema
     # All items that may be listed decide the type, so that it is the same in every bucket.
     if cohort.options.top_users and cohort.available:
         items = restore_ids(cohort.available.items.ids, cohort.available.id_type)
         items = items.take(cohort.translate(cohort.items, rows.items, cohort.available.items) - 1)
     else:
-        items = restore_ids(cohort.encoders.items.ids, cohort.layout.item_type(schema)).take(
-            rows.items - 1
-        )
-    users = restore_ids(cohort.users.ids, schema.field(cohort.layout.user).type).take(
-        rows.users - 1
+        dtype = cohort.layout.item_type(cohort.log.schema)
+        items = restore_ids(cohort.encoders.items.ids, dtype).take(rows.items - 1)
+    table = pa.table(
+        {cohort.columns.user_id: user_ids(cohort, rows), cohort.columns.item_id: items}
     )
-    table = pa.table({cohort.columns.user_id: users, cohort.columns.item_id: items})
     return table.rename_columns(_kept_names(cohort, table.schema))

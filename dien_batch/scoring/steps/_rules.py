@@ -16,6 +16,11 @@ def _unavailable(cohort: Cohort, given: bool) -> Drops | None:
     return lambda users, items, ends: cohort.offers(users, items) == 0
 
 
+def _other_users(cohort: Cohort, given: bool) -> Drops | None:
+    named = cohort.named
+    return None if named is None or not given else lambda users, items, ends: ~np.isin(users, named)
+
+
 def _inactive(cohort: Cohort, given: bool) -> Drops | None:
     if not (cohort.options.active_since and given):
         return None
@@ -51,6 +56,7 @@ def _no_history(cohort: Cohort, given: bool) -> Drops | None:
 
 RULES: dict[str, Callable[[Cohort, bool], Drops | None]] = {
     "unavailable": _unavailable,
+    "other_users": _other_users,
     "inactive": _inactive,
     "excluded": _excluded,
     "seen": _seen,

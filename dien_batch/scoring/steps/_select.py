@@ -7,16 +7,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._config import Columns
+from dien_batch.options import Options
 from dien_batch.retrieval import Cap, walk_lists
 from dien_batch.scoring.accounting._counts import Counts
+from dien_batch.scoring.rules._item_features import capped_values
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.scoring.steps._given import rule_column
+from dien_batch.scoring.steps._nested import as_asked
 from dien_batch.tables import (
     Indices,
     Rows,
     Vocabulary,
     canonical_ids,
+    find_column,
     flag_column,
     number_values,
     positions_in_groups,
@@ -60,10 +63,11 @@ def best_rows(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
 
 
 def merge_audiences(
-    tables: Iterable[pa.Table], columns: Columns, k: int
+    tables: Iterable[pa.Table], columns: Columns, options: Options
 ) -> tuple[pa.Table, Counts]:
-    """Each item's best `k` users, from the best of several cohorts, one table at a time."""
-    counts, best = Counts(), None
+    """Each item's best users, from the best of several cohorts, one table at a time."""
+    counts, best, k = Counts(), None, options.top_users
+    assert k
     for table in tables:
         best = table if best is None else pa.concat_tables([best, table])
         names = (
@@ -77,7 +81,7 @@ def merge_audiences(
     assert best is not None
     counts.add_written(best[columns.score].to_numpy())
     counts.short_lists = count_short(ranks.to_numpy(), k, None)
-    return best.drop_columns(PRIORITY), counts
+    return as_asked(best.drop_columns(PRIORITY), columns, options), counts
 
 
 def list_keys(cohort: Cohort, batch: Batch) -> pa.Table:
@@ -146,6 +150,6 @@ def _list_numbers(cohort: Cohort, batch: Batch) -> Indices:
 def _capped_values(cohort: Cohort, batch: Batch, name: str) -> Indices:
     if cohort.available and name in cohort.available.values:
         return cohort.available.values[name][cohort.offers(batch.rows.users, batch.rows.items)]
-    column = rule_column(batch, name, "--max-per")
-    assert batch.given is not None
-    return number_values(batch.given[column], column)
+    if batch.given is not None and (column := find_column(batch.given.schema, name)):
+        return number_values(batch.given[column], column)
+    return cohort.of_items(capped_values, name)[batch.rows.items]

@@ -12,8 +12,9 @@ from dien_batch.replay import Counters
 from dien_batch.retrieval import Pairs
 from dien_batch.scoring.accounting._comparison import count_log, count_mix
 from dien_batch.scoring.accounting._counts import LATEST_EVENTS
+from dien_batch.scoring.accounting._named_users import count_forms
 from dien_batch.scoring.steps._batch import Batch
-from dien_batch.scoring.steps._cohort import Cohort
+from dien_batch.scoring.steps._cohort import Cohort, day_of
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._select import count_lists, count_short, list_keys
 from dien_batch.signals import ranks_cold_items
@@ -28,7 +29,7 @@ from dien_batch.tables import (
     padded_histories,
 )
 
-_RULES = {*ListOptions.model_fields, "top_k", "group_by"}
+_RULES = {*ListOptions.model_fields, "top_k", "group_by", "nested"}
 _SEARCHED_ROWS = 1000  # for examples
 _SEVERAL_USERS = 5
 
@@ -39,7 +40,8 @@ class Tally:
     def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
         timing = cohort.encoders.timing
-        makes_lists = not is_given and cohort.encoders.task == "next_item"
+        is_ranked = cohort.options.top_k or cohort.options.top_users
+        makes_lists = is_ranked and not is_given and cohort.encoders.task == "next_item"
         # Only such a job can miss the items that a refresh would have admitted.
         can_miss = makes_lists and ranks_cold_items(cohort.encoders)
         self._counters = counters if can_miss and not cohort.encoders.items_last else None
@@ -47,7 +49,7 @@ class Tally:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
         rules |= {"candidates": is_given, "available": cohort.available is not None}
-        rules |= {"exclude": cohort.exclusions is not None}
+        rules |= {"exclude": cohort.exclusions is not None, "for_users": cohort.named is not None}
         rules |= {"active_since": bool(cohort.options.active_since)}  # its time moves every night
         self._counts.rules = sorted(k if v is True else f"{k}={v}" for k, v in rules.items() if v)
         # The rules may leave a user no candidate, who is then still one of the job's.
@@ -66,7 +68,8 @@ class Tally:
         if rejected is not None:
             counts.add_rejected(reasons=rejected.columns[-1])
             self._rejected.append(rejected)
-        self._asked.append(np.flatnonzero(np.bincount(rows.users)))
+        asked = np.flatnonzero(np.bincount(rows.users))
+        self._asked.append(asked if cohort.named is None else np.intersect1d(asked, cohort.named))
         counts.users += len(self._asked[-1])  # for the progress bar; `finish` counts each once
         np.maximum.at(self._reach, cohort.histories.known_users(rows.users), rows.ends)
         counts.unknown_item_rows += self._count_unknown("unknown_items", rows.items)
@@ -76,7 +79,10 @@ class Tally:
             self._has_cutoffs = has_times and not cohort.options.ignore_time
             self._find_unknown_values("context", cohort.encoders.context, batch.given)
             if cohort.options.top_k:
-                self._lists.append(list_keys(cohort, batch))
+                keys = list_keys(cohort, batch)
+                if cohort.named is not None:
+                    keys = keys.filter(np.isin(keys["user"], cohort.named))
+                self._lists.append(keys)
         if cohort.available and batch.given is not None:
             sides = {"candidates": cohort.items.decode(rows.items[:_SEARCHED_ROWS])}
             self._add_examples("unavailable", sides | {"available": cohort.available.items.ids})
@@ -113,9 +119,19 @@ class Tally:
         others = histories.users.decode(unasked[:3]) if len(unasked) else histories.users.ids
         sides = {"those users": cohort.users.decode(cold[:3]), "the histories' users": others}
         self._add_examples("cold_users", sides)
+        if cohort.named is not None:
+            counts.forms_of_known = count_forms(histories.users.ids)
+            counts.forms_of_cold = count_forms(cohort.users.decode(cold))
+            users = np.setdiff1d(
+                users, cold, assume_unique=True
+            )  # a new one may well have no profile
 
         profiles = encode_profiles(cohort.encoders.profile, cohort.profiles, cohort.users)
-        counts.add_values(cohort.encoders.count_unknown(profile=profiles[users]))
+        counts.add_values(
+            cohort.encoders.count_unknown(
+                profile=profiles[users][:, cohort.encoders.profile_starts[:-1]]
+            )
+        )
         if cohort.profiles:
             missing = users[~np.isin(users, cohort.users.encode(cohort.profiles.ids))]
             counts.users_without_profile = len(missing)
@@ -160,6 +176,7 @@ class Tally:
             counts.null_list_entries = int(np.count_nonzero(cohort.log.item == UNKNOWN))
         counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
         if times := histories.times:
+            counts.first_event = day_of(times, pc.min)
             latest = times.take(pc.top_k_unstable(times.values, LATEST_EVENTS).to_numpy())
             counts.latest_events = sorted(filter(None, (latest.nanoseconds() / 1e9 / DAY).tolist()))
 

@@ -7,10 +7,10 @@ import numpy as np
 from dien_batch.replay import Counters
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.rules._available import read_boosts
+from dien_batch.scoring.rules._item_features import boosts
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.scoring.steps._given import rule_column
-from dien_batch.tables import NO_MOMENT, Rows
+from dien_batch.tables import NO_MOMENT, Rows, find_column
 
 _SHORTEST_HALF_LIFE = 7 * 86_400
 _STRAY_HALF_LIVES = 52  # an event that is so long after the latest count has a wrong time
@@ -56,5 +56,6 @@ def _boosts(cohort: Cohort, batch: Batch, name: str) -> np.ndarray:
     rows = batch.rows
     if cohort.available and cohort.available.boosts is not None:
         return cohort.available.boosts[cohort.offers(rows.users, rows.items)]
-    column = rule_column(batch, name, "--boost")
-    return read_boosts(batch.given, column, lambda chosen: cohort.items.decode(rows.items[chosen]))
+    if batch.given is not None and (column := find_column(batch.given.schema, name)):
+        return read_boosts(batch.given, column, lambda x: cohort.items.decode(rows.items[x]))
+    return cohort.of_items(boosts, name)[rows.items]

@@ -6,7 +6,10 @@ import pyarrow.compute as pc
 from dien_batch.tables.columns._vocabulary import Mask
 
 # As GA4, JavaScript, SQL and pandas write a missing value as text.
-_MISSING = r"^(\((not set|none|other|null)\)|undefined|null|NULL|None|nan|NaN|<NA>|#?N/A|\\N)$"
+_MISSING = (
+    r"^((?i:\((not set|not provided|none|other|null)\)|undefined|null|#?n/a|none)"
+    r"|nan|NaN|<NA>|\\N|\[object Object\])$"
+)
 
 
 def are_placeholders(ids: pa.Array, catalog: pa.Array | None = None) -> Mask:

@@ -9,13 +9,13 @@ from dien_batch.tables.columns._types import is_text, list_lengths, plain_column
 MAX_TAGS = 64
 _SEPARATORS = "|", ";", ","
 _AROUND_A_TAG = r"""[\s"']*"""
-_JOINED_SHARE = 0.2  # of the different cells; a few names with a comma do not make tags
+_JOINED_SHARE = 0.05  # of the different cells
 
 
 def find_separator(column: pa.ChunkedArray) -> str | None:
     """That by which a column's texts fall into parts that mostly occur in other texts too.
 
-    The parts of names and of prose do not, and neither do those of "city, country".
+    A comma also parts prices, dates, names and places. Those have one number of parts, if several.
     """
     column = plain_column(column)
     if not is_text(column.type):
@@ -28,9 +28,15 @@ def find_separator(column: pa.ChunkedArray) -> str | None:
             continue
         lists = split_tags(cells, separator)
         uses = pc.list_flatten(lists).value_counts().field("counts").to_numpy()
-        if list_lengths(lists).max() <= MAX_TAGS and 2 * np.sum(uses[uses > 1]) > np.sum(uses):
+        lengths = np.unique(list_lengths(lists))
+        is_sure = separator != "," or np.sum(lengths > 1) > 1 or _are_bracketed(cells)
+        if is_sure and 2 * np.sum(uses[uses > 1]) > np.sum(uses):
             return separator
     return None
+
+
+def _are_bracketed(texts: pa.ChunkedArray) -> bool:
+    return pc.all(pc.match_substring_regex(texts, r"^[\[{].*[\]}]$")).as_py()
 
 
 def split_tags(texts: pa.ChunkedArray, separator: str) -> pa.ChunkedArray:

@@ -71,12 +71,17 @@ class Times:
     def take(self, rows: np.ndarray) -> "Times":
         return Times(self.name, self.values.take(rows))
 
+    def earliest(self) -> str | None:
+        return self._as_text(pc.min(self.values))
+
     def latest(self) -> str | None:
-        """As text that `Clock.parse` reads back."""
-        latest = pc.max(self.values)
+        return self._as_text(pc.max(self.values))
+
+    def _as_text(self, time: pa.Scalar) -> str | None:
+        """Such as `Clock.parse` reads back."""
         if self.kind is _Kind.ZONED:
-            latest = latest.cast(pa.timestamp(latest.type.unit, "UTC"))
-        return latest.cast(pa.string()).as_py()
+            time = time.cast(pa.timestamp(time.type.unit, "UTC"))
+        return time.cast(pa.string()).as_py()
 
     def before(self, cutoff: "Times") -> np.ndarray:
         """Whether each is strictly before one time, as written. A missing time is not."""

@@ -25,6 +25,7 @@ from dien_batch.tables.encoding._inputs import (
     declare_inputs,
     declare_outputs,
 )
+from dien_batch.tables.encoding._item_values import values_to_parquet
 from dien_batch.tables.events._durations import Timing, gaps_between
 from dien_batch.tables.events._histories import Histories
 from dien_batch.tables.events._layout import EventColumns
@@ -39,6 +40,7 @@ RAREST_USUAL_RATE = 0.02
 _GROUPS = "profile", "context", "event"
 _RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
 _EVENT_SAMPLE, _ITEM_TYPE = "event-sample.npy", "item-type.parquet"
+_ITEM_VALUES = "item-values.parquet"
 
 
 class Action(Settings):
@@ -117,6 +119,8 @@ class Encoders:
     """Of `sample_events`. Empty if the model did not record one."""
     item_type: pa.DataType | None = None
     """That of the user's item ids, if the model recorded it."""
+    item_values: pa.Table | None = None
+    """Of `item_values`, if the model has such features and recorded them."""
 
     @property
     def embedded_items(self) -> int:
@@ -169,6 +173,11 @@ class Encoders:
         return layout.expecting_clicks(schema, [columns.label] if had_no_labels else [])
 
     @property
+    def profile_starts(self) -> Indices:
+        """[fields + 1]: each field's first slot in a profile, which says whether it is known."""
+        return np.cumsum([0, *(field.spec.slots for field in self.profile)])
+
+    @property
     def signal_columns(self) -> list[str]:
         return [name for name, width in self.signals.items() for _ in range(width)]
 
@@ -176,7 +185,7 @@ class Encoders:
     def inputs(self) -> list[Input]:
         return declare_inputs(
             self.embedded_items,
-            [field.size for field in self.profile],
+            [field.size for field in self.profile for _ in range(field.spec.slots)],
             [field.size for field in self.context],
             [field.size for field in self.event],
             self.timing,
@@ -250,6 +259,8 @@ class Encoders:
             no_ids = empty_table(pa.schema({"item_id": self.item_type}))
             pq.write_table(no_ids, stream := io.BytesIO())
             files[_ITEM_TYPE] = stream.getvalue()
+        if self.item_values is not None:
+            files[_ITEM_VALUES] = values_to_parquet(self.item_values)
         return files
 
     @classmethod
@@ -267,6 +278,8 @@ class Encoders:
             values["retired"] = np.load(io.BytesIO(files[_RETIRED]))
         if _EVENT_SAMPLE in files:
             values["event_sample"] = view_npy(files[_EVENT_SAMPLE])
+        if _ITEM_VALUES in files:
+            values["item_values"] = pq.read_table(pa.BufferReader(files[_ITEM_VALUES]))
         if _ITEM_TYPE in files:
             values["item_type"] = pq.read_schema(pa.BufferReader(files[_ITEM_TYPE])).types[0]
         items = Vocabulary.from_parquet(files["items.parquet"])
@@ -365,8 +378,12 @@ def encode_keyed(
 def encode_profiles(
     fields: Sequence[Field], table: KeyedTable | None, users: Vocabulary
 ) -> Indices:
-    """[users.size, fields]"""
+    """[users.size, slots of all fields]"""
     needed = [field.spec.name for field in fields if field.spec.kind != "id"]
     if needed and table is None:
         raise DienError(f"The model uses the profile features {', '.join(needed)}. Give --users.")
-    return np.hstack([np.empty((users.size, 0), np.int64), *encode_keyed(fields, table, users)])
+    slots = (
+        np.pad(codes, [(0, 0), (0, field.spec.slots)])[:, : field.spec.slots]
+        for field, codes in zip(fields, encode_keyed(fields, table, users), strict=True)
+    )
+    return np.hstack([np.empty((users.size, 0), np.int64), *slots])

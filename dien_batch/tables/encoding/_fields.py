@@ -19,7 +19,7 @@ from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask
 
 Kind = Literal["id", "category", "number", "list", "text", "vector"]
 ITEM_KINDS = ("list", "text", "vector")
-"""Only an item's features can be of these."""
+"""Only an item's features can be of these, and a user's can be a list."""
 _MAX_WORDS = 32
 _CHOOSE = "Convert it, or list the features to use under [features] in a --config file."
 
@@ -36,6 +36,8 @@ class FieldSpec(Settings):
     """The mean of a vector field, and its vectors' typical distance from that."""
     separator: str | None = None
     """Of a list field whose tags came joined in one text, as in `Action|Comedy`."""
+    slots: int = 1
+    """Of a user's list: the columns that it takes in the input `profile`."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,13 @@ class Field:
             often = "two items" if kind == "text" else f"min_count = {settings.min_count} samples"
             raise _no_values(name, f"has no value that occurs in {often}")
         return cls(spec, Vocabulary(seen.ids.filter(kept[1:])))
+
+    def with_slots(self, column: pa.ChunkedArray) -> "Field":
+        """For a user's list: room for twice the longest in the column."""
+        if self.spec.kind != "list":
+            return self
+        slots = min(2 * self.encode(column).shape[1], MAX_TAGS)
+        return Field(self.spec.model_copy(update={"slots": slots}), self.values)
 
     def grown(self, newer: "Field") -> "Field":
         """This field with the categories of `newer` too. Buckets stay as they are."""

@@ -6,10 +6,11 @@ holds whatever its columns are called, whichever users it has, and however busy 
 """
 
 import numpy as np
+import pyarrow as pa
 
 from dien_batch.tables.columns._groups import expand_groups
 from dien_batch.tables.columns._ids import hash_ids, scramble
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._durations import Timing
 from dien_batch.tables.events._histories import Histories
 
@@ -26,12 +27,17 @@ def sample_events(histories: Histories, timing: Timing | None) -> Indices:
     # A later log may keep only the last days, so take users who had two events lately.
     times = timing.read(histories.times.take(histories.starts[users + 1] - 2))
     users = users[np.argsort(-times, kind="stable")[:_LATEST_USERS]]
-    hashes = _user_hashes(histories, users)
+    hashes = _user_hashes(histories.users.decode(users))
     chosen = np.argsort(hashes, kind="stable")[:_USERS]
     ends = histories.starts[users[chosen] + 1]
     rows, steps = expand_groups(np.minimum(ends - histories.starts[users[chosen]], _EVENTS_EACH))
     events = _event_hashes(histories, timing, hashes[chosen][rows], ends[rows] - 1 - steps)
     return np.append(hashes[chosen].max(), np.unique(events))
+
+
+def may_be_sampled(sample: Indices, users: pa.Array) -> Mask:
+    """[users], which are canonical ids. `compare_events` looks at no others."""
+    return _user_hashes(users) <= (sample[0] if len(sample) else -1)
 
 
 def compare_events(
@@ -45,7 +51,7 @@ def compare_events(
     """
     if not (len(sample) and timing and histories.times):
         return 0, 0, 0
-    hashes = _user_hashes(histories, np.arange(1, histories.users.size))
+    hashes = _user_hashes(histories.users.ids)
     users = np.flatnonzero(hashes <= sample[0]) + 1
     rows, steps = expand_groups(np.diff(histories.starts)[users])
     events = histories.starts[users[rows]] + steps
@@ -62,8 +68,8 @@ def compare_events(
     return int(np.sum(first < last)), int(np.sum(is_inside & is_known)) + extra, extra
 
 
-def _user_hashes(histories: Histories, users: Indices) -> Indices:
-    return _shortened(scramble(~hash_ids(histories.users.decode(users))))
+def _user_hashes(ids: pa.Array) -> Indices:
+    return _shortened(scramble(~hash_ids(ids)))
 
 
 def _event_hashes(histories: Histories, timing: Timing, users: Indices, events: Indices) -> Indices:

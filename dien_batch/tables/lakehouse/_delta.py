@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 DELTA_LOG = "_delta_log"
 _VERSION = re.compile(r"(.+)@v([0-9]{1,18})")
 _ZONE = re.compile(r":[0-9.]+ ?(Z|[-+][0-9:]+)$")
+_COLORS, _SHOWN_CHARACTERS = re.compile(r"\x1b\[[0-9;]*m|↳"), 500
 _LOCAL_TIME = pa.timestamp("us")
 _MISREAD_IN_PATH = re.compile(r"%[0-9a-fA-F]{2}|\\")
 # Any other may change what the files mean.
@@ -85,9 +86,10 @@ def using_delta(root: Location) -> Iterator[tuple[str, dict[str, str]]]:
     except DienError:
         raise
     except Exception as error:  # some of the library's errors have no class of their own
-        cause = str(error).partition("\n")[0]
+        cause = " ".join(_COLORS.sub("", str(error)).split())[:_SHOWN_CHARACTERS]
         raise DienError(
-            f"Cannot use the Delta table {root}: {cause}. Check its {DELTA_LOG}, and your rights."
+            f"Cannot use the Delta table {root}: {cause}. Check its {DELTA_LOG}, your rights "
+            "and the free space."
         ) from error
 
 

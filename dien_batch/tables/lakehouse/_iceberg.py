@@ -71,16 +71,18 @@ def iceberg_snapshot(location: Location) -> Snapshot | None:
 def require_no_data_file(parquet: pq.ParquetFile, file: Location) -> None:
     """Refuse a file that was written for an Iceberg table. Its metadata may lie anywhere.
 
-    Iceberg's Java writer notes its schema. The others give each column an id and note nothing more,
-    unlike the writers of Protobuf, Thrift and Snowflake, which have ids too.
+    Iceberg's Java writer notes its schema. The others only give each column an id. So do the
+    writers of Protobuf and Thrift, which have notes of their own, and Arrow's of before 2021.
     """
     notes = set(parquet.metadata.metadata or ())
     has_ids = all(mark(field, FIELD_ID) for field in parquet.schema_arrow)
-    is_terse = notes == {b"ARROW:schema"} or "trino" in (parquet.metadata.created_by or "")
-    if b"iceberg.schema" in notes or (has_ids and is_terse):
+    writer = parquet.metadata.created_by or ""
+    is_terse = notes <= {b"ARROW:schema"} and not writer.startswith("parquet-cpp version")
+    if b"iceberg.schema" in notes or (has_ids and (is_terse or "trino" in writer)):
         raise DienError(
             f"{file} is a data file of an Iceberg table, and only the table knows which of its "
-            f"rows were deleted. {_NAME_IT} If it is an export, write it without field ids."
+            f"rows were deleted. {_NAME_IT} If it is an export, drop its field ids, as reading "
+            "and writing it with pandas does."
         )
 
 

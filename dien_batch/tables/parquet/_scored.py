@@ -10,6 +10,8 @@ FORMAT_VERSION = 1
 SUCCESS = "_SUCCESS"
 SUMMARY = "_summary.json"
 REJECTED = "_rejected"
+SUMMARY_KEY = b"dien_batch.summary"
+"""In the footer of the file that `predict` writes."""
 WORK = "_unfinished"
 
 

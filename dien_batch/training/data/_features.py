@@ -84,7 +84,10 @@ class FieldLearner:
         distinct, first_rows = np.unique(owners, return_index=True)
         row_counts[first_rows] = counts[distinct]
         fields = (self._keyed_field(table, name, row_counts) for name in table.rows.column_names)
-        return [field for field in fields if field]
+        found = [field for field in fields if field]
+        if table.role == "users":  # the graph takes their lists, so those need one width
+            found = [field.with_slots(table.rows[field.spec.name]) for field in found]
+        return found
 
     def fields(self, table: pa.Table, counts: Indices) -> list[Field]:
         """Of the samples' columns, which are all listed."""
@@ -103,7 +106,7 @@ class FieldLearner:
     def _kind(self, role: str, name: str, column: pa.ChunkedArray) -> Kind:
         earlier = self._earlier_kinds.get((role, name.casefold()))
         try:
-            return kind_of(name, column, self._settings, earlier, role == "items")
+            return kind_of(name, column, self._settings, earlier, role != "log")
         except UnclearKindError as question:  # `check` asks them all at once
             self._questions.append(str(question))
             return "list" if is_list(column.type) else "category"
@@ -131,23 +134,26 @@ class FieldLearner:
                 counts[rows] = 0
         return Field.fit(name, kind, column, counts, settings)
 
-    def check(self, fields: Sequence[Field], not_of_items: Sequence[Field]) -> None:
+    def check(
+        self, of_items: Sequence[Field], of_users: Sequence[Field], others: Sequence[Field]
+    ) -> None:
         if self._questions:
             raise DienError(
                 f"{' '.join(self._questions)} Name {'each' if self._questions[1:] else 'it'} as "
                 "`numeric` or as `categorical` under [features] in a --config file."
             )
-        names = [field.spec.name.casefold() for field in fields]
+        names = [field.spec.name.casefold() for field in (*of_items, *of_users, *others)]
         for name in (*self._settings.numeric, *self._settings.categorical):
             if name.casefold() not in names:
                 raise DienError(
                     f"[features] names {name!r}, which is no feature.{did_you_mean(name, names)}"
                 )
-        for field in not_of_items:
+        for field in (*(x for x in of_users if x.spec.kind != "list"), *others):
             if field.spec.kind in ITEM_KINDS:
                 raise DienError(
-                    f"Feature {field.spec.name!r} holds lists or prose, as only item features may. "
-                    "List the features to use under [features] in a --config file."
+                    f"Feature {field.spec.name!r} holds lists or prose. An item's feature may, and "
+                    "a user's may be a list of categories. List the features to use under "
+                    "[features] in a --config file."
                 )
 
 

@@ -53,7 +53,7 @@ def kind_of(
     column: pa.ChunkedArray,
     settings: Features,
     earlier: Kind | None = None,
-    is_of_items: bool = False,
+    may_be_a_list: bool = False,
 ) -> Kind:
     """`earlier` is the kind that the column had in the run that training starts from."""
     if is_listed(name, settings.text):
@@ -68,7 +68,7 @@ def kind_of(
         return earlier
     if in_text and _are_vectors(name, lists_of_numbers(column, name)):
         return "vector"
-    if is_of_items and (separator := find_separator(column)):
+    if may_be_a_list and (separator := find_separator(column)):
         _log.info(
             f"Reading {name!r} as sets of tags, parted by {separator!r}. To take each text as a "
             "whole, name it as `categorical` under [features]."

@@ -81,7 +81,8 @@ def usual_rates(
     sides = (rows.items, later_rows), (histories.events, later_events)
     in_first_half = sum(_Uses.count(own, len(items), later).early for own, later in sides)
     rates[LASTING_ITEMS] = _share(np.asarray(in_first_half) > 0, of_rows.late)
-    rates |= _of_fields("profile", encoders.profile, rows.profile[firsts], late_users, old_users)
+    profiles = rows.profile[firsts][:, encoders.profile_starts[:-1]]
+    rates |= _of_fields("profile", encoders.profile, profiles, late_users, old_users)
     rates |= _of_fields("context", encoders.context, rows.context, late_rows)
     # Later histories hold what later samples show, also where these events end before them.
     rates[HISTORY] = of_events.rate(is_unknown, is_new)

@@ -15,6 +15,7 @@ from dien_batch.tables import (
     Vocabulary,
     are_placeholders,
     example_ids,
+    item_values,
     parts,
     plain_type,
     tally,
@@ -59,7 +60,7 @@ def learn_vocabularies(
     if samples.context:
         context = learner.fields(samples.context, tally([learned], len(samples.users)))
     event = [learner.event_field(name, histories.extras[name]) for name in sources.event_features]
-    learner.check([*fields, *profile, *context, *event], [*profile, *context, *event])
+    learner.check(fields, profile, [*context, *event])
 
     if earlier:
         fields = grow_fields("item", earlier.catalog.fields, fields)
@@ -87,6 +88,11 @@ def learn_vocabularies(
         scored_every=tables.log.recipe.scored_every or 0,
         recipe=tables.log.recipe,
         labels=labels,
+        item_values=item_values(
+            fields, items.ids, items.rows, earlier and earlier.encoders.item_values
+        )
+        if items
+        else None,
         retired=_placeholders(catalog.items, tables.items),
         item_type=tables.items.id_type
         if tables.items

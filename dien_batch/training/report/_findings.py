@@ -39,6 +39,15 @@ class Findings:
             for name, method in self.methods.items()
         }
 
+    def record(self) -> dict[str, Any]:
+        """For the run's manifest."""
+        methods = {
+            name: {key: method[key] for key in self.metrics}
+            | {"intervals": {key: method["intervals"].get(key) for key in self.metrics}}
+            for name, method in self.methods.items()
+        }
+        return {"title": self.title, "methods": methods, "verdict": self.verdict}
+
     def log(self) -> None:
         _log.info("%s:", self.title)
         for method, figures in self.figures.items():

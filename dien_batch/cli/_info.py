@@ -1,0 +1,91 @@
+"""`info`."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import click
+
+import dien_batch
+from dien_batch._errors import printable
+from dien_batch.cli._shared import Command
+
+Lines = Iterator[tuple[str, object]]
+_TASKS = {"next_item": "lists: the chance of being the user's next item", "click": "clicks"}
+_SHOWN_DIGITS = 12  # of a checksum
+
+
+@click.command(cls=Command)
+@click.argument("path", metavar="RUN|BUNDLE|OUTPUT")
+@click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+def info(path: str, as_json: bool) -> None:
+    """Show what a run, a bundle or a scored table is, and what it was made from."""
+    facts = dien_batch.info(path)
+    if as_json:
+        click.echo(json.dumps(facts, indent=2))
+        return
+    for name, value in (_of_table if facts["kind"] == "table" else _of_model)(facts):
+        shown = "not recorded" if value is None else value
+        click.echo(printable(f"{name:<17}{shown}".rstrip()))
+
+
+def _of_table(facts: Mapping[str, Any]) -> Lines:
+    yield "table", facts["path"]
+    yield "release", _release(facts)
+    yield "rows", f"{facts['counts']['rows_written']:,}"
+    yield "rules", ", ".join(facts["rules"] or ()) or "none"
+    if as_of := (facts["options"] or {}).get("as_of"):
+        yield "as of", as_of
+    yield from _of_tables(facts["tables"] or {})
+    yield from (("warning", warning) for warning in facts["warnings"] or ())
+    yield "", ""
+    if facts["model"]:
+        yield from _of_model(facts["model"], "scored by")
+    else:
+        yield "scored by", facts["model_checksum"]
+
+
+def _of_model(facts: Mapping[str, Any], title: str = "") -> Lines:
+    yield title or facts["kind"], _named(facts)
+    yield "release", _release(facts)
+    yield "task", " ".join([_TASKS[facts["task"]], *(f"({x})" for x in facts["labels"])])
+    recipe = {key: value for key, value in facts["recipe"].items() if value not in (None, {}, [])}
+    yield "recipe", ", ".join(f"{key} {_number(value)}" for key, value in recipe.items())
+    for group, kinds in facts["features"].items():
+        if kinds != {}:
+            yield f"{group} features", kinds and ", ".join(f"{x} ({y})" for x, y in kinds.items())
+    yield "latest event", facts["latest_event"]
+    yield "watermark", facts["watermark"] or "none"
+    for step in facts["steps"]:
+        origin = f"from {_named(step['made_from'])}, " if step["made_from"] else ""
+        yield step["command"], f"{origin}by release {step['release']}"
+        yield from _of_tables(step["tables"])
+    validation = facts["validation"]
+    yield "validation", validation and validation["title"]
+    if validation:
+        for method, figures in validation["methods"].items():
+            shown = (f"{x} {y:.4f}" for x, y in figures.items() if isinstance(y, float))
+            yield f"  {method}", ", ".join(shown)
+        yield "", validation["verdict"]
+
+
+def _of_tables(tables: Mapping[str, Mapping[str, Any]]) -> Lines:
+    for role, table in tables.items():
+        span = f", used from {table['first']} to {table['last']}" if table["first"] else ""
+        yield f"  {role}", f"{table['path'] or 'in memory'}: {table['rows']:,} rows{span}"
+
+
+def _named(model: Mapping[str, Any]) -> str:
+    return f"{model['path']} ({model['model_checksum'][:_SHOWN_DIGITS]})"
+
+
+def _release(facts: Mapping[str, Any]) -> str:
+    return (
+        f"{facts['release'] or 'before 0.3.0'}, format {facts['format_version'] or 'not recorded'}"
+    )
+
+
+def _number(value: object) -> str:
+    if isinstance(value, list):
+        return "/".join(map(_number, value))
+    return f"{round(value, 2):.12g}" if isinstance(value, float) else str(value)

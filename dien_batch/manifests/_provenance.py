@@ -1,0 +1,72 @@
+"""What a model was made from. It holds no user's id, and no time but those of the data."""
+
+import re
+from importlib.metadata import version
+from typing import Any, Literal
+
+from pydantic import Field
+
+from dien_batch._config import Settings
+from dien_batch._formats import Manifest
+from dien_batch._storage import Location
+from dien_batch.tables import ParquetTable, Table, Times
+
+
+class SourceTable(Settings):
+    """A table that a command read."""
+
+    path: str | None
+    """With the version, of a Delta or Iceberg table. None for a table in memory."""
+    rows: int
+    first: str | None = None
+    last: str | None = None
+    """With `first`, the times of the rows that the command used."""
+
+    @classmethod
+    def of(cls, table: Table, times: Times | None = None) -> "SourceTable":
+        path, rows = None, table.rows
+        if isinstance(table, ParquetTable):
+            path = public_path(table.snapshot["path"] if table.snapshot else table.location)
+            rows += table.later_rows
+        first, last = (times.earliest(), times.latest()) if times else (None, None)
+        return cls(path=path, rows=rows, first=first, last=last)
+
+
+class Origin(Settings):
+    """The run or the bundle that a command started from."""
+
+    path: str
+    model_checksum: str
+
+    @classmethod
+    def of(cls, folder: Location, manifest: Manifest) -> "Origin":
+        return cls(path=public_path(folder), model_checksum=manifest.model_checksum)
+
+
+class Step(Settings):
+    """One command on a model's way."""
+
+    command: Literal["train", "recbole", "export", "refresh"]
+    release: str = Field(default_factory=lambda: version("dien-batch"))
+    made_from: Origin | None = None
+    tables: dict[str, SourceTable] = Field(default_factory=dict)
+
+
+class Provenance(Settings):
+    """Empty for a model of format 3 or earlier."""
+
+    steps: tuple[Step, ...] = ()
+    item_features: dict[str, str] | None = None
+    """The kind of each, by its name. A bundle's graph has them folded into one table."""
+    validation: dict[str, Any] | None = None
+    """What training reported: a title, each method's figures, and a verdict."""
+
+    def then(self, step: Step) -> "Provenance":
+        """Of many refreshes in a row only the last is kept, so that a manifest does not grow."""
+        earlier = [each for each in self.steps if not each.command == step.command == "refresh"]
+        return self.model_copy(update={"steps": (*earlier, step)})
+
+
+def public_path(place: object) -> str:
+    """Without any credentials that its URI has."""
+    return re.sub(r"(?<=://)[^/@]*@", "", str(place))

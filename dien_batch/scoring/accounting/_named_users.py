@@ -1,0 +1,41 @@
+"""Under --for-users, telling new users from ids that are spelled differently.
+
+Both have no history. But new users' ids look like the others': `u9071` beside `u17`, and not `U17`.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dien_batch.scoring.accounting._checks import Measure
+from dien_batch.scoring.accounting._counts import Counts
+
+_SAMPLE, _KEPT_FORMS = 1000, 20
+_ENOUGH_USERS = 20
+_NUMBERED = r"^([^0-9]{0,12}?)(0?)[0-9]+(\.0)?$"
+_CLASSES = "[a-z]", "[A-Z]", "[0-9]", "-", "_", "@", r"\s"
+
+
+def count_forms(ids: pa.Array) -> Counter[str]:
+    """How many of some canonical ids have each of the commonest forms, estimated from a sample."""
+    some = ids.take(pa.array(range(0, len(ids), len(ids) // _SAMPLE + 1), pa.int64()))
+    # A number keeps its prefix and any padding. Another id has only its kinds of characters.
+    kinds = [pc.if_else(pc.match_substring_regex(some, x), x, "") for x in _CLASSES]
+    forms = pc.if_else(
+        pc.match_substring_regex(some, _NUMBERED),
+        pc.replace_substring_regex(some, _NUMBERED, r"\1\2#\3"),
+        pc.binary_join_element_wise(*kinds, "").cast(some.type),
+    )
+    commonest = Counter(forms.to_pylist()).most_common(_KEPT_FORMS)
+    return Counter({form.hex(): round(n * len(ids) / len(some)) for form, n in commonest})
+
+
+def respelled_users(counts: Counts) -> Iterator[Measure]:
+    usual = counts.forms_of_known
+    # If the histories' ids have no common forms, nothing can be told.
+    if counts.users >= _ENOUGH_USERS and usual.total() > 0.9 * counts.users_with_events > 0:
+        alike = sum(n for form, n in counts.forms_of_cold.items() if form in usual)
+        others, examples = max(counts.cold_users - alike, 0), counts.examples.get("cold_users", {})
+        yield Measure("respelled_users", others, counts.users, examples=examples)
