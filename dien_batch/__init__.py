@@ -1,6 +1,6 @@
 """Train DIEN, export it to ONNX and score Parquet candidates with Apache Beam.
 
-The names in `__all__` are the whole public API. Every module below this one is private.
+The names in `__all__` are the whole public API. Every module below this one but `nn` is private.
 """
 
 import importlib
@@ -22,6 +22,7 @@ __all__ = [
     "evaluate",
     "export",
     "info",
+    "nn",
     "refresh",
     "related",
     "score",
@@ -30,6 +31,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from dien_batch import nn
     from dien_batch.evaluation import backtest, evaluate
     from dien_batch.manifests import info
     from dien_batch.onnx_export import export
@@ -56,6 +58,8 @@ else:
     }
 
     def __getattr__(name: str) -> object:
+        if name == "nn":
+            return importlib.import_module(f"{__name__}.nn")
         if name not in _MODULES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)

@@ -20,7 +20,7 @@ from pydantic import (
 from dien_batch._errors import DienError, did_you_mean
 
 TEMPERATURE = 0.14
-"""Of a next-item model: its affinity is a cosine divided by this. Retrieval needs it too."""
+"""Of a next-item model: its affinity starts as a cosine divided by this. Retrieval needs it too."""
 ITEM_LENGTH = 4.0
 """Of every item's vector, in a model that adds an item's fields. `refresh` needs it too."""
 DAY = 86_400
@@ -101,7 +101,13 @@ class ModelConfig(Settings):
     """For each field."""
     state_width: PositiveInt | None = None
     """In all, however many fields there are. None makes the state as wide as a behavior."""
+    extractor_width: PositiveInt | None = None
+    """Gives the extractor a width of its own, and a residual block. None is the paper's GRU."""
     max_history: int = Field(default=50, ge=1, le=1000)
+    evolution_steps: PositiveInt | None = None
+    """All after the extractor reads only so many of the latest events. None is `max_history`."""
+    learns_temperature: bool = False
+    """Of a next-item model's affinity."""
     time: bool = False
     """See the gaps between events, and their age at the moment of scoring."""
     signals: bool = False
@@ -260,11 +266,14 @@ PRESETS = {
         model=ModelConfig(
             embedding_size=64,
             state_width=36,
+            extractor_width=32,
+            evolution_steps=50,
+            learns_temperature=True,
             time=True,
             auxiliary="next_item",
             head_sizes=(64, 32),
             activation="prelu",
-            dropout=0.3,
+            dropout=0.5,
         ),
         training=TrainingConfig(
             patience=3,
@@ -289,6 +298,21 @@ PRESETS = {
         training=TrainingConfig(batch_size=128, learning_rate=0.001),
     ),
 }
+
+
+def settings_of_size(size: float) -> dict[str, dict[str, Any]]:
+    """What changes with the size of a model of lists. The default preset has size 1."""
+    growth = min(max(size, 1), 2)  # for the settings that gain nothing outside this range
+    return {
+        "model": {
+            "embedding_size": 8 * round(8 * size),
+            "extractor_width": 4 * round(8 * size * growth),
+            "max_history": min(round(50 * max(size, 1)), 200),
+            "dropout": round(0.5 / growth, 2),
+        },
+        # A batch should hold many sequences, however long they are.
+        "training": {"batch_size": round(1024 * growth**2)},
+    }
 
 
 def read_toml(file: Path) -> dict[str, Any]:

@@ -112,8 +112,11 @@ def _with_recipe(fields: Fields, read: ReadFile) -> Fields:
 
 
 def _run_3(fields: Fields, read: ReadFile) -> Fields:
-    caps = {"training": {"daily_events": None, "daily_repeats": None}}
-    return _with_recipe(fields, read) | {"config": _with_keys(fields["config"], caps)}
+    added: Fields = {
+        "model": {"extractor_width": None, "evolution_steps": None, "learns_temperature": False},
+        "training": {"daily_events": None, "daily_repeats": None},
+    }
+    return _with_recipe(fields, read) | {"config": _with_keys(fields["config"], added)}
 
 
 def _bundle_3(fields: Fields, read: ReadFile) -> Fields:

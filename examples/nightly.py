@@ -13,6 +13,7 @@ import argparse
 import inspect
 import json
 import logging
+import re
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -34,6 +35,18 @@ TABLES |= {"available": "stock", "candidates": "candidates"}
 READING = "columns", "time_zone", "time_unit"
 NOT_FOR_NEW_USERS = "active_since", "only_seen", "exclude", "candidates", "bigquery_table"
 LIVE, BELOW_BASELINE, WORSE, NOT_JUDGED = "live", "below a baseline", "worse", "not judged"
+ROLLED_BACK = "rolled back"
+
+
+def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those that are the user's to give, and not the script's."""
+    own = "model", "bundle", "output", "histories", "as_of", "overwrite", "beam_options"
+    return {x: y for x, y in inspect.signature(function).parameters.items() if x not in own}
+
+
+SCORE_FLAGS = keywords(dien_batch.score)
+GATE_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.backtest)
+REFRESH_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.refresh)
 
 
 @dataclass(frozen=True)
@@ -63,19 +76,25 @@ class Models:
 
     def record(self, day: str, verdict: str, goes_live: bool) -> None:
         if goes_live:
+            if self.live:
+                write(self.run(day) / "replaced.txt", self.live)
             write(self.folder / "live.txt", day)
         write(self.run(day) / "verdict.txt", verdict)
 
-    def roll_back(self, day: str) -> None:
-        """Without a day, to the latest earlier model that the gate did not keep out."""
+    def period(self, day: str) -> float:
+        """In seconds, that which the model was trained for; 0 if it has none."""
+        return dien_batch.info(self.bundle(day))["recipe"]["scored_every"] or 0
+
+    def roll_back(self, named: str) -> None:
+        """To the named day, or to the model that the live one replaced. A rerun stays there."""
+        live = self.live
+        day = named or self.held or (live and read(self.run(live) / "replaced.txt"))
         if not day:
-            days = sorted(bundle.name for bundle in (self.folder / "bundles").glob("[0-9]*"))
-            earlier = [x for x in days if x < (self.live or "") and self.verdict(x) != WORSE]
-            if not earlier:
-                raise dien_batch.DienError("There is no earlier model to roll back to.")
-            day = earlier[-1]
+            raise dien_batch.DienError("The live model replaced no other. Name a day to hold.")
         dien_batch.info(self.bundle(day))  # which refuses what is no bundle
         write(self.folder / "held.txt", day)
+        if live and live != day:
+            write(self.run(live) / "verdict.txt", ROLLED_BACK)
         log.info("The model of %s makes the lists until you give --lift.", day)
 
     def lift(self) -> None:
@@ -97,6 +116,7 @@ class Turn:
     flags: dict[str, Any]
     """Those of `score`, and the tables that the folder has."""
     problems: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
     def run(self) -> dict[str, Any]:
         """Returns the status."""
@@ -111,15 +131,17 @@ class Turn:
             status["published"] = status["output"] is not None
             if self.has_fallback:
                 status["fallback"] = self.attempt("There is no fallback", self.fall_back, bundle)
-        return status | {"problems": self.problems}
+        return status | {"problems": self.problems, "warnings": self.warnings}
 
     def renew(self) -> str:
         """Train the day's model once. It goes live if it is no worse than the live one."""
         models, day = self.models, str(self.now.date())
         if models.held:
             return "held"
-        if verdict := models.verdict(day) or (models.live == day and LIVE):
+        if verdict := models.verdict(day):
             return verdict
+        if models.live == day:
+            return LIVE
         if (models.live or "") > day:  # a rerun of an earlier day must not replace a newer model
             return "skipped"
         if not self.attempt("There is no new model", self.train, day):
@@ -155,7 +177,7 @@ class Turn:
             histories=self.flags.get("events"),
             as_of=self.midnight(days_ago=1),
             until=self.midnight(),
-            scored_every=self.period or "1d",
+            scored_every=self.period or (None if self.models.period(day) else "1d"),
             report=self.models.run(day) / "backtest.html",
             **{name: value for name, value in flags.items() if value is not None},
         )
@@ -172,21 +194,26 @@ class Turn:
         about = dien_batch.info(bundle)
         if about["watermark"] is None:  # it counts nothing by time
             return bundle
-        flags = self.given(*REFRESH_FLAGS, *["items"] * bool(about["features"]["item"]))
+        flags = self.given(*REFRESH_FLAGS)
+        if about["features"]["item"]:
+            flags |= self.given("items")
         dien_batch.refresh(
-            bundle, refreshed, events=self.log, as_of=self.now, overwrite=True, **flags
+            bundle, refreshed, events=self.histories, as_of=self.now, overwrite=True, **flags
         )
         return refreshed
 
     def publish(self, bundle: Path, kind: str = "lists", **changes: Any) -> str:
         output = self.models.folder / kind / f"day={self.now.date()}"
-        if self.period and self.period[-1] in "smh":
+        if self.is_within_a_day:
             output /= f"time={self.now:%Hh%M}"
         flags = self.given(*SCORE_FLAGS) | changes
         summary = dien_batch.score(
-            bundle, output, histories=self.log, as_of=self.now, overwrite=True, **flags
+            bundle, output, histories=self.histories, as_of=self.now, overwrite=True, **flags
         )
         assert summary
+        self.warnings += summary["warnings"]
+        if summary["counts"]["rows_written"] == 0:
+            self.note(f"{output} is empty. Check the job's rules.")
         print(f"Published {summary['counts']['rows_written']:,} rows to {output}.")
         return str(output)
 
@@ -218,23 +245,19 @@ class Turn:
         return {name: self.flags[name] for name in names if name in self.flags}
 
     @property
-    def log(self) -> Path:
+    def is_within_a_day(self) -> bool:
+        """Whether a day has several turns."""
+        if self.period:
+            return self.period[-1] in "smh"
+        return 0 < self.models.period(str(self.models.live)) < timedelta(1).total_seconds()
+
+    @property
+    def histories(self) -> Path:
         """Without events, the impressions are the histories too."""
         return self.flags.get("events") or self.flags["samples"]
 
     def midnight(self, days_ago: int = 0) -> datetime:
         return datetime.combine(self.now.date() - timedelta(days_ago), time(), self.now.tzinfo)
-
-
-def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those that are the user's to give, and not the script's."""
-    own = "model", "bundle", "output", "histories", "as_of", "overwrite", "beam_options"
-    return {x: y for x, y in inspect.signature(function).parameters.items() if x not in own}
-
-
-SCORE_FLAGS = keywords(dien_batch.score)
-GATE_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.backtest)
-REFRESH_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.refresh)
 
 
 def read(file: Path) -> str | None:
@@ -253,6 +276,18 @@ def pair(text: str) -> tuple[str, str]:
     return key, value
 
 
+def period(text: str) -> str:
+    if not re.fullmatch(r"[0-9]+[smhdw]", text):
+        raise ValueError(text)
+    return text
+
+
+def existing(path: str) -> Path:
+    if not Path(path).is_file():
+        raise argparse.ArgumentTypeError(f"{path} is no file")
+    return Path(path)
+
+
 def zone(name: str) -> str:
     try:
         return ZoneInfo(name).key
@@ -268,8 +303,8 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("folder", type=Path)
     parser.add_argument("time", nargs="?", type=datetime.fromisoformat, help="A day, or a time.")
-    parser.add_argument("--period", help="How often the script runs, as in 3h. Usually 1d.")
-    parser.add_argument("--config", type=Path, help="Training's TOML file.")
+    parser.add_argument("--period", type=period, help="How often the script runs, as in 3h.")
+    parser.add_argument("--config", type=existing, help="Training's TOML file.")
     parser.add_argument(
         "--fallback", action="store_true", help="Also publish a list for new users."
     )
@@ -313,6 +348,8 @@ def main(words: list[str]) -> int:
         parser.error("give the day or the time to publish for")
     if given.time and not flags.keys() & {"events", "samples"}:
         parser.error(f"{given.folder} has neither events nor samples")
+    if given.fallback and flags.keys() & {"available_by", "top_users", "group_by"}:
+        parser.error("--fallback is one list, so drop --available-by, --top-users and --group-by")
     try:
         dien_batch.Options(**{x: flags[x] for x in flags.keys() & dien_batch.Options.model_fields})
         if given.roll_back is not None:

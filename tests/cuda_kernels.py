@@ -3,7 +3,8 @@
 The facts are from the CUDA section of docs/OperatorKernels.md in ONNX Runtime's repository, at
 commit 008eeb96, for opset 18 and the four types that a graph of ours may hold. An operator that
 is not listed here counts as having no kernel: look it up there before adding it.
-Flatten, Max, Min and Scan are from the symbols of release 1.32's CUDA provider.
+Clip, Erf, Flatten, LayerNormalization, LessOrEqual, Max, Min and Scan are from the symbols of
+release 1.32's CUDA provider.
 Two have one, but are left out: cuDNN refuses BatchNormalization from 65,536 rows, and Loop makes
 the host wait in each step.
 """
@@ -16,10 +17,10 @@ REALS = {TensorProto.FLOAT, TensorProto.FLOAT16}
 NUMBERS = {*REALS, TensorProto.INT64}
 ANY = {*NUMBERS, TensorProto.BOOL}
 KERNELS = {
-    **dict.fromkeys(["GRU", "Gemm", "MatMul", "Max", "Min", "PRelu"], REALS),
+    **dict.fromkeys(["GRU", "Gemm", "MatMul", "PRelu", "Erf", "LayerNormalization"], REALS),
     **dict.fromkeys(["Exp", "Reciprocal", "Sigmoid", "Softmax", "Sqrt", "Tanh"], REALS),
     **dict.fromkeys(["Add", "Div", "Mul", "Neg", "ReduceSum", "Sub"], NUMBERS),
-    **dict.fromkeys(["Equal", "Greater", "Less"], NUMBERS),
+    **dict.fromkeys(["Clip", "Equal", "Greater", "Less", "LessOrEqual", "Max", "Min"], NUMBERS),
     **dict.fromkeys(["Cast", "Concat", "Expand", "Flatten", "Gather", "Identity", "Scan"], ANY),
     **dict.fromkeys(["Reshape", "Shape", "Slice", "Split", "Squeeze", "Transpose"], ANY),
     "Unsqueeze": ANY,

@@ -4,6 +4,7 @@ It shares only the weights with the product, so it checks PyTorch and ONNX Runti
 """
 
 import numpy as np
+from scipy.special import erf
 
 
 def sigmoid(x):
@@ -33,13 +34,16 @@ class NumpyDIEN:
     def grid(self, history, lengths, candidates, profile=None, context=None, signals=None, **steps):
         """`steps` may have events, gaps and ages."""
         scores, lift = np.zeros((*candidates.shape, self.labels)), np.zeros(candidates.shape)
-        attention = np.zeros((*candidates.shape, history.shape[1]))
+        count = min(self.config.evolution_steps or history.shape[1], history.shape[1])
+        attention = np.zeros((*candidates.shape, count))
         interests = []
         for user, length in enumerate(lengths):
             own_steps = {name: values[user, :length] for name, values in steps.items()}
             e, ages = [self.item(item) for item in history[user, :length]], own_steps.get("ages")
             added = [self.event(own_steps, t) for t in range(length)]
             h = self.extract([x + extra for x, extra in zip(e, added, strict=True)])
+            e, added, h, length = e[-count:], added[-count:], h[-count:], min(length, count)
+            ages = None if ages is None else ages[-count:]
             own = [] if profile is None else self.fields("profile", profile[user])
             if self.next_item:
                 interests.append(self.interest(e, h, own, added, ages))
@@ -83,6 +87,8 @@ class NumpyDIEN:
         if ages is not None:
             bias = bias + self.w["ages.of_step"][ages, 1]
             others = [self.wait(ages), *others]
+        if "narrow.weight" in self.w:
+            h = [np.tanh(self.linear("narrow", x / len(x) ** 0.5)) for x in h]
         a = self.attend(h, target, bias)
         state = self.evolve(h, a)
         features = [state, target]
@@ -109,7 +115,8 @@ class NumpyDIEN:
             vector += weights @ e / (weights.sum() + 1e-4) + self.linear("interest.project", h[-1])
         if profile:
             vector += self.linear("interest.of_profile", np.concatenate(profile))
-        return vector / np.sqrt(vector @ vector + 1e-4)
+        length = np.exp(1.6 * np.tanh(5 * self.w.get("interest.sharpness", 0)))
+        return length * vector / np.sqrt(vector @ vector + 1e-4)
 
     def rank(self, interest, item, correction, signals, length):
         """The lift as a probability, and the score's logit."""
@@ -162,7 +169,23 @@ class NumpyDIEN:
             return u, np.tanh(x_c + r * (u_c @ h + b_c))
         return u, np.tanh(x_c + u_c @ (r * h) + b_c)
 
+    def layer_norm(self, name, x):
+        return (x - x.mean()) / np.sqrt(x.var() + 1e-5) * self.w[f"{name}.weight"] + self.w[
+            f"{name}.bias"
+        ]
+
     def extract(self, sequence):
+        if "block.project.weight" not in self.w:
+            return self.recur(sequence)
+        inputs, states = [self.layer_norm("normalize", x) for x in sequence], []
+        for x, h in zip(inputs, self.recur(inputs), strict=True):
+            joined = self.layer_norm("block.norms.0", x + self.linear("block.project", h))
+            hidden = self.linear("block.mlp.0", joined)
+            added = self.linear("block.mlp.2", hidden * (1 + erf(hidden / 2**0.5)) / 2)
+            states.append(self.layer_norm("block.norms.1", joined + added))
+        return states
+
+    def recur(self, sequence):
         for layer in range({"pooled": 0, "din": 0, "two_grus": 2}.get(self.config.evolution, 1)):
             names = "weight_ih", "bias_ih", "weight_hh", "bias_hh"
             w, b, u, bu = (self.w[f"extractor.{layer}.gru.{name}_l0"] for name in names)
@@ -195,7 +218,7 @@ class NumpyDIEN:
     def evolve(self, states, attention):
         kind, size = self.config.evolution, len(self.item(0))
         if kind not in ("pooled", "din"):
-            size = self.w["extractor.0.gru.weight_hh_l0"].shape[1]
+            size = self.config.state_width or size
         h = np.zeros(size)
         if kind in ("pooled", "din", "two_grus"):
             return sum((a * x for a, x in zip(attention, states, strict=True)), h)

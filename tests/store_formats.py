@@ -24,6 +24,8 @@ number_buckets = 4
 [model]
 embedding_size = 4
 state_width = 6
+extractor_width = 5
+evolution_steps = 4
 max_history = 6
 head_sizes = [6]
 [training]

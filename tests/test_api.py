@@ -100,9 +100,10 @@ def test_a_wrong_device_is_named(bundle):
 
 def test_every_public_name_has_a_docstring_of_its_own():
     # Not `__doc__`, which a dataclass makes up and a subclass may inherit.
-    for name in dien_batch.__all__:
-        definition = ast.parse(inspect.getsource(getattr(dien_batch, name))).body[0]
-        assert ast.get_docstring(definition), name
+    public = [getattr(module, x) for module in (dien_batch, dien_batch.nn) for x in module.__all__]
+    for each in public:
+        source = ast.parse(inspect.getsource(each))
+        assert ast.get_docstring(source if inspect.ismodule(each) else source.body[0]), each
 
 
 def test_every_class_says_what_it_is_for():

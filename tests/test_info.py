@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
+from dien_batch.manifests._provenance import public_path
 
 from helpers import DAY, ROOT, START, cli, model_files, refusal, replace, write
 
@@ -60,6 +61,11 @@ def test_every_stored_format_is_described(stored):
         facts = dien_batch.info(stored / name)
         assert facts["kind"] == kind
         assert facts["model_checksum"][:12] in cli("info", stored / name).output
+
+
+def test_a_stored_path_has_no_credentials():
+    assert public_path("s3://KEY:ab/cd@bucket/x?session_token=y") == "s3://bucket/x"
+    assert public_path("abfs://container@account/x") == "abfs://container@account/x"
 
 
 def test_anything_else_is_refused(paths, tmp_path):

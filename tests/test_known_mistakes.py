@@ -7,11 +7,10 @@ import pyarrow as pa
 import pytest
 import torch
 
-from dien_batch._config import ModelConfig
 from dien_batch._storage import Location
 from dien_batch.model._auxiliary import MLPLoss
 from dien_batch.model._head import Dice
-from dien_batch.model._interest_layers import Evolution
+from dien_batch.nn import AUGRU
 from dien_batch.runs._run import Run
 from dien_batch.scoring.engines._devices import open_session
 from dien_batch.tables.columns._ids import canonical_ids
@@ -126,6 +125,6 @@ def test_the_export_is_not_traced_to_one_length(bundle, plain_model):
 
 @pytest.mark.parametrize(("kind", "moves"), [("augru", False), ("augru_reference", True)])
 def test_the_two_augrus_differ_at_zero_attention(kind, moves):
-    cell = Evolution(4, ModelConfig(evolution=kind))
+    cell = AUGRU(4, 4, kind=kind).final_states
     state = cell(torch.randn(1, 3, 4), torch.zeros(1, 1, 3), torch.ones(1, 3, dtype=torch.bool))
     assert bool(state.any()) == moves

@@ -8,6 +8,8 @@ from concurrent.futures import ProcessPoolExecutor
 
 import apache_beam as beam
 import numpy as np
+import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -256,7 +258,15 @@ def test_new_users_trip_no_check_and_respelled_ones_do(
         assert "ids of another form" in refusal("score", **job)
     cli("score", **job, max_cold_users=1 if is_refused else None)
     assert sorted(pq.read_table(job["output"])["user_id"].to_pylist()) == sorted(ids * 2)
-    assert len(summary(job["output"])["warnings"]) == 1 + is_refused  # of the row without an id
+    assert len(summary(job["output"])["warnings"]) == 1 + (
+        is_refused or "guest-0" in ids
+    )  # and a null id
+
+
+@pytest.mark.parametrize("kind", [list, set, np.array, pa.array, pd.Series, pd.Index, pl.Series])
+def test_a_scorer_takes_named_users_in_any_collection(kind, lister):
+    lists = lister.score(None, None, options=Options(top_k=1), for_users=kind(NEW)).scored
+    assert sorted(lists["user_id"].to_pylist()) == NEW
 
 
 def test_named_users_keep_only_their_candidates(lister, events, shop):

@@ -70,10 +70,8 @@ def test_three_nights(bundle, config, tmp_path, monkeypatch):
 def test_a_click_model_scores_candidates_every_few_hours(config, tmp_path):
     pairs = {"user_id": [1, 2, 3], "item_id": [4, 5, 6]}
     write(tmp_path, samples=replace(EVENTS, label=[USER % 3 == 0]), candidates=pairs)
-    first, second = (
-        turn(tmp_path, f"2024-02-12T{hour}:00+01:00", "--period", "6h", *config)
-        for hour in ("01", "07")
-    )
+    first = turn(tmp_path, "2024-02-12T01:00+01:00", "--period", "6h", *config)
+    second = turn(tmp_path, "2024-02-12T07:00+01:00")  # the model knows its period
     assert first["model"] == second["model"] == "2024-02-12"
     assert second["refreshed"]
     scores = pq.read_table(tmp_path / "lists")
@@ -97,7 +95,7 @@ def steps(bundle, shop, tmp_path, monkeypatch):
 
     stand_in("train", lambda: None)
     stand_in("export", lambda _, output: shutil.copytree(bundle, output))
-    stand_in("score", lambda *_: {"counts": {"rows_written": 1}})
+    stand_in("score", lambda *_: {"counts": {"rows_written": 1}, "warnings": []})
     stand_in.calls = calls
     return stand_in
 
@@ -159,26 +157,38 @@ def test_a_rollback_holds_until_it_is_lifted(steps, tmp_path):
     for day, worse_than in [(10, []), (11, ["against"]), (12, [])]:
         steps("backtest", lambda _, x=worse_than: PASSED | {"worse_than": x})
         turn(tmp_path, f"2024-01-{day}")
-    assert turn(tmp_path, "2024-01-12", "--roll-back")["model"] == "2024-01-10"
+    for _ in range(2):
+        assert turn(tmp_path, "2024-01-12", "--roll-back")["model"] == "2024-01-10"
     for day in ("2024-01-12", "2024-01-13"):
         status = turn(tmp_path, day)
         assert (status["training"], status["model"]) == ("held", "2024-01-10")
         assert steps.calls[-1][1][0].name == "2024-01-10"
 
     assert main([str(tmp_path), "--lift"]) == 0
-    assert turn(tmp_path, "2024-01-12")["model"] == "2024-01-10"
+    status = turn(tmp_path, "2024-01-12")
+    assert (status["training"], status["model"]) == ("rolled back", "2024-01-10")
     assert turn(tmp_path, "2024-01-14")["model"] == "2024-01-14"
     flags = {name: flags for name, _, flags in steps.calls}
     assert flags["train"]["init"].name == flags["backtest"]["against"].name == "2024-01-10"
+    assert turn(tmp_path, "2024-01-14", "--roll-back")["model"] == "2024-01-10"
 
 
 @pytest.mark.parametrize(
-    "words", [["--roll-back"], ["--roll-back", "1999-01-01"], ["2024-01-14", "--top-k", "0"], []]
+    "words",
+    [
+        "--roll-back",
+        "--roll-back 1999-01-01",
+        "2024-01-14 --top-k 0",
+        "2024-01-14 --period 3hours",
+        "2024-01-14 --config absent.toml",
+        "2024-01-14 --fallback --available-by store",
+        "",
+    ],
 )
 def test_a_wrong_call_changes_nothing(words, steps, bundle, tmp_path):
     make_live(tmp_path, bundle)
     with pytest.raises(SystemExit, match="2"):
-        main([str(tmp_path), *words])
+        main([str(tmp_path), *words.split()])
     assert sorted(file.name for file in tmp_path.iterdir()) == ["bundles", "events", "live.txt"]
 
 

@@ -14,7 +14,7 @@ from dien_batch._config import Evolution
 from dien_batch.kernel import Target
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
-from dien_batch.onnx_export._parity import lifelike_inputs, record_probes
+from dien_batch.runs import lifelike_inputs
 from dien_batch.scoring import Bundle
 from dien_batch.scoring.engines._devices import Hardware, gpu_count, open_on_cpu
 from dien_batch.scoring.engines._fused import FusedEngine
@@ -29,7 +29,7 @@ from numpy_dien import NumpyDIEN
 SMALL = {"embedding_size": 5, "head_sizes": (24, 12)}
 VARIANTS = {
     "paper": {"preset": "paper"},
-    "default": {"preset": "default", "features": RICH_FEATURES},
+    "default": {"preset": "default", "features": RICH_FEATURES, "evolution_steps": 20},
     "default with a profile, no GRU": {
         "preset": "default",
         "features": {"user_id": True},
@@ -39,9 +39,23 @@ VARIANTS = {
     },
     "default for labels": {"preset": "clicks", "features": RICH_FEATURES, "embedding_size": 8},
     "reference": {"preset": "reference"},
+    "a wide extractor for labels": {
+        "preset": "clicks",
+        "features": RICH_FEATURES,
+        "extractor_width": 11,
+        "evolution_steps": 4,
+        "reset_gate": "before",
+        **SMALL,
+    },
     "every feature": {"features": {"user_id": True}, "state_width": 12, **SMALL},
     "reference gating": {"evolution": "augru_reference", "activation": "prelu", **SMALL},
-    "agru": {"evolution": "agru", "reset_gate": "before", "auxiliary": "off", **SMALL},
+    "agru": {
+        "evolution": "agru",
+        "reset_gate": "before",
+        "auxiliary": "off",
+        "evolution_steps": 9,
+        **SMALL,
+    },
     "aigru": {"evolution": "aigru", "attention": "mlp", **SMALL},
     "state bias": {"state_bias": True, "attention": "mlp", "attention_sizes": (7,), **SMALL},
     "two grus": {"evolution": "two_grus", "state_width": 12, "head_norm": True, **SMALL},
@@ -123,7 +137,7 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
         pytest.skip("needs a CPU with AVX2")
     else:
         monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
-    bundle = Bundle(None, graph, run.encoders, record_probes(run), None, fused, None, 0, None)
+    bundle = Bundle(None, graph, run.encoders, run.probes(), None, fused, None, 0, None)
     engine, equations = FusedEngine(bundle), NumpyDIEN(run)
     for shape in [*SHAPES.values(), ([3, 0, 5] * 23, 2)]:  # the last has several blocks of lanes
         inputs = inputs_for(run, *shape)
@@ -145,7 +159,7 @@ def test_the_compared_scores_spread_and_follow_the_history(variant):
 
 def test_the_probes_reach_every_branch_of_the_ranker(paths):
     run, _ = variant_run("default", paths)
-    inputs = record_probes(run).inputs
+    inputs = run.probes().inputs
     flags = trained, described, has_events, seen = [
         inputs["signals"][..., run.encoders.signal_columns.index(name)].ravel()
         for name in ("is_trained", "is_described", "has_events", "seen")

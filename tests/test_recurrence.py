@@ -5,12 +5,14 @@ import torch
 from torch.func import functional_call
 
 from dien_batch._config import ModelConfig
-from dien_batch.model import Evolution, Extractor, _interest_layers
+from dien_batch.model import AUGRU, Extractor, _interest_layers
 
 GATES = [{"reset_gate": "after"}, {"reset_gate": "before"}, {"state_bias": True}]
 
 
 def assert_right_gradient(layer, inputs, *constants):
+    if isinstance(layer, AUGRU):
+        layer.forward = layer.final_states
     names, weights = zip(*layer.double().named_parameters(), strict=True)
 
     def run(*values):
@@ -36,7 +38,7 @@ def test_the_extractors_gradient(reset_gate):
 @pytest.mark.parametrize("kind", ["augru", "augru_reference", "agru", "aigru"])
 def test_the_evolving_layers_gradient(kind, gates):
     mask = torch.arange(4) < torch.tensor([1, 3, 0, 2])[:, None]
-    layer = Evolution(2, ModelConfig(evolution=kind, **gates))
+    layer = AUGRU(2, 2, kind=kind, **gates)
     assert_right_gradient(layer, [torch.randn(4, 4, 2), torch.rand(4, 2, 4)], mask)
 
 
@@ -46,7 +48,7 @@ def test_the_extractor_is_pytorchs_gru():
 
 
 def test_a_state_does_not_depend_on_the_other_users_lengths():
-    layer, lengths = Evolution(3, ModelConfig()), torch.tensor([2, 0, 5, 2, 1])
+    layer, lengths = AUGRU(3, 3).final_states, torch.tensor([2, 0, 5, 2, 1])
     inputs = torch.randn(5, 6, 3), torch.rand(5, 4, 6), torch.arange(6) < lengths[:, None]
     alone = [layer(*(each[[user]] for each in inputs)) for user in range(5)]
     torch.testing.assert_close(layer(*inputs), torch.cat(alone))
@@ -54,7 +56,7 @@ def test_a_state_does_not_depend_on_the_other_users_lengths():
 
 
 def test_the_aigru_gives_the_same_in_parts(monkeypatch):
-    layer = Evolution(3, ModelConfig(evolution="aigru"))
+    layer = AUGRU(3, 3, kind="aigru").final_states
     inputs = torch.randn(2, 4, 3), torch.rand(2, 7, 4), torch.ones(2, 4, dtype=torch.bool)
     whole, widths, recur = layer(*inputs), [], _interest_layers.recur
 
@@ -70,8 +72,7 @@ def test_the_aigru_gives_the_same_in_parts(monkeypatch):
 
 @pytest.mark.parametrize("kind", ["augru", "aigru"])
 def test_both_layers_train_under_mixed_precision(kind):
-    config = ModelConfig(evolution=kind)
-    extractor, evolution = Extractor(5, 3, config), Evolution(3, config)
+    extractor, evolution = Extractor(5, 3, ModelConfig()), AUGRU(3, 3, kind=kind).final_states
     behaviors, attention = torch.randn(2, 4, 5, requires_grad=True), torch.rand(2, 3, 4)
     gradients = []
     for is_mixed in (False, True):

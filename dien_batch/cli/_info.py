@@ -1,6 +1,7 @@
 """`info`."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -12,6 +13,7 @@ from dien_batch.cli._shared import Command
 
 Lines = Iterator[tuple[str, object]]
 _TASKS = {"next_item": "lists: the chance of being the user's next item", "click": "clicks"}
+_TIME = r"(?<= )(\d{4}-\d\d-\d\d)[T ](\d\d:\d\d:\d\d)(?:\.\d+)?"  # all are shown alike, in seconds
 _SHOWN_DIGITS = 12  # of a checksum
 
 
@@ -26,13 +28,17 @@ def info(path: str, as_json: bool) -> None:
         return
     for name, value in (_of_table if facts["kind"] == "table" else _of_model)(facts):
         shown = "not recorded" if value is None else value
-        click.echo(printable(f"{name:<17}{shown}".rstrip()))
+        line = re.sub(_TIME, r"\1 \2", f"{name:<17}{shown}")
+        click.echo(printable(line.rstrip()))
 
 
 def _of_table(facts: Mapping[str, Any]) -> Lines:
     yield "table", facts["path"]
     yield "release", _release(facts)
-    yield "rows", f"{facts['counts']['rows_written']:,}"
+    yield (
+        "entries" if (facts["options"] or {}).get("nested") else "rows",
+        f"{facts['counts']['rows_written']:,}",
+    )
     yield "rules", ", ".join(facts["rules"] or ()) or "none"
     if as_of := (facts["options"] or {}).get("as_of"):
         yield "as of", as_of
@@ -49,6 +55,8 @@ def _of_model(facts: Mapping[str, Any], title: str = "") -> Lines:
     yield title or facts["kind"], _named(facts)
     yield "release", _release(facts)
     yield "task", " ".join([_TASKS[facts["task"]], *(f"({x})" for x in facts["labels"])])
+    if facts["network"]:
+        yield "network", facts["network"]
     recipe = {key: value for key, value in facts["recipe"].items() if value not in (None, {}, [])}
     yield "recipe", ", ".join(f"{key} {_number(value)}" for key, value in recipe.items())
     for group, kinds in facts["features"].items():

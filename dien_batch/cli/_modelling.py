@@ -10,6 +10,7 @@ from dien_batch.cli._process import reuse_freed_memory
 from dien_batch.cli._shared import (
     Command,
     column_option,
+    network_option,
     overwrite_option,
     with_flags,
 )
@@ -37,6 +38,7 @@ def train(output: str, **arguments: Any) -> None:
     help="fp16 is for GPUs, and is held to a wider tolerance.",
 )
 @click.option("--output", required=True, metavar="BUNDLE", help="The folder to write.")
+@network_option
 @overwrite_option
 def export(run: str, output: str, **arguments: Any) -> None:
     """Export a run to ONNX, and check it against PyTorch."""

@@ -10,7 +10,7 @@ import click
 import dien_batch
 from dien_batch._errors import DienError, printable
 from dien_batch.cli._process import reuse_freed_memory
-from dien_batch.cli._shared import Command, with_flags
+from dien_batch.cli._shared import Command, network_option, with_flags
 from dien_batch.options import VECTOR_FLAGS, Devices, JobOptions, Options, Request, read_flags
 
 if TYPE_CHECKING:
@@ -60,8 +60,9 @@ def _run_job(function: str, flags: dict[str, Any]) -> None:
 @click.command(cls=Command)
 @click.argument("model", metavar="RUN|BUNDLE")
 @click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
+@network_option
 @with_flags(Request, Options, Devices)
-def predict(model: str, **flags: Any) -> None:
+def predict(model: str, network: str | None, **flags: Any) -> None:
     """Score in one process, without Beam.
 
     A run is scored by PyTorch on the CPU, and a bundle as `score` would score it.
@@ -69,11 +70,13 @@ def predict(model: str, **flags: Any) -> None:
     from dien_batch.scoring import Hardware, predict_files
 
     request = Request.of(flags)
-    engine, facts = _load(model, Hardware(**dict(read_flags(Devices, flags))))
+    engine, facts = _load(model, network, Hardware(**dict(read_flags(Devices, flags))))
     _show(predict_files(engine, request, **facts), flags["output"])
 
 
-def _load(path: str, hardware: "Hardware") -> tuple["Engine", dict[str, object]]:
+def _load(
+    path: str, network: str | None, hardware: "Hardware"
+) -> tuple["Engine", dict[str, object]]:
     """Also gives what a summary says about the model."""
     from dien_batch._storage import Location
     from dien_batch.scoring import Bundle, open_engine
@@ -85,9 +88,9 @@ def _load(path: str, hardware: "Hardware") -> tuple["Engine", dict[str, object]]
         return open_engine(bundle, hardware), bundle.in_a_summary()
     if hardware.requires_gpu:
         raise DienError("A run is scored on the CPU. Export it to use --device cuda.")
-    from dien_batch.runs import Run, TorchEngine
+    from dien_batch.runs import Run, TorchEngine, find_network
 
-    engine, about = TorchEngine(Run.load(folder)), dien_batch.info(path)
+    engine, about = TorchEngine(Run.load(folder, find_network(network))), dien_batch.info(path)
     return engine, {"model_checksum": about["model_checksum"], "model": about}
 
 

@@ -101,3 +101,6 @@ _SHARED = {
 column_option, overwrite_option = _SHARED["columns"], _SHARED["overwrite"]
 time_unit_option, time_zone_option = _SHARED["time_unit"], _SHARED["time_zone"]
 device_option = _SHARED["device"]
+network_option = click.option(
+    "--network", metavar="FILE.py:CLASS", help="The subclass that the run was trained with, if any."
+)

@@ -31,14 +31,16 @@ class Cell:
 
 
 def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: Target) -> Kernel:
-    """The interest extractor, attention, and the interest evolving layer.
+    """Attention and the interest evolving layer, after the extractor if the weights have one.
 
     Args:
         used: whether the model has a "bias" on attention, and any other use for the "interests".
     """
-    width, size = weights["extractor.W"].shape[1], weights["extractor.U"].shape[1]
+    width = weights["attention.W" if "attention.W" in weights else "query.W"].shape[1]
+    size, extracts = weights["evolution.U"].shape[1], "extractor.W" in weights
+    interests: dict[str, Axes] = {"interests": ("users", "steps", size)}
     inputs: dict[str, Axes] = {
-        "behaviors": ("users", "steps", width),
+        **({"behaviors": ("users", "steps", width)} if extracts else interests),
         "mask": ("users", "steps"),
         "targets": ("users", "candidates", width),
     }
@@ -47,17 +49,17 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
     outputs: dict[str, Axes] = {
         "attention": ("users", "candidates", "steps"),
         "evolved": ("users", "candidates", size),
+        **(interests if extracts and "interests" in used else {}),
     }
-    if "interests" in used:
-        outputs["interests"] = "users", "steps", size
     k = Program(target, inputs, outputs)
-    extractor, evolution = (_GRU(k, weights, layer, cell) for layer in ("extractor", "evolution"))
+    evolution = _GRU(k, weights, "evolution", cell)
     for _ in k.blocks():
-        mask, h = k.read("mask"), _extract(k, extractor)
+        mask = k.read("mask")
+        h = _extract(k, _GRU(k, weights, "extractor", cell)) if extracts else _given(k, size)
         relevance = (_bilinear if "attention.W" in weights else _mlp)(k, weights, h)
         x = k.series(3 * size)
         for t in k.loop(k.steps):
-            if "interests" in used:
+            if "interests" in outputs:
                 k.write("interests", t, h[t])
             linear(k, evolution.W, h[t], evolution.b, into=x[t])
 
@@ -154,6 +156,16 @@ def _extract(k: Program, gru: _GRU) -> Series:
         for j, u, c in gru.gates(x, old, t):
             new[j] = c + u * (old[j] - c)
     return Series(h[1].bounded(), gru.size)
+
+
+def _given(k: Program, size: int) -> Series:
+    """The interest states h(t), as the graph has worked them out."""
+    h = k.series(size)
+    for t in k.loop(k.steps):
+        state, kept = k.read("interests", t), h[t]
+        for j in k.loop(size):
+            kept[j] = state[j]
+    return Series(h[0].bounded(), size)
 
 
 def _evolve(k: Program, gru: _GRU, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:

@@ -40,7 +40,8 @@ def info(path: PathLike) -> dict[str, Any]:
     if not summary:
         raise DienError(
             f"{place} is no run, bundle or scored table. Give what `dien-batch train`, `export`, "
-            "`refresh`, `score`, `predict`, `related` or `vectors` wrote."
+            "`refresh`, `score`, `predict`, `related` or `vectors` wrote, and not a "
+            "folder of several."
         )
     return {"kind": "table", "path": public_path(place)} | {x: summary.get(x) for x in _OF_A_TABLE}
 
@@ -63,6 +64,7 @@ def describe_model(
         "release": steps[-1]["release"] if steps else None,
         "model_checksum": manifest.model_checksum,
         "task": manifest.task,
+        "network": provenance.network,
         "labels": list(manifest.labels),
         "columns": columns.model_dump(exclude_none=True),
         "recipe": manifest.recipe.model_dump(mode="json"),

@@ -56,6 +56,8 @@ class Provenance(Settings):
     """Empty for a model of format 3 or earlier."""
 
     steps: tuple[Step, ...] = ()
+    network: str | None = None
+    """The name of a user's subclass of DIEN. It is shown, and never imported."""
     item_features: dict[str, str] | None = None
     """The kind of each, by its name. A bundle's graph has them folded into one table."""
     validation: dict[str, Any] | None = None
@@ -69,4 +71,5 @@ class Provenance(Settings):
 
 def public_path(place: object) -> str:
     """Without any credentials that its URI has."""
-    return re.sub(r"(?<=://)[^/@]*@", "", str(place))
+    text = re.sub(r"(?<=://)[^/:@]*:[^@]*@", "", str(place))
+    return text.partition("?")[0] if "://" in text else text

@@ -33,6 +33,23 @@ class InnerProductLoss(PairwiseLoss):
         return (self.project(states) * items).sum(dim=-1)
 
 
+def auxiliary_loss(
+    interests: Tensor, behaviors: Tensor, negatives: Tensor, lengths: Tensor
+) -> Tensor:
+    """The paper's L_aux: each state h(t) must tell the behavior e(t+1) from that step's negative.
+
+    Args:
+        interests, behaviors, negatives: [users, steps, width], padded on the right.
+        lengths: [users], how many steps are real.
+    """
+    if not interests.shape == behaviors.shape == negatives.shape:
+        shapes = ", ".join(str(list(x.shape)) for x in (interests, behaviors, negatives))
+        raise ValueError(f"The interests, behaviors and negatives must be of one shape: {shapes}.")
+    has_next = torch.arange(1, interests.shape[1], device=lengths.device) < lengths[:, None]
+    loss = InnerProductLoss(interests.shape[2], behaviors.shape[2])
+    return loss(interests[:, :-1][has_next], behaviors[:, 1:][has_next], negatives[:, 1:][has_next])
+
+
 class MLPLoss(PairwiseLoss):
     """The authors' code's. Without its activations it could not relate a state to an item."""
 

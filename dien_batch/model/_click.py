@@ -1,11 +1,12 @@
 """The click task, which is the paper's: an MLP over the trunk gives the probability of a label."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from dien_batch._config import ModelConfig
 from dien_batch.model._auxiliary import InnerProductLoss, MLPLoss, SoftmaxLoss
-from dien_batch.model._head import Head, exact_sigmoid
+from dien_batch.model._head import exact_sigmoid
 from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
 _AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax": SoftmaxLoss}
@@ -17,22 +18,20 @@ class ClickDIEN(DIEN):
     uncounted_shift: Tensor
     """[labels]: calibrates the rows that go without counters."""
 
-    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
-        super().__init__(config, sizes, config.similarity)
+    def __init__(self, sizes: Sizes, **settings: Any) -> None:
+        super().__init__(sizes, **settings)
         self.labels = sizes.labels
         self.auxiliary = None
-        if len(self.extractor) and config.auxiliary in _AUXILIARY_LOSSES:
-            self.auxiliary = _AUXILIARY_LOSSES[config.auxiliary](self.state_width, self.width)
+        if len(self.extractor) and (loss := _AUXILIARY_LOSSES.get(self.config.auxiliary)):
+            self.auxiliary = loss(self.interest_width, self.width)
         self.standardize = Standardize(len(sizes.signals)) if sizes.signals else None
-        inputs = self.feature_width + len(sizes.signals)
-        self.head = Head(inputs, config, outputs=sizes.labels + sizes.actions)
         self.counted = None
         """The column of the signals that is 1 if a row has counters, and else 0."""
         if "freshness" in sizes.signals:
             self.counted = sizes.signals.index("freshness")
             self.register_buffer("uncounted_shift", torch.zeros(sizes.labels))
 
-    def forward(self, signals: Tensor | None = None, **inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, signals: Tensor | None = None, **inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """
         Args:
             signals: [users, candidates, signals], if the model has any.

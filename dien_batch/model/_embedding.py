@@ -30,11 +30,10 @@ class FieldEmbedding(nn.Module):
         pretrained: Mapping[int, Tensor] | None = None,
     ) -> None:
         super().__init__()
-        # Sparse gradients keep a training step's cost independent of the tables' size.
         self.tables = nn.ModuleList(
             Projected(pretrained[i], config.embedding_size)
             if pretrained and i in pretrained
-            else nn.Embedding(size, config.embedding_size, sparse=True)
+            else nn.Embedding(size, config.embedding_size)
             for i, size in enumerate(sizes)
         )
         for weight in self.tables.parameters():

@@ -47,7 +47,7 @@ class EventEmbedding(nn.Module):
 
     def __init__(self, sizes: Sequence[int], gaps: int, width: int, unknown_rate: float) -> None:
         super().__init__()
-        self.tables = nn.ModuleList(nn.Embedding(size, width, sparse=True) for size in sizes)
+        self.tables = nn.ModuleList(nn.Embedding(size, width) for size in sizes)
         for weight in self.tables.parameters():
             nn.init.normal_(weight, std=0.05)
         self.gaps = nn.Parameter(torch.zeros(gaps, width)) if gaps else None

@@ -46,20 +46,24 @@ def recur(
     slope: Tensor,
     batch_sizes: Sequence[int],
     every_state: bool,
+    start: Tensor | None = None,
 ) -> Tensor:
-    """Run from a zero state over "events": each user's first step, then each second, and so on.
+    """Run over "events": each user's first step, then each second, and so on.
 
     Args:
         inputs: W x + b, [3 * state, events, 1 or candidates].
         base, slope: [events, candidates]
         batch_sizes: how many users have each step. They are the first ones, so it never grows.
+        start: [state, columns], the first state. It is zero unless given.
 
     Returns:
         [state, events, candidates] if `every_state`, or else the last: [state, users, candidates].
     """
     loop = _Loop(list(batch_sizes), cell.reset_before, every_state, torch.is_grad_enabled())
+    if start is None:
+        start = cell.U.new_zeros(cell.U.shape[1], batch_sizes[0] * base.shape[1])
     # The loop works in place, which needs one type throughout, also under mixed precision.
-    tensors = (x.to(cell.U.dtype) for x in (inputs, base, slope, cell.U, cell.bias[:, None]))
+    tensors = (x.to(cell.U.dtype) for x in (inputs, base, slope, start, cell.U, cell.bias[:, None]))
     with torch.autocast(inputs.device.type, enabled=False):
         return _Recurrence.apply(*tensors, loop)
 
@@ -91,12 +95,19 @@ class _Recurrence(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, inputs: Tensor, base: Tensor, slope: Tensor, U: Tensor, bias: Tensor, loop: _Loop
+        ctx: Any,
+        inputs: Tensor,
+        base: Tensor,
+        slope: Tensor,
+        h: Tensor,
+        U: Tensor,
+        bias: Tensor,
+        loop: _Loop,
     ) -> Tensor:
         size, candidates = U.shape[1], base.shape[1]
         columns = [users * candidates for users in loop.batch_sizes]
         U_ru, U_c = U.split(2 * size)
-        h, steps, states = U.new_zeros(size, columns[0]), [], []
+        h, steps, states = h.contiguous(), [], []
         last = torch.empty_like(h)
         for x, base_t, slope_t in zip(
             inputs.expand(-1, -1, candidates).split(loop.batch_sizes, dim=1),
@@ -138,7 +149,7 @@ class _Recurrence(torch.autograd.Function):
         (U, *saved), loop, (size, _, candidates) = ctx.saved_tensors, ctx.loop, d_result.shape
         each = len(_Step._fields)
         columns = [users * candidates for users in loop.batch_sizes]
-        _, needs_base, needs_slope, _, needs_bias, _ = ctx.needs_input_grad
+        _, needs_base, needs_slope, _, _, needs_bias, _ = ctx.needs_input_grad
         back_ru, back_c = U.T.split(2 * size, dim=1)
         d_U, d_bias = torch.zeros_like(U), U.new_zeros(size)
         d_U_ru, d_U_c = d_U.split(2 * size)
@@ -185,6 +196,7 @@ class _Recurrence(torch.autograd.Function):
             torch.cat(d_inputs[::-1], dim=1),
             torch.cat(d_base[::-1]).view(events, candidates) if needs_base else None,
             torch.cat(d_slope[::-1]).view(events, candidates) if needs_slope else None,
+            d_states,
             d_U,
             d_bias[:, None],
             None,

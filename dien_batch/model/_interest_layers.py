@@ -3,6 +3,8 @@
 Both have the gates of a GRU, whose equations are in `_gru_loop.py`.
 """
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
@@ -20,7 +22,7 @@ class Extractor(nn.Module):
         super().__init__()
         self.reset_before = config.reset_gate == "before"
         self.gru = nn.GRU(width, state, batch_first=True)
-        _start_gates(self.gru.get_parameter("bias_ih_l0"), config)
+        _start_gates(self.gru.get_parameter("bias_ih_l0"), config.gate_bias)
 
     def forward(self, behaviors: Tensor) -> Tensor:
         """[users, steps, width] to [users, steps, state]. Padding, being last, is harmless."""
@@ -38,43 +40,141 @@ class Extractor(nn.Module):
         return states.view(size, steps, users).permute(2, 1, 0).contiguous()
 
 
-class Evolution(nn.Module):
-    """A GRU over the interest states, steered by attention a, with one state per candidate.
-
-    Each step moves the state towards c by a share m: h = (1 - m) * h + m * c.
-
-        augru              m = a * u
-        augru_reference    m = 1 - (1 - a) * u
-        agru               m = a
-        aigru              m = u, on the input a * x
+class ResidualBlock(nn.Module):
+    """What follows a wide extractor, for each step apart: as in a Transformer's block, the step's
+    input and an MLP are each added under a layer norm.
     """
 
-    def __init__(self, state: int, config: ModelConfig) -> None:
+    def __init__(self, width: int, state: int) -> None:
         super().__init__()
-        self.kind, self.reset_before = config.evolution, config.reset_gate == "before"
-        self.from_input = nn.Linear(state, 3 * state)
-        self.from_state = nn.Linear(state, 3 * state, bias=False)
-        self.state_bias = nn.Parameter(torch.zeros(state)) if config.state_bias else None
-        _start_gates(self.from_input.bias, config)
+        self.project = nn.Linear(state, width)
+        self.mlp = nn.Sequential(
+            nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)
+        )
+        self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2))
 
-    def forward(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, states: Tensor) -> Tensor:
+        """The extractor's inputs [..., width] and states [..., state] to [..., width]."""
+        joined = self.norms[0](inputs + self.project(states))
+        return self.norms[1](joined + self.mlp(joined))
+
+
+class Narrowing(nn.Linear):
+    """From the block's wide states to the AUGRU's, which lie between -1 and 1 as a GRU's do."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        # At their full length they would saturate it, and attention would pick a single step.
+        return torch.tanh(super().forward(input * self.in_features**-0.5))
+
+
+class AUGRU(nn.Module):
+    """A GRU with an attentional update gate, to be used as `torch.nn.GRU` is.
+
+    Each step moves the state towards the proposed state c by a share m: h = (1 - m) * h + m * c.
+    With the attention a and the update gate u, the `kind` decides m:
+
+        augru              m = a * u, as in the paper
+        augru_reference    m = 1 - (1 - a) * u, as in the authors' code
+        agru               m = a
+        aigru              m = u, on the input a * x
+
+    Args:
+        batch_first: `forward` takes and gives [batch, steps, ...], and not [steps, batch, ...].
+        reset_gate: whether it comes after the product with the state, or before.
+        state_bias: give that product a bias of its own, as PyTorch's GRU does.
+        gate_bias: the starting bias of the reset and update gates.
+    """
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        *,
+        batch_first: bool = False,
+        kind: str = "augru",
+        reset_gate: Literal["after", "before"] = "after",
+        state_bias: bool = False,
+        gate_bias: float | None = None,
+    ) -> None:
+        super().__init__()
+        if kind not in (kinds := ("augru", "augru_reference", "agru", "aigru")):
+            raise ValueError(f"There is no kind {kind!r}. Choose one of {', '.join(kinds)}.")
+        if reset_gate != "after" and (reset_gate != "before" or state_bias):
+            raise ValueError('reset_gate is "after", or without state_bias it may be "before".')
+        self.input_size, self.hidden_size, self.batch_first = input_size, hidden_size, batch_first
+        self.kind, self.reset_before = kind, reset_gate == "before"
+        self.from_input = nn.Linear(input_size, 3 * hidden_size)
+        self.from_state = nn.Linear(hidden_size, 3 * hidden_size, bias=False)
+        self.state_bias = nn.Parameter(torch.zeros(hidden_size)) if state_bias else None
+        _start_gates(self.from_input.bias, gate_bias)
+
+    def forward(
+        self, input: Tensor, attention: Tensor, hx: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """
         Args:
-            interests: [users, steps, state]
+            input: [steps, batch, input_size]
+            attention: [steps, batch]. Under `augru` and `agru`, a 0 leaves the state as it is, so
+                give padding that.
+            hx: [1, batch, hidden_size], the first state. It is zero unless given.
+
+        Returns:
+            Each step's state [steps, batch, hidden_size], and the last [1, batch, hidden_size].
+        """
+        if input.ndim != 3 or input.shape != (*attention.shape, self.input_size):
+            raise ValueError(
+                f"The input must have 3 axes, the last of size {self.input_size}, and attention "
+                f"its first two. They are {list(input.shape)} and {list(attention.shape)}."
+            )
+        if self.batch_first:
+            input, attention = input.transpose(0, 1), attention.transpose(0, 1)
+        shape = 1, input.shape[1], self.hidden_size
+        if hx is not None and hx.shape != shape:
+            raise ValueError(f"hx must be {list(shape)}, and is {list(hx.shape)}.")
+        states = self.every_state(input, attention, input.new_zeros(shape) if hx is None else hx)
+        return states.transpose(0, 1) if self.batch_first else states, states[-1][None]
+
+    def every_state(self, input: Tensor, attention: Tensor, start: Tensor) -> Tensor:
+        """The first result of `forward`, with steps first."""
+        steps, batch = attention.shape
+        x, a = input.flatten(0, 1).T, attention.reshape(-1, 1)
+        states = self._recur(x, a, [batch] * steps, every_state=True, start=start[0].T)
+        return states.view(-1, steps, batch).permute(1, 2, 0).contiguous()
+
+    def final_states(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
+        """For many candidates at once. Their states share the work on each user's input.
+
+        Args:
+            interests: [users, steps, input_size]
             attention: [users, candidates, steps]
             mask: [users, steps], false on padding, which is on the right.
 
         Returns:
-            [users, candidates, state], the final state.
+            [users, candidates, hidden_size]
         """
         order, users, steps = _real_steps(mask)
         most = max(_MAX_SCALED_INPUTS // max(len(users), 1), 1)
         if self.kind == "aigru" and attention.shape[1] > most:
-            parts = [self.forward(interests, part, mask) for part in attention.split(most, dim=1)]
+            parts = [self.final_states(interests, x, mask) for x in attention.split(most, dim=1)]
             return torch.cat(parts, dim=1)
 
-        a, W, bias = attention[users, :, steps], self.from_input.weight, self.from_input.bias
         x = interests.flatten(0, 1).index_select(0, users * mask.shape[1] + steps).T
+        a, batch_sizes = attention[users, :, steps], mask.sum(dim=0).tolist()
+        states = self._recur(x, a, batch_sizes, every_state=False).permute(1, 2, 0)
+        # Users without a history come last, and keep the zero state.
+        states = nn.functional.pad(states, (0, 0, 0, 0, 0, len(mask) - len(states)))
+        return states.index_select(0, order.argsort())
+
+    def _recur(
+        self,
+        x: Tensor,
+        a: Tensor,
+        batch_sizes: list[int],
+        every_state: bool,
+        start: Tensor | None = None,
+    ) -> Tensor:
+        """`recur`, for inputs x [input_size, events] and attention a [events, candidates]."""
+        W, U, bias = self.from_input.weight, self.from_state.weight, self.from_input.bias
         if self.kind == "aigru":
             inputs = a * (W @ x)[..., None] + bias[:, None, None]
         else:  # once for each user: it does not depend on the candidate
@@ -89,21 +189,9 @@ class Evolution(nn.Module):
                 base, slope = a, zero
             case "aigru":
                 base, slope = zero, one
-
-        U = self.from_state.weight
         state_bias = U.new_zeros(U.shape[1]) if self.state_bias is None else self.state_bias
-        cell, counts = Cell(U, state_bias, self.reset_before), mask.sum(dim=0).tolist()
-        states = recur(cell, inputs, base, slope, counts, every_state=False).permute(1, 2, 0)
-        # Users without a history come last, and keep the zero state.
-        states = nn.functional.pad(states, (0, 0, 0, 0, 0, len(mask) - len(states)))
-        return states.index_select(0, order.argsort())
-
-
-class Pooling(nn.Module):
-    """The baselines' stand-in for `Evolution`: the states' sum, weighted by attention."""
-
-    def forward(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
-        return attention @ interests
+        cell = Cell(U, state_bias, self.reset_before)
+        return recur(cell, inputs, base, slope, batch_sizes, every_state, start)
 
 
 def _real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -118,6 +206,6 @@ def _real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return order, order[places], steps
 
 
-def _start_gates(bias: Tensor, config: ModelConfig) -> None:
-    if config.gate_bias is not None:
-        nn.init.constant_(bias[: len(bias) * 2 // 3], config.gate_bias)
+def _start_gates(bias: Tensor, value: float | None) -> None:
+    if value is not None:
+        nn.init.constant_(bias[: len(bias) * 2 // 3], value)

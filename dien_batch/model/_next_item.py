@@ -6,13 +6,14 @@ The interest states give one vector for the user. Its cosine with an item's vect
 popularity.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ITEM_LENGTH, TEMPERATURE, ModelConfig
 from dien_batch.model._blend import Blend
 from dien_batch.model._events import Ages, Recency
-from dien_batch.model._head import Head
 from dien_batch.model._ranker import Ranker
 from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
@@ -23,16 +24,16 @@ AFFINITY_SCALE = 1 / (ITEM_LENGTH * TEMPERATURE)
 class NextItemDIEN(DIEN):
     """The ranker joins the affinity, the head's correction and the signals into one score."""
 
-    def __init__(self, config: ModelConfig, sizes: Sizes) -> None:
-        super().__init__(config, sizes, similarity=True)
-        self.head = Head(self.feature_width, config)
+    def __init__(self, sizes: Sizes, **settings: Any) -> None:
+        super().__init__(sizes, **settings)
         self.interest = Interest(
-            self.state_width,
+            self.interest_width,
             self.width,
-            config.embedding_size * len(sizes.profile),
+            self.config.embedding_size * len(sizes.profile),
             has_events=self.events is not None,
             has_time=self.ages is not None,
             basket_size=sizes.basket_size,
+            config=self.config,
         )
         self.ranker: Ranker | Blend
         if "has_events" in sizes.signals:
@@ -40,7 +41,7 @@ class NextItemDIEN(DIEN):
         else:
             self.ranker = Blend(sizes.signals, sizes.blend_size, sizes.has_comeback)
 
-    def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:
+    def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """
         Args:
             signals: [users, candidates, signals]
@@ -90,9 +91,11 @@ class Interest(nn.Module):
         has_events: bool,
         has_time: bool,
         basket_size: float,
+        config: ModelConfig,
     ) -> None:
         super().__init__()
-        self.basket_size = basket_size
+        self.basket_size, self.steps = basket_size, config.evolution_steps
+        self.sharpness = nn.Parameter(torch.zeros(1)) if config.learns_temperature else None
         self.project = nn.Linear(state, width)
         self.of_profile = nn.Linear(profile_width, width, bias=False) if profile_width else None
         self.of_wait = nn.Linear(Ages.WAIT_SIZE, width, bias=False) if has_time else None
@@ -117,10 +120,12 @@ class Interest(nn.Module):
             recency: at [users, moments].
 
         Returns:
-            [users, moments, width], of length 1; zero if nothing is known of the user.
+            [users, moments, width], all of one length; zero if nothing is known of the user.
         """
         age = lengths[..., None] - torch.arange(behaviors.shape[1], device=behaviors.device)
         is_past, is_last = (age > 0).to(behaviors.dtype), (age == 1).to(behaviors.dtype)
+        if self.steps:
+            is_past = is_past * (age <= self.steps).to(behaviors.dtype)
         weights = is_past / ((age.to(behaviors.dtype) - 1) * is_past + self.basket_size)
         if self.weigh_event is not None:
             weights = weights * _factor(self.weigh_event(events).transpose(1, 2))
@@ -133,7 +138,11 @@ class Interest(nn.Module):
             vector = vector + self.of_wait(recency.wait) * has_past
         if self.of_profile is not None:
             vector = vector + self.of_profile(profile)[:, None]
-        return vector / ((vector * vector).sum(dim=-1, keepdim=True) + 1e-4).sqrt()
+        vector = vector / ((vector * vector).sum(dim=-1, keepdim=True) + 1e-4).sqrt()
+        if self.sharpness is None:
+            return vector
+        # From a fifth of the length to five times, so that no affinity overflows an exponential.
+        return vector * torch.exp(1.6 * torch.tanh(5 * self.sharpness))
 
 
 def _factor(logits: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
-"""The trunk that both tasks share: embed, extract, attend, evolve. Every variant is a setting."""
+"""The network: embed, extract, attend, evolve, score. Every variant is a setting."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,7 @@ from dien_batch.model._attention import (
 from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Ages, EventEmbedding, Recency
 from dien_batch.model._head import Head
-from dien_batch.model._interest_layers import Evolution, Extractor, Pooling
+from dien_batch.model._interest_layers import AUGRU, Extractor, Narrowing, ResidualBlock
 
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
 
@@ -82,6 +82,36 @@ class Past(NamedTuple):
             recency = Recency(*(each.index_select(0, users) for each in self.recency))
         return Past(lengths, behaviors, events, interests, profile, recency)
 
+    def latest(self, count: int | None) -> "Past":
+        """Only each user's latest `count` steps, or all for None."""
+        if count is None:
+            return self
+        users, steps = self.behaviors.shape[:2]
+        lengths = self.lengths.clamp(max=count)
+        places = step_places(torch.arange(users, device=lengths.device), self.lengths, steps, count)
+        behaviors, interests = (take_steps(x, places) for x in (self.behaviors, self.interests))
+        events = None if self.events is None else take_steps(self.events, places)
+        recency = None
+        if self.recency is not None:
+            *of_steps, wait = self.recency
+            log_weights, bias = (take_steps(x[:, 0], places)[:, None] for x in of_steps)
+            recency = Recency(log_weights, bias, wait)
+        return Past(lengths, behaviors, events, interests, self.profile, recency)
+
+
+def step_places(rows: Tensor, lengths: Tensor, steps: int, count: int) -> Tensor:
+    """[rows, min(steps, count)]: where the latest of each row's first `lengths` steps are, in a
+    tensor [..., steps] whose axes are flattened. A shorter row is padded on the right.
+    """
+    firsts = rows * steps + (lengths - count).clamp(min=0)
+    return firsts[:, None] + torch.arange(torch.sym_min(steps, count), device=rows.device)
+
+
+def take_steps(values: Tensor, places: Tensor) -> Tensor:
+    """From [rows, steps, ...], the steps at those places."""
+    taken = values.reshape(-1, *values.shape[2:]).index_select(0, places.reshape(-1))
+    return taken.view(*places.shape, *values.shape[2:])
+
 
 class Encoding(NamedTuple):
     """All that the trunk works out."""
@@ -98,23 +128,38 @@ class Encoding(NamedTuple):
 
 
 class DIEN(nn.Module):
-    """Encodes a grid of users x candidates, doing each user's share of the work once.
+    """Scores a grid of users x candidates, doing each user's share of the work once.
 
-    A task adds its `head`, and a `forward` that takes the inputs of `encode` and `signals`.
+    Index 0 of the items, and of each feature, is the unknown value.
 
     Args:
-        similarity: add an item's fields into one vector of fixed length, and tell attention and
-            the head how alike the target and each behavior are.
+        items: how many there are, with the unknown one. `dien_batch.train` gives all the `Sizes`.
+        item_features: [items, fields], each item's index in each of its features.
+        profile, context: how many values each feature of a user, and of a candidate's row, has.
+        settings: any of the config's [model]. The defaults are the paper's.
     """
 
-    head: Head
-
-    def __init__(self, config: ModelConfig, sizes: Sizes, similarity: bool) -> None:
+    def __init__(
+        self,
+        items: int | Sizes,
+        *,
+        item_features: Tensor | None = None,
+        profile: Sequence[int] = (),
+        context: Sequence[int] = (),
+        **settings: Any,
+    ) -> None:
         super().__init__()
-        self.config = config
+        self.config = config = ModelConfig().updated(settings, "DIEN's settings")
+        if not isinstance(sizes := items, Sizes):
+            sizes = _plain_sizes(sizes, item_features, profile, context)
+        # With similarity, an item's fields are added into one vector of fixed length, and attention
+        # and the head are told how alike the target and each behavior are.
+        similarity = config.similarity or config.task == "next_item"
         extractors = _EXTRACTORS.get(config.evolution, 1)
         self.width = width = config.embedding_size * (1 if similarity else len(sizes.items))
         self.state_width = state = (config.state_width or width) if extractors else width
+        wide = config.extractor_width if extractors else None
+        self.interest_width = width if wide else state
 
         self.items: nn.Module = ItemEmbedding(
             sizes.item_codes, sizes.items, config, sizes.item_vectors, adds_fields=similarity
@@ -125,11 +170,15 @@ class DIEN(nn.Module):
         if sizes.events or sizes.gaps:
             self.events = EventEmbedding(sizes.events, sizes.gaps, width, config.unknown_rate)
         self.ages = Ages(sizes.ages) if sizes.ages else None
+        inner = wide or state
         self.extractor = nn.Sequential(
-            *(Extractor(state if i else width, state, config) for i in range(extractors))
+            *(Extractor(inner if i else width, inner, config) for i in range(extractors))
         )
+        self.normalize = nn.LayerNorm(width) if wide else nn.Identity()
+        self.block = ResidualBlock(width, wide) if wide else None
+        self.narrow = Narrowing(width, state) if wide else nn.Identity()
         self.attention = _attention(state, width, config)
-        self.evolution: nn.Module = Evolution(state, config) if extractors == 1 else Pooling()
+        self.evolution = _evolution(state, config) if extractors == 1 else None
         self.matches = Matches(state, width) if similarity else None
 
         self.feature_width = state + width
@@ -137,6 +186,25 @@ class DIEN(nn.Module):
         self.feature_width += Matches.SIZE if similarity else 0
         self.feature_width += Ages.WAIT_SIZE if sizes.ages else 0
         self.feature_width += config.embedding_size * (len(sizes.profile) + len(sizes.context))
+        self.feature_width += len(sizes.signals) if config.task == "click" else 0
+        self.head = Head(self.feature_width, config, outputs=sizes.labels + sizes.actions)
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether its class is one of this package's, and no user's subclass."""
+        classes = (each for each in type(self).__mro__ if issubclass(each, DIEN))
+        return all(each.__module__.startswith(f"{__package__}.") for each in classes)
+
+    def forward(
+        self,
+        history: Tensor,
+        lengths: Tensor,
+        candidates: Tensor,
+        profile: Tensor | None = None,
+        context: Tensor | None = None,
+    ) -> Tensor:
+        """[users, candidates] logits. `encode` describes the arguments."""
+        return self.logits(self.encode(history, lengths, candidates, profile, context))
 
     def encode(
         self,
@@ -174,6 +242,7 @@ class DIEN(nn.Module):
             None if profile is None else self.profile(profile),
             recency,
         )
+        past = self.refine(past.latest(self.config.evolution_steps))
         if owners is not None:
             past = past.repeated(owners)
         return self.relate(past, targets, None if context is None else self.context(context))
@@ -181,24 +250,29 @@ class DIEN(nn.Module):
     def extract(
         self, behaviors: Tensor, events: Tensor | None, gaps: Tensor | None
     ) -> tuple[Tensor | None, Tensor]:
-        """The `events` and the `interests` of a `Past`."""
-        if self.events is None:
-            return None, self.extractor(behaviors)
-        vectors = self.events(events, gaps)
-        return vectors, self.extractor(behaviors + vectors)
+        """The `events` of a `Past`, and the extractor's states as its `interests`."""
+        vectors = None if self.events is None else self.events(events, gaps)
+        return vectors, self.extractor(self._extractor_inputs(behaviors, vectors))
+
+    def refine(self, past: Past) -> Past:
+        """A wide extractor's block. It takes each step apart, so older ones need not go through."""
+        if self.block is None:
+            return past
+        inputs = self._extractor_inputs(past.behaviors, past.events)
+        return past._replace(interests=self.block(inputs, past.interests))
 
     def relate(self, past: Past, targets: Tensor, context: Tensor | None = None) -> Encoding:
         """Attention and the evolving layer: all that depends on the target. It takes vectors."""
         lengths, behaviors, events, interests, profile, recency = past
         mask = torch.arange(behaviors.shape[1], device=behaviors.device) < lengths[:, None]
-        similarity = None
+        interests, similarity = self.narrow(interests), None
         if self.matches is not None:
             similarity = targets @ (behaviors / ITEM_LENGTH).transpose(1, 2)
         bias = similarity
         if recency is not None:
             bias = recency.attention_bias if bias is None else bias + recency.attention_bias
         attention = self.attention(interests, targets, mask, bias)
-        state = self.evolution(interests, attention, mask)
+        state = self.evolve(interests, attention, mask)
 
         features = [state, targets]
         if self.config.head_extras == "history_sum":
@@ -217,6 +291,12 @@ class DIEN(nn.Module):
             features.append(context)
         return Encoding(past, mask, targets, attention, torch.cat(features, dim=-1))
 
+    def evolve(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
+        """[users, candidates, state]. The baselines take the states' sum, weighted by attention."""
+        if self.evolution is None:
+            return attention @ interests
+        return self.evolution.final_states(interests, attention, mask)
+
     def logits(self, encoding: Encoding) -> Tensor:
         """[users, candidates]: of a network that learned from events alone, an item's log lift."""
         return self.head(encoding.features)[..., 0]
@@ -224,6 +304,25 @@ class DIEN(nn.Module):
     def search_vectors(self, items: Tensor) -> Tensor | None:
         """[items, width] to search with the output `interest`; None if there is no such output."""
         return None
+
+    def _extractor_inputs(self, behaviors: Tensor, events: Tensor | None) -> Tensor:
+        return self.normalize(behaviors if events is None else behaviors + events)
+
+
+def _plain_sizes(
+    items: int, features: Tensor | None, profile: Sequence[int], context: Sequence[int]
+) -> Sizes:
+    codes = torch.arange(items)[:, None]
+    if features is not None:
+        if features.ndim != 2 or len(features) != items or features.is_floating_point():
+            raise ValueError(f"item_features must be integers of shape [{items}, fields].")
+        codes = torch.cat([codes, features.cpu()], dim=1)
+    return Sizes(codes.split(1, dim=1), (codes.amax(dim=0) + 1).tolist(), profile, context)
+
+
+def _evolution(state: int, config: ModelConfig) -> AUGRU:
+    gates = config.model_dump(include={"reset_gate", "state_bias", "gate_bias"})
+    return AUGRU(state, state, kind=config.evolution, **gates)
 
 
 def _attention(state: int, width: int, config: ModelConfig) -> Attention:

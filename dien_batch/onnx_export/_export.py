@@ -8,9 +8,9 @@ from dien_batch.manifests import SourceTable, Step
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._item_changes import check_item_changes
-from dien_batch.onnx_export._parity import measure_parity, record_probes
+from dien_batch.onnx_export._parity import measure_parity
 from dien_batch.output import writing_model
-from dien_batch.runs import Run
+from dien_batch.runs import Network, Run, find_network
 from dien_batch.scoring import TOLERANCES, BundleManifest, Precision, bundle_files
 from dien_batch.tables import (
     KeyedTable,
@@ -29,9 +29,13 @@ def export(
     *,
     items: PathLike | TableLike | None = None,
     precision: Precision = "fp32",
+    network: Network | None = None,
     overwrite: bool = False,
 ) -> float:
     """Export a run to a bundle, as `dien-batch export` does.
+
+    Args:
+        network: the subclass of `dien_batch.nn.DIEN` that the run was trained with, if any.
 
     Returns:
         The largest difference found between ONNX Runtime and PyTorch.
@@ -40,7 +44,7 @@ def export(
         raise DienError(f"There is no precision {precision!r}. Choose fp32 or fp16.")
     table = None if items is None else open_table(items, "items")
     with writing_model(BundleManifest, Location.parse(output), overwrite, [table]) as writer:
-        trained = Run.load(Location.parse(run))
+        trained = Run.load(Location.parse(run), find_network(network))
         trained = _with_items(trained, table) if table else trained
         files, difference = _bundle_of(trained, precision, table)
         writer.publish(files)
@@ -71,7 +75,7 @@ def _bundle_of(
         graph,
         cut_graph(trained.model, graph),
         trained.encoders,
-        record_probes(trained),
+        trained.probes(),
         trained.retriever(),
         trained.item_encoder(),
         precision=precision,

@@ -7,9 +7,9 @@ import torch
 from onnx.utils import Extractor as GraphExtractor
 from torch import Tensor, nn
 
-from dien_batch.model import DIEN, Evolution
+from dien_batch.model import DIEN
 from dien_batch.onnx_export._files import part
-from dien_batch.onnx_export._modules import fold_batch_norms
+from dien_batch.onnx_export._modules import fold_batch_norms, kernel_extracts
 from dien_batch.scoring import Fused, FusedSettings, Graph
 from dien_batch.tables import Arrays
 
@@ -24,8 +24,10 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
     if not values >= set(_FROM_INTEREST):
         return None
     extractor, known = GraphExtractor(proto), [each.name for each in proto.graph.input]
+    given = [name for name in _INTO_INTEREST if name in values]
+    given += [] if kernel_extracts(model) else ["interests"]
     stages = [
-        ([name for name in _INTO_INTEREST if name in values], _FROM_INTEREST),
+        (given, tuple(name for name in _FROM_INTEREST if name not in given)),
         (["features"], ("logits",)),
         ([each.name for each in proto.graph.output if each.name not in _FROM_INTEREST], ()),
     ]
@@ -64,9 +66,11 @@ def _shared(
 @torch.no_grad()
 def _kernel_weights(model: DIEN) -> Arrays:
     evolution, attention, head = model.evolution, model.attention, copy.deepcopy(model.head)
-    assert isinstance(evolution, Evolution)
-    names = "extractor.W", "extractor.U", "extractor.b", "extractor.b_state"
-    weights: dict[str, Tensor] = dict(zip(names, model.extractor.parameters(), strict=True))
+    assert evolution is not None
+    weights: dict[str, Tensor] = {}
+    if kernel_extracts(model):
+        names = "extractor.W", "extractor.U", "extractor.b", "extractor.b_state"
+        weights |= zip(names, model.extractor.parameters(), strict=True)
 
     state_bias = torch.zeros_like(evolution.from_input.bias)
     if evolution.state_bias is not None:

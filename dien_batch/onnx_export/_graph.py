@@ -36,27 +36,41 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
         dynamic[each.name] = {i: axes[axis] for i, axis in enumerate(each.axes) if axis in axes}
 
     module = _ByName(exportable_copy(model, _DTYPES[precision])).eval()
+    names = {"input_names": list(example), "output_names": list(encoders.outputs)}
+    # Decomposing traces the network twice more, which doubles the time. For our own layers,
+    # `_TRANSLATIONS` has the few operators that would need it.
+    graph = to_onnx(module, (example,), (dynamic,), decomposes=not model.is_standard, **names)
+    _name_cuts(graph)
+    return to_files(graph)
+
+
+def to_onnx(
+    module: torch.nn.Module,
+    example: tuple[Any, ...],
+    dynamic: Any,
+    decomposes: bool = True,
+    **names: Any,
+) -> onnx_ir.Model:
+    """For a module whose recurrent layers are scripted."""
     # It warns about torch's internals, such as that torchvision is not installed.
     with without_warnings():
-        traced = torch.export.export(module, (example,), dynamic_shapes=(dynamic,))
-        # Decomposing would trace the network twice more, which doubles the time. `_TRANSLATIONS`
-        # has the few operators that would need it, and the exporter names any other.
-        traced.run_decompositions = lambda *_: traced
+        traced = torch.export.export(module, example, dynamic_shapes=dynamic)
+        if not decomposes:
+            traced.run_decompositions = lambda *_: traced
         program = torch.onnx.export(
             traced,
-            input_names=list(example),
-            output_names=list(encoders.outputs),
-            dynamic_shapes=(dynamic,),
+            dynamic_shapes=dynamic if isinstance(dynamic, tuple) else None,  # it names the axes
             custom_translation_table=_TRANSLATIONS,
             opset_version=_scripts.OPSET,
             verbose=False,
+            **names,
         )
     assert program is not None
     # The exporter notes stack traces on each node, which would publish the user's paths.
     ClearMetadataAndDocStringPass()(program.model)
+    _drop_unused_states(program.model)
     _suit_scans_to_openvino(program.model)
-    _name_cuts(program.model)
-    return to_files(program.model)
+    return program.model
 
 
 class _ByName(torch.nn.Module):
@@ -80,6 +94,14 @@ def _name_cuts(model: onnx_ir.Model) -> None:
         node.domain, node.op_type, node.version = "", "Identity", _scripts.OPSET
         node.outputs[0].name = name
     model.opset_imports.pop(CUT_DOMAIN, None)
+
+
+def _drop_unused_states(model: onnx_ir.Model) -> None:
+    """Or a `Scan` would keep each step's state for each candidate, where only the last is read."""
+    for scan in (node for node in model.graph if node.op_type == "Scan"):
+        if not (scan.outputs[1].uses() or scan.outputs[1].is_graph_output()):
+            scan.resize_outputs(1)
+            scan.attributes["body"].as_graph().outputs.pop()
 
 
 def _suit_scans_to_openvino(model: onnx_ir.Model) -> None:

@@ -1,14 +1,15 @@
 """Stand-ins for the network's parts that cannot be exported as they are."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from dien_batch.model import DIEN, Dice, Evolution, Extractor, Head
+from dien_batch.model import AUGRU, DIEN, Dice, Extractor, Head, ItemEmbedding
 
 CUT_DOMAIN = "dien_batch.cuts"
+_Module = TypeVar("_Module", bound=nn.Module)
 
 # The exporter knows these operators only by shape; `_scripts` says what they compute.
 torch.library.define("dien_batch::extract", "(Tensor x, Tensor w, Tensor u, Tensor b) -> Tensor")
@@ -25,31 +26,56 @@ torch.library.register_fake(
 torch.library.define(
     "dien_batch::evolve",
     "(Tensor[] steps, Tensor[] weights, Tensor h, str kind, bool reset_before, bool has_state_bias)"
-    " -> Tensor",
+    " -> (Tensor, Tensor)",
 )
-torch.library.register_fake("dien_batch::evolve", lambda _, __, h, *___: h.new_empty(h.shape))
+torch.library.register_fake(
+    "dien_batch::evolve",
+    lambda steps, _, h, *__: (h.new_empty(h.shape), h.new_empty(steps[0].shape[0], *h.shape)),
+)
+
+
+def copy_for_export(module: _Module) -> _Module:
+    return copy.deepcopy(module).cpu().eval()
 
 
 @torch.no_grad()
 def exportable_copy(model: DIEN, dtype: torch.dtype) -> DIEN:
-    """The same network and the same `forward`, with some parts swapped."""
-    model = copy.deepcopy(model).eval()
-    items = len(model.items.get_buffer("codes"))
-    # Features are folded into one table, so that scoring looks up nothing but item ids.
-    vectors = torch.empty(items, model.width, dtype=dtype)
-    for chunk in torch.arange(items).split(65_536):
-        vectors[chunk] = model.items(chunk).to(dtype)
-    model.items = nn.Embedding.from_pretrained(vectors)
-    extractors = [module for module in model.extractor if isinstance(module, Extractor)]
-    model.extractor = nn.Sequential(
-        *((_ScannedExtractor if each.reset_before else _GruExtractor)(each) for each in extractors)
-    )
-    if isinstance(model.evolution, Evolution):
-        model.evolution = _ScannedEvolution(model.evolution)
-    fold_batch_norms(model.head)
-    if len(extractors) == 1 and dtype == torch.float32:  # what the fused kernels cover
-        _name_cuts(model)
+    """For a bundle. Unless a user has changed the network, it also suits the fused kernels."""
+    model = with_scripted_layers(copy_for_export(model), dtype)
+    if model.is_standard:
+        fold_batch_norms(model.head)
+        if model.evolution is not None and dtype == torch.float32:
+            _name_cuts(model)
     return model.to(dtype).eval()
+
+
+@torch.no_grad()
+def with_scripted_layers(module: _Module, dtype: torch.dtype = torch.float32) -> _Module:
+    """The same `forward`, once all that cannot be traced in the module is swapped, in place."""
+    for layer in list(module.modules()):
+        if isinstance(layer, DIEN) and isinstance(layer.items, ItemEmbedding):
+            layer.items = _as_one_table(layer.items, layer.width, dtype)
+        elif isinstance(layer, Extractor):
+            scripted = (_ScannedExtractor if layer.reset_before else _GruExtractor)(layer)
+            _delegate(layer, scripted, "forward")
+        elif isinstance(layer, AUGRU):
+            _delegate(layer, _ScannedAUGRU(layer), "every_state", "final_states")
+    return module.eval()
+
+
+def _delegate(layer: nn.Module, scripted: nn.Module, *methods: str) -> None:
+    """The layer stays in its place, so that what a subclass adds around these methods stays too."""
+    layer.add_module("scripted", scripted)
+    for method in methods:
+        setattr(layer, method, getattr(scripted, method))
+
+
+def _as_one_table(items: ItemEmbedding, width: int, dtype: torch.dtype) -> nn.Embedding:
+    """With the features folded in, so that scoring looks up nothing but item ids."""
+    vectors = torch.empty(len(items.codes), width, dtype=dtype)
+    for chunk in torch.arange(len(vectors)).split(65_536):
+        vectors[chunk] = items(chunk).to(dtype)
+    return nn.Embedding.from_pretrained(vectors)
 
 
 @torch.no_grad()
@@ -81,13 +107,22 @@ class _ScaleAndShift(nn.Module):
         return values * self.scale + self.shift
 
 
+def kernel_extracts(model: DIEN) -> bool:
+    """A wide or long extractor stays in the graph: ONNX Runtime is as quick at large products."""
+    return model.block is None and model.config.evolution_steps is None
+
+
 def _name_cuts(model: DIEN) -> None:
     """Name the values that the fused kernels take and give, so that the graph can be cut there."""
-    model.extractor.register_forward_pre_hook(lambda _, inputs: _cut(inputs[0], "behaviors"))
-    model.extractor.register_forward_hook(lambda _, __, output: _cut(output, "interests"))
+    source: nn.Module = model.narrow
+    if kernel_extracts(model):
+        source = model.extractor
+        source.register_forward_pre_hook(lambda _, inputs: _cut(inputs[0], "behaviors"))
+    source.register_forward_hook(lambda _, __, output: _cut(output, "interests"))
     model.attention.register_forward_pre_hook(_name_attention_inputs)
     model.attention.register_forward_hook(lambda _, __, output: _cut(output, "attention"))
-    model.evolution.register_forward_hook(lambda _, __, output: _cut(output, "evolved"))
+    evolve = model.evolve
+    vars(model)["evolve"] = lambda *inputs: _cut(evolve(*inputs), "evolved")
     model.head.normalize.register_forward_hook(lambda _, __, output: _cut(output, "features"))
     model.head.output.register_forward_hook(lambda _, __, output: _cut(output, "logits"))
 
@@ -157,26 +192,32 @@ class _ScannedExtractor(_Scanned):
         return states.transpose(0, 1)
 
 
-class _ScannedEvolution(_Scanned):
-    """`Evolution`, as one call to `_scripts.evolve`."""
+class _ScannedAUGRU(_Scanned):
+    """The loops of `AUGRU`, each as one call to `_scripts.evolve`."""
 
-    def __init__(self, cell: Evolution) -> None:
+    def __init__(self, cell: AUGRU) -> None:
         super().__init__(cell.from_input.weight, cell.from_state.weight, cell.from_input.bias)
         self.settings = cell.kind, cell.reset_before, cell.state_bias is not None
         bias = torch.zeros(self.size) if cell.state_bias is None else cell.state_bias
         self.state_bias = nn.Parameter(bias)
 
-    def forward(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
+    def every_state(self, input: Tensor, attention: Tensor, start: Tensor) -> Tensor:
+        is_real = torch.ones_like(attention)[..., None]
+        return self._scan(input.transpose(0, 1), attention[:, None, :, None], is_real, start)[1][
+            :, 0
+        ]
+
+    def final_states(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
         users, candidates, steps = attention.shape
         # In two moves, because ONNX Runtime is quick only at moving one axis.
         by_step = attention.transpose(0, 1).flatten(0, 1).T.reshape(steps, candidates, users, 1)
-        state = torch.ops.dien_batch.evolve(
-            [*self.inputs(interests), by_step, mask.to(interests.dtype).T[..., None]],
-            [*self.U, *self.b, self.state_bias],
-            interests.new_zeros(candidates, users, self.size),
-            *self.settings,
-        )
-        return state.transpose(0, 1)
+        is_real = mask.to(interests.dtype).T[..., None]
+        start = interests.new_zeros(candidates, users, self.size)
+        return self._scan(interests, by_step, is_real, start)[0].transpose(0, 1)
+
+    def _scan(self, x: Tensor, attention: Tensor, is_real: Tensor, start: Tensor) -> list[Tensor]:
+        steps, weights = [*self.inputs(x), attention, is_real], [*self.U, *self.b, self.state_bias]
+        return torch.ops.dien_batch.evolve(steps, weights, start, *self.settings)
 
 
 def _onnx_gate_order(weight: Tensor) -> Tensor:

@@ -5,18 +5,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from dien_batch.runs import Run
+from dien_batch.runs import Run, lifelike_inputs
 from dien_batch.scoring import (
     TOLERANCES,
     Graph,
     Parity,
     Precision,
-    Probes,
     largest_difference,
     open_on_cpu,
 )
-from dien_batch.signals import random_signals
-from dien_batch.tables import Arrays, Encoders, random_inputs
 
 
 def measure_parity(run: Run, graph: Graph, precision: Precision) -> Parity:
@@ -37,22 +34,3 @@ def measure_parity(run: Run, graph: Graph, precision: Precision) -> Parity:
             if rounding:
                 largest = max(largest, largest_difference(rounding.compute(name, inputs), expected))
     return Parity(max_difference=largest, tolerance=TOLERANCES[precision], shapes=shapes)
-
-
-def record_probes(run: Run) -> Probes:
-    inputs = lifelike_inputs(
-        run.encoders, (6, run.encoders.max_history, 8), np.random.default_rng(1)
-    )
-    # A next-item model's scores are mostly tiny. Its lift shows an error that they would hide.
-    outputs = [name for name in run.encoders.outputs if name != "attention"]
-    return Probes(inputs, {name: run.compute(name, inputs) for name in outputs})
-
-
-def lifelike_inputs(
-    encoders: Encoders, shape: tuple[int, int, int], rng: np.random.Generator
-) -> Arrays:
-    """Random inputs for so many users, steps and candidates."""
-    inputs = random_inputs(encoders.inputs, *shape, rng)
-    if encoders.signals:
-        inputs["signals"] = random_signals(encoders, inputs["candidates"].shape, rng)
-    return inputs

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from onnxscript import FLOAT, graph, script
 from onnxscript import opset18 as op
+from onnxscript.values import Opset
 
 OPSET = 18
 
@@ -64,8 +65,8 @@ def evolve(
     kind: str,
     reset_before: bool,
     has_state_bias: bool,
-) -> FLOAT:
-    """`Evolution.forward` as one `Scan`. Unlike a `Loop`, it never makes the host wait for a GPU.
+) -> tuple[FLOAT, FLOAT]:
+    """The `AUGRU` as one `Scan`. Unlike a `Loop`, it never makes the host wait for a GPU.
 
     Candidates are the outer axis. Each product with U is then one plain matrix product, and
     adding the users' inputs is one long vector addition, whether a user has 1 candidate or 100.
@@ -76,12 +77,17 @@ def evolve(
             attention [steps, candidates, users, 1]; and the mask [steps, users, 1], 0 on padding.
         weights: U of the gates [state, 2 * state] and of c [state, state]; b of each; and the
             bias [state] that is added to Uc h if `has_state_bias`.
-        start: [candidates, users, state], the first state. The result is the last.
+        start: [candidates, users, state], the first state.
+
+    Returns:
+        The last state, and that of each step.
     """
     # An `if` on one of these names is settled here, and leaves no branch in the graph.
     augru, agru, aigru = kind == "augru", kind == "agru", kind == "aigru"
+    # The exporter takes two functions of one name and domain for the same.
+    domain = Opset(f"dien_batch.{kind}_{reset_before}_{has_state_bias}", 1)
 
-    @script(default_opset=op)
+    @script(domain, default_opset=op)
     def scan(
         inputs_gates: FLOAT,
         inputs_c: FLOAT,
@@ -93,7 +99,7 @@ def evolve(
         bias_c: FLOAT,
         state_bias: FLOAT,
         start: FLOAT,
-    ) -> FLOAT:
+    ) -> tuple[FLOAT, FLOAT]:
         @graph()
         def step(state, x_gates, x_c, a, is_real):
             if aigru:
@@ -118,8 +124,12 @@ def evolve(
                 share = update * is_real
             else:
                 share = update * (a - is_real) + is_real  # as a is 0 on padding
-            return (proposal - state) * share + state
+            following = (proposal - state) * share + state
+            return following, op.Identity(following)
 
-        return op.Scan(start, inputs_gates, inputs_c, attention, mask, body=step, num_scan_inputs=4)
+        last, states = op.Scan(
+            start, inputs_gates, inputs_c, attention, mask, body=step, num_scan_inputs=4
+        )
+        return last, states
 
     return scan(*steps, *weights, start)

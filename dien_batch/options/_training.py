@@ -20,6 +20,14 @@ class TrainOptions(Settings):
         None, "The settings to start from."
     )
     config: Any = flag(None, "Columns, features and settings, laid over the preset.", "FILE.toml")
+    size: float | None = flag(
+        None,
+        "A list model's size: 1 is 64 wide, 2 is 128. By default it follows the log.",
+        "FACTOR",
+        low=0.125,
+        high=8,
+    )
+    network: Any = flag(None, "Your subclass of dien_batch.nn.DIEN.", "FILE.py:CLASS")
     epochs: int | None = flag(None, "At most; training may stop sooner.", low=1)
     seed: int | None = flag(None, "The same seed gives the same run.", low=0)
     until: Any = flag(None, "Learn only from what is strictly before this time.", "TIME")

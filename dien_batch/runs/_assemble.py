@@ -8,7 +8,8 @@ from torch import Tensor
 
 from dien_batch._config import Config
 from dien_batch.manifests import Provenance, Step
-from dien_batch.runs._run import Run, build_model
+from dien_batch.runs._network import build_model
+from dien_batch.runs._run import Run
 from dien_batch.tables import Catalog, Encoders, Field
 
 

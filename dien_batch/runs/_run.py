@@ -11,14 +11,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from dien_batch._config import Config, ModelConfig
+from dien_batch._config import Config
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.manifests import REPORT, Epoch, Origin, Provenance, RunManifest
-from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding, NextItemDIEN, Projected, Sizes
+from dien_batch.model import DIEN, ItemEmbedding, Projected
 from dien_batch.output import writing_model
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
-from dien_batch.scoring import ItemEncoder
+from dien_batch.runs._network import build_model
+from dien_batch.runs._probes import record_probes
+from dien_batch.scoring import ItemEncoder, Probes, largest_difference
 from dien_batch.tables import (
     UNKNOWN,
     Arrays,
@@ -34,6 +36,8 @@ from dien_batch.tables import (
 
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
+_PROBES = "probes.json"
+_SAME_NETWORK = 1e-4  # another CPU rounds otherwise
 _log = logging.getLogger(__name__)
 
 
@@ -56,6 +60,8 @@ class Run:
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
     origin: Origin | None = None
     """Where it was loaded from."""
+    network: type[DIEN] = DIEN
+    """Or a user's subclass. Its code is not stored, so they must give it again to load the run."""
 
     def save(self, folder: Location, overwrite: bool = False) -> None:
         with writing_model(RunManifest, folder, overwrite) as writer:
@@ -74,6 +80,7 @@ class Run:
                 **fields_to_files("item", self.catalog.fields),
                 **self.encoders.to_files(),
                 **(self.statistics.to_files() if self.statistics else {}),
+                **({_PROBES: self.probes().to_json()} if self.provenance.network else {}),
             },
             config=self.config,
             item_fields=[field.spec for field in self.catalog.fields],
@@ -87,7 +94,7 @@ class Run:
         return files if report is None else files | {REPORT: report.encode()}
 
     @classmethod
-    def load(cls, folder: Location) -> "Run":
+    def load(cls, folder: Location, network: type[DIEN] = DIEN) -> "Run":
         if (folder / RunManifest.CHECKPOINT).is_file():
             if not RunManifest.is_in(folder):
                 raise DienError(
@@ -98,7 +105,14 @@ class Run:
                 "was to replace. To finish it, run the same `dien-batch train` again."
             )
         manifest, files = RunManifest.read_all(folder)
-        config = manifest.config
+        config, stored = manifest.config, manifest.provenance.network
+        if (stored is None) != (network is DIEN):
+            raise DienError(
+                f"The run {folder} was trained with the subclass {stored}. Give that as `network`, "
+                f"or as --network FILE.py:{stored}."
+                if stored
+                else f"The run {folder} was trained with no subclass. Leave the network out."
+            )
         encoders = Encoders.from_files(files, manifest, config.columns, config.model.max_history)
         fields = fields_from_files("item", manifest.item_fields, files)
         codes = safetensors.numpy.load(files[_CATALOG])
@@ -109,11 +123,18 @@ class Run:
             {i: codes[f"vectors-{i}"] for i in range(len(fields)) if f"vectors-{i}" in codes},
         )
         statistics = ItemStatistics.from_files(files, encoders)
-        model = build_model(config.model, catalog, encoders)
+        model = build_model(config.model, catalog, encoders, network)
         weights = safetensors.torch.load(files[_WEIGHTS])
-        # Up to format 3, the ranker's weights had another name.
-        model.load_state_dict({re.sub(r"^blend\.", "ranker.", x): weights[x] for x in weights})
-        return cls(
+        differs = DienError(
+            f"{network.__name__} is not the network that the run {folder} was trained with. "
+            "Give the class as it was then, or train again."
+        )
+        try:
+            # Up to format 3, the ranker's weights had another name.
+            model.load_state_dict({re.sub(r"^blend\.", "ranker.", x): weights[x] for x in weights})
+        except RuntimeError as error:
+            raise differs from error
+        run = cls(
             config,
             catalog,
             encoders,
@@ -125,7 +146,17 @@ class Run:
             manifest.trained_on,
             manifest.provenance,
             Origin.of(folder, manifest),
+            network,
         )
+        if stored:  # a change of code may leave all weights as they are, as an activation's does
+            probes = Probes.from_json(files[_PROBES], encoders.inputs)
+            for name, expected in probes.outputs.items():
+                if largest_difference(run.compute(name, probes.inputs), expected) > _SAME_NETWORK:
+                    raise differs
+        return run
+
+    def probes(self) -> Probes:
+        return record_probes(self.encoders, self.compute)
 
     def with_items(self, table: KeyedTable) -> "Run":
         """The same weights over a newer item table. Items that it lacks have left the catalog."""
@@ -149,7 +180,7 @@ class Run:
             retired=np.setdiff1d(np.arange(1, catalog.items.size), catalog.items.encode(table.ids)),
         )
         with torch.random.fork_rng(devices=[]):
-            model = build_model(self.config.model, catalog, encoders)
+            model = build_model(self.config.model, catalog, encoders, self.network)
         model.load_state_dict(self.model.state_dict())
         return replace(
             self, catalog=catalog, encoders=encoders, model=model.eval(), statistics=statistics
@@ -181,28 +212,6 @@ class Run:
     def compute(self, output: str, inputs: Arrays) -> Floats:
         outputs = self.model(**{name: torch.from_numpy(x) for name, x in inputs.items()})
         return dict(zip(self.encoders.outputs, outputs, strict=True))[output].numpy()
-
-
-def build_model(config: ModelConfig, catalog: Catalog, encoders: Encoders) -> DIEN:
-    """Untrained."""
-    sizes = Sizes(
-        item_codes=[torch.from_numpy(codes) for codes in catalog.codes],
-        items=[field.size for field in catalog.fields],
-        profile=[field.size for field in encoders.profile],
-        profile_slots=[field.spec.slots for field in encoders.profile],
-        context=[field.size for field in encoders.context],
-        events=[field.size for field in encoders.event],
-        item_vectors={i: torch.from_numpy(vectors) for i, vectors in catalog.vectors.items()},
-        gaps=encoders.timing.gap_size if encoders.timing else 0,
-        ages=encoders.timing.age_size if encoders.timing else 0,
-        signals=encoders.signal_columns,
-        labels=len(encoders.labels) or 1,
-        actions=len(encoders.actions),
-        basket_size=encoders.basket_size,
-        blend_size=encoders.blend_size,
-        has_comeback=encoders.has_comeback,
-    )
-    return {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.task](config, sizes)
 
 
 @torch.no_grad()

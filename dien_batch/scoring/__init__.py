@@ -27,7 +27,7 @@ from dien_batch.scoring.bundle._bundle import (
 from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
 from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings
-from dien_batch.scoring.bundle._probes import Probes, largest_difference
+from dien_batch.scoring.bundle._probes import Compute, Probes, largest_difference
 from dien_batch.scoring.engines._base import DryRunEngine, Engine
 from dien_batch.scoring.engines._choice import open_engine
 from dien_batch.scoring.engines._devices import (
@@ -62,6 +62,7 @@ __all__ = [
     "Bundle",
     "BundleManifest",
     "Cohort",
+    "Compute",
     "Counts",
     "Device",
     "DryRunEngine",

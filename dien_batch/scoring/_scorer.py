@@ -1,10 +1,9 @@
 """Scoring tables that are already in memory."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
-import numpy as np
 import pyarrow as pa
 
 from dien_batch._config import Columns
@@ -28,6 +27,8 @@ from dien_batch.scoring.steps._candidates import check_catalog
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._line import score_cohort
 from dien_batch.tables import Encoders, TableLike, empty_table, open_table, to_arrow
+
+_COLLECTIONS = list, tuple, set, range, pa.Array, pa.ChunkedArray
 
 
 @dataclass(frozen=True)
@@ -97,11 +98,11 @@ class Scorer:
         *,
         available: TableLike | None = None,
         exclude: TableLike | None = None,
-        for_users: TableLike | Sequence[object] | None = None,
+        for_users: TableLike | Collection[object] | None = None,
     ) -> Scores:
         """Score each candidate, or, with none and `top_k` or `top_users`, make lists.
 
-        `for_users` is a table or a list of ids. If they are all new, `histories` may be None.
+        `for_users` is a table or a collection of ids. If they are all new, `histories` may be None.
         """
         engine, options, items = self._engine, options or Options(), None
         if not isinstance(options, Options):
@@ -118,8 +119,9 @@ class Scorer:
             table := open_users(open_table(users, "users"), encoders, options)
         ):
             profiles = table.read()
-        if isinstance(for_users, list | tuple | np.ndarray):
-            for_users = {columns.user_id: for_users}
+        is_one_column = hasattr(for_users, "dtype")  # as NumPy's, pandas' and Polars' have
+        if is_one_column or isinstance(for_users, _COLLECTIONS):
+            for_users = {columns.user_id: pa.array(for_users)}
         if for_users is not None:
             for_users = open_for_users(open_table(for_users, "for_users"), columns).read()
             histories = _no_events(encoders, columns) if histories is None else histories

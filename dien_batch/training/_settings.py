@@ -1,19 +1,22 @@
 """From a preset, a config file and flags to the settings of a run, and to its task."""
 
+import math
 import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from dien_batch._config import CLICK_DEFAULT, PRESETS, Config, read_toml
+from dien_batch._config import CLICK_DEFAULT, PRESETS, Config, read_toml, settings_of_size
 from dien_batch._errors import DienError
 from dien_batch.options import TrainOptions
 from dien_batch.runs import Run
+from dien_batch.tables import ShardedHistories
 from dien_batch.training._task import Task
 from dien_batch.training.clicks._events import EventClicks
 from dien_batch.training.clicks._impressions import Impressions
 from dien_batch.training.next_item._task import NextItem
 
+_EVENTS, _EVENTS_PER_ITEM = 250_000, 70  # as many as a network of size 1 can use
 _FLAGS = {"epochs", "seed", "scored_every", "negative_rate", "ignore_time"}
 
 
@@ -29,10 +32,7 @@ def choose_settings(
             f"The run given as --init had samples with a negative rate of {rate:g}. Give that of "
             "these samples as --negative-rate, which is 1 if they have all their negatives."
         )
-    if isinstance(options.config, str | os.PathLike):
-        config = config.updated(read_toml(Path(options.config)), str(options.config))
-    elif options.config is not None:
-        config = config.updated(options.config, "the config")
+    config = config.updated(*_stated(options))
     flags = options.model_dump(include=_FLAGS, exclude_defaults=True)
     config = config.updated({"columns": columns, "training": flags}, "the options")
     if labels := config.training.labels:
@@ -43,6 +43,33 @@ def choose_settings(
     if options.events is None and config.training.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --events.")
     return config
+
+
+def with_size(
+    config: Config, options: TrainOptions, earlier: Run | None, histories: ShardedHistories
+) -> Config:
+    """A model of lists is as large as its log can teach. What the user has stated stays."""
+    is_sized = config.model.task == "next_item" and not (earlier and not options.preset)
+    if not is_sized:
+        if options.size is not None:
+            raise DienError(
+                "--size is for the default model of lists, without --init. Drop it, and give any "
+                "sizes under [model] in the config."
+            )
+        return config
+    size = options.size or size_for(len(histories.events), histories.items.size)
+    stated, _ = _stated(options)
+    sizes = {
+        section: {key: x for key, x in values.items() if key not in stated.get(section, ())}
+        for section, values in settings_of_size(size).items()
+    }
+    return config.updated(sizes, "--size")
+
+
+def size_for(events: int, items: int) -> float:
+    """From 1 to 2, in quarters. A larger network needs more events, in all and for each item."""
+    plenty = min(events / _EVENTS, events / items / _EVENTS_PER_ITEM)
+    return min(max(round(4 * math.sqrt(plenty)) / 4, 1), 2)
 
 
 def choose_task(config: Config, has_labels: bool) -> type[Task]:
@@ -70,6 +97,13 @@ def choose_task(config: Config, has_labels: bool) -> type[Task]:
     for name in filter(of_samples.get, of_samples):
         raise DienError(f"{name} is for impressions. Give them as --samples, or drop it.")
     return NextItem if is_next_item else EventClicks
+
+
+def _stated(options: TrainOptions) -> tuple[Mapping[str, Any], str]:
+    """The user's config, and what a message calls it."""
+    if isinstance(options.config, str | os.PathLike):
+        return read_toml(Path(options.config)), str(options.config)
+    return {} if options.config is None else options.config, "the config"
 
 
 def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:

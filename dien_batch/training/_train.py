@@ -4,6 +4,7 @@ import logging
 import tempfile
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,13 +13,14 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch._terminal import show_progress
 from dien_batch.manifests import Provenance, SourceTable, Step
+from dien_batch.model import DIEN
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
 from dien_batch.output import ModelWriter, writing_model
-from dien_batch.runs import Run, RunManifest, build_model
+from dien_batch.runs import Run, RunManifest, build_model, find_network
 from dien_batch.tables import Clock, Scratch, Table, open_given, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
-from dien_batch.training._settings import choose_settings, choose_task
+from dien_batch.training._settings import choose_settings, choose_task, with_size
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
@@ -68,7 +70,8 @@ def _train(
     on_epoch: OnEpoch | None,
 ) -> float | None:
     reading, device = read_flags(ReadOptions, flags), choose_device(options.device)
-    earlier = None if options.init is None else Run.load(Location.parse(options.init))
+    network = find_network(options.network)
+    earlier = None if options.init is None else Run.load(Location.parse(options.init), network)
     config = choose_settings(options, reading.columns, earlier)
     task = choose_task(config, has_labels=options.samples is not None)
 
@@ -82,16 +85,21 @@ def _train(
     )
     limits = read_flags(TrainLimits, flags)
     with show_progress("Reading the tables", lambda: 0):
-        data = Dataset.read(sources, config, clock, task.split, earlier, until, limits, scratch)
+        sized = partial(with_size, config, options, earlier)
+        data = Dataset.read(
+            sources, config, clock, task.split, earlier, until, limits, scratch, sized
+        )
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
         run, findings = _fit(
-            task(data, config, device), earlier, writer, options.overwrite, on_epoch
+            task(data, data.config, device), network, earlier, writer, options.overwrite, on_epoch
         )
     times = {"events": data.histories.times, "samples": data.samples.times}
-    read = {x.role: SourceTable.of(x, times.get(x.role)) for x in tables if x}
-    step = Step(command="train", made_from=earlier.origin if earlier else None, tables=read)
-    run = replace(run, provenance=Provenance(steps=(step,), validation=findings.record()))
+    used = {x.role: SourceTable.of(x, times.get(x.role)) for x in tables if x}
+    step = Step(command="train", made_from=earlier.origin if earlier else None, tables=used)
+    name = None if network is DIEN else network.__name__
+    provenance = Provenance(steps=(step,), network=name, validation=findings.record())
+    run = replace(run, provenance=provenance, network=network)
     writer.publish(run.to_files(render_report(run, data, findings)))
     return findings.figure
 
@@ -108,11 +116,16 @@ def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
 
 
 def _fit(
-    task: Task, earlier: Run | None, writer: ModelWriter, overwrite: bool, on_epoch: OnEpoch | None
+    task: Task,
+    network: type[DIEN],
+    earlier: Run | None,
+    writer: ModelWriter,
+    overwrite: bool,
+    on_epoch: OnEpoch | None,
 ) -> tuple[Run, Findings]:
     data, config, device = task.data, task.config, task.device
     torch.manual_seed(config.training.seed)
-    model = build_model(config.model, data.catalog, data.encoders)
+    model = build_model(config.model, data.catalog, data.encoders, network)
     if earlier:
         copy_weights(earlier, model, data)
     task.prepare(model.to(device))
@@ -143,6 +156,11 @@ def _describe(data: Dataset, device: str) -> None:
         f"Training on {device}: {len(data.training):,} samples and {len(data.validation):,} held "
         f"out, {len(data.samples.user_ids.ids):,} users, {len(data.catalog.items.ids):,} items."
     )
+    if (model := data.config.model).task == "next_item":
+        _log.info(
+            f"The network is {model.embedding_size} wide, and reads {model.max_history} events. "
+            "For another, give --size."
+        )
     groups = {
         "Item": data.catalog.fields[1:],
         "User": data.encoders.profile,

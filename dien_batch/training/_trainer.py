@@ -38,7 +38,10 @@ class Trainer:
 
     @classmethod
     def start(cls, model: DIEN, learning_rate: float) -> "Trainer":
-        sparse = [m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)]
+        tables = [module for module in model.modules() if isinstance(module, torch.nn.Embedding)]
+        for table in tables:
+            table.sparse = True  # so that a step's cost does not depend on the table's size
+        sparse = [table.weight for table in tables]
         dense = [p for p in model.parameters() if not any(p is table for table in sparse)]
         of_dense = torch.optim.Adam(dense, learning_rate, fused=True)
         return cls(model, [torch.optim.SparseAdam(sparse, learning_rate), of_dense])

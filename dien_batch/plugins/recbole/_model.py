@@ -49,8 +49,7 @@ class DIEN(SequentialRecommender):
         self._declared = declare_inputs(self.n_items, user_sizes, context=[])
         for module in self._network.modules():
             if isinstance(module, nn.Embedding):
-                module.sparse = False  # RecBole has one optimizer, for dense gradients
-                # Its learning rate is low. Small vectors, under the head's batch norm, move sooner.
+                # RecBole's learning rate is low. Small vectors, under a batch norm, move sooner.
                 nn.init.normal_(module.weight, std=0.01)
 
     def calculate_loss(self, interaction: Interaction) -> Tensor:
@@ -166,7 +165,7 @@ def _build(settings: Any, items: Sequence[Feature], users: Sequence[Feature]) ->
     (item_codes, item_sizes), (user_codes, user_sizes) = _encode(items), _encode(users)
     slots = [codes.shape[1] for codes in user_codes]
     sizes = Sizes(item_codes, item_sizes, user_sizes, profile_slots=slots)
-    return ClickDIEN(_model_config(settings), sizes)
+    return ClickDIEN(sizes, **dict(_model_config(settings)))
 
 
 def _model_config(config: Any) -> ModelConfig:

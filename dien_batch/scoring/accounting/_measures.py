@@ -74,6 +74,12 @@ def warnings_about(counts: Counts, in_training: Mapping[str, float]) -> list[str
     warnings = [] if counts.rows_read else ["There was no row to score. Check the input tables."]
     if counts.named_without_id:
         warnings.append(f"{counts.named_without_id:,} rows of --for-users have no usable user id.")
+    for measure in respelled_users(counts):
+        if 0.5 < measure.value <= measure.default_limit():
+            warnings.append(
+                f"{measure.value:.0%} of the users of --for-users have no history, and ids of "
+                "another form than the histories'. Check that both tables spell ids alike."
+            )
     if counts.rows_without_counters > counts.rows_read / 2:
         warnings.append(
             "Most rows are from before the bundle's latest count, and were scored without its "

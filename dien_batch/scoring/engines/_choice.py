@@ -26,7 +26,7 @@ def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
     if bundle.fused is None:
         _log.info(
             "Scoring with ONNX Runtime: the fused kernel needs an fp32 bundle with an evolving "
-            "layer, exported by this release."
+            "layer, exported by this release, and of no subclass."
         )
         return CpuEngine(bundle)
     try:

@@ -71,7 +71,8 @@ def _column(encoders: Encoders, items: Vocabulary, name: str, flag: str) -> pa.C
     if (found := find_column(features, name)) is None:
         raise DienError(
             f"{flag} names {name!r}, which is a column of neither --available nor the candidates, "
-            "and no feature of the model with one value for each item."
+            "and no feature of the model with one value for each item. A model from before 0.3.0 "
+            "stores no such values."
             f"{did_you_mean(name, features.names)} Check its spelling, or give --available a table "
             "of item_id and that column."
         )

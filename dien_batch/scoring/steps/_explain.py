@@ -167,8 +167,9 @@ def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> It
     own = np.flatnonzero(reasons == _ATTENTION)
     for grid, attention in engine.run("attention", rows[own], cohort.histories):
         numbers, cells = np.unique(own[grid], return_index=True)  # a grid repeats rows as padding
-        row, steps = expand_groups(rows.lengths[numbers])
-        first_events = rows.ends[numbers] - rows.lengths[numbers]
+        attended = np.minimum(rows.lengths[numbers], attention.shape[-1])  # the latest events
+        row, steps = expand_groups(attended)
+        first_events = rows.ends[numbers] - attended
         weights = attention.reshape(grid.size, -1)[cells[row], steps]
         yield _Credits(numbers[row], first_events[row] + steps, weights)
 

@@ -12,6 +12,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._types import (
     cast_column,
     is_bytes,
+    is_list,
     is_text,
     plain_column,
     plain_type,
@@ -56,9 +57,9 @@ def as_bytes(column: pa.Array | pa.ChunkedArray, name: str) -> pa.Array:
     elif not (
         pa.types.is_integer(dtype) or is_text(dtype) or is_bytes(dtype) or dtype == pa.null()
     ):
-        raise DienError(
-            f"Column {name!r} holds {dtype}, which cannot be an id. Use integers or strings."
-        )
+        fix = "Use integers or strings."
+        fix += " If --nested wrote the table, make it without." if is_list(dtype) else ""
+        raise DienError(f"Column {name!r} holds {dtype}, which cannot be an id. {fix}")
 
     if not is_bytes(column.type):
         column = column.cast(pa.large_string())

@@ -42,6 +42,6 @@ def _auxiliary_loss(model: ClickDIEN, groups: list[Group], encodings: list[Encod
             parts.append((queries, encoding.targets[:, 0], picked))
         else:
             has_next = mask[:, 1:]
-            negatives = model.items(group.negatives[:, 1:][has_next])
+            negatives = model.items(group.negatives[:, 1 : mask.shape[1]][has_next])
             parts.append((interests[:, :-1][has_next], behaviors[:, 1:][has_next], negatives))
     return loss(*map(torch.cat, zip(*parts, strict=True)))

@@ -52,6 +52,7 @@ Split = Callable[[Samples, Log, TrainingConfig, Mask | None], tuple[Indices, Ind
 class Dataset:
     """Encoded samples, their split, and the vocabularies that were learned from them."""
 
+    config: Config
     catalog: Catalog
     encoders: Encoders
     histories: ShardedHistories
@@ -89,10 +90,16 @@ class Dataset:
         until: Times | None = None,
         limits: TrainLimits | None = None,
         scratch: Scratch | None = None,
+        sized: Callable[[ShardedHistories], Config] | None = None,
     ) -> "Dataset":
-        """With an `earlier` run, its vocabularies are kept and grown."""
+        """
+        Args:
+            earlier: a run whose vocabularies are kept and grown.
+            sized: gives the config with the network's sizes, once the events are read.
+        """
         limits, scratch = limits or TrainLimits(), scratch or Scratch(tempfile.gettempdir())
         tables = Tables.read(sources, config, clock, until, limits, scratch, earlier)
+        config = sized(tables.histories) if sized else config
         log, samples = tables.log, tables.samples
         unseen = samples.later_than(earlier.latest_event if earlier else None, clock)
         training, validation = split(samples, log, config.training, unseen)
@@ -130,6 +137,7 @@ class Dataset:
         sample = sample_events(histories, encoders.timing)
         encoders = replace(encoders, unknown_rates=rates, event_sample=sample)
         data = cls(
+            config,
             catalog,
             encoders,
             histories,

@@ -18,7 +18,8 @@ from dien_batch.model import (
     NextItemDIEN,
     Past,
     Recency,
-    with_item_length,
+    step_places,
+    take_steps,
 )
 from dien_batch.training.next_item._sequences import SequenceBatch
 
@@ -31,25 +32,24 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
     assert isinstance(model.items, ItemEmbedding)
     vectors, dropout = model.items.added(batch.items), model.items.fields.dropout
 
-    def as_targets(chosen: Tensor) -> Tensor:
-        # Back to one length, or dropout would make every affinity noisy in proportion.
-        return with_item_length(dropout(chosen))
-
-    negatives = as_targets(vectors.index_select(0, batch.negatives))
+    negatives = vectors.index_select(0, batch.negatives)
     negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
     head_share = _HEAD_TARGETS / sum(len(group.weights) for group in batch.groups)
+
+    most_steps = model.config.evolution_steps or model.config.max_history
 
     auxiliary_losses, pasts, candidates = [], [], []
     for group in batch.groups:
         behaviors = dropout(functional.embedding(group.history, vectors))
-        events, interests = model.extract(behaviors, group.events, group.gaps)
+        events, states = model.extract(behaviors, group.events, group.gaps)
         profile = None if group.profile is None else model.profile(group.profile)
         recency = None if model.ages is None else model.ages(group.ages, group.seen)
-        interest = model.interest(behaviors, interests, group.seen, profile, events, recency)
+        whole = model.refine(Past(group.seen, behaviors, events, states, profile, recency))
+        interest = model.interest(behaviors, whole.interests, group.seen, profile, events, recency)
 
         sequence, moment = group.sequence, group.moment
         interest, seen = _at(interest, sequence, moment), group.seen[sequence, moment]
-        targets = as_targets(functional.embedding(group.targets, vectors))
+        targets = functional.embedding(group.targets, vectors)
         own = (interest * targets).sum(dim=1) * AFFINITY_SCALE + batch.log_counts[group.targets]
         others = negative_priors.addmm(interest, negatives.T, alpha=AFFINITY_SCALE)
         with torch.no_grad():  # the softmax gives these no gradient anyway
@@ -64,8 +64,7 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
         if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
             hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
             candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
-            whole = Past(group.seen, behaviors, None, interests, profile, recency)
-            pasts.append(_before(whole, sequence[chosen], moment[chosen]))
+            pasts.append(_before(whole, sequence[chosen], moment[chosen], most_steps))
 
     loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
     if pasts:
@@ -81,15 +80,21 @@ def _at(values: Tensor, sequence: Tensor, moment: Tensor) -> Tensor:
     return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + moment)
 
 
-def _before(whole: Past, sequence: Tensor, moment: Tensor) -> Past:
-    """The past of some targets, from whole sequences with lengths and a recency at each moment."""
+def _before(whole: Past, sequence: Tensor, moment: Tensor, count: int) -> Past:
+    """The latest `count` steps before some targets, from whole sequences that have lengths and a
+    recency at each moment.
+    """
     seen, behaviors, _, interests, profile, recency = whole
-    behaviors, interests = behaviors.index_select(0, sequence), interests.index_select(0, sequence)
+    lengths, steps = seen[sequence, moment], behaviors.shape[1]
+    places = step_places(sequence, lengths, steps, count)
+    behaviors, interests = take_steps(behaviors, places), take_steps(interests, places)
     if profile is not None:
         profile = profile[sequence]
     if recency is not None:
-        recency = Recency(*(_at(each, sequence, moment)[:, None] for each in recency))
-    return Past(seen[sequence, moment], behaviors, None, interests, profile, recency)
+        *of_steps, wait = (_at(each, sequence, moment) for each in recency)
+        log_weights, bias = (x.gather(1, places % steps)[:, None] for x in of_steps)
+        recency = Recency(log_weights, bias, wait[:, None])
+    return Past(lengths.clamp(max=count), behaviors, None, interests, profile, recency)
 
 
 def _joined(pasts: Sequence[Past]) -> Past:

@@ -164,6 +164,7 @@ class ModelEngine(Engine):
     """
 
     max_cells = 4096
+    user_cells = 32  # so that the extractor's states stay in the cache
 
     def __init__(self, model: DIEN, data: Dataset, retriever: Retriever) -> None:
         super().__init__(replace(data.encoders, signals={}), retriever)

@@ -15,6 +15,7 @@ from dien_batch.tables import (
     UNKNOWN,
     Arrays,
     Indices,
+    Mask,
     Rows,
     encode_inputs,
     expand_groups,
@@ -26,6 +27,7 @@ from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some
 from dien_batch.training.data._shuffling import shuffle_pools
 
 _MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
+_MOST_OLDER = 1000  # events before a sequence, which tell whether an item is new to its user
 # Between uniform and by popularity, so that rare items are pushed down too.
 _NEGATIVE_POWER = 0.5
 
@@ -110,8 +112,10 @@ class SequenceSampler:
 
     def _batch(self, firsts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:
         data, tensor = self._data, self._sampler.tensor
-        draws = rng.random(min(self._negatives, 4 * len(self._chances))) * self._cumulative[-1]
-        negatives = np.searchsorted(self._cumulative, draws, side="right")
+        # One from each equally likely stretch of the catalog, which is less noisy than free draws.
+        count = min(self._negatives, 4 * len(self._chances))
+        draws = (np.arange(count) + rng.random(count)) / count * self._cumulative[-1]
+        negatives = np.searchsorted(self._cumulative[:-1], draws, side="right")
 
         rows = data.rows[firsts + sizes - 1]  # the last target's history holds those of the others
         parts = self._sampler.by_length(rows.lengths)
@@ -121,10 +125,10 @@ class SequenceSampler:
         negative_places = np.searchsorted(items, negatives)
 
         groups = []
-        for arrays in inputs:
+        for part, arrays in zip(parts, inputs, strict=True):
             for name in ("history", "targets"):
                 arrays[name] = np.searchsorted(items, arrays[name])
-            arrays["excluded"] = _excluded(arrays, negative_places, len(items))
+            arrays["excluded"] = _excluded(arrays, negative_places, self._had(rows[part], items))
             groups.append(Sequences(**{name: tensor(array) for name, array in arrays.items()}))
         return SequenceBatch(
             tensor(items),
@@ -133,6 +137,18 @@ class SequenceSampler:
             tensor(np.log(self._chances[negatives] * len(negatives))).to(torch.float32),
             groups,
         )
+
+    def _had(self, rows: Rows, items: Indices) -> Mask:
+        """[rows, items]: which of the sorted `items` a row's user had before its history starts."""
+        firsts = rows.ends - rows.lengths
+        row, back = expand_groups(
+            (firsts - self._data.histories.starts[rows.users]).clip(max=_MOST_OLDER)
+        )
+        older = rows.events["item"][firsts[row] - 1 - back]
+        places = np.searchsorted(items, older).clip(max=len(items) - 1)
+        had, is_there = np.zeros((len(rows), len(items)), bool), items[places] == older
+        had[row[is_there], places[is_there]] = True
+        return had
 
     def _inputs(
         self, rows: Rows, firsts: Indices, sizes: Indices, rng: np.random.Generator
@@ -165,7 +181,7 @@ class SequenceSampler:
         return hide_some_times(inputs, rng)
 
 
-def _excluded(arrays: Arrays, negatives: Indices, items: int) -> Indices:
+def _excluded(arrays: Arrays, negatives: Indices, had: Mask) -> Indices:
     """As in `Sequences`. A new item competes only with other new items, and a repeat with all.
 
     How often users come back to an item is for the ranker to learn. The network would spend much of
@@ -173,7 +189,7 @@ def _excluded(arrays: Arrays, negatives: Indices, items: int) -> Indices:
     """
     history, sequence, targets = arrays["history"], arrays["sequence"], arrays["targets"]
     sequences, steps = np.indices(history.shape)
-    first_step = np.full((len(history), items), history.shape[1], np.int16)
+    first_step = np.where(had, np.int16(-1), np.int16(history.shape[1]))
     np.minimum.at(first_step, (sequences, history), steps.astype(np.int16))
 
     seen = arrays["seen"][sequence, arrays["moment"]].astype(np.int16)

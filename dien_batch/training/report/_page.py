@@ -59,12 +59,11 @@ def _attention_example(run: Run, data: Dataset) -> dict[str, Any]:
 
     length = inputs["lengths"][0]
     attention = run.compute("attention", inputs)[0, :, :length].T
+    attended = inputs["history"][0, length - len(attention) : length]
     return {
         "targets": _describe(run, inputs["candidates"][0]),
         "scores": run.compute("scores", inputs)[0].tolist(),
-        "steps": list(
-            zip(_describe(run, inputs["history"][0, :length]), attention.tolist(), strict=True)
-        ),
+        "steps": list(zip(_describe(run, attended), attention.tolist(), strict=True)),
         "strongest": float(attention.max(initial=0)),
     }
 

@@ -1,0 +1,112 @@
+"""`export_onnx`: a user's own module as one ONNX file."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir
+import onnxruntime
+import torch
+from torch import Tensor, nn
+
+from dien_batch._errors import DienError, explaining_os_errors
+from dien_batch._storage import Location, PathLike
+from dien_batch.onnx_export._graph import to_onnx
+from dien_batch.onnx_export._modules import copy_for_export, with_scripted_layers
+from dien_batch.output import OutputFile
+from dien_batch.scoring import TOLERANCES, largest_difference
+
+_MOST_BYTES = 2**31  # of one ONNX file
+
+
+@explaining_os_errors
+def export_onnx(
+    module: nn.Module,
+    example: Sequence[Tensor],
+    path: PathLike,
+    *,
+    check: Sequence[Sequence[Tensor]] = (),
+    output_names: Sequence[str] | None = None,
+    tolerance: float = TOLERANCES["fp32"],
+    overwrite: bool = False,
+) -> float:
+    """Export a module that holds any `AUGRU` or `DIEN`, with each recurrence as a scripted loop.
+
+    The graph's inputs are named as the arguments of `forward` are. The module is not changed.
+
+    Args:
+        example: those arguments. Each axis stays dynamic, unless the module fixes its size or the
+            example's is 1.
+        check: further such arguments, best of other shapes. ONNX Runtime must agree with PyTorch
+            on these and on the example, or nothing is written.
+        tolerance: of the difference in any output. For a value beyond 1, it is relative.
+
+    Returns:
+        The largest difference found.
+    """
+    calls = [example, *check]
+    if not all(isinstance(x, tuple | list) and all(map(torch.is_tensor, x)) for x in calls):
+        raise DienError("Give the example, and each entry of `check`, as a tuple of tensors.")
+    (file := OutputFile(Location.parse(path), overwrite, "path")).check()
+    calls = [tuple(x.detach().cpu() for x in call) for call in calls]
+    original = copy_for_export(module)
+    if sum(x.nbytes for x in (*original.parameters(), *original.buffers())) >= _MOST_BYTES:
+        raise DienError("One ONNX file holds under 2 GB of weights. Make the tables smaller.")
+    with torch.no_grad():
+        expected = [_tensors(original(*call)) for call in calls]
+
+    # Tracing takes one tensor that is given twice for one input.
+    inputs = tuple(x.clone() for x in calls[0])
+    dynamic = torch.export.ShapesCollection()
+    for x in inputs:
+        dynamic[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
+    model = to_onnx(with_scripted_layers(original), inputs, dynamic, output_names=output_names)
+    _mark_fixed_axes(model)
+    data = onnx_ir.to_proto(model).SerializeToString()
+
+    difference = _largest_difference(data, calls, expected)
+    if difference > tolerance:
+        raise DienError(
+            f"ONNX Runtime differs from PyTorch by {difference:.1e}, more than {tolerance:.0e}, so "
+            "nothing was written. Does the module draw random numbers, or branch on its input?"
+        )
+    file.write_bytes(data)
+    return difference
+
+
+def _mark_fixed_axes(model: onnx_ir.Model) -> None:
+    """The exporter gives an axis that tracing has fixed a name such as "3". A runtime would then
+    accept any size for it, and give a wrong result.
+    """
+    for value in model.graph.inputs:
+        sizes = [int(str(size)) if str(size).isdigit() else size for size in value.shape or ()]
+        value.shape = onnx_ir.Shape(sizes)
+
+
+def _largest_difference(
+    model: bytes, calls: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[np.ndarray]]
+) -> float:
+    session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
+    largest = 0.0
+    for call, outputs in zip(calls, expected, strict=True):
+        inputs = {each.name: x.numpy() for each, x in zip(session.get_inputs(), call, strict=True)}
+        try:
+            results = session.run(None, inputs)
+        except Exception as error:  # ONNX Runtime's exceptions have no narrower common base.
+            raise DienError(
+                f"The graph does not run on inputs of the shapes {[list(x.shape) for x in call]}: "
+                f"{' '.join(str(error).split())}. An axis is fixed if its size in the example is "
+                "1, or if the module loops over it in Python."
+            ) from error
+        for actual, wanted in zip(results, outputs, strict=True):
+            scale = np.maximum(np.abs(wanted), 1)
+            largest = max(largest, largest_difference(actual / scale, wanted / scale))
+    return largest
+
+
+def _tensors(outputs: Any) -> list[np.ndarray]:
+    """A module's outputs in the graph's order, however they are nested."""
+    if isinstance(outputs, Tensor):
+        return [outputs.numpy()]
+    parts = outputs.values() if isinstance(outputs, dict) else outputs or ()
+    return [x for part in parts for x in _tensors(part)]
