@@ -308,10 +308,14 @@ def settings_of_size(size: float) -> dict[str, dict[str, Any]]:
             "embedding_size": 8 * round(8 * size),
             "extractor_width": 4 * round(8 * size * growth),
             "max_history": min(round(50 * max(size, 1)), 200),
+            # Vectors are wider, so this keeps the work for each candidate from growing.
+            "evolution_steps": round(50 / growth),
             "dropout": round(0.5 / growth, 2),
         },
-        # A batch should hold many sequences, however long they are.
-        "training": {"batch_size": round(1024 * growth**2)},
+        "training": {
+            "batch_size": round(1024 * growth**2),  # it should hold many sequences, however long
+            "shared_negatives": round(512 * (1 + growth)),
+        },
     }
 
 

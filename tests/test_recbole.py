@@ -196,8 +196,9 @@ def test_an_imported_checkpoint_scores_as_in_recbole(films, tmp_path, settings):
     assert_the_job_matches_predict(trained, "run", films / "tables", tmp_path)
 
 
-def test_the_plugin_trains_ranks_and_scores_as_in_recbole(films, tmp_path):
-    trained = train(DIEN, films, **EVERY_KIND, epochs=2)
+@pytest.mark.parametrize("own", [{}, {"extractor_width": 12, "evolution_steps": 3}], ids=str)
+def test_the_plugin_trains_ranks_and_scores_as_in_recbole(own, films, tmp_path):
+    trained = train(DIEN, films, **EVERY_KIND, epochs=2, dien_batch=own)
     model = trained.model.eval()
     assert trained.metrics["auc"] > 0.65
     assert sum(isinstance(module, Network) for module in model.modules()) == 1

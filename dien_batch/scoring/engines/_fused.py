@@ -32,6 +32,8 @@ class FusedEngine(Engine):
         self._tables = bundle.fused.tables(bundle.graph)
         # A line this wide pays little for its history, which costs as much as three candidates.
         self.lanes, self.max_cells = target.lanes, 256 * target.lanes
+        if "extractor.W" not in weights:  # ONNX Runtime's states for a call should fit the cache
+            self.user_cells = 256
         bundle.probes.check(self.compute, target.cpu, TOLERANCES["fp32"])
 
     def compute(self, output: str, inputs: Arrays) -> Floats:
