@@ -32,6 +32,8 @@ RUN pip install --no-cache-dir --no-deps ./source && rm -r source
 # Dataflow mounts the driver here.
 ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 ENV ORT_DISABLE_TELEMETRY=1
+# Beam keeps every core busy, so NumPy needs no threads of its own.
+ENV OPENBLAS_NUM_THREADS=1
 # Use the packages above as they are, and not from a new virtual environment.
 ENV RUN_PYTHON_SDK_IN_DEFAULT_ENVIRONMENT=1
 

@@ -125,11 +125,67 @@ def deepctr_torch(batch: Batch) -> Call:
     return torch.inference_mode()(lambda: model(inputs))
 
 
+def openvino(batch: Batch) -> Call:
+    request = _openvino_model(*batch.history.shape).create_infer_request()
+    inputs = [batch.history.astype(np.int32), batch.targets.astype(np.int32)]
+    return lambda: request.infer(inputs, share_inputs=True, share_outputs=True)
+
+
 PEERS = {
+    "OpenVINO, fused GRU and AUGRU": openvino,
     "torch-rechub, ONNX Runtime": torch_rechub,
     "RecBole, PyTorch": recbole,
     "DeepCTR-Torch, PyTorch": deepctr_torch,
 }
+
+
+@cache
+def _openvino_model(rows: int, steps: int) -> Any:
+    """OpenVINO has no DIEN of its own, but fuses the cell of the authors' code when it finds it
+    unrolled in a graph. This one has bilinear attention, no padding mask and ReLU for Dice, all of
+    which favor it.
+    """
+    import openvino as ov
+    from openvino import opset13 as op
+
+    width, rng = 2 * _WIDTH, np.random.default_rng(0)
+
+    def weight(*shape: int) -> Any:
+        return op.constant(rng.normal(0, 0.2, shape).astype(np.float32))
+
+    def dense(x: Any, layer: tuple[Any, Any]) -> Any:
+        return op.add(op.matmul(x, layer[0], False, False), layer[1])
+
+    def layer(inputs: int, outputs: int) -> tuple[Any, Any]:
+        return weight(inputs, outputs), weight(1, outputs)
+
+    inputs = op.parameter([rows, steps], np.int32), op.parameter([rows], np.int32)
+    table, one = weight(ITEMS + 1, width), op.constant(np.ones(1, np.float32))
+    behaviors, target = (op.gather(table, items, 0) for items in inputs)
+    h = op.constant(np.zeros((rows, width), np.float32))
+    of_gru = weight(1, 3 * width, width), weight(1, 3 * width, width), weight(1, 3 * width)
+    lengths = op.constant(np.full(rows, steps, np.int32))
+    extractor = op.gru_sequence(behaviors, op.unsqueeze(h, 1), lengths, *of_gru, width, "forward")
+    interests = op.squeeze(extractor.output(0), 1)
+    query = op.unsqueeze(op.matmul(target, weight(width, width), False, False), 2)
+    attention = op.softmax(op.matmul(interests, query, False, False), 1)
+
+    gates, proposal = layer(2 * width, 2 * width), layer(2 * width, width)
+    by_step = [op.split(each, 1, steps).outputs() for each in (interests, attention)]
+    for x, a in ([op.squeeze(each, 1) for each in pair] for pair in zip(*by_step, strict=True)):
+        r, u = op.split(op.sigmoid(dense(op.concat([x, h], 1), gates)), 1, 2).outputs()
+        c = op.tanh(dense(op.concat([x, op.multiply(r, h)], 1), proposal))
+        kept = op.multiply(op.subtract(one, a), u)
+        h = op.add(op.multiply(kept, h), op.multiply(op.subtract(one, kept), c))
+    hidden = op.relu(dense(op.concat([h, target], 1), layer(2 * width, 200)))
+    scores = op.sigmoid(dense(op.relu(dense(hidden, layer(200, 80))), layer(80, 1)))
+
+    settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    model = ov.compile_model(ov.Model([scores], list(inputs)), "CPU", settings)
+    nodes = model.get_runtime_model().get_ordered_ops()
+    if [node.get_rt_info()["layerType"].astype(str) for node in nodes].count("RNNSeq") != 2:
+        raise RuntimeError("OpenVINO did not fuse both recurrences, so its rate would be unfair.")
+    return model
 
 
 @cache

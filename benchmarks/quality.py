@@ -29,6 +29,7 @@ import click_rivals
 import list_rivals
 
 _QUICK_USERS, _LEAST_USERS = 0.1, 50
+_LATEST_SESSIONS = 0.04
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,20 @@ class Case:
     features: dict[str, list[str]] = field(default_factory=dict)
 
     def for_validation(self) -> "Case":
-        """As long a time just before, or each user's last event."""
+        """As long a time just before, each start of the latest sessions, or the last events."""
         if self.start is not None and self.end is not None:
             return replace(self, start=self.start - (self.end - self.start), end=self.start)
         events = self.events.sort_values("timestamp")
+        if self.histories is not None:
+            firsts = events.groupby("user_id")["timestamp"].transform("min")
+            is_late = firsts > firsts.quantile(1 - _LATEST_SESSIONS)
+            late = events[is_late].reset_index(drop=True).reset_index(names="start")
+            pairs = late[["user_id", "start"]].merge(late, on="user_id", suffixes=("", "_event"))
+            pairs = pairs[pairs["start_event"] < pairs["start"]]
+            histories = pairs.assign(user_id=10**7 + pairs["start"])[events.columns]
+            truth = late.assign(user_id=10**7 + late["start"])[["user_id", "item_id"]]
+            truth = truth[truth["user_id"].isin(histories["user_id"])]
+            return replace(self, events=events[~is_late], truth=truth, histories=histories)
         is_last = ~events["user_id"].duplicated(keep="last")
         truth = events[is_last][["user_id", "item_id"]]
         return replace(self, events=events[~is_last], truth=truth, histories=None)

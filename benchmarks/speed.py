@@ -23,16 +23,16 @@ from loads import Load, run_job
 from peers import PEERS, export_rechub
 from row_wise import row_wise_rate
 
-STANDARD = Load(users=50_000)
+STANDARD = Load(users=100_000)
 LOADS = {
     "standard": STANDARD,
-    "1 candidate a user": Load(users=200_000, candidates=1),
+    "1 candidate a user": Load(users=1_000_000, candidates=1),
     "10 candidates a user": Load(users=100_000, candidates=10),
     "1,000 candidates a user": Load(users=1500, candidates=1000),
     "200 steps": Load(users=4000, steps=200),
     "MLP attention": Load(users=6000, attention="mlp"),
 }
-_BATCH_SIZES = (50, 100, 200, 400, 800, 1600)
+_BATCH_SIZES = (25, 50, 100, 200, 400, 800, 1600)
 _JOB, _GRAPH = "dien-batch, the whole job", "dien-batch, the model alone"
 _ROW_WISE, _LIMIT = "torch-rechub under row-wise Beam", "the limit: matrix products alone"
 _DEFAULT, _UNFUSED = "the default preset's model alone", "the model alone, on ONNX Runtime"

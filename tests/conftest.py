@@ -3,6 +3,7 @@ import sys
 from functools import partial
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["OMP_NUM_THREADS"] = "1"  # so training forks only where a test asks it to
 os.environ["TORCH_FAKE_TENSOR_DISPATCH_CACHE"] = "0"  # with symbolic shapes it slows an export
 
 import pytest

@@ -252,7 +252,9 @@ def test_fingerprints_tell_held_out_samples_from_training_ones(bundle, monkeypat
     def seen(events, samples, **flags):
         log = Histories.read(events, EventColumns.find(rows.schema, Columns(), "events"), Clock())
         ids = (canonical_ids(earlier[name], name) for name in ("user_id", "item_id"))
-        prints = event_fingerprints(log) + sample_fingerprints(*ids, earlier["label"].to_numpy())
+        prints = event_fingerprints(log) + sample_fingerprints(
+            [(*ids, earlier["label"].to_numpy())]
+        )
         fields = {"trained_on": prints, "latest_event": log.times.latest()}
 
         def load(folder):

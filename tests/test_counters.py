@@ -1,5 +1,7 @@
 """The decayed counters, against sums over one event at a time."""
 
+from unittest.mock import patch
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -7,8 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from dien_batch._config import Columns, Recipe
-from dien_batch.replay import Counters, Log, read_counters_at
+from dien_batch.replay import CounterHistory, Counters, Log
 from dien_batch.tables import Clock, EventColumns, Histories, Scratch
+from dien_batch.tables.shards import _parts
 
 RECIPE = Recipe(half_lives=(3, 20), day=10, daily_events=3)
 seeded = settings(max_examples=60)
@@ -56,12 +59,18 @@ def assert_right(reading, place, events, item, watermark):
 
 
 @seeded
-@given(logs, st.lists(st.tuples(st.integers(0, 5), moments), min_size=1, max_size=25))
-def test_a_replay_sees_only_the_events_before_each_watermark(events, asked):
+@given(
+    logs,
+    st.lists(st.tuples(st.integers(0, 5), moments), min_size=1, max_size=25),
+    st.sampled_from([0, 1, 7]),
+    st.sampled_from([3, 1000]),
+)
+def test_a_replay_sees_only_the_events_before_each_watermark(events, asked, period, part):
+    asked = [(item, time // period * period if period else time) for item, time in asked]
     log, (items, watermarks) = log_of(events), zip(*asked, strict=True)
-    reading = read_counters_at(
-        RECIPE, log, log.item_ids.encode(ids(*items)), np.array(watermarks, float)
-    )
+    with patch.object(_parts, "SHARD_EVENTS", part):
+        history = CounterHistory.replay(RECIPE, log, period, Scratch())
+    reading = history.read(log.item_ids.encode(ids(*items)), np.array(watermarks, float))
     for place, (item, watermark) in enumerate(asked):
         assert_right(reading, place, events, item, watermark)
 

@@ -120,7 +120,7 @@ def test_onnx_pytorch_and_the_equations_agree(variant, shape):
         np.testing.assert_allclose(from_onnx, expected, atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize("vectors", ["", "avx2", "sse", "16 floats", "16 floats, paired"])
+@pytest.mark.parametrize("vectors", ["", "avx2", "sse", "16 floats"])
 def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatch):
     run, graph, *_ = variant
     fused = cut_graph(run.model, graph)
@@ -128,8 +128,7 @@ def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatc
     if fused is None:
         pytest.skip("the kernels cover only models with an evolving layer")
     if "16" in vectors:  # the blocks of AVX-512, which LLVM splits for a CPU without it
-        form = {"floats": 16, "registers": 32, "adds_beside": "paired" in vectors}
-        target = replace(Target.of_this_machine(), **form)
+        target = replace(Target.of_this_machine(), floats=16, registers=32)
         if target == Target.of_this_machine():
             pytest.skip("this CPU's own form")
         monkeypatch.setattr(Target, "of_this_machine", lambda: target)

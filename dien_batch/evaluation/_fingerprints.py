@@ -5,7 +5,7 @@ the n-th time". With n, a repeat purchase is another event. With the first event
 compared between logs that reach back to different times.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -71,9 +71,10 @@ def recognized_events(trained_on: Sequence[int], histories: Histories) -> Indice
     return (firsts + steps)[np.isin(next_fingerprints(histories, users, items, firsts), trained_on)]
 
 
-def sample_fingerprints(users: pa.Array, items: pa.Array, labels: np.ndarray) -> list[int]:
-    """Of some impressions, from canonical ids and first labels. Stored with the events'."""
-    return _sample_hashes(users, items, labels)[:_SAMPLES].tolist()
+def sample_fingerprints(parts: Iterable[tuple[pa.Array, pa.Array, np.ndarray]]) -> list[int]:
+    """Of some impressions, from their users, items and first labels. Stored with the events'."""
+    smallest = [_sample_hashes(*part)[:_SAMPLES].copy() for part in parts]
+    return np.unique(np.concatenate(smallest))[:_SAMPLES].tolist()
 
 
 def share_trained_on(

@@ -130,7 +130,7 @@ class _GRU:
         """
         k, (U_r, U_u, U_c) = self._k, np.split(self._U, 3)
         x_r, x_u, x_c = (x.part(gate, self.size) for gate in range(3))
-        h, r, c = h.bounded(), k.vector(self.size).bounded(), k.vector(self.size)
+        r, c = k.vector(self.size), k.vector(self.size)
         if self._reset_before:
             for j, z in products(k, U_r, h, x_r, is_used=t):
                 r[j] = sigmoid2(z, self._bound) * h[j]
@@ -155,7 +155,7 @@ def _extract(k: Program, gru: _GRU) -> Series:
         old, new = h[t], h[t + 1]
         for j, u, c in gru.gates(x, old, t):
             new[j] = c + u * (old[j] - c)
-    return Series(h[1].bounded(), gru.size)
+    return Series(h[1], gru.size)
 
 
 def _given(k: Program, size: int) -> Series:
@@ -165,7 +165,7 @@ def _given(k: Program, size: int) -> Series:
         state, kept = k.read("interests", t), h[t]
         for j in k.loop(size):
             kept[j] = state[j]
-    return Series(h[0].bounded(), size)
+    return h
 
 
 def _evolve(k: Program, gru: _GRU, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:
@@ -223,7 +223,7 @@ def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
                 x[j] = sigmoid2(z + from_h[t][j])
             for layer in hidden:
                 weight, bias = (weights[f"{layer}.{name}"] * LOG2_E for name in ("W", "b"))
-                before, x = x.bounded(), k.vector(len(weight))
+                before, x = x, k.vector(len(weight))
                 for j, z in products(k, weight, before, k.constants(bias)):
                     x[j] = sigmoid2(z, _bound(weight, bias))
             logits[t] = linear(k, weights[f"{last}.W"], x, weights[f"{last}.b"])[0]

@@ -31,8 +31,6 @@ class Target:
     registers: int
     floats: int
     """In one register."""
-    adds_beside: bool = False
-    """Whether products should use its adders beside its multipliers, as `_products.py` can."""
 
     @classmethod
     def of_this_machine(cls) -> "Target":
@@ -51,17 +49,12 @@ class Target:
             registers, floats = 32, 16
         elif features.get("avx"):
             floats = 8
-        cpu = llvm.get_host_cpu_name()
-        # It needs AVX-512's registers, and only on Zen 4 has it been seen to pay.
-        return cls(cpu, features.flatten(), registers, floats, cpu == "znver4" and floats == 16)
+        return cls(llvm.get_host_cpu_name(), features.flatten(), registers, floats)
 
     @property
     def lanes(self) -> int:
-        """The users of a block: two registers of them, so that each weight serves twice.
-
-        Spreading a weight over a register takes the adders' time, so where they are busy it is one.
-        """
-        return self.floats if self.adds_beside else 2 * self.floats
+        """The users of a block: two registers of them, so that each weight serves twice."""
+        return 2 * self.floats
 
     def tile(self, outputs: int) -> int:
         """How many of a matrix product's sums to make at once. They may fill three quarters of

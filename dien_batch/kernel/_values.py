@@ -120,8 +120,6 @@ class Vector:
     memory: Floats
     size: Count
     kind: ir.VectorType
-    is_bounded: bool = False
-    """Whether its numbers are all between -1 and 1, as a state's are."""
 
     def __getitem__(self, unit: Count) -> Lanes:
         return Lanes(self.memory.code, (self.memory + unit * self.kind.count).load(self.kind))
@@ -132,13 +130,7 @@ class Vector:
 
     def part(self, number: Count, size: int) -> "Vector":
         """One of the parts of that size, such as a gate's or a step's."""
-        return replace(self.after(number * size), size=size)
-
-    def after(self, units: Count) -> "Vector":
-        return replace(self, memory=self.memory + units * self.kind.count)
-
-    def bounded(self) -> "Vector":
-        return replace(self, is_bounded=True)
+        return replace(self, memory=self.memory + number * size * self.kind.count, size=size)
 
 
 @dataclass(frozen=True)

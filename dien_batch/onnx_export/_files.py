@@ -1,14 +1,12 @@
 """From one exported model to a bundle's ONNX files, none of which holds a large table."""
 
-from collections.abc import Sequence
-
 import onnx
 import onnx_ir
 from onnx.utils import Extractor
 
 from dien_batch._formats import checksum
 from dien_batch._mapping import to_npy, view_npy
-from dien_batch.scoring import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
+from dien_batch.scoring import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph, cut_part
 
 _EXTERNAL_BYTES = 1 << 16  # a smaller table is simply copied into each part
 
@@ -21,16 +19,8 @@ def to_files(model: onnx_ir.Model) -> Graph:
         files[WHOLE_PART] = whole.SerializeToString()
     if "interest" in [each.name for each in whole.graph.output]:
         inputs = [each.name for each in whole.graph.input]
-        files[INTEREST_PART] = part(Extractor(whole), inputs, ["interest"])
+        files[INTEREST_PART] = cut_part(Extractor(whole), inputs, ["interest"])
     return Graph(files)
-
-
-def part(extractor: Extractor, known: list[str], outputs: Sequence[str]) -> bytes:
-    """The graph from those of the `known` values that it needs to the `outputs`."""
-    nodes = extractor.extract_model(known, list(outputs)).graph.node
-    used = {name for node in nodes for name in node.input}
-    inputs = [name for name in known if name in used]
-    return extractor.extract_model(inputs, list(outputs)).SerializeToString()
 
 
 def _take_out_tables(graph: onnx_ir.Graph) -> dict[str, bytes]:

@@ -8,9 +8,8 @@ from onnx.utils import Extractor as GraphExtractor
 from torch import Tensor, nn
 
 from dien_batch.model import DIEN
-from dien_batch.onnx_export._files import part
 from dien_batch.onnx_export._modules import fold_batch_norms, kernel_extracts
-from dien_batch.scoring import Fused, FusedSettings, Graph
+from dien_batch.scoring import Fused, FusedSettings, Graph, cut_part
 from dien_batch.tables import Arrays
 
 _INTO_INTEREST = "behaviors", "mask", "targets", "bias"
@@ -35,7 +34,7 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
     for number, (outputs, from_kernel) in enumerate(stages):
         later = [name for names, _ in stages[number + 1 :] for name in names]
         outputs += _shared(extractor, known, outputs, later)
-        parts.append(part(extractor, known, outputs))
+        parts.append(cut_part(extractor, known, outputs))
         known += [*outputs, *from_kernel]
     settings = {
         "evolution": model.config.evolution,

@@ -44,6 +44,9 @@ class TrainOptions(Settings):
     scratch: Any = flag(
         None, "Where the log's shards go while it trains. By default, the run's folder.", "FOLDER"
     )
+    workers: int | None = flag(
+        None, "Processes that share each batch. By default one for each core, up to 4.", low=1
+    )
     overwrite: bool = flag(False, "Replace an earlier run in --output.")
     device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
 

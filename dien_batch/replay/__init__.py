@@ -1,6 +1,7 @@
 """What was known at a time. Training, the backtests and `refresh` all read a log through this."""
 
-from dien_batch.replay._counters import Counters, Reading, read_counters_at
+from dien_batch.replay._counter_history import CounterHistory
+from dien_batch.replay._counters import Counters, Reading
 from dien_batch.replay._end import log_end, longest_pause
 from dien_batch.replay._log import (
     CountedEvents,
@@ -14,6 +15,7 @@ from dien_batch.replay._recipe import describe_recipe, fit_caps, fit_recipe, wit
 
 __all__ = [
     "CountedEvents",
+    "CounterHistory",
     "Counters",
     "Log",
     "Reading",
@@ -23,7 +25,6 @@ __all__ = [
     "fit_recipe",
     "log_end",
     "longest_pause",
-    "read_counters_at",
     "read_times",
     "with_positives",
     "within_caps",

@@ -58,7 +58,7 @@ class Counters:
 
         def of(some: CountedEvents) -> Counters:
             items = np.flatnonzero(tally(parts(some.items), some.item_ids.size))
-            sums = _decayed_sums(recipe, some, items, np.full(len(items), watermark))
+            sums = decayed_sums(recipe, some, items, np.full(len(items), watermark))
             return cls(recipe, watermark, Vocabulary(some.item_ids.decode(items)), *sums)
 
         total, days = of(events := events.between(-np.inf, watermark)), {}
@@ -114,7 +114,7 @@ class Counters:
         first, latest = np.full(len(counts), np.inf), np.full(len(counts), -np.inf)
         own, others = np.arange(len(self.counts)), items.encode(other.items.ids) - 1
         for part, places in [(self, own), (other, others)]:
-            counts[places] += part.counts * _decay(self.recipe, watermark - part.watermark)
+            counts[places] += part.counts * decay(self.recipe, watermark - part.watermark)
             first[places] = np.minimum(first[places], part.first)
             latest[places] = np.maximum(latest[places], part.latest)
         total = Counters(self.recipe, watermark, items, counts, first, latest)
@@ -147,17 +147,7 @@ class Counters:
         return replace(total, days={float(_days(recipe, x.last_counted)): x for x in days})
 
 
-def read_counters_at(
-    recipe: Recipe, events: CountedEvents, items: Indices, watermarks: np.ndarray
-) -> Reading:
-    """Each item's counters, as a refresh at its own watermark would have left them."""
-    counts, first, latest = _decayed_sums(recipe, events, items, watermarks)
-    as_one_item = events._replace(items=np.broadcast_to(0, len(events.items)))
-    totals, _, _ = _decayed_sums(recipe, as_one_item, np.zeros_like(items), watermarks)
-    return Reading(counts, totals, first, latest, watermarks)
-
-
-def _decayed_sums(
+def decayed_sums(
     recipe: Recipe, log: CountedEvents, items: Indices, watermarks: np.ndarray
 ) -> tuple[Floats, np.ndarray, np.ndarray]:
     """The `counts`, `first` and `latest` of a `Reading`.
@@ -174,7 +164,7 @@ def _decayed_sums(
         following = np.searchsorted(stops, own * (len(grid) + 1) + grid.searchsorted(times))
         events = np.flatnonzero(np.append(stop_items, -1)[following] == own)
         following, times = following[events], times[events]
-        left = _decay(recipe, stop_times[following] - times)[..., 0].astype(np.float64)
+        left = decay(recipe, stop_times[following] - times)[..., 0].astype(np.float64)
         for action, has_it in enumerate(values[events].T):
             for half_life, weights in enumerate(left[has_it].T):
                 np.add.at(sums[half_life, action], following[has_it], weights)
@@ -186,14 +176,14 @@ def _decayed_sums(
     reach = 1
     while len(earlier := np.flatnonzero(stop_items[:-reach] == stop_items[reach:])):
         later = earlier + reach
-        counts[later] += counts[earlier] * _decay(recipe, stop_times[later] - stop_times[earlier])
+        counts[later] += counts[earlier] * decay(recipe, stop_times[later] - stop_times[earlier])
         first[later] = np.minimum(first[later], first[earlier])
         latest[later] = np.maximum(latest[later], latest[earlier])
         reach *= 2
     return counts[places], first[places], latest[places]
 
 
-def _decay(recipe: Recipe, ages: np.ndarray | float) -> Floats:
+def decay(recipe: Recipe, ages: np.ndarray | float) -> Floats:
     """[..., half-lives, 1]: what is left of a count after so long."""
     rates = np.append(1 / np.array(recipe.half_lives), 0)
     return np.exp2(-np.multiply.outer(ages, rates)).astype(np.float32)[..., None]
@@ -234,7 +224,7 @@ def _to_arrow(batches: Iterable[Counters], total: Counters) -> pa.Buffer:
     )
     with pa.ipc.new_file(sink := pa.BufferOutputStream(), schema) as writer:
         for part in batches:
-            counts = part.counts * _decay(total.recipe, total.watermark - part.watermark)
+            counts = part.counts * decay(total.recipe, total.watermark - part.watermark)
             lists = reduce(pa.FixedSizeListArray.from_arrays, sizes, pa.array(counts.ravel()))
             columns = [part.items.ids, part.first, part.latest, lists]
             writer.write(pa.record_batch(columns, schema=schema))

@@ -108,12 +108,16 @@ def weighted_history(query: Query, weighting: Weighting) -> tuple[Indices, Indic
     return rows, events, weights.astype(np.float32)
 
 
-def related_items(query: Query, pairs: sparse.csr_array, weighting: Weighting) -> sparse.csr_array:
-    """[users, items]: each user's value for the items that go with their latest ones."""
-    rows, events, weights = weighted_history(query, weighting)
-    items = query.histories.events[events]
-    known = items < pairs.shape[0]
-    places = rows[known].astype(np.int32), items[known].astype(np.int32)
-    related = sparse.csr_array((weights[known], places), shape=(len(query), pairs.shape[0])) @ pairs
-    related.sort_indices()
-    return related
+def related_items(query: Query, pairs: sparse.csr_array, weighting: Weighting) -> sparse.csc_array:
+    """[users, items]: each user's value for the items that go with their latest ones.
+
+    A product's entries come in no order. Storing them by column sorts them in one pass.
+    """
+    if (key := (id(pairs), weighting)) not in query.looked_up:
+        rows, events, weights = weighted_history(query, weighting)
+        items = query.histories.events[events]
+        known = items < pairs.shape[0]
+        places = rows[known].astype(np.int32), items[known].astype(np.int32)
+        own = sparse.csr_array((weights[known], places), shape=(len(query), pairs.shape[0]))
+        query.looked_up[key] = pairs, (own @ pairs).tocsc()  # holding `pairs` keeps its id unique
+    return query.looked_up[key][1]

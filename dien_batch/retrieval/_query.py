@@ -1,7 +1,8 @@
 """Whom items are retrieved for, and which items each of them may get."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -33,6 +34,8 @@ class Query:
     """Whether the rules drop all other items, so that no source needs to search the catalog."""
     boosts: np.ndarray | None = None
     """[items], as `eligible`: what a source multiplies its own value of an item by."""
+    looked_up: dict[object, Any] = field(default_factory=dict, init=False, compare=False)
+    """What has been worked out from its histories, for the sources and the signals to share."""
 
     def __len__(self) -> int:
         return len(self.users)
@@ -48,6 +51,11 @@ class Query:
 
     def latest_baskets(self, limit: int) -> tuple[Indices, Indices, Indices]:
         """The row, the age in baskets and the position of each event in a row's latest baskets."""
+        if limit not in self.looked_up:
+            self.looked_up[limit] = self._latest_baskets(limit)
+        return self.looked_up[limit]
+
+    def _latest_baskets(self, limit: int) -> tuple[Indices, Indices, Indices]:
         histories = self.histories
         oldest = histories.basket_starts[(histories.baskets[self.ends] - limit).clip(min=0)]
         lengths = self.ends - np.maximum(oldest, self._starts)

@@ -85,7 +85,7 @@ class Covisited(Valued):
     weighting: Weighting = COVISITATION
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        return _entries(related_items(query, self.pairs, self.weighting))
+        return _entries(related_items(query, self.pairs, self.weighting).tocsr())
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
-"""The items' vectors, searched with Faiss.
+"""The items' vectors. A large catalog's are searched with Faiss.
 
 They are stored as plain arrays and not as a Faiss index, so that a bundle outlives any version of
-that library. Faiss is imported on first use: scoring given candidates never needs it.
+that library. Faiss is imported on first use: most jobs never need it.
 """
 
 import threading
@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 
 from dien_batch._config import TEMPERATURE
 from dien_batch._mapping import to_npy, view_npy
-from dien_batch.tables import Floats, Indices
+from dien_batch.tables import UNKNOWN, Floats, Indices
 
 # Up to here a search compares every item. Beyond, only those of the nearest clusters.
 _EXACT_ITEMS = 40_000
 _CLUSTERS_SEARCHED = 32
 _ITEMS_ADDED_AT_ONCE = 65_536
+_PAIRS_AT_ONCE, _QUERIES_AT_ONCE = 2048, 32  # so that their numbers stay in the cache
 _FILES = {
     "vectors": "item-vectors.npy",
     "centroids": "cluster-centroids.npy",
@@ -71,8 +72,20 @@ class ItemVectors:
     def width(self) -> int:
         return self.vectors.shape[1]
 
+    def affinities(self, queries: Floats, rows: Indices, items: Indices) -> Floats:
+        """[pairs]: the model's affinity of each pair of a query and an item, nearly."""
+        (used, places), products = np.unique(items, return_inverse=True), np.empty(len(items), "f4")
+        vectors = self.vectors[used, :-1].astype(np.float32)
+        for start in range(0, len(items), _PAIRS_AT_ONCE):
+            part = slice(start, start + _PAIRS_AT_ONCE)
+            own = queries.take(rows[part], axis=0)[:, :-1]
+            products[part] = np.vecdot(vectors.take(places[part], axis=0), own)
+        return products / TEMPERATURE
+
     def search(self, queries: Floats, count: int) -> Indices:
         """[queries, count] items by falling inner product, and UNKNOWN where there are no more."""
+        if len(self.centroids) == 0:
+            return self._search_all(queries, count)
         import faiss
 
         # Each core has its own work already. PyTorch shares this thread's setting, so put it back.
@@ -86,6 +99,22 @@ class ItemVectors:
         finally:
             faiss.omp_set_num_threads(threads)
 
+    def _search_all(self, queries: Floats, count: int) -> Indices:
+        """A matrix product and a partition take under half the time of Faiss's exact search."""
+        known, found = self._known, np.full((len(queries), count), UNKNOWN)
+        count = min(count, len(known))
+        for start in range(0, len(queries) if count else 0, _QUERIES_AT_ONCE):
+            rows = slice(start, start + _QUERIES_AT_ONCE)
+            distances = -queries[rows] @ known.T
+            best = np.sort(distances.argpartition(count - 1)[:, :count])
+            order = np.take_along_axis(distances, best, 1).argsort(kind="stable")
+            found[rows, :count] = np.take_along_axis(best, order, 1) + 1
+        return found
+
+    @cached_property
+    def _known(self) -> Floats:
+        return self.vectors[1:].astype(np.float32)
+
     @cached_property
     def _index(self) -> Any:
         import faiss
@@ -93,10 +122,6 @@ class ItemVectors:
 
         width, known = self.width, self.vectors[1:]
         exact = faiss.IndexFlatIP(width)
-        if len(self.centroids) == 0:
-            exact.add(known.astype(np.float32))
-            return exact
-
         exact.add(self.centroids)
         half, metric = faiss.ScalarQuantizer.QT_fp16, faiss.METRIC_INNER_PRODUCT
         index = faiss.IndexIVFScalarQuantizer(exact, width, exact.ntotal, half, metric, False)

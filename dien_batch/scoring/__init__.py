@@ -24,7 +24,14 @@ from dien_batch.scoring.bundle._bundle import (
     Bundle,
     bundle_files,
 )
-from dien_batch.scoring.bundle._graph import INTEREST_PART, MODEL, TABLE_PREFIX, WHOLE_PART, Graph
+from dien_batch.scoring.bundle._graph import (
+    INTEREST_PART,
+    MODEL,
+    TABLE_PREFIX,
+    WHOLE_PART,
+    Graph,
+    cut_part,
+)
 from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused, FusedSettings
 from dien_batch.scoring.bundle._probes import Compute, Probes, largest_difference
@@ -98,6 +105,7 @@ __all__ = [
     "count_log",
     "count_mix",
     "cpu_cores",
+    "cut_part",
     "event_mix",
     "gpu_count",
     "history_layout",

@@ -11,12 +11,13 @@ from dien_batch.signals._declared import (
     tells_unknown_items_apart,
     with_signals,
 )
-from dien_batch.signals._facts import Facts
+from dien_batch.signals._facts import Facts, Retrieved
 from dien_batch.signals._related import covisitation_by_event
 
 __all__ = [
     "SIGNALS",
     "Facts",
+    "Retrieved",
     "choose_signals",
     "count_signals",
     "covisitation_by_event",

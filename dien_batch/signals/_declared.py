@@ -9,7 +9,7 @@ import numpy as np
 from dien_batch._config import TaskName
 from dien_batch.retrieval import ItemStatistics
 from dien_batch.signals import _items, _rates, _related, _seen, _trends
-from dien_batch.signals._facts import Facts
+from dien_batch.signals._facts import Facts, Retrieved
 from dien_batch.tables import NO_MOMENT, Encoders, Floats, Histories, Mask, Rows
 
 
@@ -31,6 +31,7 @@ class Signal:
     """Its range, for the inputs that export compares runtimes on."""
 
 
+_ROWS_AT_ONCE = 2048  # so that rows stay in the cache while their columns are filled
 _FLAG, _LIFT, _LOG_SHARE = (0, 1), (-2, 2), (-10, -3)
 SIGNALS = {
     "popularity": Signal(_related.popularity, "next_item", "statistics", "item", usual=_LOG_SHARE),
@@ -104,11 +105,18 @@ def declared_columns(encoders: Encoders) -> list[Signal]:
 
 
 def with_signals(
-    rows: Rows, histories: Histories, statistics: ItemStatistics, encoders: Encoders
+    rows: Rows,
+    histories: Histories,
+    statistics: ItemStatistics,
+    encoders: Encoders,
+    retrieved: Retrieved | None = None,
 ) -> Rows:
     """The rows with their `signals`. Those of one user and history should be neighbors."""
     rows = _at_next_visit(rows, statistics, encoders)
-    values = count_signals(Facts(rows, histories, statistics, encoders), encoders.signals)
+    if rows.signals is not None:
+        return rows
+    facts = Facts(rows, histories, statistics, encoders, retrieved=retrieved)
+    values = count_signals(facts, encoders.signals)
     if (too_early := is_before_watermark(rows, statistics, encoders)).any():
         from_counters = [signal.source == "counters" for signal in declared_columns(encoders)]
         values[np.ix_(too_early, np.array(from_counters))] = 0
@@ -118,7 +126,11 @@ def with_signals(
 def count_signals(facts: Facts, names: Iterable[str]) -> Floats:
     """[rows, columns]"""
     columns = [_columns(SIGNALS[name], facts) for name in names]
-    return np.concatenate([np.empty((len(facts.rows), 0)), *columns], axis=1, dtype=np.float32)
+    values = np.empty((len(facts.rows), sum(x.shape[1] for x in columns)), np.float32)
+    for start in range(0, len(values) if columns else 0, _ROWS_AT_ONCE):
+        rows = slice(start, start + _ROWS_AT_ONCE)
+        np.concatenate([x[rows] for x in columns], axis=1, out=values[rows])
+    return values
 
 
 def tells_unknown_items_apart(encoders: Encoders) -> bool:

@@ -7,11 +7,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from dien_batch.replay import CountedEvents, Reading, read_counters_at
-from dien_batch.retrieval import ItemStatistics
+from dien_batch.replay import CounterHistory, Reading
+from dien_batch.retrieval import ItemStatistics, Query
 from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows
 
 _Result = TypeVar("_Result")
+Retrieved = tuple[Query, Indices]
+"""The query that some rows' items were retrieved for, and each row's place in it."""
 
 
 @dataclass(frozen=True)
@@ -22,8 +24,10 @@ class Facts:
     histories: Histories
     statistics: ItemStatistics
     encoders: Encoders
-    replayed: tuple[CountedEvents, np.ndarray] | None = None
-    """In training, the log to replay the counters from, and when each row meets them."""
+    replayed: tuple[CounterHistory, np.ndarray] | None = None
+    """In training, the counters of every earlier time, and the watermark that each row meets."""
+    retrieved: Retrieved | None = None
+    """If it is given, what retrieval has looked up for its users is not looked up again."""
     memory: dict[object, Any] = field(default_factory=dict)
 
     @cached_property
@@ -40,8 +44,8 @@ class Facts:
             assert rows.item_ids
             items, places = np.unique(rows.items, return_inverse=True)
             return counters.read(rows.item_ids.decode(items)), places
-        log, watermarks = self.replayed
-        return read_counters_at(counters.recipe, log, rows.items, watermarks), np.arange(len(rows))
+        history, watermarks = self.replayed
+        return history.read(rows.items, watermarks), np.arange(len(rows))
 
 
 def shared(work_out: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:

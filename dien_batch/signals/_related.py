@@ -42,7 +42,8 @@ def taste(facts: Facts) -> Floats:
     values = np.zeros(len(facts.rows), np.float32)
     for rows, query, owners in _by_history(facts):
         related = related_items(query, facts.statistics.tastes, TASTE)
-        best = related.max(axis=1).toarray().ravel()
+        best = np.zeros(len(query), np.float32)
+        np.maximum.at(best, related.indices, related.data)
         values[rows] = related[owners, facts.known_items[rows]] / np.where(best, best, 1)[owners]
     return np.log1p(_TASTE_SCALE * values)
 
@@ -126,6 +127,9 @@ def _by_history(facts: Facts) -> list[tuple[Indices, Query, Indices]]:
     place among those. So what depends on a history alone is worked out once.
     """
     rows, wanted, parts = facts.rows, np.flatnonzero(facts.known_items != UNKNOWN), []
+    if facts.retrieved and len(wanted):
+        query, owners = facts.retrieved
+        return [(wanted, query, owners[wanted])]
     is_first = np.diff(rows.history_numbers()[wanted], prepend=-1) != 0
     firsts, owners = np.flatnonzero(is_first), is_first.cumsum() - 1
     for start in range(0, len(firsts), _HISTORIES_AT_ONCE):

@@ -117,7 +117,7 @@ from dien_batch.tables.shards._parts import (
     where,
 )
 from dien_batch.tables.shards._scratch import Scratch, Spool, rows_between
-from dien_batch.tables.shards._sorting import chunks_of
+from dien_batch.tables.shards._sorting import chunks_of, shard_tables
 
 __all__ = [
     "CANDIDATES",
@@ -229,6 +229,7 @@ __all__ = [
     "scramble",
     "seconds_per_unit",
     "shard_spans",
+    "shard_tables",
     "slices",
     "split_inputs",
     "surely_before",

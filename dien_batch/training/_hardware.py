@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+from threadpoolctl import threadpool_limits
 
 from dien_batch._errors import DienError
 from dien_batch.scoring import Device, Hardware
@@ -42,11 +43,14 @@ def few_threads() -> Iterator[None]:
     """One thread, unless OMP_NUM_THREADS asks for more.
 
     A step is many small operators, at the end of each of which all threads wait for the slowest.
-    More threads gain little on an idle machine, and lose several times over on a busy one.
+    More threads gain little on an idle machine, and lose several times over on a busy one. Workers
+    use the other cores instead.
     """
     before = torch.get_num_threads()
-    torch.set_num_threads(before if os.environ.get("OMP_NUM_THREADS") else 1)
+    threads = before if os.environ.get("OMP_NUM_THREADS") else 1
+    torch.set_num_threads(threads)
     try:
-        yield
+        with threadpool_limits(threads, "blas"):
+            yield
     finally:
         torch.set_num_threads(before)

@@ -14,6 +14,7 @@ from dien_batch.replay import Log
 from dien_batch.runs import Epoch, Run
 from dien_batch.tables import Indices, Mask
 from dien_batch.training._stopping import Stopping
+from dien_batch.training._workers import ALONE
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._samples import Samples
@@ -37,6 +38,8 @@ class Task(ABC):
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
         self.data, self.config, self.device = data, config, device
         self.sampler = Sampler(data, config.training.batch_size, device)
+        self.workers = ALONE
+        """From `start` on, all that train together."""
 
     @staticmethod
     @abstractmethod
@@ -84,14 +87,18 @@ class Task(ABC):
         """The epoch with the most is kept."""
 
     @abstractmethod
-    def finish(self, trainer: "Trainer") -> tuple[Run, Findings]:
-        """Judge the kept epoch beside the baselines, and take the last steps to a run."""
+    def finish(self, trainer: "Trainer") -> Findings:
+        """Judge the kept epoch beside the baselines, and make the model's last changes."""
 
-    def run(self, trainer: "Trainer", **fields: Any) -> Run:
-        """The trainer's model as a run, with any of the run's `fields` set."""
+    def stored(self) -> dict[str, Any]:
+        """The fields of the run that only the task knows. Only the first worker is asked."""
+        return {"statistics": self.data.statistics()}
+
+    def run(self, trainer: "Trainer") -> Run:
+        """The finished model as a run."""
         data = self.data
         return Run(
-            **{"encoders": data.encoders, **fields},
+            **{"encoders": data.encoders, **self.stored()},
             config=self.config,
             catalog=data.catalog,
             model=trainer.model.cpu().eval(),

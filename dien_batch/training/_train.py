@@ -3,6 +3,7 @@
 import logging
 import tempfile
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,10 +21,17 @@ from dien_batch.runs import Run, RunManifest, build_model, find_network
 from dien_batch.tables import Clock, Scratch, Table, open_given, time_as_text
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
+from dien_batch.training._launch import (
+    count_workers,
+    is_under_torchrun,
+    run_forked,
+    torchrun_workers,
+)
 from dien_batch.training._settings import choose_settings, choose_task, with_size
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training._warm_start import copy_weights
+from dien_batch.training._workers import Workers
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
 from dien_batch.training.report._findings import Findings
@@ -58,24 +66,35 @@ def train(
     options = read_flags(TrainOptions, {**flags, "events": events})
     roles = "events", "items", "users", "samples"
     tables = [open_given(getattr(options, role), role) for role in roles]
-    with writing_model(RunManifest, Location.parse(output), options.overwrite, tables) as writer:
-        return _train(tables, writer, options, flags, on_epoch)
+    folder, device = Location.parse(output), choose_device(options.device)
+    if options.workers and is_under_torchrun():
+        raise DienError("Under torchrun, its --nproc-per-node starts the workers. Drop --workers.")
+    with torchrun_workers(device) as workers, ExitStack() as stack:
+        writer = None
+        if workers.is_first:
+            writing = writing_model(RunManifest, folder, options.overwrite, tables)
+            writer = stack.enter_context(writing)
+        figure = _train(tables, writer, options, flags, device, workers, on_epoch)
+        return workers.from_first(lambda: figure)
 
 
 def _train(
     tables: list[Table | None],
-    writer: ModelWriter,
+    writer: ModelWriter | None,
     options: TrainOptions,
     flags: dict[str, Any],
+    device: str,
+    workers: Workers,
     on_epoch: OnEpoch | None,
 ) -> float | None:
-    reading, device = read_flags(ReadOptions, flags), choose_device(options.device)
+    """Of the `workers` that torchrun has started, only the first has a `writer`."""
+    reading = read_flags(ReadOptions, flags)
     network = find_network(options.network)
     earlier = None if options.init is None else Run.load(Location.parse(options.init), network)
     config = choose_settings(options, reading.columns, earlier)
-    task = choose_task(config, has_labels=options.samples is not None)
+    kind = choose_task(config, has_labels=options.samples is not None)
 
-    scratch = _choose_scratch(options.scratch, writer.folder)
+    scratch = _choose_scratch(options.scratch, writer.folder if writer else None)
     events, items, users, samples = tables
     sources = Sources.open(config, events, items, users, samples, earlier is not None)
     config = sources.config
@@ -87,13 +106,17 @@ def _train(
     with show_progress("Reading the tables", lambda: 0):
         sized = partial(with_size, config, options, earlier)
         data = Dataset.read(
-            sources, config, clock, task.split, earlier, until, limits, scratch, sized
+            sources, config, clock, kind.split, earlier, until, limits, scratch, sized
         )
     # The caller's random state is theirs, and is put back afterwards.
     with torch.random.fork_rng(devices=None if device == "cuda" else []), few_threads():
-        run, findings = _fit(
-            task(data, data.config, device), network, earlier, writer, options.overwrite, on_epoch
-        )
+        task = kind(data, data.config, device)
+        trainer = _start(task, network, earlier)
+        findings = _fit(task, trainer, writer, options, workers, on_epoch)
+        if writer is None:
+            return None
+        with show_progress("Counting the log", lambda: 0):
+            run = task.run(trainer)
     times = {"events": data.histories.times, "samples": data.samples.times}
     used = {x.role: SourceTable.of(x, times.get(x.role)) for x in tables if x}
     step = Step(command="train", made_from=earlier.origin if earlier else None, tables=used)
@@ -104,7 +127,7 @@ def _train(
     return findings.figure
 
 
-def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
+def _choose_scratch(given: PathLike | None, output: Location | None) -> Scratch:
     """By default the run's own disk: the temporary folder is often small, or itself in memory."""
     if given is not None:
         if (folder := Location.parse(given)).origin:
@@ -112,43 +135,63 @@ def _choose_scratch(given: PathLike | None, output: Location) -> Scratch:
                 f"Shards cannot be mapped from {folder}. Give --scratch a local folder."
             )
         return Scratch(folder.path)
-    return Scratch(tempfile.gettempdir() if output.origin else output.path)
+    return Scratch(output.path if output and not output.origin else tempfile.gettempdir())
 
 
-def _fit(
-    task: Task,
-    network: type[DIEN],
-    earlier: Run | None,
-    writer: ModelWriter,
-    overwrite: bool,
-    on_epoch: OnEpoch | None,
-) -> tuple[Run, Findings]:
-    data, config, device = task.data, task.config, task.device
+def _start(task: Task, network: type[DIEN], earlier: Run | None) -> Trainer:
+    data, config = task.data, task.config
     torch.manual_seed(config.training.seed)
     model = build_model(config.model, data.catalog, data.encoders, network)
     if earlier:
         copy_weights(earlier, model, data)
-    task.prepare(model.to(device))
-    trainer = Trainer.start(model, config.training.learning_rate)
+    task.prepare(model.to(task.device))
+    return Trainer.start(model, config.training.learning_rate)
 
-    checkpoint = Checkpoint.of(writer, config, data.fingerprint(), trainer)
-    _describe(data, device)
-    checkpoint.go_on(trainer, overwrite)
-    task.start(trainer)
+
+def _fit(
+    task: Task,
+    trainer: Trainer,
+    writer: ModelWriter | None,
+    options: TrainOptions,
+    launched: Workers,
+    on_epoch: OnEpoch | None,
+) -> Findings:
+    fingerprint = task.data.fingerprint()
+    own = task.config.model_dump_json() + fingerprint
+    if len(set(launched.map(lambda _: own, range(launched.count)))) > 1:
+        raise DienError(
+            "The workers have read different tables or settings. Give every machine the same "
+            "command and the same files, and let nothing write to those meanwhile."
+        )
+    count = launched.count
+    if not is_under_torchrun():
+        count = count_workers(options.workers, task.device, task.sampler.batch_size, trainer.model)
+    checkpoint = writer and Checkpoint.of(writer, task.config, fingerprint, trainer)
+    _describe(task.data, task.device + (f" with {count} workers" if count > 1 else ""))
+    if checkpoint:
+        checkpoint.go_on(trainer, options.overwrite)
+    trainer.copy_first(launched)
 
     def after_epoch() -> None:
+        if not (checkpoint and task.workers.is_first):
+            return
         checkpoint.save(trainer)
         if on_epoch:
             figures = trainer.epochs[-1].model_dump(exclude_none=True)
             with torch.random.fork_rng(devices=[]):  # so that it cannot change the run
                 on_epoch({"epoch": figures.pop("number"), **figures})
 
-    with show_progress("Training", trainer.epochs_done, lambda: trainer.expected_epochs(task)):
-        trainer.fit(task, after_epoch)
-    with show_progress("Finishing the run", lambda: 0):
-        run, findings = task.finish(trainer)
+    def work(workers: Workers) -> Findings:
+        task.workers = workers
+        task.start(trainer)
+        with show_progress("Training", trainer.epochs_done, lambda: trainer.expected_epochs(task)):
+            trainer.fit(task, after_epoch)
+        with show_progress("Finishing the run", lambda: 0):
+            findings = task.finish(trainer)
         findings.log()
-    return run, findings
+        return findings
+
+    return work(launched) if is_under_torchrun() else run_forked(count, work)
 
 
 def _describe(data: Dataset, device: str) -> None:

@@ -1,5 +1,6 @@
 """The training loop, with early stopping."""
 
+import io
 import logging
 import math
 import time
@@ -16,6 +17,7 @@ from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
 from dien_batch.training._task import AVERAGINGS, Task
+from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.next_item._held_out import EPOCH_K
 
 _STEPS_SHARE = 0.8  # of an epoch's time, about; the rest is its validation
@@ -60,9 +62,11 @@ class Trainer:
     def expected_epochs(self, task: Task) -> int:
         return task.stopping.expected_epochs(self._merits(task))
 
-    def step(self, loss: Tensor) -> float:
-        value = _finite(loss.item())
+    def step(self, loss: Tensor, workers: Workers = ALONE) -> float:
+        """From this worker's share of a batch. Returns the whole batch's loss."""
         loss.backward()
+        tables, dense = (optimizer.param_groups[0]["params"] for optimizer in self.optimizers)
+        value = _finite(workers.average(loss, dense, tables))
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -89,22 +93,34 @@ class Trainer:
             self.average = RunningAverage(self.model, decay)
             self.average.load_state_dict(weights)
 
+    def copy_first(self, workers: Workers) -> None:
+        """Take over the state of the first worker, which alone reads the checkpoint."""
+
+        def serialized() -> bytes:
+            torch.save(self.state_dict(), stream := io.BytesIO())
+            return stream.getvalue()
+
+        if workers.count > 1:
+            data = io.BytesIO(workers.from_first(serialized))
+            self.load_state_dict(torch.load(data, "cpu", weights_only=True))
+
     def anneal(
         self, task: Task, batches: Iterable[Any], count: int, rate: float, rng: np.random.Generator
     ) -> None:
         """One pass over about `count` batches. The learning rate falls to zero, from `rate` times
         the usual one.
         """
-        torch.manual_seed(rng.integers(2**63))
+        torch.manual_seed(task.workers.own_generator(rng).integers(2**63))
         groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
         usual = task.config.training.learning_rate
         self.model.train()
         for number, batch in enumerate(batches):
             for group in groups:
                 group["lr"] = rate * usual * max(1 - number / count, 0)
-            self.step(task.loss(self.model, batch))
+            self.step(task.loss(self.model, batch), task.workers)
             self.share_of_epoch = min(number / count, 1)
         self.share_of_epoch = 0
+        task.workers.copy_first(self.model)
         for group in groups:
             group["lr"] = usual
 
@@ -115,20 +131,23 @@ class Trainer:
         number, started = len(self.epochs) + 1, time.perf_counter()
         # Each epoch has its own seeds, so a resumed run equals one that was never stopped.
         rng = np.random.default_rng([task.config.training.seed, number])
-        torch.manual_seed(rng.integers(2**63))
+        torch.manual_seed(task.workers.own_generator(rng).integers(2**63))
         self.model.train()
         losses, count, decay = [], task.batch_count, task.averaging
         for batch in task.batches(rng):
-            losses.append(self.step(task.loss(self.model, batch)))
+            losses.append(self.step(task.loss(self.model, batch), task.workers))
             self.share_of_epoch = min(len(losses) / count, 1)
             if decay and len(losses) % (count // AVERAGINGS + 1) == 0:
                 self._add_to_average(decay)
 
         # The average is for the weights that are kept. It must not steer training.
+        task.workers.copy_first(self.model)
         trained = self._weights()
         if decay:
             self.model.load_state_dict(self._add_to_average(decay).state_dict())
-        validation = task.validate(self.model, rng)
+            task.workers.copy_first(self.model)
+        own = task.validate(self.model, rng)
+        validation = task.workers.from_first(lambda: own)  # so that all stop at the same epoch
         _finite(validation["validation_loss"])
         epoch = Epoch(number=number, loss=float(np.mean(losses)), **validation)
         self.share_of_epoch = 0

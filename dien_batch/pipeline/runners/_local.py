@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import apache_beam as beam
 from apache_beam.options.pipeline_options import DirectOptions, StandardOptions
+from threadpoolctl import threadpool_limits
 
 from dien_batch._errors import DienError
 from dien_batch.pipeline.runners._base import Runner, silenced
@@ -33,5 +34,6 @@ class LocalRunner(Runner):
         return is_large
 
     def _run(self, pipeline: beam.Pipeline) -> None:
-        with silenced("apache_beam"):
+        # Each core has a thread of the job's already.
+        with silenced("apache_beam"), threadpool_limits(1, "blas"):
             super()._run(pipeline)

@@ -5,11 +5,15 @@ run parts of it that take those tables as inputs instead. So all parts share one
 all of a machine's processes share one in its memory.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from dien_batch._mapping import view_npy
 from dien_batch.tables import Arrays
+
+if TYPE_CHECKING:
+    from onnx.utils import Extractor
 
 MODEL, WHOLE_PART, INTEREST_PART = "model.onnx", "part-whole.onnx", "part-interest.onnx"
 TABLE_PREFIX = "embedding-"
@@ -48,3 +52,11 @@ class Graph:
             for name, data in self.files.items()
             if name.startswith(TABLE_PREFIX)
         }
+
+
+def cut_part(extractor: "Extractor", known: list[str], outputs: Sequence[str]) -> bytes:
+    """The graph from those of the `known` values that it needs to the `outputs`."""
+    nodes = extractor.extract_model(known, list(outputs)).graph.node
+    used = {name for node in nodes for name in node.input}
+    inputs = [name for name in known if name in used]
+    return extractor.extract_model(inputs, list(outputs)).SerializeToString()

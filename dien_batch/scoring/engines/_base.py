@@ -5,6 +5,7 @@ import math
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,8 @@ import numpy as np
 from dien_batch._errors import DienError
 from dien_batch.replay import Counters
 from dien_batch.retrieval import ItemStatistics, Retriever
-from dien_batch.signals import tells_unknown_items_apart, with_signals
+from dien_batch.scoring.engines._ranker import RankerAlone
+from dien_batch.signals import Retrieved, tells_unknown_items_apart, with_signals
 from dien_batch.tables import (
     CANDIDATES,
     STEPS,
@@ -45,6 +47,7 @@ class Engine(ABC):
     """How many users it takes at once."""
     width_ratio: float = 1.2
     """Users whose candidate counts are within this ratio share a call, and are padded."""
+    ranker: RankerAlone | None = None
 
     def __init__(self, encoders: Encoders, retriever: Retriever | None) -> None:
         self.encoders, self.retriever = encoders, retriever
@@ -70,11 +73,13 @@ class Engine(ABC):
         apart = tells_unknown_items_apart(self.encoders)
         return rows.distinct(sys.maxsize if apart else self.encoders.items.size)
 
-    def with_signals(self, rows: Rows, histories: Histories) -> Rows:
-        if not self.encoders.signals or rows.signals is not None:
+    def with_signals(
+        self, rows: Rows, histories: Histories, retrieved: Retrieved | None = None
+    ) -> Rows:
+        if not self.encoders.signals:
             return rows
         assert self.retriever
-        return with_signals(rows, histories, self.retriever.statistics, self.encoders)
+        return with_signals(rows, histories, self.retriever.statistics, self.encoders, retrieved)
 
     def rates(self, rows: Rows, histories: Histories) -> Floats:
         """[rows]: the probabilities of the baseline, for a model whose encoders have one."""
@@ -106,6 +111,8 @@ class Engine(ABC):
             return None
         vectors = np.full((len(rows), self.retriever.vectors.width), with_popularity, np.float32)
         no_items = rows.paired(np.arange(len(rows)), np.full(len(rows), UNKNOWN))
+        unread = np.zeros((len(rows), len(self.encoders.signal_columns)), np.float32)
+        no_items = replace(no_items, signals=unread)
         for grid, interest in self.run("interest", no_items, histories):
             vectors[grid, :-1] = interest[:, None]
         return vectors

@@ -7,12 +7,19 @@ from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.engines._devices import Hardware
 from dien_batch.scoring.engines._onnx import CpuEngine, GpuEngine
+from dien_batch.scoring.engines._ranker import RankerAlone
 
 _log = logging.getLogger(__name__)
 
 
 def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
     """Any number of threads may use the engine at once."""
+    engine = _choose(bundle, hardware)
+    engine.ranker = RankerAlone(bundle.graph)
+    return engine
+
+
+def _choose(bundle: Bundle, hardware: Hardware) -> Engine:
     try:
         # On a card that ONNX Runtime has no code for, sessions open and only the probes fail.
         if gpus := hardware.open_on_gpus(bundle.graph):

@@ -21,7 +21,7 @@ class Batch:
     results: dict[str, pa.Array] = field(default_factory=dict)
     """The output's new columns so far, by key: "score", then "rank" and "explanation"."""
     priority: np.ndarray | None = None
-    """What lists are ranked by, once the rows are scored."""
+    """What lists are ranked by, once the rows are scored. Before that, it is an estimate."""
 
     def __len__(self) -> int:
         return len(self.rows)

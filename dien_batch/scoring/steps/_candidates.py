@@ -22,6 +22,7 @@ from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.scoring.steps._output import rejected_pairs
 from dien_batch.scoring.steps._rules import query_for
+from dien_batch.scoring.steps._shortlist import with_estimates
 from dien_batch.tables import Encoders, Indices, Rows, group_starts
 
 Candidates = Iterator[tuple[Batch, pa.Table | None]]
@@ -99,16 +100,13 @@ def in_groups(users: Rows, candidates_each: int) -> Iterator[Rows]:
 
 def _lists(engine: Engine, cohort: Cohort, users: Rows) -> Candidates:
     items = np.flatnonzero(cohort.stock(users.users).eligible)
-    if cohort.options.only_seen:
-        parts = _own(cohort, users)
-    elif retrieves(engine.retriever, cohort.options, len(items)):
-        parts = _retrieved(engine, cohort, users)
-    else:
-        parts = _all(users, items)
+    if retrieves(engine.retriever, cohort.options, len(items)):
+        return ((batch, None) for batch in _retrieved(engine, cohort, users))
+    parts = _own(cohort, users) if cohort.options.only_seen else _all(users, items)
     return ((Batch(rows), None) for rows in parts)
 
 
-def _retrieved(engine: Engine, cohort: Cohort, everybody: Rows) -> Iterator[Rows]:
+def _retrieved(engine: Engine, cohort: Cohort, everybody: Rows) -> Iterator[Batch]:
     """A few hundred likely items for each user. Exclusions come first, so that lists are full."""
     retriever, options = engine.retriever, cohort.options
     assert retriever
@@ -117,7 +115,9 @@ def _retrieved(engine: Engine, cohort: Cohort, everybody: Rows) -> Iterator[Rows
     share = _DEEP_SHARE if options.boost or cohort.exclusions else 1
     for users in in_groups(everybody, share * retriever.candidates_each(depth)):
         vectors = engine.user_vectors(users, cohort.histories, not options.without_popularity)
-        yield users.paired(*retriever.retrieve(query_for(cohort, users), depth, vectors, share))
+        query = query_for(cohort, users)
+        pairs = retriever.retrieve(query, depth, vectors, share)
+        yield with_estimates(engine, cohort, users, query, pairs, vectors)
 
 
 def _own(cohort: Cohort, everybody: Rows) -> Iterator[Rows]:

@@ -6,7 +6,6 @@ from typing import Literal
 
 import numpy as np
 import pyarrow as pa
-import scipy
 
 from dien_batch._errors import DienError
 from dien_batch.options import VectorOptions
@@ -26,11 +25,12 @@ from dien_batch.scoring.steps._nested import as_asked
 from dien_batch.scoring.steps._output import rejected_pairs, score_keys, to_table
 from dien_batch.scoring.steps._rules import apply_rules, query_for
 from dien_batch.scoring.steps._select import PRIORITY, best_rows, list_numbers, select
+from dien_batch.scoring.steps._shortlist import score_shortlist
 from dien_batch.scoring.steps._tally import Tally
 from dien_batch.scoring.steps._vectors import user_vectors
-from dien_batch.scoring.steps._weigh import weigh
+from dien_batch.scoring.steps._weigh import weigh, without_popularity
 from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
-from dien_batch.tables import NO_MOMENT, UNKNOWN, Rows
+from dien_batch.tables import NO_MOMENT, Rows
 
 Outcome = Literal["scored", "rejected"]
 _ROWS_OF_A_VECTOR = 5  # about as much memory
@@ -79,9 +79,11 @@ def make_lists(engine: Engine, cohort: Cohort, asked: Rows) -> Batch:
 
 
 def _rank(engine: Engine, cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
+    def prioritize(batch: Batch) -> Batch:
+        return weigh(engine, cohort, score(engine, cohort, batch))
+
     batches = (apply_rules(cohort, batch) for batch in batches)
-    batches = (score(engine, cohort, batch) for batch in batches)
-    batches = (weigh(engine, cohort, batch) for batch in batches)
+    batches = (score_shortlist(cohort, batch, prioritize) for batch in batches)
     return select(cohort, (fill_up(engine, cohort, batch) for batch in batches))
 
 
@@ -114,13 +116,11 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
 
     scores = priority = engine.values("scores", rows, cohort.histories)
     if cohort.options.without_popularity and encoders.task == "next_item":
-        assert engine.retriever
-        shares, items = engine.retriever.statistics.log_shares[:, 0], rows.items
-        shares = shares[np.where(items < len(shares), items, UNKNOWN)]
-        lifts = scipy.special.expit(scipy.special.logit(scores.astype(np.float64)) - shares)
+        lifts = without_popularity(engine, rows, scores)
         # In float32, many a rare item's lift is 1. An audience's users all share one popularity.
         scores, priority = lifts.astype(np.float32), scores if cohort.options.top_users else lifts
-    return replace(batch, priority=priority).with_result("score", pa.array(scores))
+    batch = replace(batch, rows=replace(rows, signals=None), priority=priority)
+    return batch.with_result("score", pa.array(scores))
 
 
 def fill_up(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:

@@ -73,11 +73,11 @@ def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
 def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
     # All items that may be listed decide the type, so that it is the same in every bucket.
     if cohort.options.top_users and cohort.available:
-        items = restore_ids(cohort.available.items.ids, cohort.available.id_type)
+        items = cohort.available.items.restored(cohort.available.id_type)
         items = items.take(cohort.translate(cohort.items, rows.items, cohort.available.items) - 1)
     else:
         dtype = cohort.layout.item_type(cohort.log.schema)
-        items = restore_ids(cohort.encoders.items.ids, dtype).take(rows.items - 1)
+        items = cohort.encoders.items.restored(dtype).take(rows.items - 1)
     table = pa.table(
         {cohort.columns.user_id: user_ids(cohort, rows), cohort.columns.item_id: items}
     )

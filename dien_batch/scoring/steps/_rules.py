@@ -72,7 +72,7 @@ def apply_rules(cohort: Cohort, batch: Batch) -> Batch:
     for name, drops in _tests(cohort, batch.given is not None).items():
         dropped = drops(batch.rows.users, batch.rows.items, batch.rows.ends)
         cohort.counts.dropped[name] += int(dropped.sum())
-        batch = batch.take(np.flatnonzero(~dropped))
+        batch = batch.take(np.flatnonzero(~dropped)) if dropped.any() else batch
     return batch
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import scipy
 
 from dien_batch.replay import Counters
 from dien_batch.scoring.engines._base import Engine
@@ -10,7 +11,7 @@ from dien_batch.scoring.rules._available import read_boosts
 from dien_batch.scoring.rules._item_features import boosts
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import NO_MOMENT, Rows, find_column
+from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Rows, find_column
 
 _SHORTEST_HALF_LIFE = 7 * 86_400
 _STRAY_HALF_LIVES = 52  # an event that is so long after the latest count has a wrong time
@@ -26,6 +27,14 @@ def weigh(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     if options.top_users and cohort.encoders.task == "next_item" and not options.without_activity:
         priority = priority * activity(cohort, batch.rows, engine.counters)
     return replace(batch, priority=priority)
+
+
+def without_popularity(engine: Engine, rows: Rows, scores: Floats) -> np.ndarray:
+    """[rows] in float64: a model of lists' chances as lifts over the items' shares, from 0 to 1."""
+    assert engine.retriever
+    shares = engine.retriever.statistics.log_shares[:, 0]
+    shares = shares[np.where(rows.items < len(shares), rows.items, UNKNOWN)]
+    return scipy.special.expit(scipy.special.logit(scores.astype(np.float64)) - shares)
 
 
 def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarray:

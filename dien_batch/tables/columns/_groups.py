@@ -8,7 +8,8 @@ from dien_batch.tables.columns._vocabulary import Indices, Mask
 def positions_in_groups(groups: np.ndarray) -> Indices:
     """Each row's place in its group, from 0: [4, 4, 7, 7, 7] gives [0, 1, 0, 1, 2]."""
     starts = group_starts(groups)
-    return np.arange(len(groups)) - np.repeat(starts, np.diff(starts, append=len(groups)))
+    sizes = np.concatenate([starts[1:], [len(groups)]])[: len(starts)] - starts
+    return np.arange(len(groups)) - starts.repeat(sizes)
 
 
 def grouping_order(groups: np.ndarray) -> Indices:
@@ -23,7 +24,9 @@ def grouping_order(groups: np.ndarray) -> Indices:
 
 def group_starts(groups: np.ndarray) -> Indices:
     """The first row of each group: [4, 4, 7, 7, 7] gives [0, 2]."""
-    return np.flatnonzero(np.diff(groups, prepend=groups[:1] - 1))
+    is_first = np.ones(len(groups), bool)
+    is_first[1:] = groups[1:] != groups[:-1]
+    return is_first.nonzero()[0]
 
 
 def expand_groups(sizes: Indices) -> tuple[Indices, Indices]:
@@ -37,9 +40,12 @@ def best_in_groups(groups: np.ndarray, values: np.ndarray, count: int) -> Indice
 
     The values are float32 and not negative.
     """
-    # Such floats sort as their bits do, so one integer key serves for both group and value.
-    keys = (groups.astype(np.int64) << 32) - values.view(np.int32)
-    order = np.argsort(keys, kind="stable")
+    # Such floats sort as their bits do. With the row's number below them, no two keys are equal,
+    # and NumPy's quickest sort will do.
+    keys = np.arange(len(values)) - (values.view(np.int32).astype(np.int64) << 32)
+    keys.sort()
+    order = keys & 0xFFFF_FFFF
+    order = order[grouping_order(groups[order])]
     return order[positions_in_groups(groups[order]) < count]
 
 

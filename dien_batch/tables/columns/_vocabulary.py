@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from dien_batch.tables.columns._ids import ID_TYPE, hash_ids, readable
+from dien_batch.tables.columns._ids import ID_TYPE, hash_ids, readable, restore_ids
 
 UNKNOWN = 0
 _SMALL = 1000
@@ -90,6 +90,16 @@ class Vocabulary:
 
     def decode(self, indices: Indices) -> pa.Array:
         return self.ids.take(pa.array(indices - 1, mask=indices == UNKNOWN))
+
+    def restored(self, dtype: pa.DataType) -> pa.Array:
+        """All the ids, as `restore_ids` gives them. A catalog is converted only once."""
+        if dtype not in self._restored:
+            self._restored[dtype] = restore_ids(self.ids, dtype)
+        return self._restored[dtype]
+
+    @cached_property
+    def _restored(self) -> dict[pa.DataType, pa.Array]:
+        return {}
 
     def translation_to(self, other: "Vocabulary") -> Indices:
         """For each index here, the index of the same id in `other`."""

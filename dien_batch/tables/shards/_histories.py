@@ -16,7 +16,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import expand_groups
 from dien_batch.tables.columns._ids import ID_TYPE
 from dien_batch.tables.columns._times import Clock, Times
-from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
+from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
 from dien_batch.tables.events._histories import Histories
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.parquet._memory import Table
@@ -125,6 +125,16 @@ class ShardedHistories(Histories):
             Vocabulary(self.users.decode(users)), np.append([0, 0], sizes.cumsum()), take
         )
 
+    def where(self, chosen: Mask) -> "ShardedHistories":
+        """Only the `chosen` events, of which each user must have one."""
+
+        def kept(shard: Shard) -> Histories:
+            rows = np.flatnonzero(chosen[shard.span])
+            starts = rows.searchsorted(shard.own.starts)
+            return self._of(shard.own.users, starts, lambda x: x[shard.span].take(rows))
+
+        return self.join(map(kept, self.shards()), self.scratch)
+
     def indexed_by(self, catalog: Vocabulary) -> "ShardedHistories":
         items, indices = catalog.extended(self.items.ids)
         events = self.scratch.array(indices[part - 1] for part in parts(self.events))
@@ -138,8 +148,9 @@ class ShardedHistories(Histories):
         for own, span, before in self.shards():
             stop = int(in_order.searchsorted(before + own.users.size))
             rows, first = order[first:stop], stop  # the first shard also gets the unknown user
-            limits = cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
-            ends[rows] = own.ends_before(users[rows] - before, limits) + span.start
+            if len(rows):
+                limits = cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
+                ends[rows] = own.ends_before(users[rows] - before, limits) + span.start
         return ends
 
     @cached_property

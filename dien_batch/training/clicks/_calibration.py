@@ -6,32 +6,37 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 from dien_batch._terminal import without_warnings
-from dien_batch.tables import Floats, Indices
-from dien_batch.training.data._dataset import Dataset
+from dien_batch.tables import Floats, Indices, parts, sample_places, sample_step, tally, where
+from dien_batch.training.data._samples import Samples
 
 _ENOUGH_OF_EACH = 1000  # outcome, for a rate that is good to about 3%
-_MOST_SAMPLES = 100_000
+_MOST_SAMPLES = 100_000  # of each outcome
 
 
-def latest_samples(data: Dataset, population: Floats) -> tuple[Indices, Floats]:
-    """The samples to calibrate on, and how many impressions each stands for.
+def latest_samples(samples: Samples) -> tuple[Indices, Floats]:
+    """The samples to calibrate on, and how many of the others each stands for.
 
     They are the later half, or as many more as it takes to have enough of each outcome. One day's
     rate is further from next week's than several days' is.
     """
-    labels, times = data.samples.labels, data.samples.times
+    labels, times = samples.labels, samples.seconds
     assert labels is not None
-    moments = times.floats() if times else np.zeros(len(labels))
-    order = np.append(data.validation, data.training)
-    order = order[np.argsort(-moments[order], kind="stable")]
-    rarest = np.minimum(*((labels[order] == value).cumsum(axis=0) for value in (0, 1))).min(axis=1)
-    earliest = order[: max(rarest.searchsorted(_ENOUGH_OF_EACH), len(order) // 2) + 1][-1]
-    samples = np.sort(order[moments[order] >= moments[earliest]])
-    # Where clicks are rare, some of the negatives can stand for them all.
-    is_negative = ~(labels[samples] == 1).any(axis=1)
-    chances = np.where(is_negative, min(_MOST_SAMPLES / max(is_negative.sum(), 1), 1), 1)
-    kept = np.random.default_rng(0).random(len(samples)) < chances
-    return samples[kept], (population[samples] / chances)[kept].astype(np.float32)
+    some, step = sample_places(len(times)), sample_step(len(times))
+    some = some[np.argsort(-times[some], kind="stable")]
+    rarest = np.minimum(*((labels[some] == value).cumsum(axis=0) for value in (0, 1))).min(axis=1)
+    count = max(rarest.searchsorted(_ENOUGH_OF_EACH / step), len(some) // 2)
+    start = times[some[: count + 1][-1]]
+    latest = samples.scratch.array(where(part >= start for part in parts(times)))
+
+    # Some samples of a common outcome, such as no click, can stand for them all.
+    def outcomes(chosen: Indices) -> Indices:
+        """0 for a sample without a positive label, and else the number of its last one."""
+        return ((labels[chosen] == 1) * np.arange(1, labels.shape[1] + 1)).max(axis=1)
+
+    counts = tally(map(outcomes, parts(latest)), labels.shape[1] + 1)
+    chances, rng = np.minimum(_MOST_SAMPLES / counts.clip(min=1), 1), np.random.default_rng(0)
+    kept = np.concatenate([x[rng.random(len(x)) < chances[outcomes(x)]] for x in parts(latest)])
+    return kept, (1 / chances[outcomes(kept)]).astype(np.float32)
 
 
 def calibrating_shift(logits: Floats, labels: Floats, weights: Floats) -> float:

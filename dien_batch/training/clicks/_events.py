@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from dien_batch.model import DIEN
-from dien_batch.runs import Epoch, Run
+from dien_batch.runs import Epoch
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._loss import batch_loss
@@ -25,26 +25,25 @@ class EventClicks(Task):
 
     def batches(self, rng: np.random.Generator) -> Iterator[list[Group]]:
         samples = self.data.by_weight(self.data.training, rng)
-        return self.sampler.batches(samples, self.config.training.negatives, rng)
+        return self.sampler.batches(samples, self.config.training.negatives, rng, self.workers)
 
     def loss(self, model: DIEN, batch: list[Group]) -> Tensor:
         return batch_loss(model, batch, self.config.training.auxiliary_weight)
 
     def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
-        predictions = Predictions.of_events(model, self.sampler, self.config.training)
+        predictions = Predictions.of_events(model, self.sampler, self.config.training, self.workers)
         return {"validation_loss": predictions.loss(), "validation_auc": predictions.auc()}
 
     def merit(self, epoch: Epoch) -> float:
         """Drawn negatives ask only for a good order."""
         return epoch.validation_auc or 0.0
 
-    def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
-        held_out, config = HeldOut(self.data), self.config.training
-        findings = held_out.findings(
+    def finish(self, trainer: Trainer) -> Findings:
+        held_out, config = HeldOut(self.data, self.workers), self.config.training
+        return held_out.findings(
             held_out.network_lists(trainer.model.eval()),
-            Predictions.of_events(trainer.model, self.sampler, config),
+            Predictions.of_events(trainer.model, self.sampler, config, self.workers),
             "Negatives were drawn by popularity, so scores are not click probabilities. "
             f"Calibration is shown for {config.negatives} negatives to each positive.",
             is_calibrated=True,
         )
-        return self.run(trainer, statistics=self.data.statistics()), findings

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from dien_batch.replay import CounterHistory
 from dien_batch.retrieval import ItemStatistics
 from dien_batch.signals import SIGNALS, Facts, count_signals, declared_columns
 from dien_batch.tables import (
@@ -25,7 +26,9 @@ from dien_batch.tables import (
     group_starts,
     parts,
     positions_in_groups,
+    slices,
 )
+from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._batches import Group, Sampler, hide_some_times
 from dien_batch.training.data._rows import events_before
 from dien_batch.training.data._shuffling import shuffle_pools
@@ -73,29 +76,34 @@ class ExampleMaker:
 
     def __init__(self, sampler: Sampler, statistics: ItemStatistics, negative_rate: float) -> None:
         self._sampler, self._data, self._statistics = sampler, sampler.data, statistics
-        self._lacks_negatives = negative_rate < 1
-        labels, actions = self._data.samples.labels, len(self._data.encoders.actions)
+        self._negative_rate, labels = negative_rate, self._data.samples.labels
         assert labels is not None
-        self.population = np.where(labels[:, 0] == 1, 1, 1 / negative_rate).astype(np.float32)
-        """[samples]: how many impressions each stands for."""
-        # The first label is learned as it was sampled, and the others as the population has them.
-        weights = ~np.isnan(labels) * (self.population / self.population.mean())[:, None]
-        weights = np.column_stack([np.ones(len(labels)), _OTHER_LABELS_WEIGHT * weights[:, 1:]])
-        self._targets, self._weights = (
-            np.pad(each, [(0, 0), (0, actions)]).astype(np.float32)
-            for each in (np.nan_to_num(labels), weights)
+        self._labels, share = labels, np.count_nonzero(labels[:, 0]) / len(labels)
+        self._mean_population = share + (1 - share) / negative_rate
+
+    def population(self, samples: Indices) -> Floats:
+        """How many impressions each stands for."""
+        return np.where(self._labels[samples, 0] == 1, 1, 1 / self._negative_rate).astype(
+            np.float32
         )
 
     def on_schedule(self, samples: Indices) -> Examples:
         """As a job at the start of their period sees them, just after a refresh."""
-        rows = self._data.rows[samples]
+        rows, labels = self._data.rows[samples], self._labels[samples]
         watermarks = np.full(len(rows), np.nan) if rows.moments is None else rows.moments
-        return Examples(rows, self._targets[samples], self._weights[samples], watermarks)
+        # The first label is learned as it was sampled, and the others as the population has them.
+        weights = ~np.isnan(labels) * (self.population(samples) / self._mean_population)[:, None]
+        weights = np.column_stack([np.ones(len(labels)), _OTHER_LABELS_WEIGHT * weights[:, 1:]])
+        targets, padded = (
+            np.pad(each, [(0, 0), (0, len(self._data.encoders.actions))]).astype(np.float32)
+            for each in (np.nan_to_num(labels), weights)
+        )
+        return Examples(rows, targets, padded, watermarks)
 
     def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
         examples, data = self.on_schedule(np.sort(samples)), self._data
         rows, watermarks = examples.rows, examples.watermarks
-        if rows.moments is None:
+        if rows.moments is None or len(rows) == 0:
             return examples
         # One draw for each history, so that its rows go on sharing it.
         histories = rows.history_numbers() - 1
@@ -163,7 +171,8 @@ class ExampleMaker:
             context=np.full((len(events), len(encoders.context)), UNKNOWN),
             moments=moments,
         )
-        targets, weights = np.zeros((2, len(events), self._targets.shape[1]), np.float32)
+        outputs = self._labels.shape[1] + len(encoders.actions)
+        targets, weights = np.zeros((2, len(events), outputs), np.float32)
         if encoders.actions:
             targets[:, len(encoders.labels) :] = rows.events["actions"][events]
             weights[:, len(encoders.labels) :] = _ACTIONS_WEIGHT / len(encoders.actions) ** 0.5
@@ -186,7 +195,7 @@ class ExampleMaker:
 
         if of_counters.any():
             watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
-            count(np.arange(len(rows)), True, replayed=(data.log.events, watermarks))
+            count(np.arange(len(rows)), True, replayed=(self._counter_history, watermarks))
             signals[np.ix_(is_hidden, of_counters)] = 0
         # The others read all the events of the rows' users, so they take a shard's at a time.
         shards = np.searchsorted([span.start for span in data.histories.spans], rows.ends)
@@ -194,25 +203,35 @@ class ExampleMaker:
             count(np.flatnonzero(shards == shard), False)
         return replace(examples, rows=replace(rows, signals=signals))
 
-    def batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
-        """In random order, each with histories of like length, since padding would be most of the
-        work. Signals are counted for a part at a time, so memory stays bounded.
-        """
-        for pool in shuffle_pools(len(examples), rng):
-            yield from self._batches(examples[pool], rng)
+    def batches(
+        self, samples: Indices, events: int, rng: np.random.Generator, workers: Workers = ALONE
+    ) -> Iterator[Group]:
+        """This worker's share of each batch of the samples, and of about so many other events.
 
-    def _batches(self, examples: Examples, rng: np.random.Generator) -> Iterator[Group]:
+        They come in random order, each with histories of like length, since padding would be most
+        of the work. Signals are counted for a part at a time, so memory stays bounded.
+        """
+        others, count = self.of_events(events, rng), len(samples)
+        for pool in shuffle_pools(count + len(others), rng):
+            examples = self.for_training(samples[pool[pool < count]], rng)
+            yield from self._batches(examples + others[pool[pool >= count] - count], rng, workers)
+
+    def _batches(
+        self, examples: Examples, rng: np.random.Generator, workers: Workers
+    ) -> Iterator[Group]:
+        own_rng = workers.own_generator(rng)
         places = positions_in_groups(examples.rows.history_numbers())
         starts = np.flatnonzero(places % _MOST_ROWS_OF_A_HISTORY == 0)
         order = rng.permutation(len(starts))
         runs, steps = expand_groups(np.diff(starts, append=len(examples))[order])
         shuffled = starts[order][runs] + steps
         for part in np.array_split(shuffled, len(shuffled) // _ROWS_AT_ONCE + 1):
-            counted = self.with_signals(examples[part])
-            by_length = np.concatenate(self._sampler.by_length(counted.rows.lengths))
-            batches = np.array_split(by_length, self._sampler.count(part))
+            by_length = np.concatenate(self._sampler.by_length(examples.rows.lengths[part]))
+            batches = list(map(workers.share, np.array_split(by_length, self._sampler.count(part))))
+            own = np.sort(np.concatenate(batches))
+            counted = self.with_signals(examples[part[own]])
             for number in rng.permutation(len(batches)):
-                yield self.group(counted[batches[number]], rng)
+                yield self.group(counted[own.searchsorted(batches[number])], own_rng)
 
     def group(self, examples: Examples, rng: np.random.Generator | None = None) -> Group:
         """A line for each row, and each history once. With `rng`, it is for training."""
@@ -240,10 +259,14 @@ class ExampleMaker:
         if not data.encoders.actions:
             return np.empty(0, np.int64)
         events, histories = data.earlier_events, data.histories
-        if self._lacks_negatives:
+        if self._negative_rate < 1:
             # In the samples' own days, the other events are just the negatives that were dropped.
-            events = events_before(histories, data.samples, np.arange(len(data.rows)))
-        sampled = np.sort(data.rows.users * size + data.rows.items)
+            events = events_before(
+                histories, data.samples, np.array([data.samples.seconds.argmin()])
+            )
+        sampled = histories.scratch.sorted(
+            data.rows.users[x] * size + data.rows.items[x] for x in slices(len(data.rows))
+        )
 
         def without_sample(own: Indices) -> Indices:
             pairs = histories.owners[own] * size + histories.events[own]
@@ -254,6 +277,12 @@ class ExampleMaker:
         actions = data.rows.events["actions"]
         differ = any((actions[part] != actions[events[:1]]).any() for part in parts(events))
         return events if differ else events[:0]
+
+    @cached_property
+    def _counter_history(self) -> CounterHistory:
+        log = self._data.log
+        period = log.recipe.scored_every if log.has_clock else 0  # or cut-offs may be rounded
+        return CounterHistory.replay(log.recipe, log.events, period or 0, log.scratch)
 
     @cached_property
     def _first_time(self) -> float:

@@ -22,8 +22,8 @@ from dien_batch.evaluation import (
 )
 from dien_batch.model import DIEN, ClickDIEN, ItemEmbedding
 from dien_batch.replay import Log
-from dien_batch.runs import Epoch, Run
-from dien_batch.tables import UNKNOWN, Floats, Indices, Mask
+from dien_batch.runs import Epoch
+from dien_batch.tables import UNKNOWN, Floats, Indices, Mask, sample_places
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
 from dien_batch.training.clicks._calibration import calibrating_shift, fit_rates, latest_samples
@@ -66,7 +66,7 @@ class Impressions(Task):
         return samples.split_by_time(config.validation_size, unseen)
 
     def prepare(self, model: DIEN) -> None:
-        data, model = self.data, _own(model)
+        data, model, some = self.data, _own(model), sample_places(len(self._labels))
         # Items come and go. The network must meet as many without an id as the next period has.
         assert isinstance(model.items, ItemEmbedding)
         items = data.rows.items[data.validation]
@@ -80,11 +80,13 @@ class Impressions(Task):
             model.standardize.fit(torch.from_numpy(signals))
             # With many events to learn from, the network reads a short history better than its
             # rates tell it. They would be a shortcut, so they are then the baseline's alone.
-            is_short = np.median(data.samples.earlier) <= _LONG_HISTORY * data.encoders.max_history
+            is_short = (
+                np.median(data.samples.earlier[some]) <= _LONG_HISTORY * data.encoders.max_history
+            )
             if is_short and self._has_many_events:
                 columns = [name == "user_rates" for name in data.encoders.signal_columns]
                 model.standardize.scale[columns] = 0
-        rates = np.nanmean(self._labels, axis=0).clip(1e-6, 1 - 1e-6)
+        rates = np.nanmean(self._labels[some], axis=0).clip(1e-6, 1 - 1e-6)
         with torch.no_grad():
             shift = logit(rates) - self._logits(model, self._validation)[0].mean(axis=0)
             model.head.output.bias[: len(rates)] += model.head.output.bias.new_tensor(shift)
@@ -102,7 +104,7 @@ class Impressions(Task):
             _log.info(f"Learning from the actions of {others:,} events that are no samples.")
             rng = np.random.default_rng([self.config.training.seed, 0, 0])
             with show_progress("Learning from events", lambda: trainer.share_of_epoch):
-                self._one_pass(trainer, self._maker.of_events(others, rng), _FIRST_PASS_RATE, rng)
+                self._one_pass(trainer, self.data.training[:0], others, _FIRST_PASS_RATE, rng)
         for table in trainer.model.modules():
             if isinstance(table, nn.Embedding) and table.num_embeddings > _FEW_VALUES:
                 table.requires_grad_(False)
@@ -118,9 +120,8 @@ class Impressions(Task):
         return self.config.training.averaging
 
     def batches(self, rng: np.random.Generator) -> Iterator[Group]:
-        examples = self._maker.for_training(self.data.training, rng)
-        examples += self._maker.of_events(self._maker.events_each_epoch(), rng)
-        return self._maker.batches(examples, rng)
+        events = self._maker.events_each_epoch()
+        return self._maker.batches(self.data.training, events, rng, self.workers)
 
     def loss(self, model: DIEN, batch: Group) -> Tensor:
         return batch_loss(model, [batch], self.config.training.auxiliary_weight)
@@ -132,31 +133,34 @@ class Impressions(Task):
     def merit(self, epoch: Epoch) -> float:
         return -math.log(max(epoch.validation_loss, 1e-12))
 
-    def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
+    def finish(self, trainer: Trainer) -> Findings:
         findings = self._findings(self._predictions(trainer.model))
         self._learn_from_held_out(trainer)
-        baseline = self._calibrate(_own(trainer.model))
-        encoders = replace(self.data.encoders, baseline=baseline)
-        return self.run(trainer, statistics=self._statistics, encoders=encoders), findings
+        self._baseline = self._calibrate(_own(trainer.model))
+        return findings
+
+    def stored(self) -> dict[str, Any]:
+        encoders = replace(self.data.encoders, baseline=self._baseline)
+        return {"statistics": self._statistics, "encoders": encoders}
 
     def _learn_from_held_out(self, trainer: Trainer) -> None:
         """They are the latest samples, and so the most like tomorrow's. One gentle pass."""
         data, rng = self.data, np.random.default_rng([self.config.training.seed, 0])
-        examples = self._maker.for_training(data.validation, rng)
-        share = len(data.validation) / len(data.training)
-        examples += self._maker.of_events(int(share * self._maker.events_each_epoch()), rng)
-        self._one_pass(trainer, examples, _LAST_PASS_RATE, rng)
+        events = len(data.validation) * self._maker.events_each_epoch() // len(data.training)
+        self._one_pass(trainer, data.validation, events, _LAST_PASS_RATE, rng)
 
     def _one_pass(
-        self, trainer: Trainer, examples: Examples, rate: float, rng: np.random.Generator
+        self, trainer: Trainer, samples: Indices, events: int, rate: float, rng: np.random.Generator
     ) -> None:
-        count = len(examples) // self.sampler.batch_size + 1
-        trainer.anneal(self, self._maker.batches(examples, rng), count, rate, rng)
+        count = (len(samples) + events) // self.sampler.batch_size + 1
+        batches = self._maker.batches(samples, events, rng, self.workers)
+        trainer.anneal(self, batches, count, rate, rng)
 
     @torch.no_grad()
     def _calibrate(self, model: ClickDIEN) -> tuple[float, ...]:
         """Make each label's mean score its rate on the latest samples. Returns the baseline."""
-        samples, weights = latest_samples(self.data, self._maker.population)
+        samples, weights = latest_samples(self.data.samples)
+        weights = weights * self._maker.population(samples)
         examples = self._maker.with_signals(self._maker.on_schedule(samples))
         labels = self._labels[samples]
 
@@ -224,13 +228,16 @@ class Impressions(Task):
     def _logits(self, model: ClickDIEN, *ways: Examples) -> Floats:
         """[ways, rows, labels]. The ways differ only in their signals, so the trunk runs once."""
         model.eval()
-        parts = []
-        for rows in torch.arange(len(ways[0])).split(_PREDICTED_AT_ONCE):
+
+        def predict(rows: Tensor) -> Floats:
             inputs = [self._maker.group(each[rows.numpy()]).inputs for each in ways]
             signals = [each.pop("signals", None) for each in inputs]
             encoding = model.encode(**inputs[0])
-            parts.append(torch.stack([model.head(model.features(encoding, x)) for x in signals]))
-        return torch.cat(parts, dim=1)[:, :, 0, : model.labels].cpu().numpy()
+            logits = torch.stack([model.head(model.features(encoding, x)) for x in signals])
+            return logits[:, :, 0, : model.labels].cpu().numpy()
+
+        parts = torch.arange(len(ways[0])).split(_PREDICTED_AT_ONCE)
+        return np.concatenate(self.workers.map(predict, parts), axis=1)
 
     @property
     def _has_many_events(self) -> bool:
@@ -242,7 +249,9 @@ class Impressions(Task):
 
     @cached_property
     def _some_samples(self) -> Indices:
-        return np.sort(np.random.default_rng(0).permutation(self.data.training)[:_FITTED_SAMPLES])
+        training = self.data.training
+        count = min(len(training), _FITTED_SAMPLES)
+        return training[np.sort(np.random.default_rng(0).choice(len(training), count, False))]
 
 
 def _own(model: DIEN) -> ClickDIEN:

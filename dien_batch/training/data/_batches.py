@@ -10,6 +10,7 @@ from torch import Tensor
 
 from dien_batch._errors import DienError
 from dien_batch.tables import NO_MOMENT, UNKNOWN, Arrays, Indices, encode_inputs
+from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._shuffling import shuffle_pools
 
@@ -79,16 +80,18 @@ class Sampler:
         return math.ceil(len(samples) / self.batch_size)
 
     def batches(
-        self, samples: Indices, negatives: int, rng: np.random.Generator
+        self, samples: Indices, negatives: int, rng: np.random.Generator, workers: Workers = ALONE
     ) -> Iterator[list[Group]]:
-        """An event log's samples in random order, each with so many negatives.
+        """A worker's share of an event log's samples in random order, with so many negatives each.
 
         Each batch mixes all lengths, since Dice's batch statistics must match those it stores.
         """
+        own_rng = workers.own_generator(rng)
         for pool in shuffle_pools(len(samples), rng):
-            for batch in np.array_split(rng.permutation(samples[pool]), self.count(pool)):
+            batches = np.array_split(rng.permutation(samples[pool]), self.count(pool))
+            for batch in map(workers.share, batches):
                 parts = self.by_length(self.data.rows.lengths[batch])
-                yield [self.group(batch[part], negatives, rng) for part in parts]
+                yield [self.group(batch[part], negatives, own_rng) for part in parts]
 
     def by_length(self, lengths: Indices) -> list[Indices]:
         """The places of `lengths`, in groups that are worth one pass through the network each."""

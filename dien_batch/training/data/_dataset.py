@@ -33,6 +33,7 @@ from dien_batch.tables import (
     Times,
     parts,
     sample_events,
+    slices,
     tally,
 )
 from dien_batch.training.data._actions import choose_actions
@@ -132,7 +133,8 @@ class Dataset:
         rows = scheduled_rows(log, samples, exact, encoders.max_history)
         rates = usual_rates(tables, histories, rows, encoders)
         if samples.labels is not None:
-            positives, negatives = (np.sum(samples.labels[:, 0] == value) for value in (1, 0))
+            positives = np.count_nonzero(samples.labels[:, 0])
+            negatives = len(samples.labels) - positives
             rates["positives"] = positives / (positives + negatives / config.training.negative_rate)
         sample = sample_events(histories, encoders.timing)
         encoders = replace(encoders, unknown_rates=rates, event_sample=sample)
@@ -170,8 +172,14 @@ class Dataset:
         samples, prints = self.samples, event_fingerprints(self.histories)
         if samples.labels is None:
             return prints
-        ids = samples.user_ids.decode(samples.users), samples.item_ids.decode(samples.items)
-        return prints + sample_fingerprints(*ids, samples.labels[:, 0] == 1)
+        return prints + sample_fingerprints(
+            (
+                samples.user_ids.decode(samples.users[part]),
+                samples.item_ids.decode(samples.items[part]),
+                samples.labels[part, 0] == 1,
+            )
+            for part in slices(len(samples.users))
+        )
 
     @cached_property
     def target_counts(self) -> Indices:

@@ -89,14 +89,8 @@ class FieldLearner:
             found = [field.with_slots(table.rows[field.spec.name]) for field in found]
         return found
 
-    def fields(self, table: pa.Table, counts: Indices) -> list[Field]:
-        """Of the samples' columns, which are all listed."""
-        return [
-            Field.fit(name, self._kind("log", name, column), column, counts, self._settings)
-            for name, column in zip(table.column_names, table.columns, strict=True)
-        ]
-
-    def event_field(self, name: str, column: pa.ChunkedArray) -> Field:
+    def log_field(self, name: str, column: pa.ChunkedArray) -> Field:
+        """Of a column of the events or of the samples, which may be of any length."""
         some = _some_values(column)
         kind = self._kind("log", name, some)
         if kind == "category":

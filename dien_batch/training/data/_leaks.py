@@ -7,7 +7,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch.scoring import Measure
-from dien_batch.tables import UNKNOWN, Encoders, Indices, Mask, Rows, ShardedHistories, Times
+from dien_batch.tables import (
+    UNKNOWN,
+    Encoders,
+    Indices,
+    Mask,
+    Rows,
+    ShardedHistories,
+    Times,
+    parts,
+    sample_step,
+    where,
+)
 from dien_batch.training.data._samples import Samples
 
 _ENOUGH_ROWS = 20  # for a value's click rate to mean something
@@ -22,13 +33,16 @@ def find_leaks(
     """The rows have their exact histories. An event log has no answers to leak."""
     if samples.labels is None:
         return
-    for name, column in zip(encoders.labels, samples.labels.T, strict=True):
+    step = sample_step(len(rows))  # of a large table, all the samples of some users tell
+    some = np.concatenate(list(where((x - 1) % step == 0 for x in parts(samples.users))))
+    rows, all_labels = rows[some], samples.labels[some]
+    for name, column in zip(encoders.labels, all_labels.T, strict=True):
         known = ~np.isnan(column)
         labels = column[known] == 1
         for field, codes in zip(encoders.context, rows.context.T, strict=True):
             count, detail = _given_away(codes[known], labels), f"{field.spec.name!r}"
             yield Measure("leaking_feature", count, int(labels.sum()), detail, {"label": name})
-    yield _own_clicks(samples, samples.labels[:, 0] == 1, rows, histories)
+    yield _own_clicks(samples, some, all_labels[:, 0] == 1, rows, histories)
 
 
 def _given_away(codes: Indices, labels: Mask) -> int:
@@ -42,7 +56,9 @@ def _given_away(codes: Indices, labels: Mask) -> int:
     return int(positives[is_sure & (negatives_by_chance >= 5)].sum())
 
 
-def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: ShardedHistories) -> Measure:
+def _own_clicks(
+    samples: Samples, some: Indices, labels: Mask, rows: Rows, histories: ShardedHistories
+) -> Measure:
     """The positives whose own click is in their history, since its time is a little early.
 
     A user who clicks an item again also has it in their history. But then the log has the new click
@@ -50,17 +66,17 @@ def _own_clicks(samples: Samples, labels: Mask, rows: Rows, histories: ShardedHi
     many positives have no event with their item.
     """
     users, ends = histories.known_users(rows.users), rows.ends
-    items = samples.item_ids.translation_to(histories.items)[samples.items]
+    items = samples.item_ids.translation_to(histories.items)[samples.items[some]]
     before, events_since = histories.sightings(users, items, ends)
     is_logged = histories.sightings(users, items, histories.starts[users + 1])[0] > before
 
     # Only a pair's last sample can tell: a later one's click would pass for an earlier one's.
-    pairs = samples.users * samples.item_ids.size + samples.items
+    pairs = samples.users[some] * samples.item_ids.size + samples.items[some]
     judged = np.zeros(len(users), bool)
     judged[len(pairs) - 1 - np.unique(pairs[::-1], return_index=True)[1]] = True
     most = _MOST_CLICKS_WITHOUT_TIMES
     if samples.times and histories.times:
-        judged &= _within_the_log(histories, samples.times)
+        judged &= _within_the_log(histories, samples.times.take(some))
         most = _MOST_CLICKS
     positives, negatives = judged & labels, judged & ~labels
 

@@ -10,6 +10,7 @@ from torch.nn import functional
 from dien_batch._config import TrainingConfig
 from dien_batch.evaluation import auc
 from dien_batch.model import DIEN
+from dien_batch.training._workers import Workers
 from dien_batch.training.data._batches import Sampler
 
 _VALIDATION_NEGATIVES = 30
@@ -28,7 +29,9 @@ class Predictions:
 
     @classmethod
     @torch.no_grad()
-    def of_events(cls, model: DIEN, sampler: Sampler, config: TrainingConfig) -> "Predictions":
+    def of_events(
+        cls, model: DIEN, sampler: Sampler, config: TrainingConfig, workers: Workers
+    ) -> "Predictions":
         """On an event log's held-out samples. The negatives are the same in every epoch."""
         rng = np.random.default_rng([config.seed, 0])
         samples = sampler.data.by_weight(sampler.data.validation, rng)
@@ -40,10 +43,13 @@ class Predictions:
                 group.labels[..., 0],
                 group.inputs["lengths"],
             )
-            for groups in sampler.batches(samples, _VALIDATION_NEGATIVES, rng)
+            for groups in sampler.batches(samples, _VALIDATION_NEGATIVES, rng, workers)
             for group in groups
         ]
-        logits, labels, lengths = (torch.cat(part).cpu() for part in zip(*parts, strict=True))
+        logits, labels, lengths = (
+            torch.from_numpy(workers.concatenate(torch.cat(part).cpu().numpy()))
+            for part in zip(*parts, strict=True)
+        )
         weights = torch.ones_like(logits)
         weights[:, 1:] = config.negatives / _VALIDATION_NEGATIVES
         return cls(logits, labels, lengths[:, None].expand_as(logits), weights)

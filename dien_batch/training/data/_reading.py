@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyarrow as pa
 
 from dien_batch._config import Config
 from dien_batch._errors import DienError
@@ -14,11 +13,9 @@ from dien_batch.options import TrainLimits
 from dien_batch.replay import (
     Log,
     describe_recipe,
-    fit_caps,
     fit_recipe,
     read_times,
     with_positives,
-    within_caps,
     without_stray_times,
 )
 from dien_batch.runs import Run
@@ -28,10 +25,8 @@ from dien_batch.tables import (
     Clock,
     Indices,
     KeyedTable,
-    Mask,
     Scratch,
     ShardedHistories,
-    Table,
     Times,
     Timing,
     Vocabulary,
@@ -40,15 +35,13 @@ from dien_batch.tables import (
     padded_histories,
     padding_problem,
     parts,
-    plain_table,
     readable,
     require_century,
-    require_column,
     slices,
-    surely_before,
     tally,
 )
 from dien_batch.training.data._features import check_target_weights
+from dien_batch.training.data._impressions import read_impressions
 from dien_batch.training.data._samples import Samples, count_nulls
 from dien_batch.training.data._sources import Sources
 
@@ -90,17 +83,9 @@ class Tables:
         if sources.samples is None:
             samples = Samples.from_events(histories)
         else:
-            source = sources.samples
-            table, _ = without_stray_times(
-                lambda end: _before(end, source, config, clock),
-                lambda read: read[1],
-                until,
-                scratch,
+            samples, skipped["rejected"] = read_impressions(
+                sources.samples, log, config, clock, until, limits
             )
-            samples = Samples.from_impressions(table, histories, config, clock, limits)
-            skipped["rejected"] = 1 - len(samples.users) / len(table)
-            if samples.times:
-                samples = samples.where(_counted_samples(samples, log, config))
         items, users = (
             KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
             for source, key in [(sources.items, "item_id"), (sources.users, "user_id")]
@@ -233,30 +218,3 @@ def _name_capped_users(log: Log) -> None:
             f"{beyond.sum():,} events are beyond that. The users with most are {', '.join(named)}. "
             "To count more, raise daily_events and daily_repeats under [training]."
         )
-
-
-def _counted_samples(samples: Samples, log: Log, config: Config) -> Mask:
-    """The caps that suit the events may be too tight for impressions, of which clicks are a few."""
-    times = read_times(samples.times, 0, log.timing, Scratch())
-    recipe = fit_caps(log.recipe, samples.users, samples.items, times)
-    recipe = recipe.model_copy(update=config.training.stated_caps)
-    return within_caps(recipe, samples.users, samples.items, times)
-
-
-def _before(
-    until: Times | None, source: Table, config: Config, clock: Clock
-) -> tuple[pa.Table, Times | None]:
-    """The table without its rows at or after `until`, and the times that it has.
-
-    Rows without a time stay, to be counted.
-    """
-    table = plain_table(source.read())
-    if until is None and config.training.ignore_time:
-        return table, None
-    time = require_column(table.schema, config.columns.timestamp, "timestamp", source.role)
-    times = clock.read(table[time], f"column {time!r} of the {source.role} table")
-    earlier = surely_before(times, until) if until else times.values.is_valid().to_numpy()
-    if until and not earlier.any():
-        raise DienError(f"No row of the {source.role} table is before --until. Give a later time.")
-    kept = table.filter(earlier | times.values.is_null().to_numpy())
-    return kept, times.take(np.flatnonzero(earlier))

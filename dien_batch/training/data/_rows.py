@@ -6,18 +6,22 @@ import numpy as np
 
 from dien_batch._errors import DienError
 from dien_batch.evaluation import period_starts
-from dien_batch.replay import Log
+from dien_batch.replay import Log, read_times
 from dien_batch.tables import (
     NO_MOMENT,
     Encoders,
     Indices,
     KeyedTable,
     Rows,
+    Scratch,
     Shard,
     ShardedHistories,
+    Times,
     encode_profiles,
     encode_rows,
     parts,
+    slices,
+    time_parts,
     where,
 )
 from dien_batch.training.data._samples import Samples
@@ -57,17 +61,20 @@ def exact_rows(
     # An event log's samples are its events, so they share those columns.
     users, items = histories.owners, histories.events
     if samples.labels is not None:
-        users, items = user_places[samples.users - 1], item_places[samples.items - 1]
+        users = scratch.array(user_places[part - 1] for part in parts(samples.users))
+        items = scratch.array(item_places[part - 1] for part in parts(samples.items))
     if not keeps_unknown_items:
         items = scratch.array(part * (part < encoders.items.size) for part in parts(items))
     moments = None
     if timing and samples.times is None:
         moments = np.broadcast_to(NO_MOMENT, len(users))
     elif timing and samples.times:
-        moments = events["time"] if samples.labels is None else timing.read(samples.times)
+        is_of_events = samples.labels is None
+        moments = events["time"] if is_of_events else read_times(samples.times, 0, timing, scratch)
     context = np.empty((len(users), 0), np.int64)
-    if encoders.context:
-        context = encode_rows(encoders.context, samples.context, "samples")
+    if encoders.context and samples.context:
+        tables = (samples.context[part] for part in slices(len(users)))
+        context = scratch.array(encode_rows(encoders.context, x, "samples") for x in tables)
     rows = Rows(
         events=events,
         users=users,
@@ -88,7 +95,7 @@ def events_before(histories: ShardedHistories, samples: Samples, chosen: Indices
         return np.empty(0, np.int64)
     ends = histories.starts[1:]
     if samples.times:
-        first = samples.times.take(chosen[[samples.times.floats()[chosen].argmin()]])
+        first = samples.times.take(chosen[[samples.seconds[chosen].argmin()]])
         ends = histories.ends_before(np.arange(histories.users.size), first)
     masks = (np.arange(x.start, x.stop) < ends[histories.owners[x]] for x in histories.spans)
     return histories.scratch.array(where(masks))
@@ -99,13 +106,21 @@ def scheduled_rows(log: Log, samples: Samples, exact: Rows, max_history: int) ->
     histories, period = log.histories, log.recipe.scored_every
     if not (period and samples.times) or samples.labels is None:
         return exact
-    starts = period_starts(samples.times, period, log.timing)
-    ends = histories.ends_before(histories.known_users(exact.users), starts)
-    lengths = np.minimum(samples.earlier - (samples.ends - ends), max_history)
+
+    def columns(part: slice, times: Times) -> list[np.ndarray]:
+        starts = period_starts(times, period, log.timing)
+        ends = histories.ends_before(histories.known_users(exact.users[part]), starts)
+        lengths = np.minimum(samples.earlier[part] - (samples.ends[part] - ends), max_history)
+        return [ends, lengths, read_times(starts, 0, log.timing, Scratch())]
+
+    ends, lengths, moments = log.scratch.arrays(
+        map(columns, slices(len(exact)), time_parts(samples.times))
+    )
     if not lengths.any():
         raise DienError(
             "No sample's user has an event before the start of its period, so a job would know "
             "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
         )
-    moments = log.timing.read(starts) if log.timing and exact.moments is not None else None
-    return replace(exact, ends=ends, lengths=lengths, moments=moments)
+    return replace(
+        exact, ends=ends, lengths=lengths, moments=None if exact.moments is None else moments
+    )

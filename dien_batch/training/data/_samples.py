@@ -1,10 +1,9 @@
 """Samples as index arrays into the flat events, so memory grows with a log and not its square."""
 
-import logging
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -12,8 +11,7 @@ import pyarrow as pa
 
 from dien_batch._config import Config
 from dien_batch._errors import DienError
-from dien_batch.options import TrainLimits
-from dien_batch.scoring import Measure, check_inputs
+from dien_batch.replay import read_times
 from dien_batch.tables import (
     Clock,
     Floats,
@@ -23,20 +21,17 @@ from dien_batch.tables import (
     ShardedHistories,
     Times,
     Vocabulary,
-    canonical_ids,
     hash_ids,
     parts,
-    read_labels,
     require_column,
     shard_spans,
+    slices,
     time_parts,
     where,
 )
-from dien_batch.training.data._kinds import is_listed
 
 _ENOUGH_UNSEEN = 400
 _HELD_OUT_SHARE, _HELD_OUT_SAMPLES = 0.15, (2000, 100_000)
-_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -44,7 +39,6 @@ class Samples:
     """One entry for each sample, by user and then by time."""
 
     scratch: Scratch
-    """Holds an event log's samples. Impressions are in memory."""
     user_ids: Vocabulary
     item_ids: Vocabulary
     users: Indices
@@ -75,80 +69,6 @@ class Samples:
             histories.times,
         )
 
-    @classmethod
-    def from_impressions(
-        cls,
-        table: pa.Table,
-        histories: ShardedHistories,
-        config: Config,
-        clock: Clock,
-        limits: TrainLimits,
-    ) -> "Samples":
-        """Each row is a target, and sees the user's events that are surely before its time."""
-        names = impression_columns(table.schema, config)
-        (user, item), label_names = names[:2], label_columns(table.schema, config)
-        times = None
-        if not config.training.ignore_time:
-            times = clock.read(table[names[2]], f"column {names[2]!r} of the samples table")
-        labels = [read_labels(table[name], name) for name in label_names]
-        keys = pa.table(
-            {
-                "user": canonical_ids(table[user], user),
-                "time": times.values if times else np.zeros(len(table)),
-                "item": canonical_ids(table[item], item),
-                "label": labels[0],
-                "row": np.arange(len(table)),
-            }
-        ).drop_null()
-        if skipped := len(table) - len(keys):
-            nulls = count_nulls([table], *names[: len(names) - len(label_names) + 1])
-            check_inputs([Measure("skipped_samples", skipped, len(table), examples=nulls)], limits)
-            _log.warning(f"Skipped {skipped:,} samples without a usable user, item, time or label.")
-        keys = keys.combine_chunks().sort_by([(name, "ascending") for name in keys.column_names])
-        labels = [column.take(keys["row"]) for column in labels]
-        for name, column in zip(label_names, labels, strict=True):
-            if len(column.drop_null().unique()) < 2:
-                raise DienError(
-                    f"The samples need both labels, 0 and 1, in column {name!r}. "
-                    "To learn from clicks alone, leave --samples out."
-                )
-
-        (user_ids, users), (item_ids, items) = (
-            Vocabulary.encoding(keys[x]) for x in ("user", "item")
-        )
-        owners = user_ids.translation_to(histories.users)[users]
-        times = times and Times(times.name, keys["time"])
-        ends = histories.ends_before(owners, times) if times else histories.starts[owners + 1]
-        others = table.drop_columns(names).column_names
-        context = [name for name in others if is_listed(name, config.features.context)]
-        return cls(
-            histories.scratch,
-            user_ids,
-            item_ids,
-            users,
-            items,
-            ends,
-            ends - histories.starts[owners],
-            times,
-            np.column_stack([column.cast(pa.float32()).to_numpy() for column in labels]),
-            table.select(context).take(keys["row"]),
-        )
-
-    def where(self, chosen: Mask) -> "Samples":
-        """Some of the impressions, of which each user must keep one."""
-        assert self.labels is not None
-        rows = np.flatnonzero(chosen)
-        return replace(
-            self,
-            users=self.users[rows],
-            items=self.items[rows],
-            ends=self.ends[rows],
-            earlier=self.earlier[rows],
-            times=self.times and self.times.take(rows),
-            labels=self.labels[rows],
-            context=self.context.take(rows) if self.context else None,
-        )
-
     @staticmethod
     def fewer_if_learned(size: int, unseen: Mask | None) -> int:
         """How many of the latest samples to hold out, with `unseen` as in `split_by_user`."""
@@ -165,14 +85,20 @@ class Samples:
         count, (least, most) = len(self.users), _HELD_OUT_SAMPLES
         size = size or int(np.clip(_HELD_OUT_SHARE * count, min(least, count // 5 + 1), most))
         size = self.fewer_if_learned(min(size, count), unseen)
-        lottery = hash_ids(self.user_ids.ids)[self.users - 1]
-        times = self.times.floats() if self.times else np.zeros(count)
-        is_held_out = times >= np.sort(times)[-size]
-        if is_held_out.sum() > max(2 * size, count / 2):
-            is_held_out &= lottery <= np.sort(lottery[is_held_out])[size - 1]
+        times = self.seconds
+        start = self.scratch.sorted(parts(times))[-size]
+        is_held_out = self.scratch.array(part >= start for part in parts(times))
+        if np.count_nonzero(is_held_out) > max(2 * size, count / 2):
+            hashes, spans = np.append(np.uint64(0), hash_ids(self.user_ids.ids)), slices(count)
+            last = self.scratch.sorted(hashes[self.users[x][is_held_out[x]]] for x in spans)[
+                size - 1
+            ]
+            is_held_out = self.scratch.array(
+                is_held_out[x] & (hashes[self.users[x]] <= last) for x in spans
+            )
         training, validation = self.split(is_held_out)
         assert self.labels is not None
-        if np.ptp(self.labels[training, 0]) == 0:
+        if sum(np.count_nonzero(self.labels[x, 0]) for x in parts(training)) in (0, len(training)):
             raise DienError(
                 f"Every sample with the label {int(not self.labels[training[0], 0])} is among the "
                 "latest, which are held out, so none is left to learn from. Bring more data, or "
@@ -234,6 +160,11 @@ class Samples:
                 "holding out the latest. Bring more data, or lower validation_size."
             )
         return training, self.scratch.array(where(masks))
+
+    @cached_property
+    def seconds(self) -> np.ndarray:
+        """[samples]: their times as floats, or zeros if they have none."""
+        return read_times(self.times, len(self.users), None, self.scratch)
 
     @cached_property
     def starts(self) -> Indices:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Iterator
 
 import numpy as np
+import pyarrow as pa
 
 from dien_batch._config import Config, ModelConfig
 from dien_batch.runs import Run
@@ -12,6 +13,7 @@ from dien_batch.tables import (
     Encoders,
     Indices,
     KeyedTable,
+    Spool,
     Vocabulary,
     are_placeholders,
     example_ids,
@@ -58,8 +60,12 @@ def learn_vocabularies(
 
     context = []
     if samples.context:
-        context = learner.fields(samples.context, tally([learned], len(samples.users)))
-    event = [learner.event_field(name, histories.extras[name]) for name in sources.event_features]
+        spool = Spool(samples.scratch)
+        for part in parts(learned):
+            spool.append(samples.context[part[0] : part[-1] + 1].take(part - part[0]))
+        table = pa.concat_tables(spool.tables())
+        context = [learner.log_field(name, table[name]) for name in table.column_names]
+    event = [learner.log_field(name, histories.extras[name]) for name in sources.event_features]
     learner.check(fields, profile, [*context, *event])
 
     if earlier:
@@ -126,9 +132,12 @@ def _count_items(
         yield from (of_samples[samples.items[part]] for part in parts(learned))
         if samples.labels is None:
             return
-        of_events, ends = histories.items.translation_to(items), samples.ends[learned]
-        starts = np.sort(ends - np.minimum(samples.earlier[learned], config.max_history))
-        ends.sort()
+        of_events, scratch = histories.items.translation_to(items), samples.scratch
+        ends = scratch.sorted(samples.ends[part] for part in parts(learned))
+        starts = scratch.sorted(
+            samples.ends[x] - np.minimum(samples.earlier[x], config.max_history)
+            for x in parts(learned)
+        )
         for span in histories.spans:
             # A window opens at its start and closes at its end. An event is used if any is open.
             events = np.arange(span.start, span.stop)

@@ -1,8 +1,9 @@
 """Replaying the job on held-out events: to choose epochs, to fit the ranker, and to report."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from dien_batch.evaluation import (
 from dien_batch.model import DIEN, NextItemDIEN, Ranker
 from dien_batch.retrieval import ItemStatistics, Pairs, Query, judge_lists
 from dien_batch.tables import Indices
+from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._predictions import Predictions
 from dien_batch.training.next_item._pools import K, Pool, make_pool
@@ -35,7 +37,8 @@ _COLD_CUT_OFFS = 4  # one in so many has queries for which all items are cold
 class HeldOut:
     """An event log's validation samples, as the lists that a job would be asked for."""
 
-    def __init__(self, data: Dataset) -> None:
+    def __init__(self, data: Dataset, workers: Workers = ALONE) -> None:
+        self._workers = workers
         self._data, self._log, catalog = data, data.log, data.encoders.items
         judged, self._further = make_queries(data)
         if data.log.recipe.scored_every:
@@ -52,13 +55,24 @@ class HeldOut:
         self._baseline_lists: dict[str, list[tuple[Indices, Pairs]]] = {}
 
     def quick_ndcg(self, model: NextItemDIEN) -> float:
-        """Under a linear ranker, which has too few weights to flatter its own training lists."""
+        """The mean of two: under a linear ranker, and by the network's affinity and popularity.
+
+        A linear ranker has too few weights to flatter its own training lists. But where counts
+        explain most of a list, it hides what the network still learns, and training would stop.
+        """
         data, numbers = self._data, np.arange(len(self._judged))
         steps = [(self._statistics, numbers, True)]
-        pool = make_pool(data, model, self._judged, steps, self._statistics, _QUICK_SHARE)
+        pool = make_pool(
+            data, model, self._judged, steps, self._statistics, self._workers, _QUICK_SHARE
+        )
         ranker = fit_ranker(pool, numbers, data.encoders, hidden=False)
-        lists = ranked_lists(ranker, pool, numbers, EPOCH_K, self._exclude_seen)
-        return float(judge_lists(lists, self._targets, EPOCH_K)["ndcg"].mean())
+        columns = [ranker.names.index(name) for name in ("affinity", "popularity")]
+        alone = pool.features[:, columns].sum(axis=1, dtype=np.float32)[pool.grid(numbers)[0]]
+        lists = [
+            ranked_lists(ranker, pool, numbers, EPOCH_K, self._exclude_seen),
+            pool.lists(numbers, alone, EPOCH_K, self._exclude_seen),
+        ]
+        return float(np.mean([judge_lists(x, self._targets, EPOCH_K)["ndcg"] for x in lists]))
 
     def fit_ranker(self, model: NextItemDIEN) -> Pairs:
         """Returns the judged queries' lists, each from a ranker that has not met its user."""
@@ -70,16 +84,21 @@ class HeldOut:
         if data.has_learned_held_out and own.output.weight.any():
             # A new ranker would trust the network too much, so that of the warm start stays.
             return ranked_lists(copy.deepcopy(own).cpu(), pool, judged, K, self._exclude_seen)
-        lists = []
-        for half in np.unique(queries.users[judged] % 2):
+
+        def lists_of(half: int) -> Pairs:
             is_own = queries.users % 2 == half
             ranker = fit_ranker(
                 pool, np.flatnonzero(~is_own), data.encoders, most_steps=_REPORT_STEPS
             )
-            lists.append(ranked_lists(ranker, pool, judged[is_own[judged]], K, self._exclude_seen))
-        ranker = fit_ranker(pool, np.arange(len(queries)), data.encoders)
-        own.load_state_dict(ranker.state_dict())
-        return Pairs.merge(lists)
+            return ranked_lists(ranker, pool, judged[is_own[judged]], K, self._exclude_seen)
+
+        fits: list[Callable[[], Any]] = [
+            lambda: fit_ranker(pool, np.arange(len(queries)), data.encoders).state_dict(),
+            lambda: Pairs.merge([*map(lists_of, np.unique(queries.users[judged] % 2))]),
+        ]
+        weights, lists = self._workers.map(lambda fit: fit(), fits)
+        own.load_state_dict(weights)
+        return lists
 
     def network_lists(self, model: DIEN) -> Pairs:
         """For a model without a ranker: by its own scores, of the items that are retrieved."""
@@ -158,7 +177,7 @@ class HeldOut:
                 yield statistics, numbers[~is_cold], True
                 yield _with_pairs_of(cold, statistics), numbers[is_cold], False
 
-        return make_pool(data, model, queries, steps(), own)
+        return make_pool(data, model, queries, steps(), own, self._workers)
 
 
 def _with_pairs_of(trained: ItemStatistics, refreshed: ItemStatistics) -> ItemStatistics:

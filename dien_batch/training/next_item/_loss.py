@@ -34,7 +34,7 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
 
     negatives = vectors.index_select(0, batch.negatives)
     negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
-    head_share = _HEAD_TARGETS / sum(len(group.weights) for group in batch.groups)
+    head_share = _HEAD_TARGETS * batch.share / sum(len(group.weights) for group in batch.groups)
 
     most_steps = model.config.evolution_steps or model.config.max_history
 
@@ -72,7 +72,7 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
         # Negatives were drawn by the affinity's softmax, so their log-Q correction cancels the
         # affinity, and only the head's correction is left.
         loss = loss - model.head(features)[..., 0].log_softmax(dim=1)[:, 0].mean()
-    return loss
+    return batch.weight * loss
 
 
 def _at(values: Tensor, sequence: Tensor, moment: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
 from dien_batch.signals import with_signals
 from dien_batch.tables import UNKNOWN, Arrays, Floats, Indices, Mask, positions_in_groups
+from dien_batch.training._workers import Workers
 from dien_batch.training.data._dataset import Dataset
 
 K = 10
@@ -68,9 +69,11 @@ def make_pool(
     queries: Queries,
     steps: Iterable[tuple[ItemStatistics, Indices, bool]],
     trained: ItemStatistics,
+    workers: Workers,
     share: float = 1,
 ) -> Pool:
-    """
+    """Each worker works on some of the queries, and gets the whole pool.
+
     Args:
         steps: what was known at each cut-off, the numbers of its queries, and whether the network
             takes part in them.
@@ -82,11 +85,16 @@ def make_pool(
     engine = ModelEngine(
         model, data, Retriever(trained, item_vectors(model, trained.with_typical_counts()))
     )
-    user_vectors = engine.user_vectors(asked, histories, True)
+    is_own = np.zeros(len(queries), bool)
+    is_own[workers.share(np.argsort(np.arange(len(queries)) % workers.count, kind="stable"))] = True
+    user_vectors = engine.user_vectors(asked[is_own], histories, True)
+    places = is_own.cumsum() - 1
     catalog = np.arange(encoders.items.size)
 
     parts, has_vector = [], []
-    for statistics, numbers, with_network in (step for step in steps if len(step[1])):
+    for statistics, numbers, with_network in steps:
+        if len(numbers := numbers[is_own[numbers]]) == 0:
+            continue
         assert engine.retriever
         assert statistics.is_trained is not None
         assert statistics.is_described is not None
@@ -98,7 +106,7 @@ def make_pool(
             # Seen items stay in, so that the ranker learns whether users come back to them.
             query = Query(histories, some.users, some.ends, catalog != UNKNOWN)
             retrieved = retriever.retrieve(
-                query, K, None if user_vectors is None else user_vectors[own], share
+                query, K, None if user_vectors is None else user_vectors[places[own]], share
             )
             pairs, weights, targets, was_retrieved = _with_others(
                 some, retrieved, len(catalog), share, rng
@@ -111,7 +119,9 @@ def make_pool(
                 pairs.items, mode="clip"
             )
             weights *= pairs.items < len(catalog)
-            signals = with_signals(rows, histories, statistics, encoders).signals
+            signals = with_signals(
+                rows, histories, statistics, encoders, (query, pairs.rows)
+            ).signals
             assert signals is not None
             features = np.pad(signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
             parts.append(
@@ -127,7 +137,10 @@ def make_pool(
         rows = asked.paired(numbers[part], items[part])
         own_features = engine.values("features", replace(rows, signals=None), histories)
         features[part, : len(NETWORK_FEATURES)] = own_features.reshape(-1, len(NETWORK_FEATURES))
-    return Pool(queries, Pairs(numbers, items), features, *others)
+    columns = [numbers, items, features, *others]
+    if not is_own.all():
+        columns = list(map(workers.concatenate, columns))
+    return Pool(queries, Pairs(*columns[:2]), *columns[2:])
 
 
 def _with_others(

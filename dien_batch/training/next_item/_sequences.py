@@ -4,7 +4,7 @@ A target is predicted from the baskets before its own, and never from the rest o
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ from dien_batch.tables import (
     positions_in_groups,
     windows,
 )
+from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some_times
 from dien_batch.training.data._shuffling import shuffle_pools
 
@@ -71,6 +72,10 @@ class SequenceBatch:
     log_draws: Tensor
     """[negatives]: the log of how often each is expected to be drawn, for the log-Q correction."""
     groups: list[Sequences]
+    share: float = 1
+    """Of the whole batch's targets, if several workers have divided it."""
+    weight: float = 1
+    """Of its loss in the mean over the workers."""
 
 
 class SequenceSampler:
@@ -86,14 +91,22 @@ class SequenceSampler:
         self._chances = weights / weights.sum()
         self._cumulative = self._chances.cumsum()
 
-    def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
-        """Each event once, in batches of about the sampler's size."""
+    def batches(
+        self, rng: np.random.Generator, workers: Workers = ALONE
+    ) -> Iterator[SequenceBatch]:
+        """Each event once, in batches of about the sampler's size: a worker's share of those."""
+        own_rng = workers.own_generator(rng)
         for pool in shuffle_pools(len(self._events), rng):
             firsts, sizes = self._cut(self._events[pool], rng)
             order = rng.permutation(len(firsts))
             batch_of = (sizes[order].cumsum() - 1) // self._sampler.batch_size
             for batch in np.split(order, group_starts(batch_of)[1:]):
-                yield self._batch(firsts[batch], sizes[batch], rng)
+                own = workers.share(batch)
+                share = sizes[own].sum() / sizes[batch].sum()
+                weight = share * workers.count if share < 1 else 1
+                yield replace(
+                    self._batch(firsts[own], sizes[own], own_rng), share=share, weight=weight
+                )
 
     def _cut(self, events: Indices, rng: np.random.Generator) -> tuple[Indices, Indices]:
         """The first target of each sequence, and how many it has.

@@ -11,7 +11,7 @@ import numpy as np
 from torch import Tensor
 
 from dien_batch.model import DIEN, NextItemDIEN
-from dien_batch.runs import Epoch, Run
+from dien_batch.runs import Epoch
 from dien_batch.tables import Indices
 from dien_batch.training._task import Task
 from dien_batch.training._trainer import Trainer
@@ -40,7 +40,7 @@ class NextItem(Task):
 
     @cached_property
     def _held_out(self) -> HeldOut:
-        return HeldOut(self.data)
+        return HeldOut(self.data, self.workers)
 
     @cached_property
     def _of_curves(self) -> Sampler:
@@ -57,7 +57,9 @@ class NextItem(Task):
         return next_item_loss(_own(model), batch, self.config.training)
 
     def validate(self, model: DIEN, rng: np.random.Generator) -> dict[str, Any]:
-        predictions = Predictions.of_events(model, self._of_curves, self.config.training)
+        predictions = Predictions.of_events(
+            model, self._of_curves, self.config.training, self.workers
+        )
         loss = predictions.softmax_loss()
         ndcg = self._held_out.quick_ndcg(_own(model)) if np.isfinite(loss) else None
         return {
@@ -69,14 +71,17 @@ class NextItem(Task):
     def merit(self, epoch: Epoch) -> float:
         return float(np.log(max(epoch.validation_ndcg or 0.0, 1e-9)))
 
-    def finish(self, trainer: Trainer) -> tuple[Run, Findings]:
-        model = _own(trainer.model.eval())
-        lists, statistics = self._held_out.fit_ranker(model), self.data.statistics()
-        predictions = Predictions.of_events(model, self.sampler, self.config.training)
+    def finish(self, trainer: Trainer) -> Findings:
+        model, config = _own(trainer.model.eval()), self.config.training
+        lists = self._held_out.fit_ranker(model)
+        predictions = Predictions.of_events(model, self.sampler, config, self.workers)
         findings = self._held_out.findings(lists, predictions, _NOTE, is_calibrated=False)
         if self.data.is_split_by_time:  # otherwise little was held out, and no item is newer
-            self._learn_held_out(trainer, statistics.counts)
-        return self.run(trainer, statistics=statistics.with_typical_counts()), findings
+            self._learn_held_out(trainer, self.data.counts_at_end.counts)
+        return findings
+
+    def stored(self) -> dict[str, Any]:
+        return {"statistics": self.data.statistics().with_typical_counts()}
 
     def _batches_of(
         self, events: Indices, counts: Indices, rng: np.random.Generator
@@ -87,7 +92,8 @@ class NextItem(Task):
             own = events[pool]
             users = self.data.samples.users[own]
             kinds = [own[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
-            streams = [SequenceSampler(self.sampler, x, counts, shared).batches(rng) for x in kinds]
+            samplers = [SequenceSampler(self.sampler, x, counts, shared) for x in kinds]
+            streams = [each.batches(rng, self.workers) for each in samplers]
             turns = np.arange(len(kinds)).repeat([self.sampler.count(each) for each in kinds])
             for kind in rng.permutation(turns):
                 yield from islice(streams[kind], 1)
@@ -97,7 +103,9 @@ class NextItem(Task):
         config, events = self.config.training, self.data.validation
         rng = np.random.default_rng([config.seed, 0])
         sequences = SequenceSampler(self.sampler, events, counts, config.shared_negatives)
-        batches = chain.from_iterable(sequences.batches(rng) for _ in range(_LAST_PASSES))
+        batches = chain.from_iterable(
+            sequences.batches(rng, self.workers) for _ in range(_LAST_PASSES)
+        )
         trainer.anneal(self, batches, _LAST_PASSES * self.sampler.count(events), _LAST_RATE, rng)
 
 
