@@ -55,7 +55,8 @@ def fit_ranker(
     for _ in range(steps):
         batch = _Batch(pool, rng.choice(chosen, min(_BATCH, len(chosen))))
         noise = torch.randn(len(batch.sizes), 1, len(ranker.names), generator=generator)
-        batch.shift_network_features(_NETWORK_SHIFT / ranker.scale.clamp(min=0.1), generator)
+        if encoders.scored_every:
+            batch.shift_network_features(_NETWORK_SHIFT / ranker.scale.clamp(min=0.1), generator)
         logits = batch.logits(ranker, hidden, min(decay / 2, 0.4) * noise)
         optimizer.zero_grad()
         (batch.loss(logits) + _TOP_WEIGHT * batch.top_loss(logits)).backward()
@@ -91,8 +92,9 @@ class _Batch:
     def shift_network_features(self, spreads: Tensor, generator: torch.Generator) -> None:
         """By a random amount for each query. `spreads` is [features].
 
-        Only the held-out time has these features. From their level the ranker could tell that
-        time from the rest, and would learn what is peculiar to it, such as a weekend.
+        In the replay of a schedule, only the held-out time has these features. From their level the
+        ranker could tell that time from the rest, and would learn what is peculiar to it, such as a
+        weekend. Queries for the next event are of all times, and lose 2% of NDCG to a shift.
         """
         count = len(NETWORK_FEATURES)
         shifts = torch.randn(len(self.sizes), 1, count, generator=generator)
