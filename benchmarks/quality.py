@@ -8,8 +8,8 @@
 docs/benchmarks.md says what DATA holds. Nothing is set but each log's period and features.
 """
 
+import os
 import tempfile
-import time
 import tomllib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -211,9 +211,10 @@ def _judge_clicks(
 
 
 def _train(folder: Path, **flags: Any) -> Path:
-    started = time.process_time()
+    before = os.times()
     dien_batch.train(output=folder / "run", overwrite=True, **flags)
-    click.echo(f"Training took {time.process_time() - started:.0f} CPU seconds.\n")
+    *of_cpus, seconds = np.subtract(os.times(), before)
+    click.echo(f"Training took {seconds:.0f} seconds, and {sum(of_cpus):.0f} CPU seconds.\n")
     dien_batch.export(folder / "run", folder / "bundle", overwrite=True)
     return folder / "bundle"
 

@@ -245,10 +245,12 @@ def test_a_cpu_job_needs_no_image_and_finishes_without_its_launcher(dataflow, gc
     assert wheel_requirements(dataflow) == [
         "llvmlite",
         "numpy",
+        "onnx",
         "pyarrow",
         "pydantic",
         "rich",
         "scipy",
+        "threadpoolctl",
         "faiss-cpu",
         "onnxruntime",
     ]

@@ -73,6 +73,31 @@ def test_retrieval_ranks_few_items_and_keeps_the_lists(lister, events, retrieved
     assert (lists(retrieved.scored) == lists(everything.scored)).mean() > 0.98
 
 
+def test_few_retrieved_items_go_through_the_augru(lister, events, retrieved, monkeypatch):
+    engine, scored = lister._engine, []
+    values = engine.values
+    monkeypatch.setattr(engine, "values", lambda *x: scored.append(len(x[1])) or values(*x))
+    counts = lister.score(None, events, options=TOP).counts
+    assert sum(scored) < counts["rows_read"] / 3
+    monkeypatch.setattr(engine, "ranker", None)
+    whole = lister.score(None, events, options=TOP)
+    assert whole.counts == counts
+    assert np.mean(lists(whole.scored) == lists(retrieved.scored)) > 0.99
+
+
+def test_poor_estimates_cost_time_and_hardly_change_a_list(lister, events, retrieved, monkeypatch):
+    """As for a model whose head overrules the rest: an estimate is off by up to 400 times."""
+    ranker, rng = lister._engine.ranker, np.random.default_rng(0)
+    estimate = ranker.estimate
+
+    def poor(*inputs):
+        return (scores := estimate(*inputs)) * np.exp(rng.uniform(-3, 3, len(scores)))
+
+    monkeypatch.setattr(ranker, "estimate", poor)
+    found = lists(lister.score(None, events, options=TOP).scored)
+    assert np.mean([np.isin(*x) for x in zip(lists(retrieved.scored), found, strict=True)]) > 0.9
+
+
 def test_a_pair_has_one_score_whether_given_or_retrieved(lister, events, retrieved):
     pairs = retrieved.scored.select(["user_id", "item_id"])
     given = lister.score(pairs, events).scored["score"].to_numpy()

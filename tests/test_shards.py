@@ -22,7 +22,10 @@ from dien_batch.runs import build_model
 from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories, Split
 from dien_batch.tables.shards import _parts
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
+from dien_batch.training.clicks import _calibration
+from dien_batch.training.clicks._calibration import latest_samples
 from dien_batch.training.clicks._examples import ExampleMaker
+from dien_batch.training.clicks._impressions import Impressions
 from dien_batch.training.data import _batches, _shuffling
 from dien_batch.training.next_item import _queries, _ranking
 from dien_batch.training.next_item._held_out import HeldOut
@@ -202,7 +205,17 @@ def steps_for_clicks(events):
     yield next(maker.batches(data.training, maker.other_events, rng))
 
 
-@pytest.mark.parametrize("steps", [steps_for_lists, steps_for_clicks])
+def steps_for_impressions(events):
+    samples = events.rename_columns({"liked": "label"})
+    config = CLICK_DEFAULT.updated({"features": {"context": ["action", "price"]}}, "")
+    yield (data := read(None, config.updated({"training": {"validation_size": 500}}, ""), samples))
+    yield data.fingerprints
+    yield (task := Impressions(data, data.config, "cpu"))
+    yield next(task.batches(np.random.default_rng(0)))
+    yield latest_samples(data.samples)
+
+
+@pytest.mark.parametrize("steps", [steps_for_lists, steps_for_clicks, steps_for_impressions])
 def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
     """NumPy's peak in each step, by less than one number for each further event."""
     for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
@@ -213,6 +226,7 @@ def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
     monkeypatch.setattr(_baselines, "_FITTED_CUT_OFFS", 1)
     monkeypatch.setattr(_cooccurrence, "_MOST_PRODUCTS", 5000)
     monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 1000)
+    monkeypatch.setattr(_calibration, "_MOST_SAMPLES", 500)
 
     def peaks(users):
         events = pa.table(shop(users, each=150))

@@ -15,13 +15,13 @@ from numpy.typing import NDArray
 
 from dien_batch._config import TEMPERATURE
 from dien_batch._mapping import to_npy, view_npy
-from dien_batch.tables import UNKNOWN, Floats, Indices
+from dien_batch.tables import UNKNOWN, Floats, Indices, distinct_indices
 
 # Up to here a search compares every item. Beyond, only those of the nearest clusters.
 _EXACT_ITEMS = 40_000
 _CLUSTERS_SEARCHED = 32
 _ITEMS_ADDED_AT_ONCE = 65_536
-_PAIRS_AT_ONCE, _QUERIES_AT_ONCE = 2048, 32  # so that their numbers stay in the cache
+_PAIRS_AT_ONCE, _QUERIES_AT_ONCE = 2048, 64  # so that their numbers stay in the cache
 _FILES = {
     "vectors": "item-vectors.npy",
     "centroids": "cluster-centroids.npy",
@@ -74,7 +74,7 @@ class ItemVectors:
 
     def affinities(self, queries: Floats, rows: Indices, items: Indices) -> Floats:
         """[pairs]: the model's affinity of each pair of a query and an item, nearly."""
-        (used, places), products = np.unique(items, return_inverse=True), np.empty(len(items), "f4")
+        (used, places), products = distinct_indices(items), np.empty(len(items), "f4")
         vectors = self.vectors[used, :-1].astype(np.float32)
         for start in range(0, len(items), _PAIRS_AT_ONCE):
             part = slice(start, start + _PAIRS_AT_ONCE)
@@ -102,10 +102,10 @@ class ItemVectors:
     def _search_all(self, queries: Floats, count: int) -> Indices:
         """A matrix product and a partition take under half the time of Faiss's exact search."""
         known, found = self._known, np.full((len(queries), count), UNKNOWN)
-        count = min(count, len(known))
+        count = min(count, known.shape[1])
         for start in range(0, len(queries) if count else 0, _QUERIES_AT_ONCE):
             rows = slice(start, start + _QUERIES_AT_ONCE)
-            distances = -queries[rows] @ known.T
+            distances = -queries[rows] @ known
             best = np.sort(distances.argpartition(count - 1)[:, :count])
             order = np.take_along_axis(distances, best, 1).argsort(kind="stable")
             found[rows, :count] = np.take_along_axis(best, order, 1) + 1
@@ -113,7 +113,8 @@ class ItemVectors:
 
     @cached_property
     def _known(self) -> Floats:
-        return self.vectors[1:].astype(np.float32)
+        """[width, items]"""
+        return self.vectors[1:].T.astype(np.float32, order="C")
 
     @cached_property
     def _index(self) -> Any:

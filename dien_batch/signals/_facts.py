@@ -9,7 +9,7 @@ import numpy as np
 
 from dien_batch.replay import CounterHistory, Reading
 from dien_batch.retrieval import ItemStatistics, Query
-from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows
+from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows, distinct_indices
 
 _Result = TypeVar("_Result")
 Retrieved = tuple[Query, Indices]
@@ -42,7 +42,7 @@ class Facts:
         assert counters
         if self.replayed is None:
             assert rows.item_ids
-            items, places = np.unique(rows.items, return_inverse=True)
+            items, places = distinct_indices(rows.items)
             return counters.read(rows.item_ids.decode(items)), places
         history, watermarks = self.replayed
         return history.read(rows.items, watermarks), np.arange(len(rows))

@@ -4,7 +4,7 @@ import numpy as np
 
 from dien_batch.replay import Reading
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.tables import NO_MOMENT, Floats, Indices, Rows
+from dien_batch.tables import NO_MOMENT, Floats, Indices, Rows, distinct_indices
 
 _PRIOR_EVENTS = 10
 _TREND_PRIOR = 1
@@ -93,7 +93,7 @@ def lifts(hits: np.ndarray, events: np.ndarray, usual: np.ndarray, prior_events:
 def of_known_items(facts: Facts) -> tuple[Reading, Indices]:
     """As `Facts.reading`, for a model to which all unknown items are alike."""
     assert facts.statistics.counters
-    items, places = np.unique(facts.known_items, return_inverse=True)
+    items, places = distinct_indices(facts.known_items)
     return facts.statistics.counters.read(facts.encoders.items.decode(items)), places
 
 

@@ -3,6 +3,7 @@
 from dien_batch.tables.columns._categories import look_up
 from dien_batch.tables.columns._groups import (
     best_in_groups,
+    distinct_indices,
     earlier_in_groups,
     expand_groups,
     group_starts,
@@ -175,6 +176,7 @@ __all__ = [
     "compare_events",
     "count_unclicked",
     "declare_inputs",
+    "distinct_indices",
     "earlier_in_groups",
     "empty_table",
     "encode_inputs",

@@ -21,7 +21,17 @@ from dien_batch.pipeline.runners._base import Runner, failed_job
 from dien_batch.scoring import Hardware
 
 _PACKAGE = Path(__file__).parents[2]
-_REQUIREMENTS = "llvmlite", "numpy", "pyarrow", "pydantic", "rich", "scipy", "faiss-cpu"
+_REQUIREMENTS = (
+    "llvmlite",
+    "numpy",
+    "onnx",
+    "pyarrow",
+    "pydantic",
+    "rich",
+    "scipy",
+    "threadpoolctl",
+    "faiss-cpu",
+)
 
 
 class RemoteRunner(Runner):

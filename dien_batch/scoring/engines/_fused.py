@@ -29,6 +29,8 @@ class FusedEngine(Engine):
             head_kernel(weights, target),
             parts[2],
         ]
+        interest = bundle.graph.interest  # a part for that output alone, which needs no kernel
+        self._of_interest = [Part(open_session(interest))] if interest else self._stages
         self._tables = bundle.fused.tables(bundle.graph)
         # A line this wide pays little for its history, which costs as much as three candidates.
         self.lanes, self.max_cells = target.lanes, 256 * target.lanes
@@ -37,7 +39,8 @@ class FusedEngine(Engine):
         bundle.probes.check(self.compute, target.cpu, TOLERANCES["fp32"])
 
     def compute(self, output: str, inputs: Arrays) -> Floats:
-        values, stages = self._tables | inputs, iter(self._stages)
+        values = self._tables | inputs
+        stages = iter(self._of_interest if output == "interest" else self._stages)
         while output not in values:
             values |= next(stages)(values)
         return values[output]

@@ -82,7 +82,8 @@ def _rank(engine: Engine, cohort: Cohort, batches: Iterable[Batch]) -> Iterator[
     def prioritize(batch: Batch) -> Batch:
         return weigh(engine, cohort, score(engine, cohort, batch))
 
-    batches = (apply_rules(cohort, batch) for batch in batches)
+    # Rows with an estimate were retrieved, which is done under the rules.
+    batches = (apply_rules(cohort, x) if x.priority is None else x for x in batches)
     batches = (score_shortlist(cohort, batch, prioritize) for batch in batches)
     return select(cohort, (fill_up(engine, cohort, batch) for batch in batches))
 

@@ -42,7 +42,9 @@ def select(cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
             held.append(best_rows(cohort, batch, counts))  # a list's best are among each batch's
         else:
             yield batch
-    if held:
+    if len(held) == 1 and "rank" in held[0].results:
+        yield held[0]
+    elif held:
         yield best_rows(cohort, Batch.concat(held), counts)
 
 

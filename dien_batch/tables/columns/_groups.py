@@ -29,6 +29,15 @@ def group_starts(groups: np.ndarray) -> Indices:
     return is_first.nonzero()[0]
 
 
+def distinct_indices(indices: Indices) -> tuple[Indices, Indices]:
+    """`np.unique` with its inverse, for indices into a catalog. It marks them and does not sort."""
+    places = np.zeros(indices.max(initial=0) + 1, np.int32)
+    places[indices] = 1
+    used = places.nonzero()[0]
+    places[used] = np.arange(len(used))
+    return used, places[indices].astype(np.int64)
+
+
 def expand_groups(sizes: Indices) -> tuple[Indices, Indices]:
     """Each row's group and its place there: sizes [2, 0, 1] give [0, 0, 2] and [0, 1, 0]."""
     groups = np.repeat(np.arange(len(sizes)), sizes)
