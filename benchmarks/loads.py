@@ -35,6 +35,8 @@ class Load:
     items: int = ITEMS
     lengths: tuple[int, ...] = ()
     """Of the users' histories, repeated as needed. Without them, each has `steps` events."""
+    in_lists: bool = False
+    """Whether the histories have one row for each user, with a list of items."""
 
     @property
     def rows(self) -> int:
@@ -44,7 +46,10 @@ class Load:
         return np.resize(self.lengths or self.steps, users)
 
     def write(self, folder: Path) -> None:
-        write_rows(folder / "histories", self.history_lengths(self.users), True, self.items)
+        if self.in_lists:
+            write_lists(folder / "histories", self.users, self.steps, self.items)
+        else:
+            write_rows(folder / "histories", self.history_lengths(self.users), True, self.items)
         write_rows(folder / "candidates", np.full(self.users, self.candidates), False, self.items)
 
     def bundle(self, work: Path) -> Path:
@@ -82,6 +87,18 @@ def write_rows(folder: Path, counts: np.ndarray, timed: bool, items: int = ITEMS
                 rng.integers(10**12, 2 * 10**12, len(rows)), pa.timestamp("ms")
             )
         pq.write_table(pa.table(columns), folder / f"{number}.parquet", row_group_size=500_000)
+
+
+def write_lists(folder: Path, users: int, steps: int, items: int) -> None:
+    rng = np.random.default_rng(1)
+    folder.mkdir(parents=True, exist_ok=True)
+    for number, own in enumerate(
+        np.array_split(rng.permutation(users), users * steps // _FILE_ROWS + 1)
+    ):
+        events = numbered_ids("item-", rng.integers(items, size=len(own) * steps))
+        history = pa.ListArray.from_arrays(np.arange(len(own) + 1) * steps, events)
+        table = pa.table({"user_id": numbered_ids("user-", own), "history": history})
+        pq.write_table(table, folder / f"{number}.parquet", row_group_size=10_000)
 
 
 def write_items(file: Path, items: int) -> None:

@@ -117,6 +117,8 @@ def _cases(data: Path) -> dict[str, Callable[[], Case]]:
 @click.option("--without", multiple=True, metavar="SIGNAL", help="Keep it from a list's ranker.")
 @click.option("--set", "settings", multiple=True, help="A line of the config's [model].")
 @click.option("--work", type=click.Path(path_type=Path), help="Keep the models in this folder.")
+@click.option("--against", type=click.Path(path_type=Path), help="An earlier --work, for lists.")
+@click.option("--workers", type=int, default=1, show_default=True)
 def main(
     data: Path,
     logs: Sequence[str],
@@ -126,29 +128,38 @@ def main(
     without: Sequence[str],
     settings: Sequence[str],
     work: Path | None,
+    against: Path | None,
+    workers: int,
 ) -> None:
     model, cases = tomllib.loads("\n".join(settings)), _cases(data)
     unused = patch.object(_ranking, "_UNUSED", (*_ranking._UNUSED, *without))
     with tempfile.TemporaryDirectory() as temporary, unused:
         for name in logs or [*cases, "kuairand"]:
-            folder, flags = (work or Path(temporary)) / name, {"epochs": 1} if quick else {}
+            folder = (work or Path(temporary)) / name
+            flags: dict[str, Any] = {"workers": workers, "epochs": 1 if quick else None}
             click.echo(f"\n## {name}\n")
             if name == "kuairand":
                 _judge_clicks(data / name, folder, quick, validation, model, flags)
                 continue
             case = cases[name]().for_validation() if validation else cases[name]()
             period = None if default_period else case.period
-            _judge_lists(case, folder, quick, model, flags | {"scored_every": period})
+            other = against and against / name / "bundle"
+            _judge_lists(case, folder, quick, model, flags | {"scored_every": period}, other)
 
 
 def _judge_lists(
-    case: Case, folder: Path, quick: bool, model: dict[str, Any], flags: dict[str, Any]
+    case: Case,
+    folder: Path,
+    quick: bool,
+    model: dict[str, Any],
+    flags: dict[str, Any],
+    against: Path | None,
 ) -> None:
     events, config = _some_users(case.events, quick), {"features": case.features, "model": model}
     bundle = _train(
         folder, events=events, items=case.items, until=case.start, config=config, **flags
     )
-    judged: dict[str, Any] = {"histories": events, "truth": case.truth}
+    judged: dict[str, Any] = {"histories": events, "truth": case.truth, "against": against}
     if case.histories is not None:
         judged["histories"] = _some_users(case.histories, quick)
     if case.start is not None:
@@ -162,7 +173,9 @@ def _judge_lists(
     )
     if case.histories is not None:
         # The baselines would count each history's longer copies, which hold its answer.
-        result["methods"] = {"model": result["methods"]["model"]}
+        result["methods"] = {
+            x: y for x, y in result["methods"].items() if x in ("model", "against")
+        }
 
     click.echo(
         f"| {result['lists']:,} lists of {case.k} | hit rate | NDCG | MRR | the model's lead |"

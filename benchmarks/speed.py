@@ -23,14 +23,15 @@ from loads import Load, run_job
 from peers import PEERS, export_rechub
 from row_wise import row_wise_rate
 
-STANDARD = Load(users=100_000)
+# Each is large enough that the job's start-up is about a tenth of it, or less.
+STANDARD = Load(users=200_000)
 LOADS = {
     "standard": STANDARD,
-    "1 candidate a user": Load(users=1_000_000, candidates=1),
-    "10 candidates a user": Load(users=100_000, candidates=10),
-    "1,000 candidates a user": Load(users=1500, candidates=1000),
-    "200 steps": Load(users=4000, steps=200),
-    "MLP attention": Load(users=6000, attention="mlp"),
+    "1 candidate a user": Load(users=2_000_000, candidates=1),
+    "1 candidate, and histories as lists": Load(users=2_000_000, candidates=1, in_lists=True),
+    "10 candidates a user": Load(users=800_000, candidates=10),
+    "200 steps": Load(users=40_000, steps=200),
+    "MLP attention": Load(users=80_000, attention="mlp"),
 }
 _BATCH_SIZES = (25, 50, 100, 200, 400, 800, 1600)
 _JOB, _GRAPH = "dien-batch, the whole job", "dien-batch, the model alone"

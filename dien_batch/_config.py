@@ -258,7 +258,7 @@ CLICK_DEFAULT = Config(
         dropout=0.3,
     ),
     training=TrainingConfig(
-        batch_size=1024, learning_rate=0.004, auxiliary_weight=0.1, averaging=0.9
+        batch_size=1024, learning_rate=0.003, auxiliary_weight=0.1, averaging=0.9
     ),
 )
 """What the default preset is for labelled samples."""

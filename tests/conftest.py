@@ -100,7 +100,7 @@ def aisles(built_once):
 
     def build(folder):
         paths = write(folder, **aisle_tables())
-        dien_batch.train(paths["events"], folder / "run", items=paths["items"], epochs=2)
+        dien_batch.train(paths["events"], folder / "run", items=paths["items"], epochs=3)
         dien_batch.export(folder / "run", folder / "bundle")
 
     return paths_in(built_once("aisles", build))

@@ -38,7 +38,7 @@ def test_content_is_learned_and_finds_items_without_events(
     config = {"features": {"text": ["title"] if column == "title" else []}}
     monkeypatch.setattr(_ranking, "_MOST_STEPS", 50)
     monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 20)
-    dien_batch.train(**paths, output=tmp_path / "run", config=config, epochs=2)
+    dien_batch.train(**paths, output=tmp_path / "run", config=config, epochs=6)
 
     run = Run.load(Location.parse(tmp_path / "run"))
     run = run.with_items(KeyedTable.read(items, run.config.columns, "item_id", "items"))

@@ -427,7 +427,7 @@ def installed_with(requirements):
 def test_the_job_runs_with_only_the_worker_images_packages(job, clean, tmp_path):
     lines = (JOBS / "worker-requirements.txt").read_text().splitlines()
     packages = installed_with(line for line in lines if not line.startswith("#"))
-    assert not packages & {"torch", "onnx", "scikit-learn", "matplotlib"}
+    assert not packages & {"torch", "onnxscript", "scikit-learn", "matplotlib"}
     site = tmp_path / "site"
     with zipfile.ZipFile(build_worker_wheel(tmp_path, with_requirements=False)) as wheel:
         wheel.extractall(site)

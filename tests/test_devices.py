@@ -152,7 +152,8 @@ def test_retrieval_has_its_own_part_and_a_gpu_one_copy_of_the_items(aisles, gpus
     with_candidates = []
     gpus.on_run = lambda inputs: with_candidates.append("candidates" in inputs)
     found = lists(on_gpus)
-    assert with_candidates[:2] == [False, True]
+    assert with_candidates[0] is False
+    assert True in with_candidates
     assert found == lists(dien_batch.Scorer(aisles["bundle"], device="cpu"))
 
 

@@ -22,7 +22,7 @@ from dien_batch.training.next_item import _ranking
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write
 
 CUTOFF = START + 8 * DAY
-SMALL = {"embedding_size": 16, "state_width": 16}
+SMALL = {"embedding_size": 16, "state_width": 16, "dropout": 0.3}
 
 
 @pytest.fixture(autouse=True)
@@ -64,7 +64,7 @@ def share_of_last_items_found(folder, log, config, last_step):
     paths = write(folder, events=log.filter(pc.field("user_id") < 500).drop_columns("step"))
     config = {**config, "model": SMALL | config.get("model", {})}
     config["training"] = {"learning_rate": 0.02, "averaging": 0, "scored_every": 0}
-    dien_batch.train(paths["events"], folder / "run", config=config, epochs=2)
+    dien_batch.train(paths["events"], folder / "run", config=config, epochs=3)
     engine, others = (
         TorchEngine(Run.load(Location.parse(folder / "run"))),
         pc.field("user_id") >= 500,

@@ -19,7 +19,7 @@ import torch
 import dien_batch
 from dien_batch import _formats, _mapping
 from dien_batch._storage import Location
-from dien_batch.retrieval import ItemVectors
+from dien_batch.retrieval import ItemVectors, _vectors
 from dien_batch.scoring import Bundle
 
 from cloud import BUCKET
@@ -94,7 +94,9 @@ def test_a_shared_folder_of_another_user_is_refused(hashed, monkeypatch):
 
 
 @pytest.fixture
-def vectors():
+def vectors(monkeypatch):
+    """In clusters, as those of a large catalog are."""
+    monkeypatch.setattr(_vectors, "_EXACT_ITEMS", 1)
     return ItemVectors.of(np.eye(4, dtype=np.float32), np.ones(4, np.float32))
 
 

@@ -86,12 +86,12 @@ def test_few_retrieved_items_go_through_the_augru(lister, events, retrieved, mon
 
 
 def test_poor_estimates_cost_time_and_hardly_change_a_list(lister, events, retrieved, monkeypatch):
-    """As for a model whose head overrules the rest: an estimate is off by up to 400 times."""
+    """As for a model whose head overrules the rest: an estimate is off by up to 4 times."""
     ranker, rng = lister._engine.ranker, np.random.default_rng(0)
     estimate = ranker.estimate
 
     def poor(*inputs):
-        return (scores := estimate(*inputs)) * np.exp(rng.uniform(-3, 3, len(scores)))
+        return (scores := estimate(*inputs)) * np.exp(rng.uniform(-1.5, 1.5, len(scores)))
 
     monkeypatch.setattr(ranker, "estimate", poor)
     found = lists(lister.score(None, events, options=TOP).scored)

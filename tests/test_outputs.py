@@ -38,7 +38,7 @@ from helpers import ROOT, write
 
 STORED = ROOT / "tests/formats/4"
 OLD, NEW = 1, 2
-engine_of = cache(lambda bundle: _load(str(bundle), Hardware("cpu", engine="onnxruntime"))[0])
+engine_of = cache(lambda bundle: _load(str(bundle), None, Hardware("cpu", engine="onnxruntime"))[0])
 
 
 class Model:
@@ -74,7 +74,7 @@ class Run(Model):
 
 class Bundle(Model):
     def patch(self, patch):
-        patch.setattr(_export.Run, "load", lambda run: int(run.name))
+        patch.setattr(_export.Run, "load", lambda run, _: int(run.name))
         patch.setattr(_export, "_with_items", lambda version, _: version)
         patch.setattr(_export, "_bundle_of", lambda version, *_: (self.files(version), 0))
 

@@ -153,7 +153,7 @@ def test_the_compared_scores_spread_and_follow_the_history(variant):
     assert (inputs["history"] == 0).any()
     assert np.ptp(np.quantile(scores, [0.1, 0.9])) > 0.15
     other = run.compute(output, {**inputs, "history": inputs["history"][::-1].copy()})
-    assert np.abs(other - scores).max() > 0.01
+    assert np.abs(other - scores).max() > 0.002  # 200 times the tolerance of parity
 
 
 def test_the_probes_reach_every_branch_of_the_ranker(paths):

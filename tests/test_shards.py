@@ -208,7 +208,13 @@ def steps_for_clicks(events):
 def steps_for_impressions(events):
     samples = events.rename_columns({"liked": "label"})
     config = CLICK_DEFAULT.updated({"features": {"context": ["action", "price"]}}, "")
-    yield (data := read(None, config.updated({"training": {"validation_size": 500}}, ""), samples))
+    yield (
+        data := read(
+            None,
+            config.updated({"training": {"validation_size": 500, "batch_size": 64}}, ""),
+            samples,
+        )
+    )
     yield data.fingerprints
     yield (task := Impressions(data, data.config, "cpu"))
     yield next(task.batches(np.random.default_rng(0)))

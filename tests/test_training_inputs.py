@@ -225,6 +225,7 @@ def test_usual_shares_are_those_that_a_later_job_would_meet():
         "skipped_events": 0,
         "rejected": 0,
         "longest_pause": 0.5 / 24,
+        "lasting_items": 0.2,
     }
     assert rates == pytest.approx(expected | {"positives": 0.3}, rel=0.1)
 

@@ -31,33 +31,33 @@ class Blend(nn.Module):
         self.newcomer = Newcomer(names) if "is_new" in names else None
 
     def forward(
-        self, evidence: Tensor, has_history: Tensor, is_unknown: Tensor
+        self, features: Tensor, has_history: Tensor, is_unknown: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The chance that each item is the next, and its lift, both from 0 to 1.
 
         Args:
-            evidence: [users, candidates, evidence]
+            features: [users, candidates, features]
             has_history: [users, 1], 0 or 1. Neither the head nor the blend has met an empty one.
             is_unknown: [users, candidates], 0 or 1.
         """
-        affinity, correction, popularity = (evidence[..., i] for i in (0, 1, self.popularity))
-        lift = affinity + has_history * (correction + self.adjustment(evidence))
+        affinity, correction, popularity = (features[..., i] for i in (0, 1, self.popularity))
+        lift = affinity + has_history * (correction + self.adjustment(features))
         lift = (lift - _UNKNOWN_PENALTY * is_unknown).float()
         return exact_sigmoid(lift + popularity.float()), exact_sigmoid(lift)
 
-    def adjustment(self, evidence: Tensor) -> Tensor:
-        inputs = (evidence - self.center) * self.scale
+    def adjustment(self, features: Tensor) -> Tensor:
+        inputs = (features - self.center) * self.scale
         logits = self.linear(inputs) + self.output(torch.tanh(self.hidden(inputs)))
         logits = logits[..., 0]
         if self.comeback is not None:
-            instead = self.comeback(inputs) - self._unadjusted(evidence)
-            logits = logits + self.comeback.share(evidence) * (instead - logits)
+            instead = self.comeback(inputs) - self._unadjusted(features)
+            logits = logits + self.comeback.share(features) * (instead - logits)
         if self.newcomer is not None:
-            logits = logits + self.newcomer.share(evidence) * (self.newcomer(evidence) - logits)
+            logits = logits + self.newcomer.share(features) * (self.newcomer(features) - logits)
         return logits
 
-    def _unadjusted(self, evidence: Tensor) -> Tensor:
-        return evidence[..., 0] + evidence[..., 1] + evidence[..., self.popularity]
+    def _unadjusted(self, features: Tensor) -> Tensor:
+        return features[..., 0] + features[..., 1] + features[..., self.popularity]
 
 
 class Newcomer(nn.Module):
@@ -69,17 +69,17 @@ class Newcomer(nn.Module):
     slope: Tensor
     shift: Tensor
 
-    def __init__(self, evidence: Sequence[str]) -> None:
+    def __init__(self, features: Sequence[str]) -> None:
         super().__init__()
-        self.is_new, self.seen = evidence.index("is_new"), evidence.index("seen")
+        self.is_new, self.seen = features.index("is_new"), features.index("seen")
         self.register_buffer("slope", torch.ones(1))
         self.register_buffer("shift", torch.zeros(1))
 
-    def forward(self, evidence: Tensor) -> Tensor:
-        return (self.slope - 1) * evidence[..., 0] - evidence[..., 1] + self.shift
+    def forward(self, features: Tensor) -> Tensor:
+        return (self.slope - 1) * features[..., 0] - features[..., 1] + self.shift
 
-    def share(self, evidence: Tensor) -> Tensor:
-        return evidence[..., self.is_new] * (1 - evidence[..., self.seen])
+    def share(self, features: Tensor) -> Tensor:
+        return features[..., self.is_new] * (1 - features[..., self.seen])
 
 
 class Comeback(nn.Module):
@@ -90,16 +90,16 @@ class Comeback(nn.Module):
 
     is_fitted: Tensor
 
-    def __init__(self, evidence: Sequence[str]) -> None:
+    def __init__(self, features: Sequence[str]) -> None:
         super().__init__()
-        self.seen, self.wait = evidence.index("seen"), evidence.index("wait")
-        self.linear = nn.Linear(len(evidence), 1)
+        self.seen, self.wait = features.index("seen"), features.index("wait")
+        self.linear = nn.Linear(len(features), 1)
         self.register_buffer("is_fitted", torch.zeros(1))
 
     def forward(self, inputs: Tensor) -> Tensor:
         return self.linear(inputs)[..., 0]
 
-    def share(self, evidence: Tensor) -> Tensor:
+    def share(self, features: Tensor) -> Tensor:
         """From 0 to 1: how much of each logit is this one."""
-        has_paused = torch.sigmoid(2 * (evidence[..., self.wait] - _PAUSE))
-        return self.is_fitted * evidence[..., self.seen] * has_paused
+        has_paused = torch.sigmoid(2 * (features[..., self.wait] - _PAUSE))
+        return self.is_fitted * features[..., self.seen] * has_paused

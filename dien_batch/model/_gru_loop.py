@@ -29,7 +29,7 @@ _through_sigmoid = torch.ops.aten.sigmoid_backward.default
 _through_tanh = torch.ops.aten.tanh_backward.default
 
 
-class Cell(NamedTuple):
+class CellWeights(NamedTuple):
     """What a layer does with its state."""
 
     U: Tensor
@@ -40,7 +40,7 @@ class Cell(NamedTuple):
 
 
 def recur(
-    cell: Cell,
+    cell: CellWeights,
     inputs: Tensor,
     base: Tensor,
     slope: Tensor,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ModelConfig
-from dien_batch.model._gru_loop import Cell, recur
+from dien_batch.model._gru_loop import CellWeights, recur
 
 # The AIGRU has an input for each step of each candidate, so it takes many candidates in parts.
 _MAX_SCALED_INPUTS = 2**16
@@ -34,7 +34,7 @@ class Extractor(nn.Module):
         apart = 0 if self.reset_before else size
         bias = input_bias + nn.functional.pad(state_bias[: 3 * size - apart], (0, apart))
         inputs = bias[:, None].addmm(W, behaviors.transpose(0, 1).flatten(0, 1).T)[..., None]
-        cell = Cell(U, state_bias[2 * size :], self.reset_before)
+        cell = CellWeights(U, state_bias[2 * size :], self.reset_before)
         one = behaviors.new_ones(steps * users, 1)
         states = recur(cell, inputs, one, -one, [users] * steps, every_state=True)  # m = 1 - u
         return states.view(size, steps, users).permute(2, 1, 0).contiguous()
@@ -190,7 +190,7 @@ class AUGRU(nn.Module):
             case "aigru":
                 base, slope = zero, one
         state_bias = U.new_zeros(U.shape[1]) if self.state_bias is None else self.state_bias
-        cell = Cell(U, state_bias, self.reset_before)
+        cell = CellWeights(U, state_bias, self.reset_before)
         return recur(cell, inputs, base, slope, batch_sizes, every_state, start)
 
 

@@ -10,7 +10,7 @@ from dien_batch._errors import DienError
 from dien_batch._formats import is_part_of_a_model
 from dien_batch._storage import Location
 from dien_batch.output._claim import overtaken_if_removed
-from dien_batch.output._inputs import Input, require_apart, require_outside_results
+from dien_batch.output._inputs import InputTable, require_apart, require_outside_results
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class OutputFile:
     overwrite: bool
     flag: str = "--output"
 
-    def check(self, inputs: Iterable[Input | None] = ()) -> None:
+    def check(self, inputs: Iterable[InputTable | None] = ()) -> None:
         """Refuse, before any work, a file that the command must not or cannot write."""
         file = self.file
         require_apart([file], inputs, self.flag)

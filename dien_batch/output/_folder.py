@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.output._claim import Claim, overtaken
-from dien_batch.output._inputs import Input, require_apart, require_outside_results
+from dien_batch.output._inputs import InputTable, require_apart, require_outside_results
 from dien_batch.output._swap import remove_twins, swapped
 
 LOST_AND_FOUND = "lost+found"
@@ -44,7 +44,7 @@ class OutputFolder(ABC):
         """Whether to keep the claim after a failure, for a rerun."""
         return True
 
-    def require_apart(self, inputs: Iterable[Input | None]) -> None:
+    def require_apart(self, inputs: Iterable[InputTable | None]) -> None:
         places = [self.folder, *(self.folder / name for name in _TYPICAL_FILES)]
         require_apart(places, inputs, "--output")
 

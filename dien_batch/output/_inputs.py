@@ -10,7 +10,7 @@ from dien_batch._storage import Location
 _LEVELS_SEARCHED = 2
 
 
-class Input(Protocol):
+class InputTable(Protocol):
     """A table that the command reads."""
 
     @property
@@ -21,7 +21,7 @@ class Input(Protocol):
         """Whether a file or folder is, or once written would be, part of the table."""
 
 
-def require_apart(places: list[Location], inputs: Iterable[Input | None], flag: str) -> None:
+def require_apart(places: list[Location], inputs: Iterable[InputTable | None], flag: str) -> None:
     """The first of the places is the output. Any others are files that it will hold."""
     for table in filter(None, inputs):
         if any(map(table.holds, places)):

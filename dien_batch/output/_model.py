@@ -16,7 +16,7 @@ from dien_batch._formats import MODEL_WORK, Manifest, staged_folder
 from dien_batch._storage import Location
 from dien_batch.output._claim import Claim
 from dien_batch.output._folder import LOST_AND_FOUND, OutputFolder
-from dien_batch.output._inputs import Input
+from dien_batch.output._inputs import InputTable
 
 _OUTDATED = "outdated.json"
 _STAGED = "staged.json"
@@ -121,7 +121,10 @@ class ModelWriter:
 
 @contextmanager
 def writing_model(
-    kind: type[Manifest], folder: Location, overwrite: bool, inputs: Iterable[Input | None] = ()
+    kind: type[Manifest],
+    folder: Location,
+    overwrite: bool,
+    inputs: Iterable[InputTable | None] = (),
 ) -> Iterator[ModelWriter]:
     """Enter it before any work, so that a folder which cannot take the model is refused at once."""
     output = _ModelFolder(folder, overwrite, kind)

@@ -55,7 +55,7 @@ class Scored:
 
 
 @dataclass(frozen=True)
-class Graph(ABC):
+class ScoringGraph(ABC):
     """A subclass says what a result is: the job's are receipts, and a user's are tables."""
 
     model: SharedModel
@@ -111,17 +111,17 @@ class Graph(ABC):
         return nullcontext()
 
 
-_Graph = TypeVar("_Graph", bound=Graph)
+_Graph = TypeVar("_Graph", bound=ScoringGraph)
 
 
-class Step(beam.DoFn, Generic[_Graph]):
+class GraphDoFn(beam.DoFn, Generic[_Graph]):
     """A DoFn that knows its graph."""
 
     def __init__(self, graph: _Graph) -> None:
         self.graph = graph
 
 
-class Regroup(Step[Graph]):
+class Regroup(GraphDoFn[ScoringGraph]):
     """Cuts finer what a block of reads has for a range of buckets."""
 
     def process(
@@ -131,7 +131,7 @@ class Regroup(Step[Graph]):
             yield from self.graph.to_shuffle(shuffle.regroup(round_, element[1]))
 
 
-class ScoreBucket(Step[Graph]):
+class ScoreBucket(GraphDoFn[ScoringGraph]):
     """Scores a bucket of users, unless an earlier attempt has."""
 
     def process(self, element: tuple[Key, Iterable[Piece]], **side_inputs: Any) -> Iterator[Any]:
@@ -147,7 +147,7 @@ class ScoreBucket(Step[Graph]):
         return self.graph.results(Scored(bucket, counts, tables, engine, bool(options.top_users)))
 
 
-class SplitBest(Step[Graph]):
+class SplitBest(GraphDoFn[ScoringGraph]):
     """Cuts a bucket's best rows into a piece for each group of items."""
 
     def process(self, result: Any) -> Iterator[tuple[Key, Piece]]:
@@ -160,7 +160,7 @@ class SplitBest(Step[Graph]):
                 yield from graph.to_shuffle(shuffle.split(table, item, "scored", (bucket, 0)))
 
 
-class MergeBest(Step[Graph]):
+class MergeBest(GraphDoFn[ScoringGraph]):
     """Makes the audiences of a group of items."""
 
     def process(self, element: tuple[Key, Iterable[Piece]]) -> Iterator[Any]:

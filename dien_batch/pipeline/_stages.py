@@ -17,7 +17,7 @@ from apache_beam.utils.shared import Shared
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.pipeline._buckets import make_pieces
-from dien_batch.pipeline._graph import Graph, Loaded, Scored, Step, report_counters
+from dien_batch.pipeline._graph import GraphDoFn, Loaded, Scored, ScoringGraph, report_counters
 from dien_batch.pipeline._pieces import Piece, deserialize, spill
 from dien_batch.pipeline._plan import Plan
 from dien_batch.pipeline._reads import READ_BYTES, READ_ROWS, Read, parse_reads
@@ -33,7 +33,7 @@ _CACHED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
-class Job(Graph):
+class Job(ScoringGraph):
     """All that the steps of one job need to know. Each worker gets a copy."""
 
     plan: Plan
@@ -146,7 +146,7 @@ class Job(Graph):
         return self.plan.output_schemas[part]
 
 
-class ListReads(Step[Job]):
+class ListReads(GraphDoFn[Job]):
     """Gives each share of the reading a key of its own, so that workers divide them."""
 
     def process(self, partition: int) -> Iterator[tuple[int, Read]]:
@@ -155,7 +155,7 @@ class ListReads(Step[Job]):
             yield from enumerate(parse_reads((self.graph.staging.own / READS).read_bytes()))
 
 
-class ReadPieces(Step[Job]):
+class ReadPieces(GraphDoFn[Job]):
     """Reads one share, and cuts it into pieces by user."""
 
     def process(self, element: tuple[int, Iterable[Read]]) -> Iterator[tuple[Key, Piece]]:
@@ -171,7 +171,7 @@ class ReadPieces(Step[Job]):
                 )
 
 
-class Publish(Step[Job]):
+class Publish(GraphDoFn[Job]):
     """Inside the pipeline, so that the job finishes properly even if its launcher has gone."""
 
     def process(self, element: tuple[int, Iterable[Receipt | None]]) -> None:

@@ -13,7 +13,7 @@ from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.pipeline._buckets import SharedModel, make_pieces
-from dien_batch.pipeline._graph import Graph, Loaded, Scored
+from dien_batch.pipeline._graph import Loaded, Scored, ScoringGraph
 from dien_batch.pipeline._shuffle import Pieces
 from dien_batch.scoring import (
     Available,
@@ -106,7 +106,7 @@ class ScoreCandidates(beam.PTransform):
         return {x: results | f"Take {x}" >> beam.FlatMap(_take, x, y) for x, y in given.items()}
 
 
-class _InMemory(Graph):
+class _InMemory(ScoringGraph):
     """Gives each bucket's tables to the pipeline."""
 
     def load(self, available: Available | None = None, **schemas: pa.Schema | None) -> Loaded:
@@ -155,7 +155,7 @@ def _read_available(tables: list[Any], columns: Columns, options: Options) -> Av
     return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options)
 
 
-def _split(table: pa.Table | pa.RecordBatch, role: str, graph: Graph) -> Pieces:
+def _split(table: pa.Table | pa.RecordBatch, role: str, graph: ScoringGraph) -> Pieces:
     """The tables have no numbers, so they are ordered as they come. Where the shuffle has several
     blocks, a table's first row picks one.
     """

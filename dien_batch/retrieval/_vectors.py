@@ -74,6 +74,7 @@ class ItemVectors:
 
     def affinities(self, queries: Floats, rows: Indices, items: Indices) -> Floats:
         """[pairs]: the model's affinity of each pair of a query and an item, nearly."""
+        items = np.where(items < len(self.vectors), items, UNKNOWN)  # a cold one may have none
         (used, places), products = distinct_indices(items), np.empty(len(items), "f4")
         vectors = self.vectors[used, :-1].astype(np.float32)
         for start in range(0, len(items), _PAIRS_AT_ONCE):

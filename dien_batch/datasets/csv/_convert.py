@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError, did_you_mean
 from dien_batch.datasets._files import TextFiles, write_rows
-from dien_batch.datasets.csv._rows import Layout, Tally, read_rows
+from dien_batch.datasets.csv._rows import Layout, LineCounts, read_rows
 from dien_batch.datasets.csv._types import Column, Spelling, typed
 from dien_batch.output import OutputFile
 from dien_batch.tables import rechunk
@@ -35,7 +35,7 @@ def convert_csv(
     found = TextFiles.find(sources)
     output.check([found])
     files = found.files
-    root, tally = os.path.commonpath([*map(os.path.abspath, sources), *files]), Tally()
+    root, tally = os.path.commonpath([*map(os.path.abspath, sources), *files]), LineCounts()
     try:
         # It has no name, so no copy of the data outlives the process, however that ends.
         with tempfile.TemporaryFile() as store:
@@ -64,7 +64,7 @@ def convert_csv(
         ) from error
 
 
-def _tables(files: list[Path], root: str, layout: Layout, tally: Tally) -> Iterator[pa.Table]:
+def _tables(files: list[Path], root: str, layout: Layout, tally: LineCounts) -> Iterator[pa.Table]:
     """Every file's rows in the first one's columns, with those that its folders name."""
     headers: dict[tuple[str, ...], Path] = {}
     names: list[str] = []
@@ -101,7 +101,7 @@ def _check_names(names: list[str], spelling: Spelling) -> None:
                 raise DienError(f"{flag} names {name!r}, which is no column.{hint}")
 
 
-def _report(tally: Tally, files: int, skip_bad_lines: bool) -> None:
+def _report(tally: LineCounts, files: int, skip_bad_lines: bool) -> None:
     counts = ", ".join(f"{count:,} {kind}" for kind, count in tally.lines.items() if count)
     _log.info(f"Read {tally.lines.total():,} lines of {files:,} file{'s' * (files > 1)}: {counts}.")
     bad, rows = tally.lines["bad"], tally.lines["rows"]

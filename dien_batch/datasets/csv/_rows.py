@@ -49,7 +49,7 @@ class Layout:
 
 
 @dataclass
-class Tally:
+class LineCounts:
     """Where every line of the files went."""
 
     lines: Counter[str] = field(default_factory=Counter)
@@ -59,7 +59,9 @@ class Tally:
     separators: set[str] = field(default_factory=set)
 
 
-def read_rows(file: Path, layout: Layout, tally: Tally) -> Iterator[tuple[_Row | None, pa.Table]]:
+def read_rows(
+    file: Path, layout: Layout, tally: LineCounts
+) -> Iterator[tuple[_Row | None, pa.Table]]:
     """The file's own header, and its rows: trimmed text, null where it is empty."""
     with open_text(file, layout.encoding) as source:
         skipped = sum(1 for _ in zip(range(layout.skip_lines or 0), source, strict=False))
@@ -169,7 +171,7 @@ class _Shape:
             trusts_quotes=layout.quote is not None or width == 1,
         )
 
-    def table(self, records: Records, tally: Tally) -> pa.Table:
+    def table(self, records: Records, tally: LineCounts) -> pa.Table:
         cells, lines, spans = records.cells, records.lines[:-1], np.diff(records.lines)
         width, lengths = len(self.names), np.diff(cells.offsets)
         columns = columns_of(cells, width)

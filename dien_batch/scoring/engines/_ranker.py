@@ -23,11 +23,13 @@ class RankerAlone:
         """[rows]: the scores, had the head no correction. None if the graph cannot tell."""
         if self._part is None:
             return None
-        part, name, dtype = self._part
+        part, name, dtype, width = self._part
+        if width != 2 + signals.shape[1]:  # a graph of format 2 holds some signals itself
+            return None
         scores = np.empty(len(items), np.float32)
         for start in range(0, len(items), _ROWS_AT_ONCE):
             rows = slice(start, start + _ROWS_AT_ONCE)
-            features = np.empty((len(scores[rows]), 1, 2 + signals.shape[1]), dtype)
+            features = np.empty((len(scores[rows]), 1, width), dtype)
             features[:, 0, 0], features[:, 0, 1] = affinities[rows], 0
             features[:, 0, 2:] = signals[rows]
             inputs = {name: features, "lengths": lengths[rows], "candidates": items[rows, None]}
@@ -35,8 +37,8 @@ class RankerAlone:
         return scores
 
     @cached_property
-    def _part(self) -> tuple[Part, str, np.dtype] | None:
-        """With the name and the type of its input: affinity, correction and signals, joined."""
+    def _part(self) -> tuple[Part, str, np.dtype, int] | None:
+        """With the name, type and width of its input: affinity, correction and signals."""
         import onnx
         from onnx.utils import Extractor
 
@@ -51,5 +53,6 @@ class RankerAlone:
         if not {*joined, "lengths", "candidates"}.issuperset(part.inputs):
             return None  # a subclass may give its ranker more to read
         (value,) = (x for x in model.graph.value_info if x.name == joined[0])
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(value.type.tensor_type.elem_type)
-        return part, joined[0], dtype
+        tensor = value.type.tensor_type
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type)
+        return part, joined[0], dtype, tensor.shape.dim[-1].dim_value

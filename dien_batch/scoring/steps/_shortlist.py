@@ -16,9 +16,11 @@ from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
 from dien_batch.scoring.steps._select import best_rows, list_numbers
 from dien_batch.scoring.steps._weigh import weigh, without_popularity
-from dien_batch.tables import Floats, Rows, best_in_groups
+from dien_batch.tables import Floats, Rows, best_in_groups, group_starts
 
 _SPARE_ITEMS = 20  # beyond a list's length, so many are scored in any case
+_CAUTION = 0.25  # with it, even poor estimates keep over 99% of the lists' items
+_TINY = 1e-30
 
 
 def with_estimates(
@@ -55,8 +57,11 @@ def score_shortlist(cohort: Cohort, batch: Batch, score: Callable[[Batch], Batch
     likely = best_in_groups(lists, estimates.astype(np.float32), k + _SPARE_ITEMS)
     first = score(batch.take(likely))
     assert first.priority is not None
-    factors = np.zeros(len(numbers))
-    np.maximum.at(factors, lists[likely], first.priority / estimates[likely].clip(min=1e-30))
+    ratios = first.priority.clip(min=_TINY) / estimates[likely].clip(min=_TINY).astype(np.float64)
+    starts = group_starts(lists[likely])
+    highest, lowest = np.maximum.reduceat(ratios, starts), np.minimum.reduceat(ratios, starts)
+    # The likeliest tend to be overestimated, so the others may rise by more.
+    factors = highest * (highest / lowest) ** _CAUTION
 
     listed, to_beat = best_rows(cohort, first, Counts()), np.zeros(len(numbers))
     assert listed.priority is not None

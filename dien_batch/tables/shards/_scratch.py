@@ -47,11 +47,11 @@ class Scratch:
         return np.quantile(values, shares, method=method, overwrite_input=True)
 
     def _writable(self, parts: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
-        files: list[_File] = []
+        files: list[_ScratchFile] = []
         rows: list[int] = []
         for part in parts:
             if not files:
-                files, rows = [_File(self.folder) for _ in part], [0] * len(part)
+                files, rows = [_ScratchFile(self.folder) for _ in part], [0] * len(part)
                 kinds = [(array.dtype, array.shape[1:]) for array in part]
             for number, (array, kind) in enumerate(zip(part, kinds, strict=True)):
                 assert (array.dtype, array.shape[1:]) == kind
@@ -67,7 +67,7 @@ class Spool:
     """Arrow tables, which are written one by one and then mapped. Their types may differ."""
 
     def __init__(self, scratch: Scratch) -> None:
-        self._file, self._offsets = _File(scratch.folder), [0]
+        self._file, self._offsets = _ScratchFile(scratch.folder), [0]
 
     def append(self, table: pa.Table) -> None:
         with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
@@ -88,7 +88,7 @@ def rows_between(runs: Iterable[pa.Table], key: str, low: int, high: int) -> Ite
         yield run[first:stop]
 
 
-class _File:
+class _ScratchFile:
     """Written once, and then mapped. A full disk shows in a write, and never through the map."""
 
     def __init__(self, folder: str | None) -> None:

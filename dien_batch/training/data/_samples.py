@@ -128,12 +128,12 @@ class Samples:
         limits = np.array([5000, 20_000])
         least, most = limits * count / np.count_nonzero(baskets)
         size = size or int(np.clip(0.03 * count, min(least, max(count // 10, 1)), most))
-        lottery = rng.random(self.user_ids.size)
+        draws = rng.random(self.user_ids.size)
 
         def turns(span: slice) -> np.ndarray:
             """The whole part counts back from a user's latest unit; the fraction orders users."""
             users, units = self.users[span], baskets[span].cumsum()
-            return units[self.starts[users + 1] - 1 - span.start] - units + lottery[users]
+            return units[self.starts[users + 1] - 1 - span.start] - units + draws[users]
 
         # An event with no history says nothing about sequences, so it is never held out.
         eligible = scratch.array(self.earlier[x] > 0 for x in spans)
