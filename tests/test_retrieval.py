@@ -22,7 +22,7 @@ from dien_batch.retrieval import (
     _groups,
     _vectors,
 )
-from dien_batch.retrieval._sources import Nearest
+from dien_batch.retrieval._sources import Nearest, Popular
 from dien_batch.signals import Facts, _related, count_signals
 from dien_batch.tables import (
     Clock,
@@ -141,6 +141,11 @@ def test_an_item_keeps_only_its_strongest_neighbors(monkeypatch):
     histories = histories_of([[1, 2, 3, 4, 5, 6]])
     monkeypatch.setattr(_covisitation, "_NEIGHBORS", (2, 2))
     assert statistics_of(histories).covisitation[[1]].indices.tolist() == [2, 3]
+
+
+def test_a_boost_lifts_an_item_without_events_too():
+    query = Query(None, np.array([1]), np.array([0]), boosts=np.array([0, 1, 0, 1000, 1]))
+    assert Popular.of(np.float32([0, 0.9, 0.5, 0, 0.01]), query).order[:3].tolist() == [3, 1, 4]
 
 
 def test_recent_counts_favor_the_end_of_the_log():

@@ -92,7 +92,7 @@ def test_a_killed_worker_is_named_and_a_rerun_loses_nothing(shop, tmp_path, quic
             process.kill()
 
     train("whole")
-    with pytest.raises(DienError, match=r"worker stopped: .*SIGKILL.*same command again"):
+    with pytest.raises(DienError, match=r"worker stopped with SIGKILL.*same command again"):
         train("killed", kill)
     epochs = []
     train("killed", lambda figures: epochs.append(figures["epoch"]))

@@ -1,6 +1,7 @@
 """`train`, `export`, `refresh` and `evaluate`."""
 
 import json
+import os
 from typing import Any
 
 import click
@@ -24,7 +25,8 @@ def train(output: str, **arguments: Any) -> None:
     """Train a model on an event log, or on labelled impressions."""
     reuse_freed_memory()
     dien_batch.train(output=output, **arguments)
-    click.echo(f"Wrote the run to {output}; open report.html in it to see how it went.")
+    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+        click.echo(f"Wrote the run to {output}; open report.html in it to see how it went.")
 
 
 @click.command(cls=Command)

@@ -38,6 +38,8 @@ class Popular:
 
     @classmethod
     def of(cls, counts: Floats, query: Query) -> "Popular":
+        """An item without events counts as the rarest with some, so that its boost counts too."""
+        counts = np.maximum(counts, counts.min(initial=1, where=counts > 0))
         return cls(np.argsort(-query.boosted(np.arange(len(counts)), counts), kind="stable"))
 
     def best(self, query: Query, count: int) -> Pairs:

@@ -13,9 +13,15 @@ from typing import TypeVar
 
 import torch
 from torch import distributed, nn
-from torch.multiprocessing.spawn import ProcessException, start_processes
+from torch.multiprocessing.spawn import (
+    ProcessContext,
+    ProcessExitedException,
+    ProcessRaisedException,
+    start_processes,
+)
 
 from dien_batch._errors import DienError
+from dien_batch._terminal import without_warnings
 from dien_batch.scoring import cpu_cores
 from dien_batch.training._workers import ALONE, LostWorkerError, Workers
 
@@ -80,19 +86,25 @@ def run_forked(count: int, work: Callable[[Workers], _Result]) -> _Result:
         try:
             return join(0)
         except LostWorkerError as error:
-            cause = str(error)
-            try:
-                others.join(timeout=5)
-            except ProcessException as own:
-                cause = str(own).strip().splitlines()[-1]
             raise DienError(
-                f"A training worker stopped: {cause}. {_GO_ON} If memory ran out, give fewer "
-                "--workers."
+                f"A training worker stopped{_cause(others)}. {_GO_ON} If memory ran out, give "
+                "fewer --workers."
             ) from error
         finally:
             for process in others.processes:
                 process.kill()
                 process.join()
+
+
+def _cause(others: ProcessContext) -> str:
+    try:
+        with without_warnings():
+            others.join(timeout=5)
+    except ProcessExitedException as error:
+        return f" with {error.signal_name or f'the status {error.exit_code}'}"
+    except ProcessRaisedException as error:
+        return f" with {str(error).strip().splitlines()[-1]}"
+    return ""
 
 
 @contextmanager
@@ -111,7 +123,7 @@ def torchrun_workers(device: str) -> Iterator[Workers]:
         with _process_group(workers, backend, "env://", is_local):
             yield workers
     except LostWorkerError as error:
-        raise DienError(f"Another worker stopped: {error}. See its log. {_GO_ON}") from error
+        raise DienError(f"Another worker stopped, and its own log may say why. {_GO_ON}") from error
 
 
 @contextmanager

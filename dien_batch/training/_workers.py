@@ -8,7 +8,7 @@ batch size and the learning rate mean the same for any number of workers. Only t
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
@@ -140,8 +140,8 @@ ALONE = Workers()
 
 
 @contextmanager
-def _exchange() -> Iterator[Any]:
+def _exchange() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # Gloo has no narrower class for a closed connection
-        raise LostWorkerError(str(error).strip().splitlines()[0]) from error
+        raise LostWorkerError from error

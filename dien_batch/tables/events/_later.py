@@ -1,7 +1,7 @@
 """Events that a cut-off rules out by their time alone, so that they need not be read or moved.
 
 The others must then be read as they would be in the whole log. A time in a finer unit must stay, to
-be refused. And the form of numbers and text is found by a vote, which placeholders must not win.
+be refused. And enough real rows must stay to infer the format of the times from.
 """
 
 import numpy as np

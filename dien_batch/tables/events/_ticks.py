@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from dien_batch.tables.columns._times import Times
 from dien_batch.tables.columns._vocabulary import Indices, Mask
 
-_WITNESSES = 3  # so many different times must all be round
+_TIMES_TO_INFER_FROM = 3  # so many different times must all be round
 _SECOND = 10**9
 _TICKS = (1000, 10**6, _SECOND, 60 * _SECOND, 3600 * _SECOND, 86_400 * _SECOND)
 
@@ -42,7 +42,7 @@ def surely_before(times: Times, cutoff: Times) -> Mask:
     earlier = times.values.filter(before).unique()
     if len(earlier) == 0:
         return before
-    latest = earlier.take(pc.top_k_unstable(earlier, _WITNESSES)).sort()
+    latest = earlier.take(pc.top_k_unstable(earlier, _TIMES_TO_INFER_FROM)).sort()
     witnesses = Times(times.name, pa.chunked_array([latest]))
     last = witnesses.take(np.array([len(latest) - 1]))
     tick = find_ticks(witnesses, np.zeros(len(latest), np.int64))[-1:]
@@ -62,7 +62,7 @@ def _common_ticks(clock: Indices, owners: Indices) -> Indices:
         rows = rows[clock[rows] % tick == 0]
         own[rows] = tick
     common = own.copy()
-    for back in range(1, _WITNESSES):
+    for back in range(1, _TIMES_TO_INFER_FROM):
         is_same = owners[back:] == owners[:-back]
         np.minimum(common[back:], own[:-back], out=common[back:], where=is_same)
     return common

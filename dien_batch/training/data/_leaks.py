@@ -89,7 +89,7 @@ def _own_clicks(
         if clicks < _ENOUGH_ROWS or has_event < most * positives.sum():
             continue
         by_chance = (negatives & sees_it).sum() / max(negatives.sum(), 1) * positives.sum()
-        # Where every impression is an event, its action tells what its presence does not.
+        # If every impression is an event, the label can still leak through its action.
         codes = rows.events.get("features", np.empty((len(histories.events), 0), np.int64))
         actions = codes[ends[seeing] - 1 - events_since[seeing]]
         told = [_given_away(column, labels[seeing]) for column in actions.T]

@@ -215,6 +215,6 @@ def _name_capped_users(log: Log) -> None:
         ids, sizes = readable(histories.users.decode(users)).to_pylist(), np.diff(histories.starts)
         named = (f"{x!r} ({beyond[y]:,} of {sizes[y]:,})" for x, y in zip(ids, users, strict=True))
         _log.info(
-            f"{beyond.sum():,} events are beyond that. The users with most are {', '.join(named)}. "
+            f"Events beyond that: {beyond.sum():,}. The users with most are {', '.join(named)}. "
             "To count more, raise daily_events and daily_repeats under [training]."
         )

@@ -55,24 +55,15 @@ class HeldOut:
         self._baseline_lists: dict[str, list[tuple[Indices, Pairs]]] = {}
 
     def quick_ndcg(self, model: NextItemDIEN) -> float:
-        """The mean of two: under a linear ranker, and by the network's affinity and popularity.
-
-        A linear ranker has too few weights to flatter its own training lists. But where counts
-        explain most of a list, it hides what the network still learns, and training would stop.
-        """
+        """Under a linear ranker, which has too few weights to flatter its own training lists."""
         data, numbers = self._data, np.arange(len(self._judged))
         steps = [(self._statistics, numbers, True)]
         pool = make_pool(
             data, model, self._judged, steps, self._statistics, self._workers, _QUICK_SHARE
         )
         ranker = fit_ranker(pool, numbers, data.encoders, hidden=False)
-        columns = [ranker.names.index(name) for name in ("affinity", "popularity")]
-        alone = pool.features[:, columns].sum(axis=1, dtype=np.float32)[pool.grid(numbers)[0]]
-        lists = [
-            ranked_lists(ranker, pool, numbers, EPOCH_K, self._exclude_seen),
-            pool.lists(numbers, alone, EPOCH_K, self._exclude_seen),
-        ]
-        return float(np.mean([judge_lists(x, self._targets, EPOCH_K)["ndcg"] for x in lists]))
+        lists = ranked_lists(ranker, pool, numbers, EPOCH_K, self._exclude_seen)
+        return float(judge_lists(lists, self._targets, EPOCH_K)["ndcg"].mean())
 
     def fit_ranker(self, model: NextItemDIEN) -> Pairs:
         """Returns the judged queries' lists, each from a ranker that has not met its user."""
