@@ -181,6 +181,7 @@ def _openvino_model(rows: int, steps: int) -> Any:
     scores = op.sigmoid(dense(op.relu(dense(hidden, layer(200, 80))), layer(80, 1)))
 
     settings = {"INFERENCE_NUM_THREADS": 1, "INFERENCE_PRECISION_HINT": "f32"}
+    settings["ENABLE_CPU_PINNING"] = False  # or the processes would all take the first core
     model = ov.compile_model(ov.Model([scores], list(inputs)), "CPU", settings)
     nodes = model.get_runtime_model().get_ordered_ops()
     if [node.get_rt_info()["layerType"].astype(str) for node in nodes].count("RNNSeq") != 2:

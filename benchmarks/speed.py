@@ -1,6 +1,6 @@
 """Scoring speed beside other DIENs. All contenders take turns, and each figure is a median.
 
-python benchmarks/speed.py [--beauty events.parquet] [--chart docs/speed.svg]
+python benchmarks/speed.py [--beauty events.parquet] [--chart speed.svg]
 """
 
 import tempfile
@@ -29,11 +29,8 @@ LOADS = {
     "standard": STANDARD,
     "1 candidate a user": Load(users=2_000_000, candidates=1),
     "1 candidate, and histories as lists": Load(users=2_000_000, candidates=1, in_lists=True),
-    "10 candidates a user": Load(users=800_000, candidates=10),
-    "200 steps": Load(users=40_000, steps=200),
-    "MLP attention": Load(users=80_000, attention="mlp"),
 }
-_BATCH_SIZES = (25, 50, 100, 200, 400, 800, 1600)
+_BATCH_SIZES = (50, 200, 800)
 _JOB, _GRAPH = "dien-batch, the whole job", "dien-batch, the model alone"
 _ROW_WISE, _LIMIT = "torch-rechub under row-wise Beam", "the limit: matrix products alone"
 _DEFAULT, _UNFUSED = "the default preset's model alone", "the model alone, on ONNX Runtime"
