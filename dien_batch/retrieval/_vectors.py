@@ -81,7 +81,7 @@ class ItemVectors:
             part = slice(start, start + _PAIRS_AT_ONCE)
             own = queries.take(rows[part], axis=0)[:, :-1]
             products[part] = np.vecdot(vectors.take(places[part], axis=0), own)
-        return products / np.float32(TEMPERATURE)
+        return (products / TEMPERATURE).astype(np.float32)
 
     def search(self, queries: Floats, count: int) -> Indices:
         """[queries, count] items by falling inner product, and UNKNOWN where there are no more."""
