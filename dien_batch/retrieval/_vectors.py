@@ -73,7 +73,7 @@ class ItemVectors:
         return self.vectors.shape[1]
 
     def affinities(self, queries: Floats, rows: Indices, items: Indices) -> Floats:
-        """[pairs]: the model's affinity of each pair of a query and an item, nearly."""
+        """[pairs]: the affinity of each query and item, from the items' float16 vectors."""
         items = np.where(items < len(self.vectors), items, UNKNOWN)  # a cold one may have none
         (used, places), products = distinct_indices(items), np.empty(len(items), "f4")
         vectors = self.vectors[used, :-1].astype(np.float32)

@@ -28,7 +28,8 @@ from dien_batch.training._workers import ALONE, LostWorkerError, Workers
 _Result = TypeVar("_Result")
 _MOST_BY_DEFAULT = 4  # each has a copy of the model, and the exchange grows with their number
 _LEAST_SHARE = 256  # of a batch: with fewer samples, a step is mostly fixed costs
-_COPIES_OF_WEIGHTS, _OTHER_BYTES = 8, 1 << 30  # that a worker holds
+# A worker's memory is estimated as so many copies of the weights, plus a fixed amount.
+_COPIES_OF_WEIGHTS, _OTHER_BYTES = 8, 1 << 30
 _LONGEST_WAIT = timedelta(hours=2)  # for another worker, which may still be reading the log
 _INTERFACE, _LOOPBACK = "GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
 _GO_ON = "Run the same command again, and it goes on after the last finished epoch."

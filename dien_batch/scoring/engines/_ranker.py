@@ -20,7 +20,7 @@ class RankerAlone:
     def estimate(
         self, affinities: Floats, signals: Floats, lengths: Indices, items: Indices
     ) -> Floats | None:
-        """[rows]: the scores, had the head no correction. None if the graph cannot tell."""
+        """[rows]: scores with a correction of 0. None if the ranker cannot run by itself."""
         if self._part is None:
             return None
         part, name, dtype, width = self._part

@@ -19,8 +19,10 @@ from dien_batch.scoring.steps._weigh import weigh, without_popularity
 from dien_batch.tables import Floats, Rows, best_in_groups, group_starts
 
 _SPARE_ITEMS = 20  # beyond a list's length, so many are scored in any case
-_CAUTION = 0.25  # with it, even poor estimates keep over 99% of the lists' items
-_TINY = 1e-30
+# The more a user's ratios of score to estimate vary, the more items are scored. This is the
+# exponent on that spread. At 0.25, lists kept over 99% of their items for each model measured.
+_CAUTION = 0.25
+_TINY = 1e-30  # keeps a ratio finite where a boost is 0
 
 
 def with_estimates(

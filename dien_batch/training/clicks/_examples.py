@@ -281,7 +281,8 @@ class ExampleMaker:
     @cached_property
     def _counter_history(self) -> CounterHistory:
         log = self._data.log
-        period = log.recipe.scored_every if log.has_clock else 0  # or cut-offs may be rounded
+        # Without a clock, cut-offs may not be multiples of the period, so every time is kept.
+        period = log.recipe.scored_every if log.has_clock else 0
         return CounterHistory.replay(log.recipe, log.events, period or 0, log.scratch)
 
     @cached_property

@@ -73,9 +73,9 @@ class SequenceBatch:
     """[negatives]: the log of how often each is expected to be drawn, for the log-Q correction."""
     groups: list[Sequences]
     share: float = 1
-    """Of the whole batch's targets, if several workers have divided it."""
+    """The fraction of the whole batch's targets that this worker has."""
     weight: float = 1
-    """Of its loss in the mean over the workers."""
+    """Multiplies the loss, so that the mean over the workers weighs all targets alike."""
 
 
 class SequenceSampler:
