@@ -19,7 +19,7 @@ from dien_batch.training.next_item import _queries
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, store, write
 
-collect_ignore = [] if sys.version_info < (3, 12) else ["test_recbole.py"]  # it needs 3.11
+collect_ignore = [] if sys.version_info < (3, 12) else ["plugins"]  # it needs 3.11
 torch.set_num_threads(1)  # the test models are too small to gain from more
 settings.register_profile(
     "seeded",

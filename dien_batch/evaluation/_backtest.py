@@ -58,7 +58,7 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
     given = {"model": model, "against": own.against}
     bundles = {name: Bundle.load(Location.parse(x)) for name, x in given.items() if x is not None}
     # Both models read the same tables, so both get the first one's names for the columns.
-    columns = bundles["model"].encoders.columns.updated(flags["columns"] or {}, "--column")
+    columns = bundles["model"].encoders.spec.columns.updated(flags["columns"] or {}, "--column")
     shared = {name: value for name, value in flags.items() if name not in _OF_CLICKS}
     shared["columns"] = columns.model_dump(exclude_none=True)
     # With --top-users, a -k that was given is refused as the job refuses --top-k.

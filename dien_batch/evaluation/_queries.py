@@ -19,7 +19,7 @@ class Queries:
     ends: Indices
     """Where the user's history ends, among the log's events."""
     as_of: np.ndarray
-    """The time that the list is for, or NO_MOMENT."""
+    """The time that the list is for, or NO_AS_OF."""
     cut_offs: np.ndarray
     """When the counts that it is made from were refreshed."""
     targets: Pairs

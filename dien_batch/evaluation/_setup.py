@@ -75,11 +75,11 @@ class Setup:
 
     @property
     def columns(self) -> Columns:
-        return self.model.encoders.columns.updated(self.options.columns, "--column")
+        return self.model.encoders.spec.columns.updated(self.options.columns, "--column")
 
     @property
     def clock(self) -> Clock:
-        return self.model.encoders.clock(self.options.time_unit, self.options.time_zone)
+        return self.model.encoders.spec.clock(self.options.time_unit, self.options.time_zone)
 
     @property
     def as_of(self) -> Times | None:
@@ -94,7 +94,7 @@ class Setup:
     def period(self) -> float:
         """Of a backtest of clicks."""
         given = TrainingConfig().updated({"scored_every": self.scored_every}, "the options").period
-        return self.model.encoders.scored_every if given is None else given
+        return self.model.encoders.spec.scored_every if given is None else given
 
     def options_of(self, name: str) -> Options:
         """The other model may have fewer context features than --context gives."""
@@ -113,7 +113,7 @@ class Setup:
 
     def doubt_skipped(self, *measures: Measure) -> list[str]:
         """Where a job would refuse so many unusable rows, figures on the others say little."""
-        usual = self.model.encoders.unknown_rates
+        usual = self.model.encoders.seen.unknown_rates
         judged = (replace(each, usual=usual.get(_IN_TRAINING[each.check])) for each in measures)
         return [
             f"{each.describe()}. Check those columns of the {each.detail} table for nulls and for "
@@ -128,7 +128,7 @@ class Setup:
         count_log(counts := Counts(), encoders, histories, layout)
         return [
             f"For --{name}, {each.describe()}. {each.fix}."
-            for each in compare_log(counts, encoders.unknown_rates)
+            for each in compare_log(counts, encoders.seen.unknown_rates)
             if each.value > each.default_limit()
         ]
 

@@ -37,9 +37,9 @@ class NextItemDIEN(DIEN):
         )
         self.ranker: Ranker | Blend
         if "has_events" in sizes.signals:
-            self.ranker = Ranker(sizes.signals, sizes.blend_size)
+            self.ranker = Ranker(sizes.signals, sizes.ranker_width)
         else:
-            self.ranker = Blend(sizes.signals, sizes.blend_size, sizes.has_comeback)
+            self.ranker = Blend(sizes.signals, sizes.ranker_width, sizes.has_comeback)
 
     def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """

@@ -47,7 +47,7 @@ class Sizes:
     actions: int = 0
     """Of the log's events, which a click model learns to predict beside its labels."""
     basket_size: float = 1
-    blend_size: int = 48
+    ranker_width: int = 48
     has_comeback: bool = False
     """These three are of a next-item model, as its encoders describe them."""
 

@@ -22,7 +22,7 @@ def measure_parity(run: Run, graph: Graph, precision: Precision) -> Parity:
     # On a CPU, ONNX Runtime does most fp16 arithmetic in fp32. PyTorch rounds after every
     # operator, as a GPU does, so its error is measured too.
     rounding = replace(run, model=copy.deepcopy(run.model).half()) if precision == "fp16" else None
-    longest = run.encoders.max_history
+    longest = run.encoders.spec.max_history
     shapes = [(1, 1, 1), (1, 2, 7), (64, longest, 1), (16, longest, 100), (3, longest + 7, 33)]
     rng = np.random.default_rng(0)
     largest = 0.0

@@ -68,7 +68,7 @@ def make_pieces(
 ) -> Pieces:
     """Histories go as runs of item indices, and without what --as-of rules out."""
     if role != "histories":
-        name = encoders.columns.updated(options.columns, "--column").user_id
+        name = encoders.spec.columns.updated(options.columns, "--column").user_id
         user = require_column(table.schema, name, "user_id", role)
         return shuffle.split(table, user, role, position)
     layout, (clock, as_of) = (

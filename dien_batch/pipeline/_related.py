@@ -27,7 +27,7 @@ def related(model: PathLike, output: PathLike, **flags: Any) -> dict[str, Any]:
     """
     own, options = read_flags(RelatedOptions, flags), read_flags(Options, flags)
     bundle, available, tables = Bundle.load(Location.parse(model)), None, {}
-    columns = bundle.encoders.columns.updated(options.columns, "--column")
+    columns = bundle.encoders.spec.columns.updated(options.columns, "--column")
     sink = choose_sink(Location.parse(output), own.overwrite, read_flags(JobOptions, flags), None)
     if own.available is not None:
         table = open_available(open_table(own.available, "available"), columns, options)

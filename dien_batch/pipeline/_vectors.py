@@ -57,7 +57,7 @@ def vectors(
     if unused := [*unused, *beam_options]:
         raise DienError(f"{unused[0]} is for the users' vectors. Give --histories, or drop it.")
     bundle = Bundle.load(Location.parse(model))
-    columns = bundle.encoders.columns.updated(options.columns, "--column")
+    columns = bundle.encoders.spec.columns.updated(options.columns, "--column")
     tables = item_vectors(bundle.encoders, require_vectors(bundle.retriever), columns)
     return publish_here(
         choose_sink(Location.parse(output), flags["overwrite"], job, None),

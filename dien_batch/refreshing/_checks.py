@@ -50,11 +50,11 @@ def check_not_stalled(
     encoders: Encoders, latest: float, as_of: float, limits: RefreshLimits
 ) -> None:
     """Where items live for hours or days, counts that end two jobs early are of dead ones."""
-    timing, recipe = encoders.timing, encoders.recipe
+    timing, recipe = encoders.spec.timing, encoders.spec.recipe
     assert timing
     limit = None
-    if encoders.items_last is False and timing.seconds_per_unit:
-        limit = (max(DAY, 2 * encoders.scored_every, recipe.silence) + recipe.resolution) / DAY
+    if encoders.seen.items_last is False and timing.seconds_per_unit:
+        limit = (max(DAY, 2 * encoders.spec.scored_every, recipe.silence) + recipe.resolution) / DAY
     dates = {"latest event": timing.show(latest), "--as-of": timing.show(as_of)}
     measure = Measure("stale", (as_of - latest) / recipe.day, 1, examples=dates, limit=limit)
     check_inputs([measure], limits, _OUTCOME)
@@ -66,7 +66,7 @@ def check_latest_items(encoders: Encoders, log: Log, as_of: float, limits: Refre
     In a steady catalog, some of the latest events' items are ones that training saw.
     """
     events = log.events.between(-np.inf, as_of)
-    if not (encoders.items_last and len(events.times)):
+    if not (encoders.seen.items_last and len(events.times)):
         return
     # As far back as it takes to have many items and users, so that no one order decides.
     wanted = [
@@ -95,10 +95,10 @@ def _measures(
     is_new = log.times + log.recipe.resolution > before.last_counted
     if encoders.event and np.count_nonzero(is_new) >= _ENOUGH_EVENTS:
         # A few hours may rightly differ from training in any other feature, such as the device.
-        actions = [encoders.event_columns[action.field] for action in encoders.actions]
+        actions = [encoders.event_columns[action.field] for action in encoders.spec.actions]
         label = encoders.label_of_events
-        names = [label] if label else [*actions, *encoders.recipe.target_weights]
+        names = [label] if label else [*actions, *encoders.spec.recipe.target_weights]
         count_mix(counts, encoders, encoders.encode_events(histories)["features"][is_new], names)
         counts.users_with_events = len(np.unique(histories.owners[is_new]))
-    yield from unknown_values(counts, encoders.unknown_rates)
-    yield from compare_log(counts, encoders.unknown_rates)
+    yield from unknown_values(counts, encoders.seen.unknown_rates)
+    yield from compare_log(counts, encoders.seen.unknown_rates)

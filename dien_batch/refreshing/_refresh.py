@@ -70,19 +70,19 @@ def _refreshed(
             f"{source} has no counters to refresh. Train a model of the default preset, on events "
             "that have times, and export it."
         )
-    columns = model.encoders.columns.updated(reading.columns, "--column")
+    columns = model.encoders.spec.columns.updated(reading.columns, "--column")
     if items:
         from dien_batch.refreshing._new_items import with_new_items  # only this needs onnx
 
         model = with_new_items(model, items, columns)
     encoders, retriever = model.encoders, model.retriever
     assert retriever
-    timing = encoders.timing
+    timing = encoders.spec.timing
     assert timing
     statistics, before = retriever.statistics, retriever.statistics.counters
     assert before
 
-    clock = encoders.clock(reading.time_unit, reading.time_zone)
+    clock = encoders.spec.clock(reading.time_unit, reading.time_zone)
     layout = encoders.layout(table.schema, columns, table.role)
     as_of = (
         None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
@@ -167,7 +167,7 @@ def _read_since(
     """
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
-    timing, recipe, older = encoders.timing, encoders.recipe, 0
+    timing, recipe, older = encoders.spec.timing, encoders.spec.recipe, 0
     assert timing
     start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
     start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(empty_table(table.schema))]
@@ -178,7 +178,7 @@ def _read_since(
     sampled = [*parts]
     for batch in map(plain_table, table.batches()):
         users = canonical_ids(batch[layout.user], layout.user)
-        sampled.append(batch.filter(may_be_sampled(encoders.event_sample, users)))
+        sampled.append(batch.filter(may_be_sampled(encoders.seen.event_sample, users)))
         if not layout.in_lists:
             times = clock.read(batch[layout.time], layout.time_name)
             is_old = times.values.is_valid().to_numpy().copy()
@@ -203,7 +203,7 @@ def _read_since(
 def _watermark(
     encoders: Encoders, counters: Counters, log: Log, as_of: Times | None, limits: RefreshLimits
 ) -> float:
-    timing = encoders.timing
+    timing = encoders.spec.timing
     assert timing
     if as_of is None:
         times = np.append(counters.watermark, log.events.between(counters.watermark, np.inf).times)

@@ -78,13 +78,13 @@ class Log:
     @classmethod
     def for_model(cls, histories: Histories, encoders: Encoders, scratch: Scratch) -> "Log":
         """As training read its own. The histories have the columns of `Encoders.layout`."""
-        histories = with_positives(histories, encoders.recipe.target_weights, scratch)
+        histories = with_positives(histories, encoders.spec.recipe.target_weights, scratch)
         actions = None
-        if encoders.actions:
+        if encoders.spec.actions:
             extras = pa.table(histories.extras)
             actions = scratch.array(encoders.encode_actions(extras[x]) for x in slices(len(extras)))
-        times = read_times(histories.times, len(histories.events), encoders.timing, scratch)
-        return cls(histories, times, encoders.timing, encoders.recipe, scratch, actions)
+        times = read_times(histories.times, len(histories.events), encoders.spec.timing, scratch)
+        return cls(histories, times, encoders.spec.timing, encoders.spec.recipe, scratch, actions)
 
     @property
     def has_clock(self) -> bool:

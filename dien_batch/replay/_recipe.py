@@ -24,8 +24,8 @@ from dien_batch.tables import (
     ShardedHistories,
     Times,
     Timing,
-    find_ticks,
     group_starts,
+    infer_resolutions,
     parts,
     positions_in_groups,
     seconds_per_unit,
@@ -142,7 +142,9 @@ def _look_at(
     start = in_order[len(in_order) // 200]  # some times may be a placeholder, such as 1970
     recipe = Recipe(
         scored_every=period,
-        resolution=float(np.median(find_ticks(some.times, some.owners))) / 1e9 if some.times else 0,
+        resolution=float(np.median(infer_resolutions(some.times, some.owners))) / 1e9
+        if some.times
+        else 0,
         day=day,
         half_lives=tuple(day * days for days in _HALF_LIVES),
         start=start,

@@ -186,7 +186,7 @@ class ItemStatistics:
             if f"{name}.parquet" in files:
                 sources, targets, weights = _from_parquet(files[f"{name}.parquet"]).values()
                 parts[name] = _matrix(sources, targets, weights, catalog.size)
-        return cls(catalog, counters=Counters.from_files(files, encoders.recipe), **parts)
+        return cls(catalog, counters=Counters.from_files(files, encoders.spec.recipe), **parts)
 
     def _parts(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: part for name in names if (part := getattr(self, name)) is not None}

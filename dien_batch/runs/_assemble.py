@@ -10,7 +10,7 @@ from dien_batch._config import Config
 from dien_batch.manifests import Provenance, Step
 from dien_batch.runs._network import build_model
 from dien_batch.runs._run import Run
-from dien_batch.tables import Catalog, Encoders, Field
+from dien_batch.tables import Catalog, Encoders, FeatureSpec, Field
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,8 @@ def assemble_run(
     """
     fields = [each.field for each in items]
     catalog = Catalog(fields[0].values, fields, [each.codes.numpy() for each in items], {})
-    encoders = Encoders(
-        config.columns,
-        config.model.max_history,
-        catalog.items,
-        profile=[each.field for each in profile],
-        context=[],
-    )
+    spec = FeatureSpec(config.columns, config.model.max_history)
+    encoders = Encoders(spec, catalog.items, [each.field for each in profile])
     weights = dict(weights)
     for group, embedded in [("items.fields", items), ("profile", profile)]:
         weights |= {f"{group}.tables.{i}.weight": each.table for i, each in enumerate(embedded)}

@@ -46,16 +46,16 @@ def build_model(
         context=[field.size for field in encoders.context],
         events=[field.size for field in encoders.event],
         item_vectors={i: torch.from_numpy(vectors) for i, vectors in catalog.vectors.items()},
-        gaps=encoders.timing.gap_size if encoders.timing else 0,
-        ages=encoders.timing.age_size if encoders.timing else 0,
-        signals=encoders.signal_columns,
-        labels=len(encoders.labels) or 1,
-        actions=len(encoders.actions),
-        basket_size=encoders.basket_size,
-        blend_size=encoders.blend_size,
-        has_comeback=encoders.has_comeback,
+        gaps=encoders.spec.timing.gap_size if encoders.spec.timing else 0,
+        ages=encoders.spec.timing.age_size if encoders.spec.timing else 0,
+        signals=encoders.spec.signal_columns,
+        labels=len(encoders.spec.labels) or 1,
+        actions=len(encoders.spec.actions),
+        basket_size=encoders.spec.basket_size,
+        ranker_width=encoders.spec.ranker_width,
+        has_comeback=encoders.spec.legacy.has_comeback,
     )
-    task: type[DIEN] = {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.task]
+    task: type[DIEN] = {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.spec.task]
     if network is DIEN:
         return task(sizes, **dict(config))
     # The task adds its last steps to the subclass, just as it does to `DIEN`.

@@ -29,6 +29,9 @@ from dien_batch.tables import (
     Floats,
     KeyedTable,
     Vocabulary,
+    describe_encoders,
+    encoders_from_files,
+    encoders_to_files,
     fields_from_files,
     fields_to_files,
     item_values,
@@ -78,7 +81,7 @@ class Run:
                 _WEIGHTS: safetensors.torch.save(weights),
                 _CATALOG: safetensors.numpy.save(codes),
                 **fields_to_files("item", self.catalog.fields),
-                **self.encoders.to_files(),
+                **encoders_to_files(self.encoders),
                 **(self.statistics.to_files() if self.statistics else {}),
                 **({_PROBES: self.probes().to_json()} if self.provenance.network else {}),
             },
@@ -89,7 +92,7 @@ class Run:
             latest_event=self.latest_event,
             trained_on=self.trained_on,
             provenance=self.provenance,
-            **self.encoders.describe(),
+            **describe_encoders(self.encoders),
         )
         return files if report is None else files | {REPORT: report.encode()}
 
@@ -113,7 +116,7 @@ class Run:
                 if stored
                 else f"The run {folder} was trained with no subclass. Leave the network out."
             )
-        encoders = Encoders.from_files(files, manifest, config.columns, config.model.max_history)
+        encoders = encoders_from_files(files, manifest, config.columns, config.model.max_history)
         fields = fields_from_files("item", manifest.item_fields, files)
         codes = safetensors.numpy.load(files[_CATALOG])
         catalog = Catalog(
@@ -196,7 +199,7 @@ class Run:
     def item_encoder(self) -> ItemEncoder | None:
         """None for a model without item features, or without counts to refresh."""
         (ids, *features), embedding = self.catalog.fields, self.model.items
-        if not (features and self.encoders.signals):
+        if not (features and self.encoders.spec.signals):
             return None
         assert isinstance(embedding, ItemEmbedding)
         tables = [

@@ -56,7 +56,7 @@ class JobTables:
     def open(cls, encoders: Encoders, request: Request) -> "JobTables":
         options = request.options
         options.require_tables(request.users, request.available)
-        columns = encoders.columns.updated(options.columns, "--column")
+        columns = encoders.spec.columns.updated(options.columns, "--column")
         histories = open_histories(
             ParquetTable.open(request.histories, "histories"), encoders, options
         )
@@ -182,6 +182,6 @@ def open_users(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTa
     if not names:
         _log.warning("Ignoring --users: the model has no profile features.")
         return None
-    user_id = encoders.columns.updated(options.columns, "--column").user_id
+    user_id = encoders.spec.columns.updated(options.columns, "--column").user_id
     user = require_column(table.schema, user_id, "user_id", table.role)
     return cast(_AnyTable, table.select([user, *names]))

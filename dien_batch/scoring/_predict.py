@@ -45,7 +45,7 @@ def predict_files(engine: Engine, request: Request, **of_model: object) -> Summa
     events = inputs.histories.read()
     cohort = Cohort(engine.encoders, options, events, profiles, available, exclude, named)
     given = _in_parts(inputs.candidates) if inputs.candidates else None
-    counts, in_training = cohort.counts, engine.encoders.unknown_rates
+    counts, in_training = cohort.counts, engine.encoders.seen.unknown_rates
     counts.add_later(inputs.histories.later_rows)
 
     def share_done() -> float:

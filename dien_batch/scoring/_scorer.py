@@ -109,7 +109,7 @@ class Scorer:
             raise DienError(f"options is a {type(options).__name__}. Give a dien_batch.Options.")
         options.require_tables(users, available)
         encoders, profiles = engine.encoders, None
-        columns = encoders.columns.updated(options.columns, "columns")
+        columns = encoders.spec.columns.updated(options.columns, "columns")
         if available is not None:
             stock = open_available(open_table(available, "available"), columns, options)
             items = Available.read(stock.read(), columns, options)
@@ -131,7 +131,7 @@ class Scorer:
         cohort = Cohort(encoders, options, events, profiles, items, exclude, for_users)
         given = None if candidates is None else [to_arrow(candidates, "candidates")]
         scores = Scores.collect(engine, cohort, given)
-        check_call(cohort.counts, options, encoders.unknown_rates)
+        check_call(cohort.counts, options, encoders.seen.unknown_rates)
         return scores
 
 

@@ -10,7 +10,7 @@ from dien_batch._config import TaskName
 from dien_batch.retrieval import ItemStatistics
 from dien_batch.signals import _items, _rates, _related, _seen, _trends
 from dien_batch.signals._facts import Facts, Retrieved
-from dien_batch.tables import NO_MOMENT, Encoders, Floats, Histories, Mask, Rows
+from dien_batch.tables import NO_AS_OF, Encoders, Floats, Histories, Mask, Rows
 
 
 @dataclass(frozen=True)
@@ -93,15 +93,15 @@ def choose_signals(facts: Facts, earlier: Collection[str] = ()) -> dict[str, int
     widths = {
         name: _columns(signal, facts).shape[1]
         for name, signal in SIGNALS.items()
-        if (name in earlier if is_older else signal.task == encoders.task)
-        and (encoders.timing or not signal.needs_time)
+        if (name in earlier if is_older else signal.task == encoders.spec.task)
+        and (encoders.spec.timing or not signal.needs_time)
     }
     return {name: width for name, width in widths.items() if width}
 
 
 def declared_columns(encoders: Encoders) -> list[Signal]:
     """The declaration of each column of a model's signals."""
-    return [SIGNALS[name] for name in encoders.signal_columns]
+    return [SIGNALS[name] for name in encoders.spec.signal_columns]
 
 
 def with_signals(
@@ -116,7 +116,7 @@ def with_signals(
     if rows.signals is not None:
         return rows
     facts = Facts(rows, histories, statistics, encoders, retrieved=retrieved)
-    values = count_signals(facts, encoders.signals)
+    values = count_signals(facts, encoders.spec.signals)
     if (too_early := is_before_watermark(rows, statistics, encoders)).any():
         from_counters = [signal.source == "counters" for signal in declared_columns(encoders)]
         values[np.ix_(too_early, np.array(from_counters))] = 0
@@ -135,21 +135,21 @@ def count_signals(facts: Facts, names: Iterable[str]) -> Floats:
 
 def tells_unknown_items_apart(encoders: Encoders) -> bool:
     """Whether two items that the network never saw can differ in their signals."""
-    return encoders.task == "click" and bool(encoders.signals)
+    return encoders.spec.task == "click" and bool(encoders.spec.signals)
 
 
 def ranks_cold_items(encoders: Encoders) -> bool:
     """Whether the model can tell from an item's counts alone how good it is."""
-    return tells_unknown_items_apart(encoders) or "has_events" in encoders.signals
+    return tells_unknown_items_apart(encoders) or "has_events" in encoders.spec.signals
 
 
 def is_before_watermark(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -> Mask:
     """[rows]: those that must go without the counters, which may hold their answer."""
-    if not any(SIGNALS[name].source == "counters" for name in encoders.signals):
+    if not any(SIGNALS[name].source == "counters" for name in encoders.spec.signals):
         return np.zeros(len(rows), bool)
     assert statistics.counters
-    assert rows.moments is not None
-    return (rows.moments != NO_MOMENT) & (rows.moments < statistics.counters.watermark)
+    assert rows.as_of is not None
+    return (rows.as_of != NO_AS_OF) & (rows.as_of < statistics.counters.watermark)
 
 
 def random_signals(encoders: Encoders, shape: tuple[int, ...], rng: np.random.Generator) -> Floats:
@@ -167,16 +167,16 @@ def _at_next_visit(rows: Rows, statistics: ItemStatistics, encoders: Encoders) -
     """A model of format 3 may take the watermark for a missing as-of time. If the user has been
     there since, it is the usual wait after their latest event.
     """
-    if encoders.usual_wait is None:
+    if encoders.spec.legacy.usual_wait is None:
         return rows
     assert statistics.counters
-    assert rows.moments is not None
-    moments, watermark = rows.moments.copy(), statistics.counters.watermark
-    missing = np.flatnonzero((moments == NO_MOMENT) & (rows.lengths > 0))
-    latest = np.nan_to_num(rows.events["time"][rows.ends[missing] - 1], nan=NO_MOMENT)
-    is_earlier = (latest < watermark) & (latest != NO_MOMENT)
-    moments[missing] = np.where(is_earlier, watermark, latest + encoders.usual_wait)
-    return replace(rows, moments=moments)
+    assert rows.as_of is not None
+    moments, watermark = rows.as_of.copy(), statistics.counters.watermark
+    missing = np.flatnonzero((moments == NO_AS_OF) & (rows.lengths > 0))
+    latest = np.nan_to_num(rows.events["time"][rows.ends[missing] - 1], nan=NO_AS_OF)
+    is_earlier = (latest < watermark) & (latest != NO_AS_OF)
+    moments[missing] = np.where(is_earlier, watermark, latest + encoders.spec.legacy.usual_wait)
+    return replace(rows, as_of=moments)
 
 
 def _columns(signal: Signal, facts: Facts) -> np.ndarray:

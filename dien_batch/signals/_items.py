@@ -4,7 +4,7 @@ import numpy as np
 
 from dien_batch.replay import Reading
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.tables import NO_MOMENT, Floats, Indices, Rows, distinct_indices
+from dien_batch.tables import NO_AS_OF, Floats, Indices, Rows, distinct_indices
 
 _PRIOR_EVENTS = 10
 _TREND_PRIOR = 1
@@ -14,16 +14,16 @@ _SHARE_SCALE = 10_000
 def freshness(facts: Facts) -> np.ndarray:
     """1, to tell rows that have counters from those that go without; and how stale they are."""
     rows, (reading, _) = facts.rows, facts.reading
-    staleness = moments_or_latest(rows) - reading.watermarks
+    staleness = as_of_or_latest(rows) - reading.watermarks
     return np.column_stack([np.ones(len(rows)), _log_age(facts, staleness)])
 
 
-def moments_or_latest(rows: Rows) -> np.ndarray:
+def as_of_or_latest(rows: Rows) -> np.ndarray:
     """[rows]: a row without an as-of time is at least as late as its user's latest event."""
-    assert rows.moments is not None
-    moments = rows.moments.copy()
-    guessed = np.flatnonzero((moments == NO_MOMENT) & (rows.lengths > 0))
-    moments[guessed] = np.nan_to_num(rows.events["time"][rows.ends[guessed] - 1], nan=NO_MOMENT)
+    assert rows.as_of is not None
+    moments = rows.as_of.copy()
+    guessed = np.flatnonzero((moments == NO_AS_OF) & (rows.lengths > 0))
+    moments[guessed] = np.nan_to_num(rows.events["time"][rows.ends[guessed] - 1], nan=NO_AS_OF)
     return moments
 
 
@@ -69,7 +69,7 @@ def launch(facts: Facts) -> Floats:
     """How lately the item had its first event, and its latest: 1 for just now, or not yet."""
     reading, places = of_known_items(facts)
     ages = reading.watermarks - np.column_stack([reading.first, reading.latest])
-    half_lives = facts.encoders.recipe.half_lives
+    half_lives = facts.encoders.spec.recipe.half_lives
     ages = np.where(np.isfinite(ages), ages, 0) / [half_lives[-1], half_lives[0]]
     return (1 / (1 + ages)).astype(np.float32)[places]
 
@@ -99,5 +99,5 @@ def of_known_items(facts: Facts) -> tuple[Reading, Indices]:
 
 def _log_age(facts: Facts, ages: np.ndarray) -> np.ndarray:
     """In quarters of an hour, and up to a week: beyond it, an age would only date the row."""
-    day = facts.encoders.recipe.day
+    day = facts.encoders.spec.recipe.day
     return np.log1p(ages.clip(0, 7 * day) / (day / 96))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.signals._items import lifts, moments_or_latest
-from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Indices, expand_groups
+from dien_batch.signals._items import as_of_or_latest, lifts
+from dien_batch.tables import NO_AS_OF, UNKNOWN, Floats, Indices, expand_groups
 
 _PACE_EVENTS, _PACE_PRIOR = 1000, 2
 _USER_PRIOR_EVENTS, _MATCH_PRIOR_EVENTS = 4, 4
@@ -41,9 +41,9 @@ def user_pace(facts: Facts) -> Floats:
     """The user's decayed events over an average user's. Unlike a count, it does not grow with the
     age of the log, so a steady user's score stays as it is.
     """
-    pasts, recipe = _pasts(facts), facts.encoders.recipe
+    pasts, recipe = _pasts(facts), facts.encoders.spec.recipe
     half_life, times = recipe.half_lives[-1], facts.rows.events["time"][pasts.events]
-    moments = moments_or_latest(facts.rows[pasts.leaders])
+    moments = as_of_or_latest(facts.rows[pasts.leaders])
     owners, steps = expand_groups(np.minimum(pasts.ends - pasts.starts, _PACE_EVENTS))
     ages = moments[owners] - times[pasts.ends[owners] - 1 - steps]
     own = np.bincount(owners, np.exp2(-np.nan_to_num(ages) / half_life), len(moments))
@@ -54,14 +54,14 @@ def user_pace(facts: Facts) -> Floats:
 
 def user_activity(facts: Facts) -> Floats:
     """The user's events in the day and the week before the moment, or else up to their latest."""
-    pasts, histories, day = _pasts(facts), facts.histories, facts.encoders.recipe.day
+    pasts, histories, day = _pasts(facts), facts.histories, facts.encoders.spec.recipe.day
     spans = day, 7 * day
     counts = np.zeros((len(pasts.leaders), len(spans)), np.float32)
     warm = np.flatnonzero(pasts.ends > pasts.starts)
     rows = facts.rows[pasts.leaders[warm]]
-    assert rows.moments is not None
+    assert rows.as_of is not None
     times = rows.events["time"]
-    moments = np.where(rows.moments == NO_MOMENT, times[rows.ends - 1], rows.moments)
+    moments = np.where(rows.as_of == NO_AS_OF, times[rows.ends - 1], rows.as_of)
     for column, span in enumerate(spans):
         firsts = histories.first_from(rows.users, times, moments - span)
         counts[warm, column] = (rows.ends - firsts).clip(min=0) * np.isfinite(
@@ -133,7 +133,7 @@ def _user_lifts(facts: Facts) -> Floats:
 
 
 def _usual_rates(facts: Facts) -> Floats:
-    return np.array([action.usual_rate for action in facts.encoders.actions], np.float32)
+    return np.array([action.usual_rate for action in facts.encoders.spec.actions], np.float32)
 
 
 def _running_totals(values: np.ndarray) -> np.ndarray:
@@ -152,7 +152,7 @@ def _pasts(facts: Facts) -> _Pasts:
     starts = lengths.cumsum() - lengths
     owners, steps = expand_groups(lengths)
     events = histories.starts[users][owners] + steps
-    actions = rows.events["actions"][events] if facts.encoders.actions else None
+    actions = rows.events["actions"][events] if facts.encoders.spec.actions else None
     return _Pasts(
         leaders,
         of_rows,

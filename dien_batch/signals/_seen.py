@@ -3,7 +3,7 @@
 import numpy as np
 
 from dien_batch.signals._facts import Facts, shared
-from dien_batch.tables import NO_MOMENT, Floats, Indices, Mask, group_starts
+from dien_batch.tables import NO_AS_OF, Floats, Indices, Mask, group_starts
 
 _SIGHTINGS, _OWN_EVENTS = 32, 200
 _FORGETTING = 0.7
@@ -71,8 +71,8 @@ def own_counts(facts: Facts) -> np.ndarray:
     half-lives. One evening on repeat says less than as many plays over a week.
     """
     timing, recipe, (rows, events) = (
-        facts.encoders.timing,
-        facts.encoders.recipe,
+        facts.encoders.spec.timing,
+        facts.encoders.spec.recipe,
         _latest(facts, _OWN_EVENTS),
     )
     assert timing
@@ -89,7 +89,7 @@ def own_counts(facts: Facts) -> np.ndarray:
 
 
 def has_moment(facts: Facts) -> Mask:
-    return (facts.rows.moments != NO_MOMENT) & (facts.rows.lengths > 0)
+    return (facts.rows.as_of != NO_AS_OF) & (facts.rows.lengths > 0)
 
 
 def wait(facts: Facts) -> Floats:
@@ -151,11 +151,11 @@ def _latest(facts: Facts, most: int) -> tuple[Indices, Indices]:
 @shared
 def _waits(facts: Facts) -> Floats:
     """[rows]: from the user's latest event to the moment of scoring, or 0."""
-    rows, timing, chosen = facts.rows, facts.encoders.timing, has_moment(facts)
+    rows, timing, chosen = facts.rows, facts.encoders.spec.timing, has_moment(facts)
     assert timing
-    assert rows.moments is not None
+    assert rows.as_of is not None
     waits = np.zeros(len(rows), np.float32)
-    waits[chosen] = rows.moments[chosen] - rows.events["time"][rows.ends[chosen] - 1]
+    waits[chosen] = rows.as_of[chosen] - rows.events["time"][rows.ends[chosen] - 1]
     return waits / timing.typical_gap
 
 
@@ -166,7 +166,7 @@ def _lapses(facts: Facts) -> np.ndarray:
 
 def _time_since(facts: Facts, rows: Indices, events: Indices) -> np.ndarray:
     """From some of the rows' events to the as-of time."""
-    times, timing = facts.rows.events["time"], facts.encoders.timing
+    times, timing = facts.rows.events["time"], facts.encoders.spec.timing
     assert timing
     latest = facts.rows.ends[rows] - 1
     lapses = _waits(facts)[rows] + (times[latest] - times[events]) / timing.typical_gap

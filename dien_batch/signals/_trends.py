@@ -3,7 +3,7 @@
 import numpy as np
 
 from dien_batch.signals._facts import Facts
-from dien_batch.signals._items import moments_or_latest, of_known_items
+from dien_batch.signals._items import as_of_or_latest, of_known_items
 from dien_batch.tables import Floats, Mask
 
 _PRIOR_EVENTS = 0.1
@@ -44,9 +44,9 @@ def event_ages(facts: Facts) -> Floats:
 
 def counts_distance(facts: Facts) -> Floats:
     """How far the watermark is from the as-of time, or without one from the user's latest event."""
-    distances = np.abs(moments_or_latest(facts.rows) - of_known_items(facts)[0].watermarks)
+    distances = np.abs(as_of_or_latest(facts.rows) - of_known_items(facts)[0].watermarks)
     return _log_duration(facts, np.where(np.isfinite(distances), distances, 0))
 
 
 def _log_duration(facts: Facts, durations: np.ndarray) -> Floats:
-    return np.log1p(durations / facts.encoders.recipe.half_lives[0], dtype=np.float32)
+    return np.log1p(durations / facts.encoders.spec.recipe.half_lives[0], dtype=np.float32)

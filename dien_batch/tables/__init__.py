@@ -45,19 +45,7 @@ from dien_batch.tables.columns._types import (
 )
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
 from dien_batch.tables.encoding._catalog import Catalog
-from dien_batch.tables.encoding._encoders import (
-    HISTORY,
-    LASTING_ITEMS,
-    RAREST_USUAL_RATE,
-    Action,
-    Description,
-    Encoders,
-    KeyedTable,
-    encode_profiles,
-    encode_rows,
-    fields_from_files,
-    fields_to_files,
-)
+from dien_batch.tables.encoding._encoders import Encoders, encode_rows
 from dien_batch.tables.encoding._fields import (
     ITEM_KINDS,
     Field,
@@ -81,15 +69,26 @@ from dien_batch.tables.encoding._inputs import (
     split_inputs,
 )
 from dien_batch.tables.encoding._item_values import item_values
+from dien_batch.tables.encoding._keyed import KeyedTable, encode_profiles
 from dien_batch.tables.encoding._rows import Rows
-from dien_batch.tables.events._durations import NO_MOMENT, Timing
+from dien_batch.tables.encoding._seen import HISTORY, LASTING_ITEMS, SeenInTraining
+from dien_batch.tables.encoding._spec import MIN_ACTION_RATE, Action, FeatureSpec
+from dien_batch.tables.encoding._stored import (
+    Description,
+    describe_encoders,
+    encoders_from_files,
+    encoders_to_files,
+    fields_from_files,
+    fields_to_files,
+)
+from dien_batch.tables.events._durations import NO_AS_OF, Timing
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._histories import Histories, windows
 from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
+from dien_batch.tables.events._resolution import infer_resolutions, surely_before
 from dien_batch.tables.events._sample import compare_events, may_be_sampled, sample_events
-from dien_batch.tables.events._ticks import find_ticks, surely_before
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
 from dien_batch.tables.parquet._memory import Table, TableLike, open_given, open_table, to_arrow
@@ -128,8 +127,8 @@ __all__ = [
     "HISTORY",
     "ITEM_KINDS",
     "LASTING_ITEMS",
-    "NO_MOMENT",
-    "RAREST_USUAL_RATE",
+    "MIN_ACTION_RATE",
+    "NO_AS_OF",
     "REJECTED",
     "STEPS",
     "SUCCESS",
@@ -146,6 +145,7 @@ __all__ = [
     "Encoders",
     "EventColumns",
     "Events",
+    "FeatureSpec",
     "Field",
     "FieldSpec",
     "Floats",
@@ -158,6 +158,7 @@ __all__ = [
     "ParquetTable",
     "Rows",
     "Scratch",
+    "SeenInTraining",
     "Shape",
     "Shard",
     "ShardedHistories",
@@ -176,12 +177,15 @@ __all__ = [
     "compare_events",
     "count_unclicked",
     "declare_inputs",
+    "describe_encoders",
     "distinct_indices",
     "earlier_in_groups",
     "empty_table",
     "encode_inputs",
     "encode_profiles",
     "encode_rows",
+    "encoders_from_files",
+    "encoders_to_files",
     "example_ids",
     "expand_groups",
     "feature_categories",
@@ -190,12 +194,12 @@ __all__ = [
     "fields_to_files",
     "find_column",
     "find_separator",
-    "find_ticks",
     "flag_column",
     "group_starts",
     "grouping_order",
     "hash_ids",
     "inexact_ids",
+    "infer_resolutions",
     "is_list",
     "is_ruled_out",
     "is_text",

@@ -111,7 +111,7 @@ def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:
     default = CLICK_DEFAULT if has_labels and preset == "default" else PRESETS[preset]
     if earlier is None or options.preset:
         return default
-    needs_labels, takes_labels = earlier.config.model.signals, earlier.encoders.task == "click"
+    needs_labels, takes_labels = earlier.config.model.signals, earlier.encoders.spec.task == "click"
     if takes_labels if has_labels else not needs_labels:
         return earlier.config
     # The other task's default, with what the two can share.

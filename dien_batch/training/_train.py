@@ -98,7 +98,9 @@ def _train(
     events, items, users, samples = tables
     sources = Sources.open(config, events, items, users, samples, earlier is not None)
     config = sources.config
-    clock = (earlier.encoders.clock if earlier else Clock)(reading.time_unit, reading.time_zone)
+    clock = (earlier.encoders.spec.clock if earlier else Clock)(
+        reading.time_unit, reading.time_zone
+    )
     until = (
         None if options.until is None else clock.parse(str(time_as_text(options.until)), "--until")
     )

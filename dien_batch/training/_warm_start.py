@@ -30,16 +30,19 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
             table[torch.from_numpy(old.translation_to(grown))] = weights[name]
             weights[name] = table
     own = model.state_dict()
-    if earlier.encoders.task != data.encoders.task:
+    if earlier.encoders.spec.task != data.encoders.spec.task:
         # The two networks have only these embeddings in common.
         shared = "items.", "profile.", "context."
         weights = own | {name: x for name, x in weights.items() if name.startswith(shared)}
-    rankers = [(list(x.signals.items()), x.blend_size) for x in (earlier.encoders, data.encoders)]
+    rankers = [
+        (list(x.spec.signals.items()), x.spec.ranker_width)
+        for x in (earlier.encoders, data.encoders)
+    ]
     if rankers[0] != rankers[1]:  # as when a new value of an event feature gives one more signal
         weights = {name: x for name, x in weights.items() if not name.startswith("ranker.")}
         weights |= {name: x for name, x in own.items() if name.startswith("ranker.")}
     try:
-        if earlier.encoders.task == data.encoders.task == "click":
+        if earlier.encoders.spec.task == data.encoders.spec.task == "click":
             weights |= _with_new_actions(weights, own, earlier.encoders, data.encoders)
         model.load_state_dict(weights)
     except RuntimeError as error:
@@ -55,13 +58,13 @@ def _with_new_actions(
     weights: dict[str, Tensor], own: dict[str, Tensor], before: Encoders, now: Encoders
 ) -> dict[str, Tensor]:
     """The weights that grow with the actions. The new signals start with no say in a score."""
-    added = len(now.actions) - len(before.actions)
-    if not (added > 0 and before.signals):
+    added = len(now.spec.actions) - len(before.spec.actions)
+    if not (added > 0 and before.spec.signals):
         return {}
     # A signal that counts actions is groups of columns, each of which ends with the actions.
     is_old: list[bool] = []
-    for name, width in now.signals.items():
-        groups = (width - before.signals.get(name, 0)) // added
+    for name, width in now.spec.signals.items():
+        groups = (width - before.spec.signals.get(name, 0)) // added
         size = width // max(groups, 1)
         is_old += [not groups or column % size < size - added for column in range(width)]
     grown = {}

@@ -36,7 +36,7 @@ _SPANS, _MAX_SPANS = (_HOUR, _DAY, 7 * _DAY, 30 * _DAY, 365 * _DAY), 48
 
 def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
     for name, bundle in setup.bundles.items():
-        if bundle.encoders.task == "next_item":
+        if bundle.encoders.spec.task == "next_item":
             raise DienError(
                 f"--{name} gives the chance of being a user's next item, and not of a click. Judge "
                 "its lists with --as-of or --truth, or train a click model with --samples."
@@ -44,7 +44,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
     if own.negative_rate == 0:
         raise DienError("--negative-rate is the share of the negatives kept. Give one above 0.")
     samples, encoders = open_table(own.samples, "samples"), setup.model.encoders
-    has_no_clock = encoders.timing and not encoders.timing.seconds_per_unit
+    has_no_clock = encoders.spec.timing and not encoders.spec.timing.seconds_per_unit
     if setup.scored_every and setup.period and has_no_clock:
         raise DienError(
             "--scored-every needs a model whose times are readings of a clock. Drop it."
@@ -66,7 +66,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
         return compare_clicks(labels[rows], chosen, shown.users[rows], within, shown.weights[rows])
 
     further = {}
-    for label in encoders.labels[1:]:
+    for label in encoders.spec.labels[1:]:
         if (column := shown.column(label)) is not None:
             values = read_labels(column, label)
             given = {name: replay.of_label(label) for name, replay in replays.items()}
@@ -76,7 +76,7 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
                 {name: each for name, each in given.items() if each is not None},
             )
 
-    timing = encoders.timing or Timing.fit(model.histories, setup.clock)
+    timing = encoders.spec.timing or Timing.fit(model.histories, setup.clock)
     result: dict[str, Any] = {
         "truth_period": period_of(shown.times, timing),
         "scored_every": None if own.ignore_time else setup.period,
@@ -111,14 +111,14 @@ def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
 def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
     """The histories; or else the samples, for a model whose training took them as its log."""
     encoders, models = setup.model.encoders, [each.encoders for each in setup.bundles.values()]
-    has_labels = set(encoders.labels[:1]) & set(encoders.event_columns)
+    has_labels = set(encoders.spec.labels[:1]) & set(encoders.event_columns)
     if own.histories is not None:
         table = open_table(own.histories, "histories")
-    elif not (has_labels or encoders.filters_clicks):
+    elif not (has_labels or encoders.spec.filters_clicks):
         raise DienError("--model was trained with a table of events. Give it as --histories.")
     elif own.ignore_time:
         raise DienError("With --ignore-time each sample would see its own label. Give --histories.")
-    elif (own.negative_rate or 1) < 1 and not all(each.reads_only_clicks for each in models):
+    elif (own.negative_rate or 1) < 1 and not all(each.spec.reads_only_clicks for each in models):
         raise DienError(
             "With few negatives, the samples are not the log that a job counts from. Give that "
             "log as --histories."
@@ -133,7 +133,7 @@ def _first_scores(replays: Mapping[str, Replay]) -> dict[str, Floats]:
     """Each method's probabilities of the model's first label."""
     scores, model = {}, replays["model"]
     for name, replay in replays.items():
-        named = [replay.of_label(label) for label in model.engine.encoders.labels[:1]]
+        named = [replay.of_label(label) for label in model.engine.encoders.spec.labels[:1]]
         scores[name] = named[0] if named and named[0] is not None else replay.probabilities[:, 0]
     return scores if model.rates is None else scores | {"rates": model.rates}
 

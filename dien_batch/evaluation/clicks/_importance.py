@@ -50,7 +50,7 @@ def _shuffled(rows: Rows, encoders: Encoders) -> Iterator[tuple[str, Rows]]:
 
     yield "item", replace(rows, items=rows.items[by_row])
     other = rows[by_history]
-    yield "history", replace(rows, ends=other.ends, lengths=other.lengths, moments=other.moments)
+    yield "history", replace(rows, ends=other.ends, lengths=other.lengths, as_of=other.as_of)
     for field, slots in zip(encoders.profile, pairwise(encoders.profile_starts), strict=True):
         profile = mixed(rows.profile, slice(*slots), by_history)
         yield f"user.{field.spec.name}", replace(rows, profile=profile)
@@ -60,8 +60,8 @@ def _shuffled(rows: Rows, encoders: Encoders) -> Iterator[tuple[str, Rows]]:
         features = rows.events["features"]
         events = {**rows.events, "features": mixed(features, at, rng.permutation(len(features)))}
         yield f"event.{field.spec.name}", replace(rows, events=events)
-    for name in encoders.signals:
+    for name in encoders.spec.signals:
         assert rows.signals is not None
-        columns = np.array(encoders.signal_columns) == name
+        columns = np.array(encoders.spec.signal_columns) == name
         order = by_history if SIGNALS[name].about == "user" else by_row
         yield f"signal.{name}", replace(rows, signals=mixed(rows.signals, columns, order))

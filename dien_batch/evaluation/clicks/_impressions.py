@@ -66,7 +66,7 @@ class LabelledRows:
         time = _time_column(source, setup, own.ignore_time)
         flagged = {"--group-by": own.group_by, "--by": own.by}
         named = [_flag_column(schema, name, flag) for flag, name in flagged.items() if name]
-        wanted = [*setup.model.encoders.labels[1:]]
+        wanted = [*setup.model.encoders.spec.labels[1:]]
         wanted += [x.spec.name for each in setup.bundles.values() for x in each.encoders.context]
         found = filter(None, [time, *(find_column(schema, name) for name in wanted)])
         table = plain_table(source.select([user, item, label, *named, *found]).read())
@@ -145,7 +145,7 @@ class LabelledRows:
         assert self.times
         if not setup.period:
             return self.times
-        starts = period_starts(self.times, setup.period, setup.model.encoders.timing)
+        starts = period_starts(self.times, setup.period, setup.model.encoders.spec.timing)
         first = Times(self.times.name, pa.chunked_array([[pc.min(self.times.values)]]))
         return _no_earlier_than(starts, setup.as_of or first)
 

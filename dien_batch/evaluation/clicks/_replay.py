@@ -51,8 +51,8 @@ class Replay:
             users, items, shown.table, _cutoffs(setup, shown, histories, ignore_time)
         )
 
-        probabilities = np.empty((len(rows), max(len(encoders.labels), 1)), np.float32)
-        rates = np.empty(len(rows), np.float32) if encoders.baseline else None
+        probabilities = np.empty((len(rows), max(len(encoders.spec.labels), 1)), np.float32)
+        rates = np.empty(len(rows), np.float32) if encoders.seen.baseline else None
         output = "probabilities" if "probabilities" in encoders.outputs else "scores"
 
         keep = np.zeros(len(rows), bool)
@@ -75,7 +75,7 @@ class Replay:
         return cls(engine, histories, cohort.layout, rows, probabilities, rates, *kept)
 
     def of_label(self, name: str) -> Floats | None:
-        labels = self.engine.encoders.labels
+        labels = self.engine.encoders.spec.labels
         return self.probabilities[:, labels.index(name)] if name in labels else None
 
 
@@ -97,14 +97,18 @@ def _periods(
     engine: Engine, histories: Histories, rows: Rows, setup: Setup
 ) -> Iterator[tuple[Engine, Indices]]:
     """In time order, the engine as `refresh` would have left it, and the rows that it scores."""
-    encoders, moments = engine.encoders, rows.moments
-    if not (engine.counters and encoders.signals) or moments is None or np.isinf(moments).any():
+    encoders, moments = engine.encoders, rows.as_of
+    if (
+        not (engine.counters and encoders.spec.signals)
+        or moments is None
+        or np.isinf(moments).any()
+    ):
         yield engine, np.arange(len(rows))
         return
     assert engine.retriever
     if not setup.period:
         moments = moments.clip(min=engine.counters.watermark)
-        moments = refresh_times(moments, encoders.recipe.day, _MAX_REFRESHES)
+        moments = refresh_times(moments, encoders.spec.recipe.day, _MAX_REFRESHES)
     log, parts = Log.for_model(histories, encoders, Scratch()), split_by(moments)
     replayed = engine.retriever.statistics.replay(log, (moments[part[0]] for part in parts))
     for statistics, part in zip(replayed, parts, strict=True):

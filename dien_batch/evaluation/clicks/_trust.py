@@ -40,7 +40,7 @@ def find_doubts(setup: Setup, shown: LabelledRows, replays: Mapping[str, Replay]
         )
     for name, replay in replays.items():
         rows, catalog, counters = replay.rows, replay.engine.encoders.items, replay.engine.counters
-        is_counted = counters and replay.engine.encoders.signals
+        is_counted = counters and replay.engine.encoders.spec.signals
         # On a news site all items may be new, and known from the refreshed counters alone.
         is_logged = is_counted and np.isin(rows.items, replay.histories.events).any()
         if not (is_logged or (rows.items < catalog.size).any()):
@@ -48,8 +48,8 @@ def find_doubts(setup: Setup, shown: LabelledRows, replays: Mapping[str, Replay]
                 f"--{name} knows no item of the samples, which have {example_ids(shown.item_ids)} "
                 f"where the model has {example_ids(catalog.ids)}. Spell item ids as in training."
             )
-        if is_counted and counters and rows.moments is not None and _is_later(shown, setup, name):
-            too_early = np.isfinite(rows.moments) & (rows.moments < counters.watermark)
+        if is_counted and counters and rows.as_of is not None and _is_later(shown, setup, name):
+            too_early = np.isfinite(rows.as_of) & (rows.as_of < counters.watermark)
             if too_early.mean() > _FEW:
                 doubts.append(
                     f"The counters of --{name} are later than the samples, so it was scored "
@@ -62,7 +62,7 @@ def find_missing_negatives(
     setup: Setup, shown: LabelledRows, figures: Mapping[str, Any]
 ) -> list[str]:
     """Far more positives than training had, unless the model expects them, as of a good slot."""
-    usual, rate = setup.model.encoders.unknown_rates.get("positives"), shown.labels.mean()
+    usual, rate = setup.model.encoders.seen.unknown_rates.get("positives"), shown.labels.mean()
     if usual is None or rate * (1 - usual) <= _HIGH_ODDS * usual * (1 - rate):
         return []
     model = figures["methods"]["model"]

@@ -31,6 +31,7 @@ from dien_batch.scoring import (
 from dien_batch.tables import (
     UNKNOWN,
     Encoders,
+    FeatureSpec,
     Indices,
     KeyedTable,
     Rows,
@@ -105,8 +106,10 @@ class Methods:
         trial, model = self.trial, self.setup.model.encoders
         options, log = self.setup.options.model_copy(update={"context": {}}), trial.log
         # With any basket size above 1, the events of one time are a set, as in the log.
-        encoders = Encoders(model.columns, 1, trial.items, [], [], basket_size=2)
-        encoders = replace(encoders, timing=log.timing, recipe=log.recipe)
+        spec = FeatureSpec(
+            model.spec.columns, 1, timing=log.timing, basket_size=2, recipe=log.recipe
+        )
+        encoders = Encoders(spec, trial.items)
         features = [x[trial.items.translation_to(model.items)] for x in model.item_features]
         k = options.top_k or _FITTED_LENGTH
         is_later = self.setup.as_of or (log.recipe.scored_every and trial.truth_times)
@@ -205,7 +208,9 @@ class Methods:
         """A model of impressions counts them all, and not only the clicked ones."""
         log = self.trial.log
         histories = (
-            log.histories if encoders.reads_only_clicks else replace(log.histories, positive=None)
+            log.histories
+            if encoders.spec.reads_only_clicks
+            else replace(log.histories, positive=None)
         )
         return Log.for_model(histories, encoders, log.scratch)
 

@@ -22,7 +22,7 @@ from dien_batch.replay import Log, fit_recipe, read_times, with_positives, witho
 from dien_batch.retrieval import ItemStatistics, Pairs
 from dien_batch.scoring import Bundle, Measure, skipped_events
 from dien_batch.tables import (
-    NO_MOMENT,
+    NO_AS_OF,
     Encoders,
     EventColumns,
     Indices,
@@ -84,7 +84,9 @@ class Trial:
     def read(cls, source: Table, truth: Table | None, setup: Setup, max_users: int) -> "Trial":
         """Without a table of `truth`, that is the histories from --as-of up to --until."""
         models = [each.encoders for each in setup.bundles.values()]
-        extras = [x for each in models for x in (*each.event_columns, *each.recipe.target_weights)]
+        extras = [
+            x for each in models for x in (*each.event_columns, *each.spec.recipe.target_weights)
+        ]
         layout = EventColumns.find(source.schema, setup.columns, source.role, extras)
         label = find_column(source.schema, setup.columns.label)
         if label and pa.types.is_nested(source.schema.field(label).type) == layout.in_lists:
@@ -127,7 +129,7 @@ class Trial:
             events = Pairs(judged.searchsorted(truth_users[kept]), truth_items[kept])
             times = times and times.take(kept)
             targets, ones = Pairs.merge([events]).distinct(), np.ones(len(judged))
-            own = judged, histories.starts[judged + 1], ones * NO_MOMENT, ones * start
+            own = judged, histories.starts[judged + 1], ones * NO_AS_OF, ones * start
             queries = Queries(*own, targets, np.ones(len(targets.rows)))
             share_known = len(with_truth) / (len(with_truth) + users.size - histories.users.size)
         if setup.options.exclude_seen:
@@ -194,17 +196,19 @@ def _read_log(source: Table, layout: EventColumns, setup: Setup, until: Times | 
         )
     # A job's cut-off is a time, so the events of one time are one basket, whatever breaks ties.
     histories = replace(histories, tiebreaks=None, positive=_clicked(histories, setup))
-    histories = with_positives(histories, encoders.recipe.target_weights, scratch)
-    timing = encoders.timing or Timing.fit(histories.sample(), clock)
+    histories = with_positives(histories, encoders.spec.recipe.target_weights, scratch)
+    timing = encoders.spec.timing or Timing.fit(histories.sample(), clock)
     times = read_times(histories.times, len(histories.events), timing, scratch)
     config = PRESETS["default"].updated(
         {"training": {"scored_every": setup.scored_every}}, "the options"
     )
     # A model that was stored before recipes has other half-lives, and may have no period.
-    own = encoders.recipe if encoders.recipe.daily_repeats else None
+    own = encoders.spec.recipe if encoders.spec.recipe.daily_repeats else None
     recipe = fit_recipe(histories, times, timing, clock, config, own)
     kept = {"target_weights"} | ({"scored_every"} if setup.scored_every is None else set())
-    changes = encoders.recipe.model_dump(include=kept, exclude_none=True) | {"pair_half_life": None}
+    changes = encoders.spec.recipe.model_dump(include=kept, exclude_none=True) | {
+        "pair_half_life": None
+    }
     return Log(histories, times, timing, recipe.model_copy(update=changes), scratch)
 
 

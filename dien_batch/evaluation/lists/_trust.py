@@ -59,7 +59,7 @@ def find_doubts(
 
 
 def _refreshed_with_answers(name: str, setup: Setup, data: Trial) -> str | None:
-    retriever, timing = setup.bundles[name].retriever, setup.bundles[name].encoders.timing
+    retriever, timing = setup.bundles[name].retriever, setup.bundles[name].encoders.spec.timing
     until = retriever and retriever.refreshed_until
     if not (until and timing and data.log.histories.times) or until < data.start:
         return None

@@ -12,7 +12,7 @@ import numpy as np
 from dien_batch.scoring.accounting._checks import CHECKS, Measure
 from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.tables import (
-    RAREST_USUAL_RATE,
+    MIN_ACTION_RATE,
     UNKNOWN,
     Encoders,
     EventColumns,
@@ -46,7 +46,7 @@ def count_log(
         column = histories.extras[name]
         counts.unclicked[name] = count_unclicked(column[part] for part in slices(len(column)))
     if not encoders.label_of_events:  # else the labels tell the kind, in a log of any density
-        sample, timing = encoders.event_sample, encoders.timing
+        sample, timing = encoders.seen.event_sample, encoders.spec.timing
         found = compare_events(sample, whole or histories, timing, encoders.items)
         counts.overlap = Counter(dict(zip(("users", "events", "extra"), found, strict=True)))
 
@@ -64,11 +64,11 @@ def count_mix(
         for code, count in enumerate(np.bincount(codes) if field.size <= _FEW_VALUES else ()):
             if count and code != UNKNOWN:
                 counts.event_values[_key(field, code)] += int(count)
-    for action in encoders.actions:
+    for action in encoders.spec.actions:
         field = encoders.event[action.field]
         key, rate = _key(field, action.index), action.usual_rate
-        if rate <= RAREST_USUAL_RATE:
-            rate = min(rate, encoders.unknown_rates.get(key, rate))
+        if rate <= MIN_ACTION_RATE:
+            rate = min(rate, encoders.seen.unknown_rates.get(key, rate))
         counts.latest_mix[key] = rate
         if field.size == 3:  # of two values, only one is an action
             counts.latest_mix[_key(field, 3 - action.index)] = 1 - rate

@@ -10,7 +10,13 @@ from dien_batch.scoring.bundle._graph import Graph
 from dien_batch.scoring.bundle._item_encoder import ItemEncoder
 from dien_batch.scoring.bundle._kernel_parts import Fused
 from dien_batch.scoring.bundle._probes import Probes
-from dien_batch.tables import Clock, Encoders
+from dien_batch.tables import (
+    Clock,
+    Encoders,
+    describe_encoders,
+    encoders_from_files,
+    encoders_to_files,
+)
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
 """How far a probability may be from PyTorch's."""
@@ -46,7 +52,7 @@ class Bundle:
                 f"The bundle {folder} was replaced after the job had started. Run the job again, "
                 "and write the next bundle to another folder while one runs."
             )
-        encoders = Encoders.from_files(files, manifest, manifest.columns, manifest.max_history)
+        encoders = encoders_from_files(files, manifest, manifest.columns, manifest.max_history)
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
         retriever = Retriever.from_files(files, encoders)
         return cls(
@@ -64,7 +70,9 @@ class Bundle:
     @property
     def can_refresh(self) -> bool:
         counters = self.retriever and self.retriever.statistics.counters
-        return bool(counters and counters.days and self.encoders.timing and self.encoders.signals)
+        return bool(
+            counters and counters.days and self.encoders.spec.timing and self.encoders.spec.signals
+        )
 
     def in_a_summary(self) -> dict[str, object]:
         """What a table says about the bundle that made it."""
@@ -88,20 +96,20 @@ def bundle_files(
     **of_export: object,
 ) -> dict[str, bytes]:
     """`of_export` are the manifest's fields that `_OF_EXPORT` names."""
-    files = {**graph.files, _PROBES: probes.to_json(), **encoders.to_files()}
+    files = {**graph.files, _PROBES: probes.to_json(), **encoders_to_files(encoders)}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
     for part in filter(None, [retriever, item_encoder]):
         files |= part.to_files()
     return BundleManifest.with_files(
         files,
-        columns=encoders.columns,
-        max_history=encoders.max_history,
+        columns=encoders.spec.columns,
+        max_history=encoders.spec.max_history,
         inputs={each.name: each.axes for each in encoders.inputs},
         outputs=encoders.outputs,
         item_fields=[field.spec for field in item_encoder.fields] if item_encoder else [],
         adds_item_fields=bool(item_encoder and item_encoder.adds_fields),
         **of_export,
-        **encoders.describe(),
+        **describe_encoders(encoders),
     )
 
 

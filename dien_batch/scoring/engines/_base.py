@@ -76,7 +76,7 @@ class Engine(ABC):
     def with_signals(
         self, rows: Rows, histories: Histories, retrieved: Retrieved | None = None
     ) -> Rows:
-        if not self.encoders.signals:
+        if not self.encoders.spec.signals:
             return rows
         assert self.retriever
         return with_signals(rows, histories, self.retriever.statistics, self.encoders, retrieved)
@@ -84,7 +84,7 @@ class Engine(ABC):
     def rates(self, rows: Rows, histories: Histories) -> Floats:
         """[rows]: the probabilities of the baseline, for a model whose encoders have one."""
         distinct, places = self.distinct(rows)
-        *slopes, bias = self.encoders.baseline
+        *slopes, bias = self.encoders.seen.baseline
         logits = self.with_signals(distinct, histories).signals @ np.array(slopes) + bias
         return (1 / (1 + np.exp(-logits))).astype(np.float32)[places]
 
@@ -111,7 +111,7 @@ class Engine(ABC):
             return None
         vectors = np.full((len(rows), self.retriever.vectors.width), with_popularity, np.float32)
         no_items = rows.paired(np.arange(len(rows)), np.full(len(rows), UNKNOWN))
-        unread = np.zeros((len(rows), len(self.encoders.signal_columns)), np.float32)
+        unread = np.zeros((len(rows), len(self.encoders.spec.signal_columns)), np.float32)
         no_items = replace(no_items, signals=unread)
         for grid, interest in self.run("interest", no_items, histories):
             vectors[grid, :-1] = interest[:, None]

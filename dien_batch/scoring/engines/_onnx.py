@@ -72,7 +72,7 @@ class GpuEngine(Engine):
             bundle.probes.check(self.compute, self.device, tolerance)
             # Some faults show only in a large call, and should show before any work is done. This
             # one has both the most rows and the most users, and so also finds what memory holds.
-            users = self.users_of_a_call(self.cells_of_a_call(self.encoders.max_history))
+            users = self.users_of_a_call(self.cells_of_a_call(self.encoders.spec.max_history))
             largest = bundle.probes.repeated(self.encoders, users, self.user_cells)
             largest.check(self.compute, f"{self.device}, in a call of full size", tolerance)
             self._free.get()

@@ -19,7 +19,7 @@ from dien_batch.scoring.rules._available import Available, Stock
 from dien_batch.scoring.rules._exclusions import Exclusions
 from dien_batch.scoring.rules._item_features import with_model_features
 from dien_batch.tables import (
-    NO_MOMENT,
+    NO_AS_OF,
     UNKNOWN,
     Clock,
     Encoders,
@@ -64,7 +64,7 @@ class Cohort:
         for_users: pa.Table | None = None,
     ) -> None:
         self.encoders, self.options, self.available = encoders, options, available
-        self.columns = encoders.columns.updated(options.columns, "--column")
+        self.columns = encoders.spec.columns.updated(options.columns, "--column")
         self.clock, self._as_of = read_as_of(encoders, options)
         self._since = _read_active_since(options, self.clock, self._as_of)
         self.shared_context = shared_context(encoders, options.context)
@@ -76,9 +76,11 @@ class Cohort:
             histories = Events.read(histories, layout, encoders.items)
         self.log, self.layout = histories, histories.layout
         before, self._is_later = Histories.of(histories, self.clock, until=self._as_of)
-        before = replace(before, has_baskets=encoders.has_baskets)
+        before = replace(before, has_baskets=encoders.spec.has_baskets)
         read = {name.casefold() for name in before.extras}
-        weights = {x: y for x, y in encoders.recipe.target_weights.items() if x.casefold() in read}
+        weights = {
+            x: y for x, y in encoders.spec.recipe.target_weights.items() if x.casefold() in read
+        }
         self.histories, self.users = with_positives(before, weights, Scratch()).with_untimed()
         self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
@@ -216,21 +218,21 @@ class Cohort:
             events=self.events,
             users=users,
             ends=ends,
-            lengths=np.minimum(ends - histories.starts[owners], self.encoders.max_history),
+            lengths=np.minimum(ends - histories.starts[owners], self.encoders.spec.max_history),
             items=items,
             profile=encode_profiles(self.encoders.profile, self.profiles, self.users)[users],
             context=context,
-            moments=self._moments(len(users), times),
+            as_of=self._as_of_times(len(users), times),
             item_ids=self.items,
         )
 
-    def _moments(self, rows: int, times: Times | None) -> np.ndarray | None:
+    def _as_of_times(self, rows: int, times: Times | None) -> np.ndarray | None:
         """Each row's moment of scoring is its cut-off: the earlier one, if it has two."""
-        timing = self.encoders.timing
+        timing = self.encoders.spec.timing
         if timing is None:
             return None
         cutoffs = [timing.read(cutoff) for cutoff in (times, self._as_of) if cutoff]
-        return np.broadcast_to(reduce(np.minimum, cutoffs) if cutoffs else NO_MOMENT, rows)
+        return np.broadcast_to(reduce(np.minimum, cutoffs) if cutoffs else NO_AS_OF, rows)
 
 
 def _read_active_since(options: Options, clock: Clock, as_of: Times | None) -> Times | None:
@@ -244,8 +246,8 @@ def _read_active_since(options: Options, clock: Clock, as_of: Times | None) -> T
 
 def history_columns(schema: pa.Schema, encoders: Encoders, options: Options) -> Columns:
     """Histories may keep training's name for their times, if `--column` is for the candidates."""
-    columns = encoders.columns.updated(options.columns, "--column")
-    trained = encoders.columns.timestamp
+    columns = encoders.spec.columns.updated(options.columns, "--column")
+    trained = encoders.spec.columns.timestamp
     if find_column(schema, trained) and not find_column(schema, columns.timestamp):
         return columns.model_copy(update={"timestamp": trained})
     return columns
@@ -260,7 +262,7 @@ def history_layout(schema: pa.Schema, encoders: Encoders, options: Options) -> E
 
 
 def read_as_of(encoders: Encoders, options: Options) -> tuple[Clock, Times | None]:
-    clock = encoders.clock(options.time_unit, options.time_zone)
+    clock = encoders.spec.clock(options.time_unit, options.time_zone)
     return clock, clock.parse(options.as_of, "--as-of") if options.as_of else None
 
 

@@ -87,10 +87,10 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     A fact about the user must also raise the score. So the model is asked with no signal of the
     pair, then with co-visitation, then with all.
     """
-    if "covisitation" not in engine.encoders.signals:
+    if "covisitation" not in engine.encoders.spec.signals:
         return np.full(len(rows), _ATTENTION)
     assert engine.retriever
-    statistics, names = engine.retriever.statistics, engine.encoders.signal_columns
+    statistics, names = engine.retriever.statistics, engine.encoders.spec.signal_columns
     declared = declared_columns(engine.encoders)
     of_pair = np.array([signal.about == "pair" for signal in declared])
     of_others = of_pair & [signal.source == "statistics" for signal in declared]

@@ -68,7 +68,7 @@ def _time_column(cohort: Cohort, table: pa.Table) -> str | None:
         return None
     if cohort.has_own_time_column:
         return require_column(table.schema, name, "timestamp", _ROLE)
-    found, is_next_item = find_column(table.schema, name), cohort.encoders.task == "next_item"
+    found, is_next_item = find_column(table.schema, name), cohort.encoders.spec.task == "next_item"
     if not (found or options.as_of or is_next_item) and (
         other := _other_time_column(cohort, table)
     ):

@@ -30,7 +30,7 @@ from dien_batch.scoring.steps._tally import Tally
 from dien_batch.scoring.steps._vectors import user_vectors
 from dien_batch.scoring.steps._weigh import weigh, without_popularity
 from dien_batch.signals import is_before_watermark, tells_unknown_items_apart
-from dien_batch.tables import NO_MOMENT, Rows
+from dien_batch.tables import NO_AS_OF, Rows
 
 Outcome = Literal["scored", "rejected"]
 _ROWS_OF_A_VECTOR = 5  # about as much memory
@@ -90,14 +90,14 @@ def _rank(engine: Engine, cohort: Cohort, batches: Iterable[Batch]) -> Iterator[
 
 def _unless_backfill(engine: Engine, batch: Batch) -> Batch:
     """A click model can go without its counters for such rows. A list is mostly made of them."""
-    encoders, moments = engine.encoders, batch.rows.moments
+    encoders, moments = engine.encoders, batch.rows.as_of
     until = engine.retriever and engine.retriever.refreshed_until
-    if until and encoders.task == "next_item" and encoders.timing and moments is not None:
-        earliest = moments[moments != NO_MOMENT].min(initial=np.inf)
+    if until and encoders.spec.task == "next_item" and encoders.spec.timing and moments is not None:
+        earliest = moments[moments != NO_AS_OF].min(initial=np.inf)
         if earliest <= until:
             raise DienError(
-                f"The bundle was refreshed with events up to {encoders.timing.show(until)}, so its "
-                f"counts hold what happened after the cut-off {encoders.timing.show(earliest)}. "
+                f"The bundle was refreshed with events up to {encoders.spec.timing.show(until)}, so its "
+                f"counts hold what happened after the cut-off {encoders.spec.timing.show(earliest)}. "
                 "Refresh the exported bundle with --as-of set to that cut-off, and score with that."
             )
     return batch
@@ -116,7 +116,7 @@ def score(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
         return replace(batch, results=results, priority=values[:, 0])
 
     scores = priority = engine.values("scores", rows, cohort.histories)
-    if cohort.options.without_popularity and encoders.task == "next_item":
+    if cohort.options.without_popularity and encoders.spec.task == "next_item":
         lifts = without_popularity(engine, rows, scores)
         # In float32, many a rare item's lift is 1. An audience's users all share one popularity.
         scores, priority = lifts.astype(np.float32), scores if cohort.options.top_users else lifts

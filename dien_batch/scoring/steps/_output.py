@@ -37,7 +37,7 @@ def user_ids(cohort: Cohort, rows: Rows) -> pa.Array:
 
 def score_keys(encoders: Encoders) -> list[str]:
     """Of `Batch.results`, one for each label."""
-    return ["score", *(f"score_{label}" for label in encoders.labels[1:])]
+    return ["score", *(f"score_{label}" for label in encoders.spec.labels[1:])]
 
 
 def _name(columns: Columns, key: str) -> str:

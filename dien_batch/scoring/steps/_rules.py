@@ -98,7 +98,9 @@ def is_strict_audience(cohort: Cohort, given: bool) -> bool:
     Their scores say nothing about the pair, and may still be the highest. Only a click model's
     given rows stay, since each of those has a click rate of its own.
     """
-    return bool(cohort.options.top_users) and (cohort.encoders.task == "next_item" or not given)
+    return bool(cohort.options.top_users) and (
+        cohort.encoders.spec.task == "next_item" or not given
+    )
 
 
 def _tests(cohort: Cohort, given: bool) -> dict[str, Drops]:

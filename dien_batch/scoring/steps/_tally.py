@@ -39,12 +39,12 @@ class Tally:
 
     def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
-        timing = cohort.encoders.timing
+        timing = cohort.encoders.spec.timing
         is_ranked = cohort.options.top_k or cohort.options.top_users
-        makes_lists = is_ranked and not is_given and cohort.encoders.task == "next_item"
+        makes_lists = is_ranked and not is_given and cohort.encoders.spec.task == "next_item"
         # Only such a job can miss the items that a refresh would have admitted.
         can_miss = makes_lists and ranks_cold_items(cohort.encoders)
-        self._counters = counters if can_miss and not cohort.encoders.items_last else None
+        self._counters = counters if can_miss and not cohort.encoders.seen.items_last else None
         if counters and timing and timing.seconds_per_unit:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
@@ -174,7 +174,9 @@ class Tally:
         count_log(counts, encoders, histories, cohort.layout)
         if cohort.layout.in_lists:
             counts.null_list_entries = int(np.count_nonzero(cohort.log.item == UNKNOWN))
-        counts.padded_users = padded_histories(histories, encoders.max_history, encoders.items.size)
+        counts.padded_users = padded_histories(
+            histories, encoders.spec.max_history, encoders.items.size
+        )
         if times := histories.times:
             counts.first_event = day_of(times, pc.min)
             latest = times.take(pc.top_k_unstable(times.values, LATEST_EVENTS).to_numpy())
@@ -194,9 +196,9 @@ class Tally:
     def _count_missed_events(self) -> None:
         """Where items live for hours, lists from a bundle that was not refreshed are useless."""
         cohort, histories = self._cohort, self._cohort.histories
-        if not (self._counters and cohort.encoders.timing and histories.times):
+        if not (self._counters and cohort.encoders.spec.timing and histories.times):
             return
-        is_later = cohort.encoders.timing.read(histories.times) > self._counters.last_counted
+        is_later = cohort.encoders.spec.timing.read(histories.times) > self._counters.last_counted
         items, places = np.unique(histories.events[is_later], return_inverse=True)
         users = np.bincount(Pairs(histories.owners[is_later], places).distinct().items)
         counted = self._counters.read(histories.items.decode(items)).counts[:, -1, 0]

@@ -11,7 +11,7 @@ from dien_batch.scoring.rules._available import read_boosts
 from dien_batch.scoring.rules._item_features import boosts
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.tables import NO_MOMENT, UNKNOWN, Floats, Rows, find_column
+from dien_batch.tables import NO_AS_OF, UNKNOWN, Floats, Rows, find_column
 
 _SHORTEST_HALF_LIFE = 7 * 86_400
 _STRAY_HALF_LIVES = 52  # an event that is so long after the latest count has a wrong time
@@ -24,7 +24,11 @@ def weigh(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     if options.boost:
         priority = priority * _boosts(cohort, batch, options.boost)
     # A next-item score is a share of what the user will take, however little that is.
-    if options.top_users and cohort.encoders.task == "next_item" and not options.without_activity:
+    if (
+        options.top_users
+        and cohort.encoders.spec.task == "next_item"
+        and not options.without_activity
+    ):
         priority = priority * activity(cohort, batch.rows, engine.counters)
     return replace(batch, priority=priority)
 
@@ -42,9 +46,9 @@ def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarra
 
     It is their past events. With a clock, those count half after half of a loyal user's time.
     """
-    histories, timing = cohort.histories, cohort.encoders.timing
+    histories, timing = cohort.histories, cohort.encoders.spec.timing
     starts = histories.starts[histories.known_users(rows.users)]
-    if not (timing and timing.seconds_per_unit and histories.times) or rows.moments is None:
+    if not (timing and timing.seconds_per_unit and histories.times) or rows.as_of is None:
         return rows.ends - starts
     # One time for all cohorts, so that their users can be compared.
     origin = counters.watermark if counters else timing.typical_number * timing.seconds_per_unit
@@ -57,7 +61,7 @@ def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarra
     _, firsts, places = np.unique(rows.ends * (rows.ends > starts), True, True)
     bounds = np.column_stack([starts[firsts], rows.ends[firsts]]).ravel()
     sums = np.add.reduceat(np.append(growth(rows.events["time"]), 0), bounds)[::2]
-    moments = np.where(rows.moments == NO_MOMENT, origin, rows.moments)
+    moments = np.where(rows.as_of == NO_AS_OF, origin, rows.as_of)
     return sums[places] * (rows.ends > starts) / growth(moments)
 
 

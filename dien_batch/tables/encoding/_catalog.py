@@ -7,8 +7,8 @@ import numpy as np
 import pyarrow as pa
 
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
-from dien_batch.tables.encoding._encoders import KeyedTable, encode_keyed
 from dien_batch.tables.encoding._fields import Field
+from dien_batch.tables.encoding._keyed import KeyedTable, encode_keyed
 
 _MATCHED_FIELDS, _MATCHED_SLOTS = 4, 4
 

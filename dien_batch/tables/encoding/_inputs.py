@@ -83,8 +83,8 @@ def declare_inputs(
     if timing:
 
         def ages(times: np.ndarray, rows: Rows) -> Indices:
-            assert rows.moments is not None
-            return timing.ages(times, times[np.arange(len(rows)), rows.lengths - 1], rows.moments)
+            assert rows.as_of is not None
+            return timing.ages(times, times[np.arange(len(rows)), rows.lengths - 1], rows.as_of)
 
         axes = USERS, STEPS
         inputs += [

@@ -25,8 +25,8 @@ class Rows:
     """[rows, fields]"""
     context: Indices
     """[rows, fields]"""
-    moments: np.ndarray | None = None
-    """For a model that sees time: each row's moment of scoring, or NO_MOMENT."""
+    as_of: np.ndarray | None = None
+    """For a model that sees time: each row's moment of scoring, or NO_AS_OF."""
     signals: Floats | None = None
     """[rows, signals], once they have been worked out for a model that takes them."""
     item_ids: Vocabulary | None = None
@@ -69,9 +69,9 @@ class Rows:
         return replace(parts[-1], **columns)  # a later part has the ids of the earlier ones too
 
     def _history_keys(self) -> list[np.ndarray]:
-        if self.moments is None or (self.moments == self.moments[:1]).all():
+        if self.as_of is None or (self.as_of == self.as_of[:1]).all():
             return [self.users, self.ends]
-        return [self.users, self.ends, self.moments]
+        return [self.users, self.ends, self.as_of]
 
     def columns(self) -> dict[str, Any]:
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}

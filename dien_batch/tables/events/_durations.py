@@ -13,7 +13,7 @@ from dien_batch.tables.columns._times import Clock, Times, differ_in_unit, secon
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices
 from dien_batch.tables.events._histories import Histories
 
-NO_MOMENT = -np.inf
+NO_AS_OF = -np.inf
 _BUCKET_RATIO = 3
 _MAX_EDGES = 24
 
@@ -114,7 +114,7 @@ class Timing(Settings):
 
         An age without a moment means something else, so it has a second set of buckets.
         """
-        has_moment = (moments != NO_MOMENT)[..., None]
+        has_moment = (moments != NO_AS_OF)[..., None]
         buckets = self.buckets(np.where(has_moment, moments[..., None], latest[..., None]) - times)
         return np.where(has_moment | (buckets == UNKNOWN), buckets, buckets + self.gap_size - 1)
 

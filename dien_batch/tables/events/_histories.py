@@ -26,7 +26,7 @@ from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabu
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._order import order_events
-from dien_batch.tables.events._ticks import find_ticks, is_within
+from dien_batch.tables.events._resolution import infer_resolutions, is_within
 
 
 @dataclass(frozen=True)
@@ -189,7 +189,7 @@ class Histories:
     @cached_property
     def _ticks(self) -> Indices:
         assert self.times
-        return find_ticks(self.times, self.owners)
+        return infer_resolutions(self.times, self.owners)
 
     def first_from(self, users: Indices, times: np.ndarray, limits: np.ndarray) -> Indices:
         """Each user's first event whose entry in `times` [events] is not below the row's limit."""

@@ -15,7 +15,7 @@ from dien_batch.replay import CounterHistory
 from dien_batch.retrieval import ItemStatistics
 from dien_batch.signals import SIGNALS, Facts, count_signals, declared_columns
 from dien_batch.tables import (
-    NO_MOMENT,
+    NO_AS_OF,
     UNKNOWN,
     Floats,
     Indices,
@@ -33,7 +33,7 @@ from dien_batch.training.data._batches import Group, Sampler, hide_some_times
 from dien_batch.training.data._rows import events_before
 from dien_batch.training.data._shuffling import shuffle_pools
 
-_EXACT_SHARE, _NO_MOMENT_SHARE = 0.15, 0.1
+_EXACT_SHARE, _NO_AS_OF_SHARE = 0.15, 0.1
 _STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
 _STALEST = 30  # days
 _RUN = 8  # so many of a user's events in a row are predicted from one history
@@ -90,12 +90,12 @@ class ExampleMaker:
     def on_schedule(self, samples: Indices) -> Examples:
         """As a job at the start of their period sees them, just after a refresh."""
         rows, labels = self._data.rows[samples], self._labels[samples]
-        watermarks = np.full(len(rows), np.nan) if rows.moments is None else rows.moments
+        watermarks = np.full(len(rows), np.nan) if rows.as_of is None else rows.as_of
         # The first label is learned as it was sampled, and the others as the population has them.
         weights = ~np.isnan(labels) * (self.population(samples) / self._mean_population)[:, None]
         weights = np.column_stack([np.ones(len(labels)), _OTHER_LABELS_WEIGHT * weights[:, 1:]])
         targets, padded = (
-            np.pad(each, [(0, 0), (0, len(self._data.encoders.actions))]).astype(np.float32)
+            np.pad(each, [(0, 0), (0, len(self._data.encoders.spec.actions))]).astype(np.float32)
             for each in (np.nan_to_num(labels), weights)
         )
         return Examples(rows, targets, padded, watermarks)
@@ -103,23 +103,23 @@ class ExampleMaker:
     def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
         examples, data = self.on_schedule(np.sort(samples)), self._data
         rows, watermarks = examples.rows, examples.watermarks
-        if rows.moments is None or len(rows) == 0:
+        if rows.as_of is None or len(rows) == 0:
             return examples
         # One draw for each history, so that its rows go on sharing it.
         histories = rows.history_numbers() - 1
         cut_off, counters, lag = rng.random((3, histories[-1] + 1))[:, histories]
         is_exact, exact = cut_off < _EXACT_SHARE, data.exact_rows[np.sort(samples)]
-        assert exact.moments is not None
-        moments = np.where(is_exact, exact.moments, rows.moments)
+        assert exact.as_of is not None
+        moments = np.where(is_exact, exact.as_of, rows.as_of)
         rows = replace(
             rows,
             ends=np.where(is_exact, exact.ends, rows.ends),
             lengths=np.where(is_exact, exact.lengths, rows.lengths),
-            moments=np.where(cut_off > 1 - _NO_MOMENT_SHARE, NO_MOMENT, moments),
+            as_of=np.where(cut_off > 1 - _NO_AS_OF_SHARE, NO_AS_OF, moments),
         )
         if self._statistics.counters:
             day = data.log.recipe.day
-            step = data.encoders.scored_every or day / 96
+            step = data.encoders.spec.scored_every or day / 96
             lags = step * np.floor(max(_STALEST * day / step, 2) ** lag)
             watermarks = np.where(counters < _STALE_SHARE, watermarks - lags, watermarks)
             is_hidden = (counters > 1 - _HIDDEN_SHARE) | (watermarks <= self._first_time)
@@ -156,31 +156,33 @@ class ExampleMaker:
         data = self._data
         histories, encoders, users = data.histories, data.encoders, data.histories.owners[events]
         moments, watermarks = None, np.full(len(events), np.nan)
-        if encoders.timing:
+        if encoders.spec.timing:
             moments = watermarks = data.rows.events["time"][ends]
             ends = histories.first_from(users, data.rows.events["time"], moments)
-            if encoders.scored_every:
-                watermarks = moments // encoders.scored_every * encoders.scored_every
+            if encoders.spec.scored_every:
+                watermarks = moments // encoders.spec.scored_every * encoders.spec.scored_every
         rows = replace(
             data.rows,
             users=users,
             ends=ends,
-            lengths=np.minimum(ends - histories.starts[users], encoders.max_history),
+            lengths=np.minimum(ends - histories.starts[users], encoders.spec.max_history),
             items=histories.events[events],
             profile=data.profiles[users],
             context=np.full((len(events), len(encoders.context)), UNKNOWN),
-            moments=moments,
+            as_of=moments,
         )
-        outputs = self._labels.shape[1] + len(encoders.actions)
+        outputs = self._labels.shape[1] + len(encoders.spec.actions)
         targets, weights = np.zeros((2, len(events), outputs), np.float32)
-        if encoders.actions:
-            targets[:, len(encoders.labels) :] = rows.events["actions"][events]
-            weights[:, len(encoders.labels) :] = _ACTIONS_WEIGHT / len(encoders.actions) ** 0.5
+        if encoders.spec.actions:
+            targets[:, len(encoders.spec.labels) :] = rows.events["actions"][events]
+            weights[:, len(encoders.spec.labels) :] = (
+                _ACTIONS_WEIGHT / len(encoders.spec.actions) ** 0.5
+            )
         return Examples(rows, targets, weights, watermarks)
 
     def with_signals(self, examples: Examples) -> Examples:
         encoders, is_hidden = self._data.encoders, np.isnan(examples.watermarks)
-        if not encoders.signals or examples.rows.signals is not None:
+        if not encoders.spec.signals or examples.rows.signals is not None:
             return examples
         data, rows = self._data, examples.rows
         of_counters = np.array([each.source == "counters" for each in declared_columns(encoders)])
@@ -188,7 +190,9 @@ class ExampleMaker:
 
         def count(chosen: Indices, is_of_counters: bool, **more: Any) -> None:
             names = [
-                x for x in encoders.signals if (SIGNALS[x].source == "counters") == is_of_counters
+                x
+                for x in encoders.spec.signals
+                if (SIGNALS[x].source == "counters") == is_of_counters
             ]
             facts = Facts(rows[chosen], data.histories, self._statistics, encoders, **more)
             signals[np.ix_(chosen, of_counters == is_of_counters)] = count_signals(facts, names)
@@ -256,7 +260,7 @@ class ExampleMaker:
     def _other_events(self) -> Indices:
         """The counted ones before the held-out samples, whose user and item no sample has."""
         data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
-        if not data.encoders.actions:
+        if not data.encoders.spec.actions:
             return np.empty(0, np.int64)
         events, histories = data.earlier_events, data.histories
         if self._negative_rate < 1:

@@ -81,10 +81,11 @@ class Impressions(Task):
             # With many events to learn from, the network reads a short history better than its
             # rates tell it. They would be a shortcut, so they are then the baseline's alone.
             is_short = (
-                np.median(data.samples.earlier[some]) <= _LONG_HISTORY * data.encoders.max_history
+                np.median(data.samples.earlier[some])
+                <= _LONG_HISTORY * data.encoders.spec.max_history
             )
             if is_short and self._has_many_events:
-                columns = [name == "user_rates" for name in data.encoders.signal_columns]
+                columns = [name == "user_rates" for name in data.encoders.spec.signal_columns]
                 model.standardize.scale[columns] = 0
         rates = np.nanmean(self._labels[some], axis=0).clip(1e-6, 1 - 1e-6)
         with torch.no_grad():
@@ -140,7 +141,8 @@ class Impressions(Task):
         return findings
 
     def stored(self) -> dict[str, Any]:
-        encoders = replace(self.data.encoders, baseline=self._baseline)
+        seen = replace(self.data.encoders.seen, baseline=self._baseline)
+        encoders = replace(self.data.encoders, seen=seen)
         return {"statistics": self._statistics, "encoders": encoders}
 
     def _learn_from_held_out(self, trainer: Trainer) -> None:

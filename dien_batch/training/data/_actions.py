@@ -3,7 +3,7 @@
 import numpy as np
 
 from dien_batch.runs import Run
-from dien_batch.tables import RAREST_USUAL_RATE, Action, Field, Indices, parts, sample_places, tally
+from dien_batch.tables import MIN_ACTION_RATE, Action, Field, Indices, parts, sample_places, tally
 
 _MOST_VALUES, _MOST_ACTIONS = 16, 8
 _LATEST_FROM = 0.9
@@ -22,7 +22,7 @@ def choose_actions(
     if times is not None:
         some = some[times[some] >= np.quantile(times[some], _LATEST_FROM)]
     if earlier:  # its own stay first, since its weights are for them
-        for each in earlier.encoders.actions:
+        for each in earlier.encoders.spec.actions:
             moved = earlier.encoders.event[each.field].translation_to(fields[each.field])
             actions.append(each.model_copy(update={"index": int(moved[each.index])}))
     counted = {(each.field, each.index) for each in actions}
@@ -31,7 +31,7 @@ def choose_actions(
             rates = np.bincount(codes[some, number], minlength=field.size) / len(some)
             counts = tally(parts(codes[:, number]), field.size)[1:]
             for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
-                rate = max(rates[index], RAREST_USUAL_RATE)
+                rate = max(rates[index], MIN_ACTION_RATE)
                 if (number, index) not in counted:
                     actions.append(Action(field=number, index=index, usual_rate=rate))
     return tuple(actions[:_MOST_ACTIONS])

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from dien_batch._errors import DienError
-from dien_batch.tables import NO_MOMENT, UNKNOWN, Arrays, Indices, encode_inputs
+from dien_batch.tables import NO_AS_OF, UNKNOWN, Arrays, Indices, encode_inputs
 from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._shuffling import shuffle_pools
@@ -18,7 +18,7 @@ _MIN_BATCHES = 50
 _MOST_LISTED = 2_000_000
 _GROUP_RATIO = 2.6  # each group is one more pass through the recurrences
 # Scoring may lack a moment, and even the events' times, so training sometimes hides them.
-MOMENTS_HIDDEN, _TIMES_HIDDEN = 0.5, 0.05
+AS_OF_HIDDEN, _TIMES_HIDDEN = 0.5, 0.05
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Sampler:
         # A small log gets smaller batches, or early stopping would come before any learning.
         self.batch_size = min(batch_size, max(len(data.training) // _MIN_BATCHES, 16))
         self.popularity = Popularity(data.counts)
-        longest = data.encoders.max_history
+        longest = data.encoders.spec.max_history
         # On a CPU, groups of like length spare most padding. A GPU prefers fewer calls.
         limits = np.round(longest / _GROUP_RATIO ** np.arange(8, 0, -1))
         self._group_limits = limits[limits >= 3] if device == "cpu" else limits[:0]
@@ -114,9 +114,9 @@ class Sampler:
     def inputs(self, samples: Indices, items: Indices, rng: np.random.Generator) -> Arrays:
         """The network's inputs for samples, with the candidates `items` [samples, candidates]."""
         rows = self.data.rows[samples]
-        if rows.moments is not None:
-            hidden = rng.random(len(rows)) < MOMENTS_HIDDEN
-            rows = replace(rows, moments=np.where(hidden, NO_MOMENT, rows.moments))
+        if rows.as_of is not None:
+            hidden = rng.random(len(rows)) < AS_OF_HIDDEN
+            rows = replace(rows, as_of=np.where(hidden, NO_AS_OF, rows.as_of))
         rows = rows.paired(np.arange(len(rows)).repeat(items.shape[1]), items.ravel())
         grid = np.arange(items.size).reshape(items.shape)
         declared = [each for each in self.data.encoders.inputs if each.name != "signals"]

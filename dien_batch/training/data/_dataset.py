@@ -29,6 +29,7 @@ from dien_batch.tables import (
     Mask,
     Rows,
     Scratch,
+    SeenInTraining,
     ShardedHistories,
     Times,
     parts,
@@ -123,21 +124,21 @@ class Dataset:
         if config.model.signals:
             codes = events.get("features", np.empty((len(histories.events), 0), np.int64))
             actions = choose_actions(list(encoders.event), codes, events.get("time"), earlier)
-            events = encode_events(log, encoders := replace(encoders, actions=actions))
+            events = encode_events(log, encoders := encoders.with_spec(actions=actions))
             log = replace(log, actions=events.get("actions"))
 
         exact, profiles = exact_rows(
             log, samples, encoders, events, tables.users, config.model.has_signals
         )
         check_inputs(find_leaks(samples, exact, histories, encoders), limits)
-        rows = scheduled_rows(log, samples, exact, encoders.max_history)
+        rows = scheduled_rows(log, samples, exact, encoders.spec.max_history)
         rates = usual_rates(tables, histories, rows, encoders)
         if samples.labels is not None:
             positives = np.count_nonzero(samples.labels[:, 0])
             negatives = len(samples.labels) - positives
             rates["positives"] = positives / (positives + negatives / config.training.negative_rate)
-        sample = sample_events(histories, encoders.timing)
-        encoders = replace(encoders, unknown_rates=rates, event_sample=sample)
+        sample = sample_events(histories, encoders.spec.timing)
+        encoders = replace(encoders, seen=SeenInTraining(rates, sample))
         data = cls(
             config,
             catalog,
@@ -161,11 +162,11 @@ class Dataset:
             return data
         one_row = Facts(rows[training[:1]], histories, data.counts_at_end, encoders)
         # A click model's head reads its signals, so a warm start needs the same ones.
-        has_same_head = earlier and earlier.encoders.task == encoders.task == "click"
+        has_same_head = earlier and earlier.encoders.spec.task == encoders.spec.task == "click"
         signals = choose_signals(
-            one_row, earlier.encoders.signals if earlier and has_same_head else ()
+            one_row, earlier.encoders.spec.signals if earlier and has_same_head else ()
         )
-        return replace(data, encoders=replace(encoders, signals=signals))
+        return replace(data, encoders=encoders.with_spec(signals=signals))
 
     @property
     def fingerprints(self) -> list[int]:
@@ -191,9 +192,9 @@ class Dataset:
     def counts_at_end(self) -> ItemStatistics:
         """Only what a refresh counts, which is all that a click model stores."""
         statistics = ItemStatistics.empty(self.catalog.items)
-        has_counts = self.encoders.timing or self.encoders.task == "next_item"
+        has_counts = self.encoders.spec.timing or self.encoders.spec.task == "next_item"
         statistics = statistics.at(self.log, self.log.end) if has_counts else statistics
-        return self.described(statistics) if self.encoders.task == "next_item" else statistics
+        return self.described(statistics) if self.encoders.spec.task == "next_item" else statistics
 
     def statistics(self) -> ItemStatistics:
         """Of the whole log: all that a run of lists stores."""
@@ -211,8 +212,8 @@ class Dataset:
         return replace(
             self.rows[self.histories.starts[queries.users]],
             ends=queries.ends,
-            lengths=np.minimum(lengths, self.encoders.max_history),
-            moments=None if self.rows.moments is None else queries.as_of,
+            lengths=np.minimum(lengths, self.encoders.spec.max_history),
+            as_of=None if self.rows.as_of is None else queries.as_of,
         )
 
     def by_weight(self, samples: Indices, rng: np.random.Generator) -> Indices:
@@ -227,9 +228,7 @@ class Dataset:
         arrays = [self.training, *rows.events.values(), rows.items, rows.profile, rows.context]
         arrays += [*self.catalog.codes, samples.users, samples.ends, samples.earlier]
         arrays += [*self.catalog.vectors.values()]
-        arrays += [
-            each for each in (samples.labels, rows.moments, self.weights) if each is not None
-        ]
+        arrays += [each for each in (samples.labels, rows.as_of, self.weights) if each is not None]
         for array in arrays:
             for part in parts(array):
                 digest.update(part.tobytes())

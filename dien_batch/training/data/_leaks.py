@@ -36,7 +36,7 @@ def find_leaks(
     step = sample_step(len(rows))  # of a large table, all the samples of some users tell
     some = np.concatenate(list(where((x - 1) % step == 0 for x in parts(samples.users))))
     rows, all_labels = rows[some], samples.labels[some]
-    for name, column in zip(encoders.labels, all_labels.T, strict=True):
+    for name, column in zip(encoders.spec.labels, all_labels.T, strict=True):
         known = ~np.isnan(column)
         labels = column[known] == 1
         for field, codes in zip(encoders.context, rows.context.T, strict=True):

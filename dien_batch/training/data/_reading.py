@@ -194,8 +194,8 @@ def _with_recipe(
     """A warm start inherits how the earlier run sees time and, for the same task, its recipe."""
     timing, inherited = Timing.fit(histories.sample(), clock), None
     if earlier and config.model.time and earlier.config.model.time:
-        timing, own = earlier.encoders.timing, earlier.encoders.recipe
-        is_alike = earlier.encoders.task == config.model.task and earlier.encoders.signals
+        timing, own = earlier.encoders.spec.timing, earlier.encoders.spec.recipe
+        is_alike = earlier.encoders.spec.task == config.model.task and earlier.encoders.spec.signals
         if is_alike and histories.times and own.scored_every is not None and own.half_lives:
             inherited = own
     times = read_times(histories.times, len(histories.events), timing, histories.scratch)

@@ -8,7 +8,7 @@ from dien_batch._errors import DienError
 from dien_batch.evaluation import period_starts
 from dien_batch.replay import Log, read_times
 from dien_batch.tables import (
-    NO_MOMENT,
+    NO_AS_OF,
     Encoders,
     Indices,
     KeyedTable,
@@ -30,7 +30,7 @@ from dien_batch.training.data._samples import Samples
 def encode_events(log: Log, encoders: Encoders) -> dict[str, np.ndarray]:
     """`Encoders.encode_events`, a shard at a time. The log is indexed by the catalog."""
     histories, events = log.histories, {"item": log.histories.events}
-    if encoders.timing and histories.times:
+    if encoders.spec.timing and histories.times:
         events["time"] = log.times
     names: dict[str, None] = {}
     assert isinstance(histories, ShardedHistories)
@@ -53,7 +53,7 @@ def exact_rows(
     keeps_unknown_items: bool,
 ) -> tuple[Rows, Indices]:
     """Each sample with its history up to its own time, and the profiles of all users."""
-    histories, scratch, timing = log.histories, log.scratch, encoders.timing
+    histories, scratch, timing = log.histories, log.scratch, encoders.spec.timing
     user_ids, user_places = histories.users.extended(samples.user_ids.ids)
     item_ids, item_places = histories.items.extended(samples.item_ids.ids)
     profiles = encode_profiles(encoders.profile, user_table, user_ids)
@@ -67,7 +67,7 @@ def exact_rows(
         items = scratch.array(part * (part < encoders.items.size) for part in parts(items))
     moments = None
     if timing and samples.times is None:
-        moments = np.broadcast_to(NO_MOMENT, len(users))
+        moments = np.broadcast_to(NO_AS_OF, len(users))
     elif timing and samples.times:
         is_of_events = samples.labels is None
         moments = events["time"] if is_of_events else read_times(samples.times, 0, timing, scratch)
@@ -79,11 +79,13 @@ def exact_rows(
         events=events,
         users=users,
         ends=samples.ends,
-        lengths=scratch.array(np.minimum(x, encoders.max_history) for x in parts(samples.earlier)),
+        lengths=scratch.array(
+            np.minimum(x, encoders.spec.max_history) for x in parts(samples.earlier)
+        ),
         items=items,
         profile=scratch.array(profiles[part] for part in parts(users)),
         context=context,
-        moments=moments,
+        as_of=moments,
         item_ids=item_ids,
     )
     return rows, profiles
@@ -122,5 +124,5 @@ def scheduled_rows(log: Log, samples: Samples, exact: Rows, max_history: int) ->
             "nothing of anybody. Give a shorter --scored-every, such as 1h, or 0 for exact."
         )
     return replace(
-        exact, ends=ends, lengths=lengths, moments=None if exact.moments is None else moments
+        exact, ends=ends, lengths=lengths, as_of=None if exact.as_of is None else moments
     )

@@ -97,7 +97,7 @@ def usual_rates(
         codes = rows.events["features"]
         rates |= _of_fields("event", encoders.event, codes, late_events)
         rates |= event_mix(encoders, codes[sample_places(len(codes))])
-    if encoders.timing and tables.log.has_clock:
+    if encoders.spec.timing and tables.log.has_clock:
         rates["longest_pause"] = longest_pause(scratch.sorted(parts(tables.log.times))) / DAY
     return rates
 

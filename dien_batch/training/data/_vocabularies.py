@@ -11,6 +11,7 @@ from dien_batch.runs import Run
 from dien_batch.tables import (
     Catalog,
     Encoders,
+    FeatureSpec,
     Indices,
     KeyedTable,
     Spool,
@@ -82,18 +83,23 @@ def learn_vocabularies(
     ]
     catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, others)
     labels = label_columns(sources.samples.schema, config) if sources.samples else []
-    encoders = Encoders(
+    spec = FeatureSpec(
         config.columns,
         config.model.max_history,
+        config.model.task,
+        tables.log.timing if config.model.time else None,
+        labels=labels,
+        scored_every=tables.log.recipe.scored_every or 0,
+        basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
+        reads_only_clicks=sources.has_only_clicks,
+        recipe=tables.log.recipe,
+    )
+    encoders = Encoders(
+        spec,
         catalog.items,
         profile,
         context,
-        config.model.task,
         event,
-        tables.log.timing if config.model.time else None,
-        scored_every=tables.log.recipe.scored_every or 0,
-        recipe=tables.log.recipe,
-        labels=labels,
         item_values=item_values(
             fields, items.ids, items.rows, earlier and earlier.encoders.item_values
         )
@@ -103,8 +109,6 @@ def learn_vocabularies(
         item_type=tables.items.id_type
         if tables.items
         else plain_type(sources.layout.item_type(sources.events.schema)),
-        reads_only_clicks=sources.has_only_clicks,
-        basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
     )
     counts = tally([used_items.translation_to(catalog.items)], catalog.items.size, [item_counts])
     return catalog, encoders, counts

@@ -180,7 +180,7 @@ class ModelEngine(Engine):
     user_cells = 32  # so that the extractor's states stay in the cache
 
     def __init__(self, model: DIEN, data: Dataset, retriever: Retriever) -> None:
-        super().__init__(replace(data.encoders, signals={}), retriever)
+        super().__init__(data.encoders.with_spec(signals={}), retriever)
         self._model = model.eval()
 
     @torch.no_grad()

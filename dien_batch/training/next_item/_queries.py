@@ -14,7 +14,7 @@ from dien_batch._config import TrainingConfig
 from dien_batch._errors import DienError
 from dien_batch.evaluation import Queries, refresh_times
 from dien_batch.replay import Log
-from dien_batch.tables import NO_MOMENT, Indices, Mask, parts, sample_places
+from dien_batch.tables import NO_AS_OF, Indices, Mask, parts, sample_places
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._samples import Samples
 
@@ -58,7 +58,7 @@ def make_queries(data: Dataset) -> tuple[Queries, Queries]:
     log, rng = data.log, np.random.default_rng(0)
     count = int(np.clip(len(log.times) // _EVENTS_FOR_A_CUT_OFF, *_CUT_OFFS))
     events = rng.permutation(data.validation[sample_places(len(data.validation))])
-    basket_size = math.ceil(data.encoders.basket_size)
+    basket_size = math.ceil(data.encoders.spec.basket_size)
 
     def next_events(size: int) -> Queries:
         return Queries.of_next_events(log, events[: size * basket_size], count // 2, data.weights)
@@ -67,7 +67,7 @@ def make_queries(data: Dataset) -> tuple[Queries, Queries]:
         # As in a paper's protocol, these have no as-of time, and the counts of the whole log.
         judged = _some(next_events(_JUDGED + _FURTHER), _JUDGED + _FURTHER, rng)
         ones = np.ones(len(judged))
-        judged = replace(judged, as_of=ones * NO_MOMENT, cut_offs=ones * log.end)
+        judged = replace(judged, as_of=ones * NO_AS_OF, cut_offs=ones * log.end)
         further = _some(next_events(_FURTHER), _FURTHER, rng)
         # Such a model may still be asked some while before the event.
         ahead = rng.uniform(log.times[further.ends - 1], further.as_of)
@@ -120,7 +120,7 @@ def _varied(
     grid, steps = np.unique(queries.cut_offs, return_inverse=True)
     return replace(
         queries,
-        as_of=np.where(draws[0] < without_as_of, NO_MOMENT, queries.as_of),
+        as_of=np.where(draws[0] < without_as_of, NO_AS_OF, queries.as_of),
         cut_offs=grid[np.where(draws[1] < stale, (steps * draws[2]).astype(int), steps)],
         ends=np.where(
             draws[3] < _WITHOUT_HISTORY, log.histories.starts[queries.users], queries.ends

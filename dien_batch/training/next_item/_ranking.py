@@ -34,7 +34,7 @@ def fit_ranker(
     """To the `chosen` queries. Without `hidden`, only its linear layer, which is quick."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        ranker = Ranker(encoders.signal_columns, encoders.blend_size).train()
+        ranker = Ranker(encoders.spec.signal_columns, encoders.spec.ranker_width).train()
     rng, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
     _start(ranker, _Batch(pool, rng.permutation(len(pool.queries))[:_SAMPLE]))
     hits = np.bincount(pool.pairs.rows, pool.weights * pool.targets, len(pool.queries))
@@ -55,7 +55,7 @@ def fit_ranker(
     for _ in range(steps):
         batch = _Batch(pool, rng.choice(chosen, min(_BATCH, len(chosen))))
         noise = torch.randn(len(batch.sizes), 1, len(ranker.names), generator=generator)
-        if encoders.scored_every:
+        if encoders.spec.scored_every:
             batch.shift_network_features(_NETWORK_SHIFT / ranker.scale.clamp(min=0.1), generator)
         logits = batch.logits(ranker, hidden, min(decay / 2, 0.4) * noise)
         optimizer.zero_grad()

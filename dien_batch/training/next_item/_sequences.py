@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from dien_batch.tables import (
-    NO_MOMENT,
+    NO_AS_OF,
     UNKNOWN,
     Arrays,
     Indices,
@@ -24,7 +24,7 @@ from dien_batch.tables import (
     windows,
 )
 from dien_batch.training._workers import ALONE, Workers
-from dien_batch.training.data._batches import MOMENTS_HIDDEN, Sampler, hide_some_times
+from dien_batch.training.data._batches import AS_OF_HIDDEN, Sampler, hide_some_times
 from dien_batch.training.data._shuffling import shuffle_pools
 
 _MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
@@ -113,7 +113,7 @@ class SequenceSampler:
 
         A long history is cut at other places in each epoch, but between baskets.
         """
-        data, longest = self._data, self._data.encoders.max_history
+        data, longest = self._data, self._data.encoders.spec.max_history
         users, earlier = data.samples.users[events], data.samples.earlier[events]
         is_long = np.bincount(users) > longest
         shifts = rng.integers(longest, size=len(is_long)) * is_long
@@ -184,13 +184,13 @@ class SequenceSampler:
             "targets": np.where(items < encoders.items.size, items, UNKNOWN),
             "weights": weights if data.weights is None else data.weights[events],
         }
-        if encoders.timing:
+        if encoders.spec.timing:
             times = windows(rows.events["time"], rows.ends, rows.lengths)
             moments = np.zeros(seen.shape)
             moments[sequence, moment] = rows.events["time"][events]
-            moments[rng.random(seen.shape) < MOMENTS_HIDDEN] = NO_MOMENT
+            moments[rng.random(seen.shape) < AS_OF_HIDDEN] = NO_AS_OF
             latest = np.take_along_axis(times, seen - 1, axis=1)
-            inputs["ages"] = encoders.timing.ages(times[:, None], latest, moments)
+            inputs["ages"] = encoders.spec.timing.ages(times[:, None], latest, moments)
         return hide_some_times(inputs, rng)
 
 

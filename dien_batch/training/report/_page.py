@@ -52,7 +52,7 @@ def _attention_example(run: Run, data: Dataset) -> dict[str, Any]:
     rng = np.random.default_rng(0)
     others = Popularity(data.counts).other_than(own.repeat(_SHOWN_TARGETS - 1, axis=1), rng)
     rows = data.rows.paired(row.repeat(_SHOWN_TARGETS), np.append(own, others))
-    if run.encoders.signals:
+    if run.encoders.spec.signals:
         assert run.statistics
         rows = with_signals(rows, data.histories, run.statistics, run.encoders)
     inputs = encode_inputs(run.encoders.inputs, rows, np.arange(_SHOWN_TARGETS)[None])

@@ -174,7 +174,7 @@ def test_without_a_cut_off_the_date_only_tells_how_far_the_counts_are(rich, even
 
     now, earlier = inputs(0), inputs(365)
     differ = (np.abs(now.pop("signals") - earlier.pop("signals")) > 1e-5).any(axis=(0, 1))
-    assert np.array(run.encoders.signal_columns)[differ].tolist() == ["counts_distance"]
+    assert np.array(run.encoders.spec.signal_columns)[differ].tolist() == ["counts_distance"]
     np.testing.assert_equal(earlier, now)
 
 

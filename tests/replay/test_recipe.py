@@ -80,7 +80,7 @@ def scores(engine, rows, events, **options):
 )
 def test_lists_are_daily_only_if_users_come_back(events, period):
     data = read(events)
-    assert data.encoders.recipe.scored_every == period
+    assert data.encoders.spec.recipe.scored_every == period
     assert data.is_split_by_time == bool(period)
 
 
@@ -116,7 +116,7 @@ def test_times_at_which_plays_end_do_not_leak_the_label():
     def auc_of_the_wait(**training):
         data = read(samples=plays, training=training)
         rows, known = data.rows, data.rows.lengths > 0
-        waits = rows.moments - rows.events["time"][rows.ends - 1]
+        waits = rows.as_of - rows.events["time"][rows.ends - 1]
         return roc_auc_score(data.samples.labels[known, 0], waits[known])
 
     assert auc_of_the_wait(scored_every="0") > 0.9
@@ -126,7 +126,7 @@ def test_times_at_which_plays_end_do_not_leak_the_label():
 def test_the_recipe_is_stored_overridable_and_inherited(tmp_path):
     config = SMALL | {"training": {"daily_events": 7}}
     flags = {"scored_every": "2d", "time_unit": "s"}
-    recipe = train(tmp_path / "first", visits(), config, **flags).encoders.recipe
+    recipe = train(tmp_path / "first", visits(), config, **flags).encoders.spec.recipe
     assert (recipe.scored_every, recipe.daily_events, recipe.time_unit) == (2 * DAY, 7, "s")
     stored = json.loads((tmp_path / "first" / "run.json").read_text())["recipe"]
     assert stored == recipe.model_dump(mode="json")
@@ -136,9 +136,11 @@ def test_the_recipe_is_stored_overridable_and_inherited(tmp_path):
     later["timestamp"] += 20 * DAY
     assert read(later).log.recipe.daily_repeats > recipe.daily_repeats
     warm = {"init": tmp_path / "first", "events": later}
-    assert train(tmp_path / "second", config={}, **warm).encoders.recipe == recipe
+    assert train(tmp_path / "second", config={}, **warm).encoders.spec.recipe == recipe
     config = {"training": {"daily_repeats": 1}}
-    changed = train(tmp_path / "third", config=config, scored_every="0", **warm).encoders.recipe
+    changed = train(
+        tmp_path / "third", config=config, scored_every="0", **warm
+    ).encoders.spec.recipe
     assert (changed.scored_every, changed.daily_events, changed.daily_repeats) == (0, 7, 1)
 
 
@@ -146,7 +148,10 @@ def test_a_daily_model_starts_one_on_lists_without_times(tmp_path):
     train(tmp_path / "daily", visits())
     lists = visits().sort_values("timestamp").groupby("user_id").item_id.agg(list)
     lists = lists.rename("history").reset_index()
-    assert train(tmp_path / "run", lists, init=tmp_path / "daily").encoders.recipe.scored_every == 0
+    assert (
+        train(tmp_path / "run", lists, init=tmp_path / "daily").encoders.spec.recipe.scored_every
+        == 0
+    )
 
 
 def test_caps_that_leave_nothing_to_validate_on_are_explained():
@@ -247,9 +252,9 @@ def test_a_run_of_format_3_starts_a_new_one(name, tmp_path):
     after = train(tmp_path / "run", config=still, init=stored / "run", **tables)
     old, new = (run.model.items.fields.tables[0].weight for run in (before, after))
     assert new.allclose(old, atol=1e-6)
-    assert after.encoders.recipe.scored_every == DAY
+    assert after.encoders.spec.recipe.scored_every == DAY
     # A click model's head reads its signals, and a model of lists gets a new ranker.
-    assert (after.encoders.signals == before.encoders.signals) == ("clicks" in name)
+    assert (after.encoders.spec.signals == before.encoders.spec.signals) == ("clicks" in name)
 
     inputs = {x: stored / f"{x}.parquet" for x in ("candidates", "users")}
     inputs |= write(tmp_path, histories=shop["events"])

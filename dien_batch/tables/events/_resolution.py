@@ -18,7 +18,7 @@ _SECOND = 10**9
 _TICKS = (1000, 10**6, _SECOND, 60 * _SECOND, 3600 * _SECOND, 86_400 * _SECOND)
 
 
-def find_ticks(times: Times, owners: Indices) -> Indices:
+def infer_resolutions(times: Times, owners: Indices) -> Indices:
     """[events]: in nanoseconds, for times sorted by owner and time. 0 if they have no tick."""
     values, instants = times.values.to_numpy(), times.nanoseconds()
     is_new = np.ones(len(values), bool)
@@ -45,7 +45,7 @@ def surely_before(times: Times, cutoff: Times) -> Mask:
     latest = earlier.take(pc.top_k_unstable(earlier, _TIMES_TO_INFER_FROM)).sort()
     witnesses = Times(times.name, pa.chunked_array([latest]))
     last = witnesses.take(np.array([len(latest) - 1]))
-    tick = find_ticks(witnesses, np.zeros(len(latest), np.int64))[-1:]
+    tick = infer_resolutions(witnesses, np.zeros(len(latest), np.int64))[-1:]
     return times.before(last) if is_within(cutoff, last, tick)[0] else before
 
 

@@ -24,10 +24,13 @@ class NumpyDIEN:
         self.config = run.config.model
         self.codes, self.vectors = run.catalog.codes, run.catalog.vectors
         self.next_item, self.labels = (
-            run.encoders.task == "next_item",
-            len(run.encoders.labels) or 1,
+            run.encoders.spec.task == "next_item",
+            len(run.encoders.spec.labels) or 1,
         )
-        self.basket_size, self.signals = run.encoders.basket_size, run.encoders.signal_columns
+        self.basket_size, self.signals = (
+            run.encoders.spec.basket_size,
+            run.encoders.spec.signal_columns,
+        )
         self.similarity = self.next_item or self.config.similarity
         self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
 

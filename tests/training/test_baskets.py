@@ -23,7 +23,7 @@ from dien_batch.retrieval import (
 )
 from dien_batch.retrieval._covisitation import Baskets, ShardEvents
 from dien_batch.runs import Run
-from dien_batch.tables import NO_MOMENT, Clock, EventColumns, Histories, Scratch
+from dien_batch.tables import NO_AS_OF, Clock, EventColumns, Histories, Scratch
 from dien_batch.training.data._batches import Sampler
 from dien_batch.training.next_item import _ranking
 from dien_batch.training.next_item._queries import held_out_start, make_queries
@@ -124,7 +124,7 @@ def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
     sampler = SequenceSampler(Sampler(data, 256, "cpu"), data.training, data.counts, 1024)
     for batch in sampler.batches(np.random.default_rng(0)):
         for group in batch.groups:
-            assert group.history.shape[1] <= data.encoders.max_history
+            assert group.history.shape[1] <= data.encoders.spec.max_history
             steps = group.seen[group.sequence, group.moment]
             latest = batch.items[group.history[group.sequence, steps - 1]] * (steps > 0)
             seen += zip(latest.tolist(), batch.items[group.targets].tolist(), strict=True)
@@ -146,7 +146,7 @@ def test_no_count_or_history_at_a_cut_off_holds_an_answer(data):
         ):
             some, cut_off = queries[numbers], queries.cut_offs[numbers[0]]
             assert statistics.counts.sum() == (times < cut_off).sum()
-            some = some[(some.as_of != NO_MOMENT) & (some.ends > data.histories.starts[some.users])]
+            some = some[(some.as_of != NO_AS_OF) & (some.ends > data.histories.starts[some.users])]
             assert (times[some.ends - 1] < some.as_of).all()
             assert (cut_off <= some.as_of).all()
 
@@ -201,7 +201,7 @@ def test_lists_are_much_the_same_without_as_of(model, log):
 def test_a_warm_start_with_few_new_orders_keeps_its_ranker(model, log, tmp_path, quick_training):
     dien_batch.train(log, tmp_path / "run", init=model / "run", until=CUT + 2 * DAY, epochs=1)
     before, after = (Run.load(Location.parse(x / "run")) for x in (model, tmp_path))
-    assert after.encoders.recipe.scored_every == 7 * DAY
+    assert after.encoders.spec.recipe.scored_every == 7 * DAY
     assert after.model.ranker.hidden.weight.allclose(before.model.ranker.hidden.weight)
     assert not after.model.head.output.weight.allclose(before.model.head.output.weight)
 

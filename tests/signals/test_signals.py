@@ -63,7 +63,7 @@ def signals(run, item, history=(), as_of=None, disliked=()):
     options = Options(as_of=None if as_of is None else str(at(as_of)))
     cohort = Cohort(run.encoders, options, pa.table(events), None)
     Scores.collect(engine, cohort, [pa.table({"user_id": [1], "item_id": [item]})])
-    names = np.array(run.encoders.signal_columns)
+    names = np.array(run.encoders.spec.signal_columns)
     return {name: given["signals"][0, 0, names == name].tolist() for name in names}
 
 
@@ -91,7 +91,7 @@ def test_what_is_known_of_an_item(item, flags, lists):
 
 
 def test_counts_and_shares_decay_at_each_half_life(lists):
-    late = age_at_watermark(lists, -lists.encoders.recipe.resolution)
+    late = age_at_watermark(lists, -lists.encoders.spec.recipe.resolution)
     left = {age: 0.5 ** ((age + late) / HALF_LIVES) for _, age in PLAYS}
     own = 20 * (left[2 * DAY] + left[300])
     total = 20 * sum(left.values()) - left[0]  # the last play is a dislike
@@ -147,7 +147,7 @@ def test_cooccurrence_is_a_sum_and_a_lift_over_all_users(lists):
 
 
 def test_a_click_models_item_counts_stop_at_a_half_life_of_a_day(clicks):
-    late = age_at_watermark(clicks, -clicks.encoders.recipe.resolution)
+    late = age_at_watermark(clicks, -clicks.encoders.spec.recipe.resolution)
     own = 20 * sum(0.5 ** ((age + late) / HALF_LIVES[:5]) for age in (2 * DAY, 300))
     assert signals(clicks, SONG, as_of=END + DAY)["item_recent_events"] == near(np.log1p(own))
 
@@ -155,8 +155,8 @@ def test_a_click_models_item_counts_stop_at_a_half_life_of_a_day(clicks):
 @pytest.mark.parametrize("days", [20, 90, 400])
 def test_the_pace_of_a_steady_user_does_not_grow_with_the_age_of_the_log(days, clicks):
     start = at(0).astype(float) / 1e6
-    recipe = clicks.encoders.recipe.model_copy(update={"start": start, "daily_pace": 1})
-    run = replace(clicks, encoders=replace(clicks.encoders, recipe=recipe))
+    recipe = clicks.encoders.spec.recipe.model_copy(update={"start": start, "daily_pace": 1})
+    run = replace(clicks, encoders=clicks.encoders.with_spec(recipe=recipe))
     average = 30 / log(2) * (1 - 0.5 ** (days / 30))
     for pace in (1, 2):
         history = [(SONG, (step + 0.5) * DAY / pace) for step in range(pace * days)]

@@ -166,7 +166,7 @@ def test_a_warm_start_counts_an_action_that_is_new(clicked, actions, tmp_path):
     today = replace(log, action=[np.where(log["shared"], "buy", log["action"])])
     sources = Sources.open(earlier.config, today, None, None, log)
     data = Dataset.read(sources, earlier.config, Clock(), Impressions.split, earlier)
-    assert (len(earlier.encoders.actions), len(data.encoders.actions)) == actions
+    assert (len(earlier.encoders.spec.actions), len(data.encoders.spec.actions)) == actions
 
     # The old signals keep their weights, so on the old log it starts with the old scores.
     model = build_model(earlier.config.model, data.catalog, data.encoders).eval()
@@ -229,7 +229,7 @@ def test_training_meets_the_signals_that_a_refreshed_job_has(tmp_path):
         ExampleMaker(task.sampler, data.counts_at_end, 1),
         (START + 30 * HOUR).astype(int) / 1000,
     )
-    rows = maker.with_signals(maker.on_schedule(np.flatnonzero(data.rows.moments == start))).rows
+    rows = maker.with_signals(maker.on_schedule(np.flatnonzero(data.rows.as_of == start))).rows
     assert len(rows) == len(between(LOG, 30, 31))
     assert (rows.events["time"][rows.ends - 1] < start)[rows.lengths > 0].all()
 
@@ -344,7 +344,7 @@ def test_a_refresh_moves_a_next_item_models_popularity(rich, tmp_path):
     )
     days = rush["timestamp"].to_numpy().astype("datetime64[D]").astype(int)
     repeats = np.unique(rush["user_id"].to_numpy() * 10**6 + days, return_counts=True)[1]
-    cap = Bundle.load(Location.parse(rich["bundle"])).encoders.recipe.daily_repeats
+    cap = Bundle.load(Location.parse(rich["bundle"])).encoders.spec.recipe.daily_repeats
     assert added == repeats.clip(max=cap).sum() < len(events)
     before, after = (
         Bundle.load(Location.parse(bundle)).retriever.statistics

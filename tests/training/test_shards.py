@@ -19,7 +19,15 @@ from dien_batch._config import CLICK_DEFAULT, PRESETS, Columns
 from dien_batch.evaluation.lists import _baselines
 from dien_batch.retrieval import _cooccurrence, _groups
 from dien_batch.runs import build_model
-from dien_batch.tables import Clock, EventColumns, Histories, Scratch, ShardedHistories, Split
+from dien_batch.tables import (
+    Clock,
+    EventColumns,
+    Histories,
+    Scratch,
+    ShardedHistories,
+    Split,
+    describe_encoders,
+)
 from dien_batch.tables.shards import _parts
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks import _calibration
@@ -76,7 +84,7 @@ def read(events, config, samples=None, until=None, scratch=None):
 
 def of_lists(data):
     """All that next-item training gets from a data set."""
-    results = [data.fingerprint(), data.encoders.describe(), data.fingerprints, data.counts]
+    results = [data.fingerprint(), describe_encoders(data.encoders), data.fingerprints, data.counts]
     results += [data.validation, HeldOut(data)._statistics.to_files(), data.statistics().to_files()]
     for each in make_queries(data):
         results += [each.users, each.ends, each.as_of, each.cut_offs, *each.targets, each.weights]
@@ -89,7 +97,7 @@ def of_clicks(data):
         np.random.default_rng(0),
     )
     examples = maker.for_training(data.training, rng) + maker.of_events(300, rng)
-    results = [data.fingerprint(), data.encoders.describe(), data.counts_at_end.to_files()]
+    results = [data.fingerprint(), describe_encoders(data.encoders), data.counts_at_end.to_files()]
     return results + maker.with_signals(examples).arrays()
 
 

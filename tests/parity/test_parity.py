@@ -160,7 +160,7 @@ def test_the_probes_reach_every_branch_of_the_ranker(paths):
     run, _ = variant_run("default", paths)
     inputs = run.probes().inputs
     flags = trained, described, has_events, seen = [
-        inputs["signals"][..., run.encoders.signal_columns.index(name)].ravel()
+        inputs["signals"][..., run.encoders.spec.signal_columns.index(name)].ravel()
         for name in ("is_trained", "is_described", "has_events", "seen")
     ]
     assert set(np.ravel(flags)) == {0, 1}

@@ -1,6 +1,6 @@
 """Store a tiny run, bundle and scored table in the present formats, from generated data.
 
-    python tests/store_formats.py tests/formats/N[-NAME]
+    python tests/support/store_formats.py tests/formats/N[-NAME]
 
 A name that ends in `clicks` gets a click model, and any other a next-item model.
 Do it once for each new format version or kind of model, and never change a folder afterwards.

@@ -17,7 +17,15 @@ from helpers import ROOT, refusal
 
 
 def test_on_clusters_where_only_loopback_exists(bundle, tmp_path):
-    command = [sys.executable, "-m", "pytest", "tests/on_dask.py", "-x", "-p", "no:cacheprovider"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "tests/pipeline/runners/on_dask.py",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+    ]
     result = subprocess.run(
         isolated([*command, f"--basetemp={tmp_path / 'runs'}"]),
         env=os.environ | {"DIEN_TEST_BUNDLE": str(bundle), "PYTEST_ADDOPTS": ""},

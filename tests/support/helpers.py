@@ -21,7 +21,7 @@ from dien_batch.training import choose_task
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 LAUNCHER = [sys.executable, str(ROOT / "beam_jobs" / "score.py")]
 START = np.datetime64("2024-01-01", "us")
 DAY = np.timedelta64(1, "D")

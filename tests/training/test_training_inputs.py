@@ -191,8 +191,8 @@ def test_the_command_checks_too(tmp_path):
 
 def test_rare_clicks_a_partial_users_table_and_fresh_news_are_healthy():
     rare = impressions(users=400, items=2000, rate=0.003)
-    assert read(clicks(rare), rare).encoders.unknown_rates["cold_users"] > 0.85
-    rates = read(EVENTS, SAMPLES, users=USERS[:40]).encoders.unknown_rates
+    assert read(clicks(rare), rare).encoders.seen.unknown_rates["cold_users"] > 0.85
+    rates = read(EVENTS, SAMPLES, users=USERS[:40]).encoders.seen.unknown_rates
     assert rates["missing_users"] == pytest.approx(0.6)
     items = pd.DataFrame({"item_id": range(400), "topic": ["a", "b"] * 200})
     old_news = EVENTS.assign(item_id=EVENTS.item_id + 200)
@@ -213,7 +213,7 @@ def test_usual_shares_are_those_that_a_later_job_would_meet():
     events = samples[[*KEYS, "action"]]
     rates = read(
         events, samples, features={"context": ["campaign"], "event": ["action"]}
-    ).encoders.unknown_rates
+    ).encoders.seen.unknown_rates
     expected = {
         "unknown_items": 0.8,
         "history": 0.8,
