@@ -2,5 +2,3 @@
 
 from dien_batch.cli._main import main
 from dien_batch.cli._scoring import score
-
-__all__ = ["main", "score"]

@@ -10,17 +10,3 @@ from dien_batch.datasets._synthetic import drifting_interests
 from dien_batch.datasets.csv._convert import convert_csv
 from dien_batch.datasets.csv._rows import Layout
 from dien_batch.datasets.csv._types import Spelling
-
-__all__ = [
-    "AtomicDataset",
-    "Layout",
-    "Spelling",
-    "Tables",
-    "amazon_tables",
-    "convert_csv",
-    "convert_json",
-    "drifting_interests",
-    "movielens_tables",
-    "one_target_each",
-    "write_tables",
-]

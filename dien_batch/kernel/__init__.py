@@ -5,5 +5,3 @@
 
 from dien_batch.kernel._layers import Cell, Weights, head_kernel, interest_kernel
 from dien_batch.kernel._machine import Kernel, Target
-
-__all__ = ["Cell", "Kernel", "Target", "Weights", "head_kernel", "interest_kernel"]

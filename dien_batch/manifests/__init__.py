@@ -10,18 +10,3 @@ from dien_batch.manifests._kinds import (
     RunManifest,
 )
 from dien_batch.manifests._provenance import Origin, Provenance, SourceTable, Step
-
-__all__ = [
-    "REPORT",
-    "BundleManifest",
-    "Epoch",
-    "Origin",
-    "Parity",
-    "Precision",
-    "Provenance",
-    "RunManifest",
-    "SourceTable",
-    "Step",
-    "describe_model",
-    "info",
-]

@@ -9,28 +9,3 @@ from dien_batch.model._interest_layers import AUGRU, Extractor
 from dien_batch.model._next_item import AFFINITY_SCALE, NextItemDIEN, affinity
 from dien_batch.model._ranker import NETWORK_FEATURES, Ranker
 from dien_batch.model._trunk import DIEN, Encoding, Past, Sizes, step_places, take_steps
-
-__all__ = [
-    "AFFINITY_SCALE",
-    "AUGRU",
-    "DIEN",
-    "NETWORK_FEATURES",
-    "ClickDIEN",
-    "Dice",
-    "Encoding",
-    "Extractor",
-    "FieldEmbedding",
-    "Head",
-    "ItemEmbedding",
-    "NextItemDIEN",
-    "Past",
-    "Projected",
-    "Ranker",
-    "Recency",
-    "Sizes",
-    "SoftmaxLoss",
-    "affinity",
-    "auxiliary_loss",
-    "step_places",
-    "take_steps",
-]

@@ -2,5 +2,3 @@
 
 from dien_batch.onnx_export._any_module import export_onnx
 from dien_batch.onnx_export._export import export
-
-__all__ = ["export", "export_onnx"]

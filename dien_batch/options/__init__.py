@@ -19,29 +19,3 @@ from dien_batch.options._scoring import (
 )
 from dien_batch.options._training import RefreshLimits, RefreshOptions, TrainLimits, TrainOptions
 from dien_batch.options._vectors import VECTOR_FLAGS, VectorOptions
-
-__all__ = [
-    "BACKTEST_FLAGS",
-    "VECTOR_FLAGS",
-    "BacktestOptions",
-    "Devices",
-    "Flag",
-    "InputLimits",
-    "JobOptions",
-    "Limits",
-    "ListOptions",
-    "ListTables",
-    "Options",
-    "ReadOptions",
-    "RefreshLimits",
-    "RefreshOptions",
-    "RelatedOptions",
-    "Request",
-    "TrainLimits",
-    "TrainOptions",
-    "VectorOptions",
-    "flag",
-    "flags_of",
-    "read_flags",
-    "with_keywords",
-]

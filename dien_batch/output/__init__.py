@@ -12,13 +12,3 @@ from dien_batch.output._file import OutputFile
 from dien_batch.output._folder import LOST_AND_FOUND, OutputFolder
 from dien_batch.output._inputs import InputTable
 from dien_batch.output._model import ModelWriter, writing_model
-
-__all__ = [
-    "LOST_AND_FOUND",
-    "Claim",
-    "InputTable",
-    "ModelWriter",
-    "OutputFile",
-    "OutputFolder",
-    "writing_model",
-]

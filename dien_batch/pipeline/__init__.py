@@ -8,5 +8,3 @@ with without_warnings():
     from dien_batch.pipeline._score import score
     from dien_batch.pipeline._transform import ScoreCandidates
     from dien_batch.pipeline._vectors import vectors
-
-__all__ = ["ScoreCandidates", "related", "score", "vectors"]

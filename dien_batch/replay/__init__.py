@@ -12,21 +12,3 @@ from dien_batch.replay._log import (
     within_caps,
 )
 from dien_batch.replay._recipe import describe_recipe, fit_caps, fit_recipe, without_stray_times
-
-__all__ = [
-    "CountedEvents",
-    "CounterHistory",
-    "Counters",
-    "Log",
-    "Reading",
-    "describe_recipe",
-    "event_weights",
-    "fit_caps",
-    "fit_recipe",
-    "log_end",
-    "longest_pause",
-    "read_times",
-    "with_positives",
-    "within_caps",
-    "without_stray_times",
-]

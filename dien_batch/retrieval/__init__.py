@@ -27,34 +27,3 @@ from dien_batch.retrieval._sources import (
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._together import count_together
 from dien_batch.retrieval._vectors import ItemVectors
-
-__all__ = [
-    "COOCCURRENCE",
-    "COVISITATION",
-    "TASTE",
-    "TRANSITIONS",
-    "Cap",
-    "Covisited",
-    "Drops",
-    "Favorites",
-    "Frequent",
-    "ItemCaps",
-    "ItemStatistics",
-    "ItemVectors",
-    "Latest",
-    "Pairs",
-    "Popular",
-    "Query",
-    "Retriever",
-    "Valued",
-    "Weighting",
-    "cooccurrence_reach",
-    "count_together",
-    "favorite_values",
-    "full_lists",
-    "judge_lists",
-    "list_metrics",
-    "related_items",
-    "walk_lists",
-    "weighted_history",
-]

@@ -6,17 +6,3 @@ from dien_batch.runs._engine import TorchEngine
 from dien_batch.runs._network import Network, build_model, find_network
 from dien_batch.runs._probes import lifelike_inputs
 from dien_batch.runs._run import Run, item_vectors
-
-__all__ = [
-    "EmbeddedField",
-    "Epoch",
-    "Network",
-    "Run",
-    "RunManifest",
-    "TorchEngine",
-    "assemble_run",
-    "build_model",
-    "find_network",
-    "item_vectors",
-    "lifelike_inputs",
-]

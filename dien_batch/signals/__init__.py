@@ -13,18 +13,3 @@ from dien_batch.signals._declared import (
 )
 from dien_batch.signals._facts import Facts, Retrieved
 from dien_batch.signals._related import covisitation_by_event
-
-__all__ = [
-    "SIGNALS",
-    "Facts",
-    "Retrieved",
-    "choose_signals",
-    "count_signals",
-    "covisitation_by_event",
-    "declared_columns",
-    "is_before_watermark",
-    "random_signals",
-    "ranks_cold_items",
-    "tells_unknown_items_apart",
-    "with_signals",
-]

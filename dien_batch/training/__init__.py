@@ -8,15 +8,3 @@ from dien_batch.training.clicks._loss import batch_loss
 from dien_batch.training.data._batches import Group, Sampler
 from dien_batch.training.data._dataset import Dataset
 from dien_batch.training.data._sources import Sources
-
-__all__ = [
-    "Dataset",
-    "Group",
-    "Sampler",
-    "Sources",
-    "Trainer",
-    "batch_loss",
-    "choose_device",
-    "choose_task",
-    "train",
-]

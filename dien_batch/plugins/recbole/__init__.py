@@ -6,7 +6,7 @@
 from dien_batch._errors import DienError
 
 try:
-    import recbole  # noqa: F401
+    import recbole
 except ImportError as error:
     raise DienError(
         "RecBole is not installed. Install the `recbole` extra, on Python 3.11."

@@ -95,9 +95,10 @@ def _unless_backfill(engine: Engine, batch: Batch) -> Batch:
     if until and encoders.spec.task == "next_item" and encoders.spec.timing and moments is not None:
         earliest = moments[moments != NO_AS_OF].min(initial=np.inf)
         if earliest <= until:
+            show = encoders.spec.timing.show
             raise DienError(
-                f"The bundle was refreshed with events up to {encoders.spec.timing.show(until)}, so its "
-                f"counts hold what happened after the cut-off {encoders.spec.timing.show(earliest)}. "
+                f"The bundle was refreshed with events up to {show(until)}, so its "
+                f"counts hold what happened after the cut-off {show(earliest)}. "
                 "Refresh the exported bundle with --as-of set to that cut-off, and score with that."
             )
     return batch
