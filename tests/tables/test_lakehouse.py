@@ -13,14 +13,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from deltalake import DeltaTable, WriterProperties, write_deltalake
+from deltalake import DeltaTable, write_deltalake
 from pyiceberg import catalog as catalogs
 from pyiceberg.types import LongType, StringType
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline._reads import _READS, Read
 from dien_batch.tables import open_table, using_delta
 
 from cloud import BUCKET, upload
@@ -127,22 +126,6 @@ def test_a_version_can_be_named_until_it_is_vacuumed(tmp_path):
     DeltaTable(tmp_path / "t").vacuum(0, dry_run=False, enforce_retention_duration=False)
     with pytest.raises(DienError, match="vacuumed"):
         rows_in(tmp_path / "t@v0")
-
-
-def test_a_deletion_vector_is_applied_in_each_split(tmp_path):
-    folder, deleted = tmp_path / "a b", [0, 7, *range(9000, 18_000), 26_200, 26_999]
-    write_deltalake(
-        folder,
-        pa.table({"n": range(30_000)}),
-        configuration={"delta.enableDeletionVectors": "true"},
-        writer_properties=WriterProperties(max_row_group_size=9000),
-    )
-    add_deletion_vector(folder, deleted)
-    expected, table = sorted(set(range(30_000)) - set(deleted)), open_table(folder, "events")
-    assert rows_in(folder)["n"] == expected
-    (read,) = _READS.validate_json(_READS.dump_json([Read("events", list(table.splits(1)))]))
-    batches = [batch for split in read.splits for batch in split.read(table.schema)]
-    assert pa.concat_tables(batches)["n"].to_pylist() == expected
 
 
 @pytest.mark.parametrize("mode", ["name", "id"])

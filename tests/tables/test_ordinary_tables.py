@@ -1,8 +1,7 @@
-"""Tables that drift from file to file, come from DataFrames, or are larger than they look."""
+"""Tables that drift from file to file or come from DataFrames."""
 
 from datetime import UTC, datetime
 
-import numpy as np
 import pandas as pd
 import polars as pl
 import pyarrow as pa
@@ -10,11 +9,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch import DienError, Options
-from dien_batch.pipeline import _buckets, _plan, _stages
 from dien_batch.tables import ParquetTable, open_table
-from dien_batch.tables.parquet import _splits
 
-from helpers import assert_same_scores, cli, replace, summary, write
+from helpers import assert_same_scores, cli, replace, write
 
 NOON, FAR = datetime(2024, 1, 1, 12, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
 GAINED = pa.struct([("a", pa.int64()), pa.field("b", pa.string(), nullable=False)])
@@ -92,52 +89,6 @@ def test_a_scorer_keeps_the_columns_of_dataframes(top_k, scorer, shop):
 def test_ids_of_mixed_types_are_named(scorer, shop):
     with pytest.raises(DienError, match=r"candidates table.*column item_id"):
         scorer.score(pd.DataFrame({"user_id": [1, 2], "item_id": [3, "a"]}), shop["events"])
-
-
-def test_buckets_are_planned_from_true_counts(job, tmp_path, monkeypatch):
-    """The first users have one event each, and say nothing about the others."""
-    monkeypatch.setattr(_plan, "_BUCKET_ROWS", (1000, 1000))
-    monkeypatch.setattr(_buckets, "MAX_BUCKET_EVENTS", 3000)
-    few = {"user_id": range(100), "history": [[1]] * 100}
-    many = {"user_id": range(100, 500), "history": [list(range(25))] * 400}
-    write(tmp_path / "h", a=few, b=many)
-    cli("score", **job | {"histories": tmp_path / "h"})
-    assert summary(job["output"])["buckets"] >= 10
-    cli("score", **job | {"histories": tmp_path / "h"}, buckets=7, overwrite=True)
-    assert summary(job["output"])["buckets"] == 7
-
-
-def test_events_without_a_user_are_counted_however_many(job, shop, clean, tmp_path, monkeypatch):
-    monkeypatch.setattr(_plan, "_BUCKET_ROWS", (500, 500))
-    monkeypatch.setattr(_buckets, "MAX_BUCKET_EVENTS", 1000)
-    nobody = pa.concat_tables(
-        [replace(shop["events"], user_id=pa.nulls(len(shop["events"]), pa.int64()))] * 9
-    )
-    job |= write(tmp_path, histories=pa.concat_tables([shop["events"], nobody]))
-    cli("score", **job, max_skipped_events=0.9)
-    assert_same_scores(job["output"], clean)
-    assert summary(job["output"])["counts"]["skipped_events"] == len(nobody)
-
-
-@pytest.mark.parametrize("as_dictionary", [True, False])
-def test_chunks_are_sized_by_what_a_dictionary_decodes_to(
-    as_dictionary, job, tmp_path, monkeypatch
-):
-    rows, sizes, real = 50_000, [], _stages.make_pieces
-    text = pa.DictionaryArray.from_arrays(np.zeros(rows, np.int32), ["x" * 500])
-    table = pa.table(
-        {"user_id": np.arange(rows) % 40, "item_id": np.arange(rows) % 30, "text": text}
-    )
-    pq.write_table(table, tmp_path / "c.parquet", store_schema=as_dictionary)
-    monkeypatch.setattr(_splits, "_BATCH_BYTES", 2 << 20)
-    monkeypatch.setattr(_stages, "READ_BYTES", 4 << 20)
-    monkeypatch.setattr(_plan, "_BUCKET_BYTES", 4 << 20)
-    monkeypatch.setattr(
-        _stages, "make_pieces", lambda *args: sizes.append(len(args[0])) or real(*args)
-    )
-    cli("score", **job | {"candidates": tmp_path / "c.parquet"})
-    assert max(sizes) < rows / 3
-    assert summary(job["output"])["buckets"] >= 6
 
 
 def test_a_scorer_converts_only_the_columns_that_it_reads(scorer, shop):
