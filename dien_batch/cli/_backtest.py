@@ -22,14 +22,19 @@ _TOTALS = {
 
 
 @click.command(cls=Command)
-@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
+@click.option(
+    "--model",
+    required=True,
+    metavar="BUNDLE",
+    help="Use this bundle, which `dien-batch export` wrote.",
+)
 @with_flags(*BACKTEST_FLAGS)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
 def backtest(model: str, as_json: bool, **arguments: Any) -> None:
-    """Compare a model's lists or click scores, and simple baselines', with what users did.
+    """Evaluate a model and simple baselines against what users did next.
 
     The exit status is 3 if --model is clearly worse than a baseline, --lists or --against, and 4 if
-    the figures cannot be trusted, as when a model was trained on the answers.
+    the metrics cannot be trusted, as when the model was trained on the test period.
     """
     result = dien_batch.backtest(model, **arguments)
     if as_json:

@@ -20,7 +20,13 @@ from dien_batch.cli._shared import Command
     type=click.Path(file_okay=False, path_type=Path),
     help="Keep the tables, run, bundle and scores in this new folder.",
 )
-@click.option("--users", type=click.IntRange(min=50), default=3000, show_default=True)
+@click.option(
+    "--users",
+    type=click.IntRange(min=50),
+    default=3000,
+    show_default=True,
+    help="Generate this many users.",
+)
 def demo(output: Path | None, users: int) -> None:
     """Train, export, score, evaluate and backtest on generated data."""
     from dien_batch.datasets import drifting_interests, write_tables

@@ -11,17 +11,17 @@ from dien_batch.cli._shared import Command
     type=click.Choice(["cuda", "cpu"]),
     default="cuda",
     show_default=True,
-    help="cpu measures only what needs no card.",
+    help="Check this device. cpu skips everything that needs a GPU.",
 )
 @click.option(
     "--seconds",
     type=click.FloatRange(min=0),
     default=3,
     show_default=True,
-    help="How long to measure each rate.",
+    help="Measure each rate for this many seconds.",
 )
 def check_gpu(device: str, seconds: float) -> None:
-    """Check the install, the driver and the probe rows, and measure rows a second.
+    """Check that scoring works on this machine's GPU, and measure its speed.
 
     It uses a small default model and generated tables, and keeps nothing.
     """

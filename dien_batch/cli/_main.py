@@ -35,5 +35,5 @@ from dien_batch.cli._scoring import predict, score, vectors
 def main() -> None:
     """Train DIEN, export it to ONNX, and score Parquet tables with Apache Beam.
 
-    Wherever a command takes a table, P, it is Parquet: a file, a folder or a quoted glob.
+    A table, shown as P, is a Parquet file, a folder or a quoted glob, or a Delta or Iceberg table.
     """

@@ -19,7 +19,7 @@ from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, Train
 
 
 @click.command(cls=Command)
-@click.option("--output", required=True, metavar="RUN", help="The folder to write.")
+@click.option("--output", required=True, metavar="RUN", help="Write the result to this folder.")
 @with_flags(TrainOptions, ReadOptions, TrainLimits)
 def train(output: str, **arguments: Any) -> None:
     """Train a model on an event log, or on labelled impressions."""
@@ -31,15 +31,15 @@ def train(output: str, **arguments: Any) -> None:
 
 @click.command(cls=Command)
 @click.argument("run")
-@click.option("--items", metavar="P", help="Today's item table, to give new items a vector.")
+@click.option("--items", metavar="P", help="Give the new items of this item table an embedding.")
 @click.option(
     "--precision",
     type=click.Choice(["fp32", "fp16"]),
     default="fp32",
     show_default=True,
-    help="fp16 is for GPUs, and is held to a wider tolerance.",
+    help="Export at this precision. fp16 is for GPUs, and is checked with a wider tolerance.",
 )
-@click.option("--output", required=True, metavar="BUNDLE", help="The folder to write.")
+@click.option("--output", required=True, metavar="BUNDLE", help="Write the result to this folder.")
 @network_option
 @overwrite_option
 def export(run: str, output: str, **arguments: Any) -> None:
@@ -50,10 +50,10 @@ def export(run: str, output: str, **arguments: Any) -> None:
 
 @click.command(cls=Command)
 @click.argument("bundle")
-@click.option("--output", required=True, metavar="NEW", help="The folder to write.")
+@click.option("--output", required=True, metavar="NEW", help="Write the result to this folder.")
 @with_flags(RefreshOptions, ReadOptions, RefreshLimits)
 def refresh(bundle: str, output: str, **arguments: Any) -> None:
-    """Bring a bundle's counts up to date, with no training."""
+    """Update a bundle's event counts and add its new items, without training."""
     dien_batch.refresh(bundle, output, **arguments)
     click.echo(f"Wrote the bundle to {output}.")
 
@@ -67,10 +67,14 @@ def refresh(bundle: str, output: str, **arguments: Any) -> None:
     type=click.IntRange(min=1),
     default=10,
     show_default=True,
-    help="For hit rate and NDCG.",
+    help="Compute hit rate and NDCG over the top K items.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
-@click.option("--group-by", metavar="COLUMN", help="Rank within each request of a user.")
+@click.option(
+    "--group-by",
+    metavar="COLUMN",
+    help="Rank per user and value of this column, such as a request id.",
+)
 @column_option
 def evaluate(scored: str, as_json: bool, **arguments: Any) -> None:
     """Show the metrics of a scored table that has labels."""

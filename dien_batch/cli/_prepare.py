@@ -13,27 +13,64 @@ from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tab
 
 @click.group()
 def prepare() -> None:
-    """Turn CSV files, JSON lines or a public data set into tables. Nothing is downloaded."""
+    """Convert CSV files, JSON lines or a public data set to Parquet. Nothing is downloaded."""
 
 
 @prepare.command(cls=Command)
 @click.argument("sources", metavar="FILE|FOLDER|GLOB...", nargs=-1, required=True)
-@click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
-@click.option("--names", metavar="A,B,C", help="The columns' names, if there is no header.")
-@click.option("--encoding", default="utf-8", metavar="NAME", help="If it is not UTF-8.")
-@click.option("--separator", help="If it is none of , ; | :: a tab or a space.")
-@click.option("--quote", type=click.Choice(['"', "'", "none"]), help="The mark around values.")
-@click.option("--escape", type=click.Choice(["\\"]), help="If quotes in values follow it.")
 @click.option(
-    "--skip-lines", type=click.IntRange(min=0), metavar="N", help="The lines above the table."
+    "--output", required=True, metavar="FILE.parquet", help="Write the result to this file."
 )
-@click.option("--pad-short-lines", is_flag=True, help="Lines omit their empty last values.")
-@click.option("--skip-bad-lines", is_flag=True, help="Go on, however many lines are left out.")
-@click.option("--text", multiple=True, metavar="COLUMN", help="Keep it as text. Repeatable.")
-@click.option("--number", multiple=True, metavar="COLUMN", help="Read it as numbers. Repeatable.")
-@click.option("--null", multiple=True, metavar="WORD", help="Only this is missing. Repeatable.")
-@click.option("--decimal", type=click.Choice([".", ","]), help="The mark before fractions.")
-@click.option("--date-format", metavar="FORMAT", help="Such as %d/%m/%Y, if dates are ambiguous.")
+@click.option(
+    "--names", metavar="A,B,C", help="Name the columns, if there is no header or it should change."
+)
+@click.option(
+    "--encoding",
+    default="utf-8",
+    metavar="NAME",
+    help="Read the files in this encoding, instead of UTF-8.",
+)
+@click.option(
+    "--separator", help="Split lines at this text. A comma, ; | :: a tab and a space are detected."
+)
+@click.option(
+    "--quote", type=click.Choice(['"', "'", "none"]), help="Say which character encloses values."
+)
+@click.option(
+    "--escape",
+    type=click.Choice(["\\"]),
+    help="Say that a quote inside a value follows a backslash.",
+)
+@click.option(
+    "--skip-lines",
+    type=click.IntRange(min=0),
+    metavar="N",
+    help="Skip this many lines at the top of each file.",
+)
+@click.option(
+    "--pad-short-lines", is_flag=True, help="Accept lines that omit their empty last values."
+)
+@click.option(
+    "--skip-bad-lines", is_flag=True, help="Leave out malformed lines, however many there are."
+)
+@click.option(
+    "--text", multiple=True, metavar="COLUMN", help="Keep this column as text. Repeatable."
+)
+@click.option(
+    "--number", multiple=True, metavar="COLUMN", help="Read this column as numbers. Repeatable."
+)
+@click.option(
+    "--null",
+    multiple=True,
+    metavar="WORD",
+    help="Read this word, and not the usual ones, as a missing value. Repeatable.",
+)
+@click.option(
+    "--decimal", type=click.Choice([".", ","]), help="Read numbers with this decimal mark."
+)
+@click.option(
+    "--date-format", metavar="FORMAT", help="Read ambiguous dates in this format, such as %d/%m/%Y."
+)
 @overwrite_option
 def csv(
     sources: tuple[str, ...],
@@ -53,7 +90,7 @@ def csv(
     date_format: str | None,
     overwrite: bool,
 ) -> None:
-    """CSV files as one Parquet file, in their order. Ids stay text, and every line is counted."""
+    """Convert CSV files to one Parquet file. Rows keep their order, and ids stay text."""
     from dien_batch._storage import Location
     from dien_batch.datasets import Layout, Spelling, convert_csv
     from dien_batch.output import OutputFile
@@ -75,11 +112,13 @@ def csv(
 
 @prepare.command(cls=Command)
 @click.argument("sources", metavar="FILE|FOLDER|GLOB...", nargs=-1, required=True)
-@click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
+@click.option(
+    "--output", required=True, metavar="FILE.parquet", help="Write the result to this file."
+)
 @click.option("--explode", metavar="COLUMN", help="Write a row for each entry of this list.")
 @overwrite_option
 def json(sources: tuple[str, ...], output: str, explode: str | None, overwrite: bool) -> None:
-    """JSON lines as one Parquet file, with a column for each value, such as properties.sku."""
+    """Convert JSON lines to one Parquet file. A nested key becomes a column, such as cart.sku."""
     from dien_batch._storage import Location
     from dien_batch.datasets import convert_json
     from dien_batch.output import OutputFile
@@ -100,27 +139,39 @@ def _stopping_by_exception() -> Iterator[None]:
 
 @prepare.command(cls=Command)
 @click.option(
-    "--reviews", required=True, type=EXISTING_FILE, help="Such as reviews_Books_5.json.gz."
+    "--reviews",
+    required=True,
+    type=EXISTING_FILE,
+    help="Read the reviews from this file, such as reviews_Books_5.json.gz.",
 )
-@click.option("--metadata", required=True, type=EXISTING_FILE, help="Such as meta_Books.json.gz.")
+@click.option(
+    "--metadata",
+    required=True,
+    type=EXISTING_FILE,
+    help="Read the items from this file, such as meta_Books.json.gz.",
+)
 @tables_output_option
 @click.option(
     "--negatives",
     type=click.IntRange(min=1),
     default=99,
     show_default=True,
-    help="For each held-out review, drawn by popularity.",
+    help="Sample this many negatives, by popularity, for each held-out review.",
 )
-@click.option("--seed", type=click.IntRange(min=0), default=0, show_default=True)
+@click.option(
+    "--seed", type=click.IntRange(min=0), default=0, show_default=True, help="Seed the sampling."
+)
 @click.option(
     "--ranking",
     is_flag=True,
-    help="As in published whole-catalog results: a day's reviews in file order, and attributes.",
+    help="Match published full-ranking results: keep a day's reviews in file order, and add "
+    "the items' attributes.",
 )
 @click.option(
     "--paper-protocol",
     is_flag=True,
-    help="As in the DIEN paper's code: one target and one negative a user, and users split 90/10.",
+    help="Match the DIEN paper's code: one target and one negative per user, and a 90/10 split "
+    "of the users.",
 )
 @overwrite_option
 def amazon(
@@ -133,7 +184,7 @@ def amazon(
     paper_protocol: bool,
     overwrite: bool,
 ) -> None:
-    """Amazon reviews of 2014, which the DIEN paper used, or of 2018 or 2023."""
+    """Convert the Amazon reviews of 2014, which the DIEN paper used, or of 2018 or 2023."""
     from dien_batch.datasets import Tables, amazon_tables, one_target_each, write_tables
 
     def make() -> Tables:
@@ -148,7 +199,7 @@ def amazon(
 @tables_output_option
 @overwrite_option
 def movielens(folder: Path, output: Path, overwrite: bool) -> None:
-    """An unpacked MovieLens data set. A rating of 4 or more is a positive."""
+    """Convert an unpacked MovieLens data set. A rating of 4 or more is a positive."""
     from dien_batch.datasets import movielens_tables, write_tables
 
     write_tables(lambda: movielens_tables(folder), output, overwrite)

@@ -11,29 +11,34 @@ _dataset_option = click.option(
     "--dataset",
     required=True,
     metavar="NAME",
-    help="A data set under RecBole's data_path, or the folder of its atomic files.",
+    help="Read this data set under RecBole's data_path, or this folder of atomic files.",
 )
 _config_option = click.option(
-    "--config", type=EXISTING_FILE, metavar="FILE.yaml", help="RecBole's settings."
+    "--config",
+    type=EXISTING_FILE,
+    metavar="FILE.yaml",
+    help="Read RecBole's settings from this file.",
 )
-_run_option = click.option("--output", required=True, metavar="RUN", help="The folder to write.")
+_run_option = click.option(
+    "--output", required=True, metavar="RUN", help="Write the result to this folder."
+)
 
 
 @click.group()
 def recbole() -> None:
-    """Train in RecBole, or take its checkpoints and data sets."""
+    """Train in RecBole, or import its checkpoints and data sets."""
 
 
 @recbole.command(cls=Command)
 @_dataset_option
 @_config_option
-@click.option("--epochs", type=click.IntRange(min=1), help="At most; training may stop sooner.")
+@click.option("--epochs", type=click.IntRange(min=1), help="Train for at most this many epochs.")
 @_run_option
 @overwrite_option
 def train(
     dataset: str, config: Path | None, epochs: int | None, output: str, overwrite: bool
 ) -> None:
-    """Train our network with RecBole's trainer."""
+    """Train dien-batch's DIEN with RecBole's trainer."""
     from dien_batch.datasets import AtomicDataset
     from dien_batch.plugins.recbole import train_in_recbole
 
@@ -46,11 +51,11 @@ def train(
 
 @recbole.command("import", cls=Command)
 @click.argument("checkpoint", type=EXISTING_FILE, metavar="FILE.pth")
-@click.option("--trust-pickle", is_flag=True, help="Accept that the file can run code.")
+@click.option("--trust-pickle", is_flag=True, help="Accept that opening the file can run code.")
 @_run_option
 @overwrite_option
 def import_(checkpoint: Path, trust_pickle: bool, output: str, overwrite: bool) -> None:
-    """Turn a checkpoint of our DIENBatch, or of RecBole's own DIEN, into a run."""
+    """Convert a checkpoint of the DIENBatch plugin, or of RecBole's own DIEN, to a run."""
     if not trust_pickle:
         raise DienError(
             f"{checkpoint} is a pickle, and opening it can run any code on this machine. "
@@ -68,7 +73,7 @@ def import_(checkpoint: Path, trust_pickle: bool, output: str, overwrite: bool) 
 @tables_output_option
 @overwrite_option
 def convert(dataset: str, config: Path | None, output: Path, overwrite: bool) -> None:
-    """Turn atomic files into events, items and users in Parquet."""
+    """Convert RecBole's atomic files to Parquet tables of events, items and users."""
     from dien_batch.datasets import AtomicDataset, write_tables
 
     write_tables(AtomicDataset.find(dataset, config).tables, output, overwrite)

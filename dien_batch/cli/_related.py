@@ -11,8 +11,13 @@ from dien_batch.options import RelatedOptions
 
 
 @click.command(cls=Command)
-@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
-@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@click.option(
+    "--model",
+    required=True,
+    metavar="BUNDLE",
+    help="Use this bundle, which `dien-batch export` wrote.",
+)
+@click.option("--output", required=True, metavar="DIR", help="Write the result to this folder.")
 @with_flags(RelatedOptions)
 def related(**flags: Any) -> None:
     """List each item's substitutes or complements, for its product page."""

@@ -18,24 +18,34 @@ if TYPE_CHECKING:
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
-@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
-@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@click.option(
+    "--model",
+    required=True,
+    metavar="BUNDLE",
+    help="Use this bundle, which `dien-batch export` wrote.",
+)
+@click.option("--output", required=True, metavar="DIR", help="Write the result to this folder.")
 @with_flags(Request, Options, Devices, JobOptions)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def score(**flags: Any) -> None:
-    """Score candidates with the Beam job. Any Beam option may follow."""
+    """Score candidates with the Beam job. Beam's options, such as --runner, are accepted too."""
     _run_job("score", flags)
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
-@click.option("--model", required=True, metavar="BUNDLE", help="What `dien-batch export` wrote.")
-@click.option("--output", required=True, metavar="DIR", help="The folder to write.")
+@click.option(
+    "--model",
+    required=True,
+    metavar="BUNDLE",
+    help="Use this bundle, which `dien-batch export` wrote.",
+)
+@click.option("--output", required=True, metavar="DIR", help="Write the result to this folder.")
 @with_flags(*VECTOR_FLAGS)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def vectors(**flags: Any) -> None:
-    """Write each item's vector or, with --histories, each user's. Any Beam option may follow.
+    """Write each item's vector or, with --histories, each user's. Beam's options are accepted too.
 
-    The inner product of the two ranks items as retrieval does.
+    The inner product of a user's and an item's vector is the score that retrieval ranks by.
     """
     _run_job("vectors", flags)
 
@@ -59,11 +69,13 @@ def _run_job(function: str, flags: dict[str, Any]) -> None:
 
 @click.command(cls=Command)
 @click.argument("model", metavar="RUN|BUNDLE")
-@click.option("--output", required=True, metavar="FILE.parquet", help="The file to write.")
+@click.option(
+    "--output", required=True, metavar="FILE.parquet", help="Write the result to this file."
+)
 @network_option
 @with_flags(Request, Options, Devices)
 def predict(model: str, network: str | None, **flags: Any) -> None:
-    """Score in one process, without Beam.
+    """Score candidates in one process, without Beam.
 
     A run is scored by PyTorch on the CPU, and a bundle as `score` would score it.
     """

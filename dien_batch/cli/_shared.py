@@ -93,7 +93,7 @@ tables_output_option = click.option(
     "--output",
     required=True,
     type=click.Path(file_okay=False, path_type=Path),
-    help="The folder to write.",
+    help="Write the result to this folder.",
 )
 _SHARED = {
     name: _option(name, flag) for name, flag in flags_of(Request, ReadOptions, Devices).items()
@@ -102,5 +102,7 @@ column_option, overwrite_option = _SHARED["columns"], _SHARED["overwrite"]
 time_unit_option, time_zone_option = _SHARED["time_unit"], _SHARED["time_zone"]
 device_option = _SHARED["device"]
 network_option = click.option(
-    "--network", metavar="FILE.py:CLASS", help="The subclass that the run was trained with, if any."
+    "--network",
+    metavar="FILE.py:CLASS",
+    help="Name the subclass of DIEN that the run was trained with, if any.",
 )

@@ -14,10 +14,10 @@ class RelatedOptions(Settings):
     """The lists of a product page."""
 
     kind: Literal["similar", "together"] = flag(
-        ..., "Substitutes for an item, or what is taken with it."
+        ..., "List an item's substitutes (similar), or what users choose with it (together)."
     )
-    top_k: int = flag(..., "The length of each item's list.", "K", low=1)
-    available: Any = flag(None, "List only the items of this table.", "P")
+    top_k: int = flag(..., "List this many related items for each item.", "K", low=1)
+    available: Any = flag(None, "List only the items that are in this table.", "P")
     max_per: Mapping[str, PositiveInt] = same_flag(Options, "max_per")
     nested: bool = same_flag(Options, "nested")
     output_format: Literal["parquet", "delta"] = same_flag(JobOptions, "output_format")

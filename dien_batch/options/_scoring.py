@@ -19,7 +19,7 @@ class InputLimits(Settings):
     """The limits that training shares with scoring. None is the check's own default."""
 
     max_rejected: float | None = _limit("rows that cannot be used")
-    max_cold_users: float | None = _limit("users without history")
+    max_cold_users: float | None = _limit("users without a history")
     max_unknown_items: float | None = _limit("rows with an unknown item")
     max_unknown_values: float | None = _limit("missing or unknown values in a feature")
     max_skipped_events: float | None = _limit("events without a user, an item or a time")
@@ -29,11 +29,17 @@ class Limits(InputLimits):
     """What a result must stay within to be published."""
 
     max_unknown_events: float | None = _limit("events with an unknown item")
-    max_event_shift: float | None = _limit("events that differ in kind from training's")
-    max_unmatched: float | None = _limit("--exclude's ids, or users' stores, that match nothing")
-    max_shrinkage: float | None = _limit("fewer users or rows than the result that is replaced")
+    max_event_shift: float | None = _limit("events that differ in kind from the training log")
+    max_unmatched: float | None = _limit(
+        "ids in --exclude, or --available-by values, that match nothing"
+    )
+    max_shrinkage: float | None = _limit("users or rows lost, compared with the replaced result")
     max_stale_days: float | None = flag(
-        None, "Accept histories that end so long before the cut-off.", "DAYS", low=0, exclude=True
+        None,
+        "Accept a log that ends up to this many days before the as-of time.",
+        "DAYS",
+        low=0,
+        exclude=True,
     )
 
 
@@ -41,12 +47,14 @@ class ReadOptions(Settings):
     """How to read the user's tables."""
 
     time_unit: Literal["s", "ms", "us", "ns"] | None = flag(
-        None, "The unit of times that are plain numbers."
+        None, "Read timestamps that are plain numbers in this unit."
     )
-    time_zone: str | None = flag(None, "The zone of times that have none, such as UTC.", "ZONE")
+    time_zone: str | None = flag(
+        None, "Read timestamps without a time zone in this one, such as UTC.", "ZONE"
+    )
     columns: Mapping[str, str] = flag(
         {},
-        "What your tables call a column, as in user_id=customer.",
+        "Say what your tables call a column, as in user_id=customer.",
         "KEY=NAME",
         spellings=("--column",),
         example="user_id=customer",
@@ -58,26 +66,31 @@ class ListOptions(Settings):
 
     max_per: Mapping[str, PositiveInt] = flag(
         {},
-        "At most N items of a list share a value of this column.",
+        "Allow at most N items in a list to share a value of this column.",
         "COLUMN=N",
         example="category=2",
     )
-    reject_unknown_items: bool = flag(False, "Reject items that the model does not know.")
+    reject_unknown_items: bool = flag(False, "Reject rows whose item the model does not know.")
     exclude_seen: bool = flag(False, "Drop items that are in the user's history.")
     only_seen: bool = flag(False, "Keep only the items that are in the user's history.")
     available_by: str | None = flag(
-        None, "Give a user the rows of --available whose COLUMN equals theirs in --users.", "COLUMN"
+        None, "Match --users to --available on this column, such as a store id.", "COLUMN"
     )
     boost: str | None = flag(None, "Rank by the score times this column, such as margin.", "COLUMN")
     active_since: str | None = flag(
-        None, "Only users with an event since this time.", "TIME", pattern=r"\S"
+        None, "Keep only the users who have an event since this time.", "TIME", pattern=r"\S"
     )
-    top_users: int | None = flag(None, "Keep each item's best K users, with a rank.", "K", low=1)
-    without_activity: bool = flag(False, "Rank an audience without regard to how much users take.")
+    top_users: int | None = flag(None, "Keep and rank the best K users for each item.", "K", low=1)
+    without_activity: bool = flag(
+        False, "With --top-users, rank by the score alone, however active a user is."
+    )
     exhaustive: bool = flag(False, "Score every item, instead of retrieving the likely ones.")
     without_popularity: bool = flag(False, "Score an item's lift over its popularity.")
     context: Mapping[str, str] = flag(
-        {}, "A context feature that all rows share.", "NAME=VALUE", example="device=phone"
+        {},
+        "Give a context feature the same value in all rows.",
+        "NAME=VALUE",
+        example="device=phone",
     )
 
     @field_validator("context", mode="before")
@@ -89,14 +102,18 @@ class ListOptions(Settings):
 class Options(ListOptions, ReadOptions, Limits):
     """Each field is the flag of the same name; see docs/scoring.md."""
 
-    top_k: int | None = flag(None, "Keep each user's best K, with a rank.", "K", low=1)
-    group_by: str | None = flag(None, "Make a list for each request of a user.", "COLUMN")
-    nested: bool = flag(False, "One row for each list, whose other columns are lists.")
-    explain: int | None = flag(None, "Add the N history items that count most.", "N", low=1)
+    top_k: int | None = flag(None, "Keep and rank the best K items for each user.", "K", low=1)
+    group_by: str | None = flag(
+        None, "Make a list per user and value of this column, such as a request id.", "COLUMN"
+    )
+    nested: bool = flag(False, "Write one row per list, with its items and scores in list columns.")
+    explain: int | None = flag(
+        None, "Explain each score with up to N items of the user's history.", "N", low=1
+    )
     as_of: str | None = flag(
         None, "Use only events strictly before this time.", "TIME", pattern=r"\S"
     )
-    ignore_time: bool = flag(False, "Do not cut histories at the candidates' timestamp column.")
+    ignore_time: bool = flag(False, "Do not cut a history at its candidate's timestamp.")
 
     @field_validator("as_of", "active_since", mode="before")
     @classmethod
@@ -135,19 +152,28 @@ class Options(ListOptions, ReadOptions, Limits):
 class ListTables(Settings):
     """The tables that lists are made from. Whatever opens one checks its type."""
 
-    histories: Any = flag(..., "Event rows, or one list per user.", "P")
-    users: Any = flag(None, "Profiles, for the model's features and --available-by.", "P")
-    available: Any = flag(None, "Keep only the items of this table.", "P")
-    exclude: Any = flag(None, "Never these pairs: a table of user_id and item_id.", "P")
+    histories: Any = flag(
+        ..., "Read the users' histories from this table of events, or of one list per user.", "P"
+    )
+    users: Any = flag(
+        None, "Read the users' features and any --available-by column from this table.", "P"
+    )
+    available: Any = flag(None, "Keep only the items that are in this table.", "P")
+    exclude: Any = flag(None, "Drop the pairs of user_id and item_id that are in this table.", "P")
 
 
 class Request(ListTables):
     """The tables, the output and the options of `score` or `predict`."""
 
     candidates: Any = flag(
-        None, "user_id, item_id and any other columns. Without it, --top-k retrieves items.", "P"
+        None,
+        "Score the rows of this table: user_id, item_id and any other columns. Without it, "
+        "--top-k retrieves candidates from all items.",
+        "P",
     )
-    for_users: Any = flag(None, "Lists for each user_id of this table, and for no other.", "P")
+    for_users: Any = flag(
+        None, "Make lists for exactly the users in this table, even new ones.", "P"
+    )
     overwrite: bool = flag(False, "Replace an earlier result in --output.")
     output: Any
     options: Options
@@ -165,10 +191,14 @@ class Request(ListTables):
 class Devices(Settings):
     """What runs the model."""
 
-    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
-    allow_tf32: bool = flag(False, "On a GPU, trade precision for speed.")
+    device: Literal["auto", "cpu", "cuda"] = flag(
+        "auto", "Run on this device. auto takes a GPU if there is one."
+    )
+    allow_tf32: bool = flag(
+        False, "On a GPU, allow TF32 arithmetic, which is faster and less precise."
+    )
     engine: Literal["auto", "onnxruntime"] = flag(
-        "auto", "What runs a bundle on a CPU. auto takes the fused kernel where it applies."
+        "auto", "Choose what runs a bundle on a CPU. auto takes the fused kernel if it can."
     )
 
 
@@ -176,16 +206,20 @@ class JobOptions(Settings):
     """What only the Beam job takes."""
 
     gpu: str | None = flag(
-        None, "On Dataflow, each worker's cards, such as nvidia-l4.", "NAME[:COUNT]"
+        None, "On Dataflow, give each worker these GPUs, such as nvidia-l4.", "NAME[:COUNT]"
     )
     bigquery_table: str | None = flag(
         None,
-        "Load the result into this BigQuery table as well, or with table$YYYYMMDD into one day.",
+        "Also load the result into this BigQuery table. table$YYYYMMDD replaces one day only.",
         "PROJECT:DATASET.TABLE",
     )
     output_format: Literal["parquet", "delta"] = flag(
-        "parquet", "A folder of Parquet, or a Delta table that one commit replaces."
+        "parquet", "Write a folder of Parquet files, or a Delta table."
     )
     buckets: int | None = flag(
-        None, "How many groups of users; planned if not given.", "N", low=1, high=100_000
+        None,
+        "Shuffle the users into this many groups. The default follows the inputs' size.",
+        "N",
+        low=1,
+        high=100_000,
     )

@@ -11,44 +11,63 @@ class TrainOptions(Settings):
     """The tables to learn from, and the settings that have a flag of their own."""
 
     events: Any = flag(
-        None, "user_id, item_id and timestamp. Without it, the samples are the log.", "P"
+        None,
+        "Train on this log of user_id, item_id and timestamp. Without it, histories come from "
+        "--samples.",
+        "P",
     )
-    items: Any = flag(None, "item_id and item features.", "P")
-    users: Any = flag(None, "user_id and profile features.", "P")
-    samples: Any = flag(None, "Impressions: user_id, item_id, timestamp and label.", "P")
+    items: Any = flag(None, "Read item features from this table, by item_id.", "P")
+    users: Any = flag(None, "Read user features from this table, by user_id.", "P")
+    samples: Any = flag(
+        None, "Train a click model on this table of user_id, item_id, timestamp and label.", "P"
+    )
     preset: Literal["default", "paper", "reference"] | None = flag(
-        None, "The settings to start from."
+        None, "Start from this set of settings."
     )
-    config: Any = flag(None, "Columns, features and settings, laid over the preset.", "FILE.toml")
+    config: Any = flag(
+        None,
+        "Read columns, features and settings from this file. They override the preset.",
+        "FILE.toml",
+    )
     size: float | None = flag(
         None,
-        "A list model's size: 1 is 64 wide, 2 is 128. By default it follows the log.",
+        "Scale a next-item model: 1 gives embeddings of width 64, and 2 of 128. The default "
+        "follows the log's size.",
         "FACTOR",
         low=0.125,
         high=8,
     )
-    network: Any = flag(None, "Your subclass of dien_batch.nn.DIEN.", "FILE.py:CLASS")
-    epochs: int | None = flag(None, "At most; training may stop sooner.", low=1)
-    seed: int | None = flag(None, "The same seed gives the same run.", low=0)
-    until: Any = flag(None, "Learn only from what is strictly before this time.", "TIME")
+    network: Any = flag(None, "Train this subclass of dien_batch.nn.DIEN.", "FILE.py:CLASS")
+    epochs: int | None = flag(None, "Train for at most this many epochs.", low=1)
+    seed: int | None = flag(
+        None, "Seed the random numbers. The same seed gives the same run.", low=0
+    )
+    until: Any = flag(None, "Train only on rows strictly before this time.", "TIME")
     scored_every: Any = flag(
-        None, "How often the job runs, as in 3h; 0 for each next event. Usually 1d.", "PERIOD"
+        None,
+        "Train for a scoring job that runs this often, such as 3h, or 0 for before each "
+        "event. The default is usually 1d.",
+        "PERIOD",
     )
     negative_rate: float | None = flag(
-        None, "The share of the negatives that the samples have kept.", "SHARE", low=0, high=1
+        None,
+        "If negatives were downsampled, give the share of them that was kept.",
+        "SHARE",
+        low=0,
+        high=1,
     )
-    ignore_time: bool = flag(
-        False, "The histories are earlier than all samples, whatever the times."
-    )
+    ignore_time: bool = flag(False, "Treat every event as earlier than all samples.")
     init: Any = flag(None, "Start from this run's weights and settings.", "RUN")
     scratch: Any = flag(
-        None, "Where the log's shards go while it trains. By default, the run's folder.", "FOLDER"
+        None, "Keep temporary files in this folder, instead of the run's.", "FOLDER"
     )
     workers: int | None = flag(
-        None, "Processes that share each batch. By default one for each core, up to 4.", low=1
+        None, "Train with this many processes. The default is one per core, up to 4.", low=1
     )
     overwrite: bool = flag(False, "Replace an earlier run in --output.")
-    device: Literal["auto", "cpu", "cuda"] = flag("auto", "auto takes a GPU if there is one.")
+    device: Literal["auto", "cpu", "cuda"] = flag(
+        "auto", "Run on this device. auto takes a GPU if there is one."
+    )
 
 
 class TrainLimits(InputLimits):
@@ -56,7 +75,7 @@ class TrainLimits(InputLimits):
 
     max_leaked_labels: float | None = flag(
         None,
-        "Accept up to this share of positives that their inputs give away.",
+        "Accept up to this share of positive labels that leak into a feature.",
         "SHARE",
         low=0,
         high=1,
@@ -66,9 +85,9 @@ class TrainLimits(InputLimits):
 class RefreshOptions(Settings):
     """The log to count."""
 
-    events: Any = flag(..., "The log, or just its latest days.", "P")
-    items: Any = flag(None, "item_id and item features, for the items that are new.", "P")
-    as_of: Any = flag(None, "Count the events before this time; all, unless it is given.", "TIME")
+    events: Any = flag(..., "Count the events of this log. Its latest days are enough.", "P")
+    items: Any = flag(None, "Read the features of new items from this table.", "P")
+    as_of: Any = flag(None, "Count only events strictly before this time.", "TIME")
     overwrite: bool = flag(False, "Replace an earlier bundle in --output, which may be BUNDLE.")
 
 
@@ -80,5 +99,9 @@ class RefreshLimits(Settings):
     max_event_shift: float | None = same_flag(Limits, "max_event_shift")
     max_stale_days: float | None = same_flag(Limits, "max_stale_days")
     max_unknown_items: float | None = flag(
-        None, "Accept up to this share of new items among the latest.", "SHARE", low=0, high=1
+        None,
+        "Accept up to this share of new items among the log's latest items.",
+        "SHARE",
+        low=0,
+        high=1,
     )

@@ -10,12 +10,16 @@ from dien_batch.options._scoring import Devices, JobOptions, Limits, Options, Re
 class VectorFlags(Settings):
     """Whose vectors, and as of when."""
 
-    histories: Any = flag(None, "Give each user's vector, and not each item's.", "P")
-    users: Any = flag(None, "Profiles, for the model's features.", "P")
-    for_users: Any = flag(None, "Only these users, also if they have no event.", "P")
+    histories: Any = flag(
+        None, "Write users' vectors from these histories, instead of items'.", "P"
+    )
+    users: Any = flag(None, "Read the users' features from this table.", "P")
+    for_users: Any = flag(
+        None, "Write vectors for exactly the users in this table, even new ones.", "P"
+    )
     as_of: str | None = same_flag(Options, "as_of")
     active_since: str | None = same_flag(Options, "active_since")
-    without_popularity: bool = flag(False, "Users' vectors that ignore the items' popularity.")
+    without_popularity: bool = flag(False, "Leave the items' popularity out of the users' vectors.")
     overwrite: bool = same_flag(Request, "overwrite")
 
 
