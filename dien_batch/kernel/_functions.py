@@ -1,6 +1,6 @@
-"""Activations from sums and products, since the C library would take one lane at a time.
+"""Activations made of vector arithmetic, since the C library's work on one float at a time.
 
-They are to the base 2, which is quicker. The factor `LOG2_E` goes into the weights before them.
+They use 2^x, which is quicker than e^x, so callers multiply their weights by `LOG2_E` beforehand.
 """
 
 import math
@@ -10,22 +10,23 @@ from dien_batch.kernel._values import Lanes
 LOG2_E = math.log2(math.e)
 # 2^f = (f^2 + B f + A) / (f^2 - B f + A) within 5e-7 for |f| up to 1/2, by a minimax fit.
 _A, _B = 25.0391068, 8.67783884
-_EDGE = 40.0  # a product of a few smaller powers would be subnormal, which is slow
-_LARGEST_EXPONENT = 120.0  # that a float has room for, beside the factor `above`
-# A sum with it is rounded to a whole number n, and has the exponent of 2^n in its lowest bits.
+_CLAMP = 40.0  # on |x|: products of powers below 2^-40 could be subnormal, which is slow
+_LARGEST_EXPONENT = 120.0  # up to here, power * numerator cannot overflow a float32
+# Adding this to a float32 rounds it to an integer n, and leaves n + 127 in the sum's lowest bits.
+# Those bits are the exponent field of the float 2^n.
 _ROUNDER = 1.5 * 2**23 + 127
 
 
 def decay2(x: Lanes) -> Lanes:
     """2^-x."""
-    power, above, below = _decay2_parts(x, math.inf)
-    return power * above / below
+    power, numerator, denominator = _decay2_parts(x, math.inf)
+    return power * numerator / denominator
 
 
 def sigmoid2(x: Lanes, bound: float = math.inf) -> Lanes:
-    """sigmoid(y) for x = y * LOG2_E. It is quicker if |x| is known to have a small `bound`."""
-    power, above, below = _decay2_parts(x, bound)
-    return below / (power * above + below)
+    """sigmoid(y) for x = y * LOG2_E. A small known `bound` on |x| saves clamping it."""
+    power, numerator, denominator = _decay2_parts(x, bound)
+    return denominator / (power * numerator + denominator)
 
 
 def tanh2(x: Lanes, bound: float = math.inf) -> Lanes:
@@ -38,10 +39,10 @@ def prelu(x: Lanes, slope: Lanes) -> Lanes:
 
 
 def _decay2_parts(x: Lanes, bound: float) -> tuple[Lanes, Lanes, Lanes]:
-    """2^-x = 2^n * 2^f, as power * above / below."""
+    """2^-x = 2^n * 2^f = power * numerator / denominator, where n is -x rounded to an integer."""
     if bound > _LARGEST_EXPONENT:
-        x = x.at_least(-_EDGE).at_most(_EDGE)
+        x = x.at_least(-_CLAMP).at_most(_CLAMP)
     rounded = _ROUNDER - x
     f = (_ROUNDER - rounded) - x
-    above = (f + _B) * f + _A
-    return rounded.as_exponent(), above, above - f * (2 * _B)
+    numerator = (f + _B) * f + _A
+    return rounded.as_exponent(), numerator, numerator - f * (2 * _B)

@@ -1,7 +1,8 @@
 """The paper's equations as two kernels. `model/` has the same layers in PyTorch.
 
-Each number here stands for a block of users at once, one in each lane of a vector register. What
-does not depend on the candidate is worked out once for a block, and stays in the core's cache.
+The code reads as if for one user, but each number is a SIMD vector with one user in each lane.
+Whatever does not depend on the candidate is computed once for such a block of users, and stays in
+the core's cache. `k` is always the `Program` being written.
 """
 
 from collections.abc import Callable, Container, Iterator, Mapping
@@ -18,8 +19,8 @@ from dien_batch.kernel._program import Program
 from dien_batch.kernel._values import Index, Lanes, Series, Vector
 
 Weights = Mapping[str, np.ndarray]
-"""By the names of `onnx_export/_fused.py`. A GRU's gates are stacked in the order r, u, c."""
-_PADDING = -1e30
+"""Named as in `onnx_export/_fused.py`. A GRU's gates are stacked in the order r, u, c."""
+_PADDING = -1e30  # the attention logit of a padded step
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
     """Attention and the interest evolving layer, after the extractor if the weights have one.
 
     Args:
-        used: whether the model has a "bias" on attention, and any other use for the "interests".
+        used: the names of the values that the rest of the graph gives or reads. The kernel has the
+            input "bias" and the output "interests" only if they are among them.
     """
     width = weights["attention.W" if "attention.W" in weights else "query.W"].shape[1]
     size, extracts = weights["evolution.U"].shape[1], "extractor.W" in weights
@@ -55,7 +57,11 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
     evolution = _GRU(k, weights, "evolution", cell)
     for _ in k.blocks():
         mask = k.read("mask")
-        h = _extract(k, _GRU(k, weights, "extractor", cell)) if extracts else _given(k, size)
+        h = (
+            _extract(k, _GRU(k, weights, "extractor", cell))
+            if extracts
+            else _read_interests(k, size)
+        )
         relevance = (_bilinear if "attention.W" in weights else _mlp)(k, weights, h)
         x = k.series(3 * size)
         for t in k.loop(k.steps):
@@ -76,7 +82,7 @@ def interest_kernel(weights: Weights, cell: Cell, used: Container[str], target: 
 
 
 def head_kernel(weights: Weights, target: Target) -> Kernel:
-    """The MLP from features to logits. Its "users" are all rows of a grid."""
+    """The MLP from features to logits. Here each lane is one (user, candidate) row."""
     layers = _numbered(weights, "head")
     features, logits = weights["head.0.W"].shape[1], len(weights[f"{layers[-1]}.W"])
     k = Program(target, {"features": ("users", features)}, {"logits": ("users", logits)})
@@ -89,7 +95,7 @@ def head_kernel(weights: Weights, target: Target) -> Kernel:
 
 
 def _dense(k: Program, weights: Weights, layer: str, x: Vector) -> Vector:
-    """A linear layer under Dice, if it has Dice's statistics, and else under PReLU."""
+    """A linear layer, followed by Dice if it has Dice's statistics, and otherwise by PReLU."""
     y = linear(k, weights[f"{layer}.W"], x, weights[f"{layer}.b"])
     alpha = k.constants(weights[f"{layer}.alpha"])
     for j in k.loop(y.size):
@@ -104,7 +110,7 @@ def _dense(k: Program, weights: Weights, layer: str, x: Vector) -> Vector:
 
 
 class _GRU:
-    """A recurrent layer. Its weights hold the factors that `sigmoid2` and `tanh2` need."""
+    """A recurrent layer. Its weights are multiplied by the factors of `sigmoid2` and `tanh2`."""
 
     def __init__(self, k: Program, weights: Weights, layer: str, cell: Cell) -> None:
         self._k, self._reset_before = k, cell.reset_before
@@ -113,35 +119,35 @@ class _GRU:
         self.W, self._U, self.b, b_state = (
             (weights[f"{layer}.{name}"].T * factors).T for name in ("W", "U", "b", "b_state")
         )
-        # Of the state's own bias, only the part under a reset gate cannot join the input's.
+        # The state's bias is added to the input's, except where the reset gate multiplies it.
         joined = slice(3 * size if cell.reset_before else 2 * size)
         self.b[joined] += b_state[joined]
         self._b_c = b_state[2 * size :]
-        # No state is beyond 1, and the evolving layer's inputs are states too.
+        # States lie in [-1, 1], and so do the evolving layer's inputs, which bounds its gates.
         is_bounded = layer == "evolution"
         self._bound = _bound(self.W, self._U, self.b, b_state) if is_bounded else np.inf
 
     def gates(self, x: Vector, h: Vector, t: Index) -> Iterator[tuple[Index, Lanes, Lanes]]:
-        """A loop over the state's units j, with each one's update gate u and proposal c.
+        """A loop over the state's units j, which yields j, its update gate u and its proposal c.
 
         Args:
             x: W e + b, for the step's input e.
-            h: the state before it, which is zero at t = 0. The loop reads it until its end.
+            h: the previous state, which is zero at t = 0. Do not write to it during the loop.
         """
         k, (U_r, U_u, U_c) = self._k, np.split(self._U, 3)
         x_r, x_u, x_c = (x.part(gate, self.size) for gate in range(3))
         r, c = k.vector(self.size), k.vector(self.size)
         if self._reset_before:
-            for j, z in products(k, U_r, h, x_r, is_used=t):
+            for j, z in products(k, U_r, h, x_r, step=t):
                 r[j] = sigmoid2(z, self._bound) * h[j]
-            for j, z in products(k, U_c, r, x_c, is_used=t):
+            for j, z in products(k, U_c, r, x_c, step=t):
                 c[j] = tanh2(z, self._bound)
         else:
-            for j, z in products(k, U_r, h, x_r, is_used=t):
+            for j, z in products(k, U_r, h, x_r, step=t):
                 r[j] = sigmoid2(z, self._bound)
-            for j, z in products(k, U_c, h, k.constants(self._b_c), is_used=t):
+            for j, z in products(k, U_c, h, k.constants(self._b_c), step=t):
                 c[j] = tanh2(x_c[j] + r[j] * z, self._bound)
-        for j, z in products(k, U_u, h, x_u, is_used=t):
+        for j, z in products(k, U_u, h, x_u, step=t):
             yield j, sigmoid2(z, self._bound), c[j]
 
 
@@ -158,8 +164,8 @@ def _extract(k: Program, gru: _GRU) -> Series:
     return Series(h[1], gru.size)
 
 
-def _given(k: Program, size: int) -> Series:
-    """The interest states h(t), as the graph has worked them out."""
+def _read_interests(k: Program, size: int) -> Series:
+    """The interest states h(t) of a model whose extractor runs in ONNX Runtime."""
     h = k.series(size)
     for t in k.loop(k.steps):
         state, kept = k.read("interests", t), h[t]
@@ -169,7 +175,7 @@ def _given(k: Program, size: int) -> Series:
 
 
 def _evolve(k: Program, gru: _GRU, cell: Cell, x: Series, a: Vector, mask: Vector) -> Vector:
-    """The last state of a GRU that attention a(t) steers. x(t) is W h(t) + b."""
+    """The AUGRU's last state, from attention a(t) and the projected inputs x(t) = W h(t) + b."""
     h = Series(k.vector(2 * gru.size, 0), gru.size)  # each step reads one and writes the other
     for t in k.loop(k.steps):
         x_t, old, new = x[t], h[t % 2], h[(t + 1) % 2]
@@ -204,7 +210,10 @@ def _bilinear(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vec
 
 
 def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
-    """The authors' code's: an MLP on [q, h, q - h, q * h], whose first layer is made in parts."""
+    """The relevance in the authors' code: an MLP on [q, h, q - h, q * h].
+
+    Its first layer is split by input, so that only q * h is computed for each (candidate, step).
+    """
     first, *hidden, last = _numbered(weights, "attention")
     of_q, of_h, of_difference, of_product = np.split(weights[f"{first}.W"] * LOG2_E, 4, axis=1)
     from_h = k.series(len(of_h))
@@ -233,7 +242,7 @@ def _mlp(k: Program, weights: Weights, h: Series) -> Callable[[Vector], Vector]:
 
 
 def _softmax(k: Program, logits: Vector, mask: Vector) -> Vector:
-    """Over the real steps, in place. Padding gets exactly zero, and so does an empty history."""
+    """Softmax over the real steps, in place. Padding and empty histories get exactly zero."""
     largest, total = k.vector(1, _PADDING), k.vector(1, 0)
     for t in k.loop(k.steps):
         logits[t] += (1 - mask[t]) * _PADDING
@@ -247,7 +256,7 @@ def _softmax(k: Program, logits: Vector, mask: Vector) -> Vector:
 
 
 def _bound(*weights: np.ndarray) -> float:
-    """Of the sums that these matrices and biases make of inputs between -1 and 1."""
+    """The largest |W x + b| that these matrices and biases can give for inputs in [-1, 1]."""
     return np.abs(np.column_stack(weights)).sum(axis=1).max()
 
 

@@ -15,8 +15,9 @@ from llvmlite import binding as llvm
 from dien_batch._errors import DienError
 
 Axes = tuple[str | int, ...]
-"""Of an array that a kernel reads or writes. The first is "users", and a name is any size."""
+"""The shape of a kernel's input or output. A name is a dynamic axis, and the first is "users"."""
 AXES = "users", "steps", "candidates"
+# For each value of DIEN_BATCH_VECTORS: LLVM's name of a CPU, and the feature that it requires.
 _RESTRICTIONS = {"avx2": ("x86-64-v3", "avx2"), "sse": ("x86-64", "sse2")}
 _CACHE_LINE = 64
 _compiling = threading.Lock()
@@ -30,11 +31,11 @@ class Target:
     features: str
     registers: int
     floats: int
-    """In one register."""
+    """How many fit in one register."""
 
     @classmethod
     def of_this_machine(cls) -> "Target":
-        """The variable DIEN_BATCH_VECTORS holds an x86 CPU to older instructions."""
+        """The environment variable DIEN_BATCH_VECTORS limits an x86 CPU to older instructions."""
         features, wanted = llvm.get_host_cpu_features(), os.environ.get("DIEN_BATCH_VECTORS")
         if wanted:
             cpu, feature = _RESTRICTIONS.get(wanted, ("", ""))
@@ -53,12 +54,14 @@ class Target:
 
     @property
     def lanes(self) -> int:
-        """The users of a block: two registers of them, so that each weight serves twice."""
+        """The users in a block. They fill two registers, so each loaded weight is used twice."""
         return 2 * self.floats
 
     def tile(self, outputs: int) -> int:
-        """How many of a matrix product's sums to make at once. They may fill three quarters of
-        the registers. A small last tile would wait on its own additions, so even ones are better.
+        """How many outputs of a matrix product to accumulate at once.
+
+        They may fill three quarters of the registers. The size that leaves the fullest last tile
+        is chosen, since a small tile stalls on the latency of its own additions.
         """
         most = self.registers * 3 // 4 // 2
         return min(range(most, most // 2, -1), key=lambda tile: -outputs % tile)
@@ -68,8 +71,8 @@ class Kernel:
     """A compiled function from arrays to arrays. It releases the GIL, and threads may share it.
 
     Args:
-        source: LLVM's text of a function `run`, as `Program` writes it.
-        scratch: the floats of working memory that it needs: in any case, and for each step.
+        source: the LLVM IR of a function `run`, as `Program` writes it.
+        scratch: its working memory, in floats: a fixed amount, and an amount for each step.
     """
 
     def __init__(
@@ -106,7 +109,7 @@ class Kernel:
         return outputs
 
     def _scratch(self, steps: int) -> np.ndarray:
-        """Each thread keeps its own, since fresh memory costs a page fault for every page."""
+        """Working memory, aligned to a cache line. Each thread reuses one, to avoid page faults."""
         size = self._scratch_size[0] + steps * self._scratch_size[1]
         if len(getattr(self._thread, "scratch", ())) < size:
             spare = np.zeros(size + _CACHE_LINE, np.float32)
@@ -116,20 +119,20 @@ class Kernel:
 
 @cache
 def _compile(source: str, target: Target) -> Any:
-    """The source holds no weight, so models of one shape mostly share their code."""
+    """Cached: the source has no weights in it, so models of one shape mostly share their code."""
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.check_jit_execution()
     # MCJIT reads only ELF objects on Windows.
     triple = llvm.get_default_triple() + ("-elf" if os.name == "nt" else "")
-    # In the small code model, a constant is read where it is used, and not kept on the stack.
+    # The small code model loads a constant where it is used, instead of spilling it to the stack.
     machine = llvm.Target.from_triple(triple).create_target_machine(
         target.cpu, target.features, opt=2, reloc="pic", codemodel="small", jit=True
     )
-    # The source is already as it should run, so LLVM only chooses instructions and registers.
+    # No optimization pass runs: LLVM only selects instructions and allocates registers.
     module = llvm.parse_assembly(source)
     module.verify()
-    # llvmlite's memory manager keeps the constants beside the code, as that model needs.
+    # llvmlite's memory manager keeps the constants near the code, which that code model needs.
     compiled = llvm.create_mcjit_compiler(module, machine, use_lmm=True)
     compiled.finalize_object()
     return compiled

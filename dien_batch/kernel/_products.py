@@ -1,14 +1,11 @@
-"""Matrix products, a tile of outputs at a time, whose sums stay in registers."""
+"""Matrix products. Outputs are computed a tile at a time, so that their sums stay in registers."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from dien_batch.kernel._program import Constants, Program
-from dien_batch.kernel._values import Index, Lanes, Vector
-
-Units = Iterator[tuple[Index, Lanes]]
-"""A loop over a product's outputs, each while it is still in a register."""
+from dien_batch.kernel._program import Program
+from dien_batch.kernel._values import Constants, Index, Lanes, Vector
 
 
 def linear(
@@ -31,16 +28,20 @@ def products(
     weight: np.ndarray,
     x: Vector,
     start: Vector | Constants,
-    is_used: Index | None = None,
-) -> Units:
-    """weight @ x + start. Where `is_used` is 0, x is known to be zero and no product is made."""
-    used = 1 if is_used is None else is_used.at_most(1)
+    step: Index | None = None,
+) -> Iterator[tuple[Index, Lanes]]:
+    """A loop over weight @ x + start, which yields each output's index and value in a register.
+
+    Args:
+        step: the time step, if x is a recurrent state. At step 0 it is zero, and is not multiplied.
+    """
+    used = 1 if step is None else step.at_most(1)
     (outputs, terms), tile = weight.shape, k.target.tile(len(weight))
-    # Tile after tile, so that the kernel reads the weights in their order.
+    # The weights are stored tile by tile, in the order in which the kernel reads them.
     tiles = np.split(weight, range(tile, outputs, tile))
     weights = k.constants(np.concatenate([w.T.ravel() for w in tiles]))
 
-    def multiply(first: Index, count: int) -> Units:
+    def multiply(first: Index, count: int) -> Iterator[tuple[Index, Lanes]]:
         sums = [start[first + i] for i in range(count)]
         for term, running in k.carrying_loop(used * terms, 1, sums):
             w, value = weights + (first * terms + term * count), x[term]

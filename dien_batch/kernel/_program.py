@@ -1,11 +1,10 @@
 """Writing a kernel: its loops and its memory.
 
-The Python that uses a `Program` runs once, and what it does to `Lanes` becomes the kernel's code.
-A `for` over `loop` or `blocks` therefore runs its body once, and leaves a loop in the kernel.
+This works like tracing. The Python that uses a `Program` runs once, and each operation on `Lanes`
+emits an instruction. A `for` over `loop` or `blocks` runs its body once, and emits a loop.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import numpy as np
 from llvmlite import ir
@@ -15,10 +14,11 @@ from dien_batch.kernel._values import (
     FLOAT,
     INTEGER,
     POINTER,
+    Constants,
     Count,
-    Floats,
     Index,
     Lanes,
+    Pointer,
     Series,
     Vector,
     integer,
@@ -44,18 +44,18 @@ class Program:
         self._arrays = {}
         for number, name in enumerate([*inputs, *outputs]):
             entry = code.gep(addresses, [INTEGER(number)], source_etype=POINTER)
-            self._arrays[name] = Floats(code, code.load(entry, typ=POINTER))
-        self._weights, self._stored = Floats(code, weights), list[np.ndarray]()
-        self._scratch, self._taken, self._taken_each_step = Floats(code, scratch), 0, 0
+            self._arrays[name] = Pointer(code, code.load(entry, typ=POINTER))
+        self._weights, self._weight_arrays = Pointer(code, weights), list[np.ndarray]()
+        self._scratch, self._allocated, self._allocated_per_step = Pointer(code, scratch), 0, 0
 
     def compile(self) -> Kernel:
         self._code.ret_void()
-        weights = np.concatenate([np.empty(0), *self._stored], dtype=np.float32)
-        source, scratch = str(self._code.module), (self._taken, self._taken_each_step)
+        weights = np.concatenate([np.empty(0), *self._weight_arrays], dtype=np.float32)
+        source, scratch = str(self._code.module), (self._allocated, self._allocated_per_step)
         return Kernel(source, self.target, self._inputs, self._outputs, weights, scratch)
 
     def loop(self, stop: Count, stride: int = 1) -> Iterator[Index]:
-        """As `range(0, stop, stride)`."""
+        """A loop in the kernel over `range(0, stop, stride)`."""
         for index, _ in self.carrying_loop(stop, stride, []):
             yield index
 
@@ -69,35 +69,36 @@ class Program:
             yield
 
     def vector(self, size: int, value: float | None = None) -> Vector:
-        vector = self._take(size, 0)
+        """Scratch memory for `size` numbers, which start as `value` if it is given."""
+        vector = self._allocate(size, 0)
         if value is not None:
             for unit in self.loop(size):
                 vector[unit] = value
         return vector
 
     def by_step(self) -> Vector:
-        """One number for each step."""
-        return self._take(0, 1)
+        """Scratch memory for one number for each step."""
+        return self._allocate(0, 1)
 
     def series(self, size: int, spare: int = 0) -> Series:
-        """A vector for each step, and so many more."""
-        return Series(self._take(spare * size, size), size)
+        """Scratch memory for one vector of `size` for each step, and `spare` more vectors."""
+        return Series(self._allocate(spare * size, size), size)
 
     def read(self, name: str, row: Count = 0) -> Vector:
-        """`array[user, row]` for the block's users; `array[user]` if it has two axes."""
+        """Copy in `input[user, row]` for the block's users, or `input[user]` if it has two axes."""
         size = self._inputs[name][-1]
         vector = self.vector(size) if isinstance(size, int) else self.by_step()
-        for in_array, in_vector in self._places(name, row, vector):
+        for in_array, in_vector in self._element_pairs(name, row, vector):
             in_vector.store(in_array.load())
         return vector
 
     def write(self, name: str, row: Count, vector: Vector) -> None:
-        for in_array, in_vector in self._places(name, row, vector):
+        for in_array, in_vector in self._element_pairs(name, row, vector):
             in_array.store(in_vector.load())
 
-    def constants(self, values: np.ndarray) -> "Constants":
-        start = sum(stored.size for stored in self._stored)
-        self._stored.append(values.ravel())
+    def constants(self, values: np.ndarray) -> Constants:
+        start = sum(stored.size for stored in self._weight_arrays)
+        self._weight_arrays.append(values.ravel())
         return Constants(self._weights + start, self._kind)
 
     def dot(self, x: Vector, y: Vector) -> Lanes:
@@ -109,8 +110,10 @@ class Program:
     def carrying_loop(
         self, stop: Count, stride: int, carried: list[Lanes]
     ) -> Iterator[tuple[Index, list[Lanes]]]:
-        """A loop whose body updates a list of values, which stay in registers. They start as
-        `carried`, which holds the last ones afterwards.
+        """A loop with accumulators, which stay in registers.
+
+        It yields the index and a list of the accumulators, which the body updates in place.
+        `carried` has their starting values, and is changed to hold their final ones.
         """
         code, before = self._code, self._code.block
         test, body, after = (code.append_basic_block() for _ in range(3))
@@ -130,14 +133,16 @@ class Program:
         code.branch(test)
         code.position_at_end(after)
 
-    def _take(self, units: int, units_each_step: int) -> Vector:
-        memory = self._scratch + (self.steps * self._taken_each_step + self._taken)
-        self._taken += units * self.target.lanes
-        self._taken_each_step += units_each_step * self.target.lanes
-        return Vector(memory, units or self.steps * units_each_step, self._kind)
+    def _allocate(self, units: int, units_per_step: int) -> Vector:
+        memory = self._scratch + (self.steps * self._allocated_per_step + self._allocated)
+        self._allocated += units * self.target.lanes
+        self._allocated_per_step += units_per_step * self.target.lanes
+        return Vector(memory, units or self.steps * units_per_step, self._kind)
 
-    def _places(self, name: str, row: Count, vector: Vector) -> Iterator[tuple[Floats, Floats]]:
-        """A loop over one row of each user of the block: where each float is, here and there."""
+    def _element_pairs(
+        self, name: str, row: Count, vector: Vector
+    ) -> Iterator[tuple[Pointer, Pointer]]:
+        """A loop over one row of the block's users: each float's address in array and vector."""
         axes: Sequence[str | int] = {**self._inputs, **self._outputs}[name]
         _, *middle, size = (self._sizes[x] if isinstance(x, str) else x for x in axes)
         rows, lanes = middle[0] if middle else 1, self.target.lanes
@@ -145,20 +150,3 @@ class Program:
             source = self._arrays[name] + ((self._first_user + lane) * rows + row) * size
             for unit in self.loop(size):
                 yield source + unit, vector.memory + (unit * lanes + lane)
-
-
-@dataclass(frozen=True)
-class Constants:
-    """Weights. Each is the same for all users, so it is read into every lane."""
-
-    memory: Floats
-    kind: ir.VectorType
-
-    def __add__(self, offset: Count) -> "Constants":
-        return Constants(self.memory + offset, self.kind)
-
-    def __getitem__(self, number: Count) -> Lanes:
-        code, value = self.memory.code, (self.memory + number).load()
-        first = code.insert_element(self.kind(ir.Undefined), value, ir.IntType(32)(0))
-        from_first = ir.VectorType(ir.IntType(32), self.kind.count)(None)
-        return Lanes(code, code.shuffle_vector(first, first, from_first))

@@ -1,4 +1,4 @@
-"""Values of a kernel that is being written. Arithmetic on them writes LLVM instructions."""
+"""The values of a kernel that is being written. Arithmetic on them emits LLVM instructions."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -11,7 +11,7 @@ _FUSED = ("contract",)  # a * b + c may be one instruction; nothing is reordered
 
 @dataclass(frozen=True)
 class Index:
-    """A whole number that is known only when the kernel runs."""
+    """An integer that is known only when the kernel runs."""
 
     code: ir.IRBuilder
     value: ir.Value
@@ -44,13 +44,13 @@ def integer(count: Count) -> ir.Value:
 
 @cache
 def splat(kind: ir.VectorType, number: float) -> ir.Value:
-    """The number in every lane. Cached, since llvmlite is slow to make it and to spell it out."""
+    """The number in every lane. Cached, since llvmlite is slow to build and print a constant."""
     return kind(float(number))
 
 
 @dataclass(frozen=True)
 class Lanes:
-    """One float for each of a block of users, side by side in vector registers."""
+    """A SIMD vector: one float for each user of a block."""
 
     code: ir.IRBuilder
     value: ir.Value
@@ -79,13 +79,13 @@ class Lanes:
         return self._other_if(">", self._operand(other))
 
     def as_exponent(self) -> "Lanes":
-        """The float whose exponent is this one's lowest bits: 2^(n - 127), if they hold n."""
+        """2^(n - 127), where n is in this float's lowest bits, by shifting n into the exponent."""
         bits = ir.VectorType(ir.IntType(32), self.value.type.count)
         shifted = self.code.shl(self.code.bitcast(self.value, bits), bits(23))
         return self._like(self.code.bitcast(shifted, self.value.type))
 
     def _other_if(self, comparison: str, other: ir.Value) -> "Lanes":
-        """No comparison holds for a NaN, so it stays, and reaches the engine's check."""
+        """`other` where the comparison holds. A NaN is kept, so the engine's check sees it."""
         holds = self.code.fcmp_ordered(comparison, self.value, other)
         return self._like(self.code.select(holds, other, self.value))
 
@@ -97,14 +97,16 @@ class Lanes:
 
 
 @dataclass(frozen=True)
-class Floats:
-    """Floats in memory, from some address on."""
+class Pointer:
+    """The address of a float. Adding n to it moves on by n floats."""
 
     code: ir.IRBuilder
     address: ir.Value
 
-    def __add__(self, offset: Count) -> "Floats":
-        return Floats(self.code, self.code.gep(self.address, [integer(offset)], source_etype=FLOAT))
+    def __add__(self, offset: Count) -> "Pointer":
+        return Pointer(
+            self.code, self.code.gep(self.address, [integer(offset)], source_etype=FLOAT)
+        )
 
     def load(self, kind: ir.Type = FLOAT) -> ir.Value:
         return self.code.load(self.address, align=4, typ=kind)
@@ -117,7 +119,7 @@ class Floats:
 class Vector:
     """A vector of the equations, such as h, for each user of a block: [size] `Lanes` in memory."""
 
-    memory: Floats
+    memory: Pointer
     size: Count
     kind: ir.VectorType
 
@@ -129,7 +131,7 @@ class Vector:
         (self.memory + unit * self.kind.count).store(value)
 
     def part(self, number: Count, size: int) -> "Vector":
-        """One of the parts of that size, such as a gate's or a step's."""
+        """The slice [number * size, (number + 1) * size), such as one gate's or one step's."""
         return replace(self, memory=self.memory + number * size * self.kind.count, size=size)
 
 
@@ -142,3 +144,20 @@ class Series:
 
     def __getitem__(self, step: Count) -> Vector:
         return self.units.part(step, self.size)
+
+
+@dataclass(frozen=True)
+class Constants:
+    """Weights in memory. All users share them, so reading one broadcasts it to every lane."""
+
+    memory: Pointer
+    kind: ir.VectorType
+
+    def __add__(self, offset: Count) -> "Constants":
+        return Constants(self.memory + offset, self.kind)
+
+    def __getitem__(self, number: Count) -> Lanes:
+        code, value = self.memory.code, (self.memory + number).load()
+        first = code.insert_element(self.kind(ir.Undefined), value, ir.IntType(32)(0))
+        from_first = ir.VectorType(ir.IntType(32), self.kind.count)(None)
+        return Lanes(code, code.shuffle_vector(first, first, from_first))
