@@ -1,4 +1,4 @@
-"""How good lists are. The baselines are fitted by the same figures that judge them."""
+"""Ranking metrics. Training, the fitting of baselines and the backtest all use these."""
 
 import numpy as np
 
@@ -28,7 +28,7 @@ def list_metrics(ranks: np.ndarray, k: int, lists: Indices | None = None) -> dic
 
 
 def judge_lists(lists: Pairs, truth: Pairs, k: int) -> dict[str, np.ndarray]:
-    """For each list that has any truth. Neither lists nor the truth repeat a pair."""
+    """`list_metrics` for each row that has any truth. Neither argument may repeat a pair."""
     hit, missed = lists.is_in(truth), truth.rows[~truth.is_in(lists)]
     ranks = np.append(positions_in_groups(lists.rows)[hit] + 1, np.full(len(missed), np.inf))
     return list_metrics(ranks, k, np.append(lists.rows[hit], missed))

@@ -1,14 +1,12 @@
-"""A model's sources of candidates, together."""
+"""The candidate generator: it takes a few items from each source, for the ranker to score."""
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-
-from dien_batch.retrieval._caps import ItemCaps
-from dien_batch.retrieval._covisitation import COOCCURRENCE
+from dien_batch.retrieval._cooccurrence import COOCCURRENCE
 from dien_batch.retrieval._pairs import Pairs
 from dien_batch.retrieval._query import Query
 from dien_batch.retrieval._sources import (
@@ -19,18 +17,32 @@ from dien_batch.retrieval._sources import (
     Nearest,
     Popular,
     Source,
-    gather,
 )
 from dien_batch.retrieval._statistics import ItemStatistics
 from dien_batch.retrieval._vectors import ItemVectors
 from dien_batch.tables import Encoders, Floats, Indices
 
-# How many items each source gives, for lists of up to `_LIST_LENGTH`. Longer lists get multiples.
-_NEAREST, _COVISITED, _COOCCURRING, _POPULAR, _FAVORITES = 100, 60, 20, 50, 20
-_LATEST, _FREQUENT_LATELY, _FREQUENT = 20, 60, 70
-_LIST_LENGTH = 25
-_SMALL_CATALOG = 1000
-_CAPPED_DEPTHS = 3, 20  # under caps, a source is first searched this many lists deep, then that
+
+class Quotas(NamedTuple):
+    """How many items each source gives for a list of up to `_LIST_LENGTH` items.
+
+    A list of up to twice that length gets twice as many, and so on.
+    """
+
+    nearest: int = 100
+    covisited: int = 60
+    cooccurring: int = 20
+    favorites: int = 20
+    """Shared between the item features."""
+    latest: int = 20
+    frequent_lately: int = 60
+    frequent: int = 70
+    popular: int = 50
+    """These are all that a user without history gets."""
+
+
+_QUOTAS, _LIST_LENGTH = Quotas(), 25
+_SMALL_CATALOG = 1000  # up to this size, scoring every item costs little more than retrieval
 
 
 @dataclass(frozen=True)
@@ -41,42 +53,54 @@ class Retriever:
     vectors: ItemVectors | None
     """None if the model has no interest vector."""
     item_features: Sequence[Indices] = ()
-    """As in `Encoders`."""
+    """For each feature, [items, slots], as in `Encoders`."""
     refreshed_until: float | None = None
     """The time of the latest event that was counted, if it came after training."""
 
     def candidates_each(self, k: int) -> int:
-        """At most how many items a user gets, for a list of `k`."""
-        of_others = _NEAREST + _COVISITED + _COOCCURRING + _POPULAR + _FAVORITES
-        return (of_others + _LATEST + _FREQUENT_LATELY + _FREQUENT) * math.ceil(k / _LIST_LENGTH)
+        """The most items that a user gets for a list of `k`."""
+        return sum(_QUOTAS) * math.ceil(k / _LIST_LENGTH)
 
     def is_worthwhile(self, k: int, items: int) -> bool:
-        """If not, so few `items` may be listed that they are better scored whole."""
+        """Whether there are too many `items` to score them all for lists of `k`."""
         return items > max(_SMALL_CATALOG, 2 * self.candidates_each(k))
 
     def retrieve(
         self, query: Query, k: int, user_vectors: Floats | None, share: float = 1
     ) -> Pairs:
-        """`k` items or more for each row, if the query allows so many.
+        """`k` distinct items or more for each row, if the query allows that many.
 
-        `share` scales what each source gives: below 1 for a quick estimate.
+        Args:
+            user_vectors: [rows, width], to search the items' vectors with.
+            share: multiplies every source's quota.
         """
-        statistics, favorites = self.statistics, self._favorites
+        scale = share * math.ceil(k / _LIST_LENGTH)
+        sources = self._sources(query, user_vectors)
+        found = [source.best(query, math.ceil(quota * scale)) for source, quota in sources]
+        return Pairs.merge(found).distinct()
+
+    def _sources(self, query: Query, user_vectors: Floats | None) -> list[tuple[Source, float]]:
+        """Each with its quota."""
+        statistics, quotas = self.statistics, _QUOTAS
         covisited = Covisited(statistics.covisitation)
-        counts: list[tuple[Source, float]] = [(covisited, _COVISITED + _NEAREST)]
-        if self.vectors is not None and user_vectors is not None:
-            counts = [(Nearest(self.vectors, user_vectors), _NEAREST), (covisited, _COVISITED)]
+        sources: list[tuple[Source, float]]
+        if self.vectors is None or user_vectors is None:
+            sources = [(covisited, quotas.covisited + quotas.nearest)]
+        else:
+            nearest = Nearest(self.vectors, user_vectors)
+            sources = [(nearest, quotas.nearest), (covisited, quotas.covisited)]
         if statistics.cooccurrence is not None:
-            counts.append((Covisited(statistics.cooccurrence, COOCCURRENCE), _COOCCURRING))
-        counts += [(source, _FAVORITES / len(favorites)) for source in favorites]
-        counts += [
-            (Latest(), _LATEST),
-            (Frequent(statistics.recent_counts, 0.9, 0.3), _FREQUENT_LATELY),
-            (Frequent(statistics.recent_counts, 0.997, 0.3), _FREQUENT),
-            (self.popular(query), _POPULAR),
-        ]
-        multiple = share * math.ceil(k / _LIST_LENGTH)
-        return gather([(source, math.ceil(count * multiple)) for source, count in counts], query)
+            cooccurring = Covisited(statistics.cooccurrence, COOCCURRENCE.history)
+            sources.append((cooccurring, quotas.cooccurring))
+        sources += [(each, quotas.favorites / len(self._favorites)) for each in self._favorites]
+        if not query.exclude_seen:
+            counts = statistics.recent_counts
+            sources += [
+                (Latest(), quotas.latest),
+                (Frequent(counts, decay=0.9, popular_weight=0.3), quotas.frequent_lately),
+                (Frequent(counts, decay=0.997, popular_weight=0.3), quotas.frequent),
+            ]
+        return [*sources, (self.popular(query), quotas.popular)]
 
     def popular(self, query: Query) -> Popular:
         if query.boosts is None:
@@ -86,7 +110,7 @@ class Retriever:
     @cached_property
     def _favorites(self) -> list[Favorites]:
         popularity = self.statistics.popularity
-        return [Favorites.of(codes, popularity, _FAVORITES) for codes in self.item_features]
+        return [Favorites.of(codes, popularity, _QUOTAS.favorites) for codes in self.item_features]
 
     def with_statistics(self, statistics: ItemStatistics, encoders: Encoders) -> "Retriever":
         statistics = statistics.with_typical_counts()
@@ -101,16 +125,3 @@ class Retriever:
 
     def to_files(self) -> dict[str, bytes]:
         return self.statistics.to_files() | (self.vectors.to_files() if self.vectors else {})
-
-
-def full_lists(source: Source, query: Query, rules: ItemCaps) -> Pairs:
-    """A source's best that the caps allow, and then popular items until nothing can be added."""
-    lists = rules.apply(source.best(query, rules.k * (_CAPPED_DEPTHS[0] if rules.caps else 1)))
-    if rules.caps:  # a deep search is costly, so it is only for the lists that need it
-        is_short = np.bincount(lists.rows, minlength=len(query)) < rules.longest
-        short = np.flatnonzero(is_short)
-        rows, items = rules.apply(source.best(query[short], rules.k * _CAPPED_DEPTHS[1]))
-        lists = Pairs.merge([lists.where(~is_short[lists.rows]), Pairs(short[rows], items)])
-    while len((more := rules.additions(query, lists)).rows):
-        lists = rules.apply(Pairs.merge([lists, more]))
-    return lists

@@ -1,44 +1,45 @@
 """Sources of candidates. Each gives its best items among those that the query allows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
 from scipy import sparse
 
-from dien_batch.retrieval._covisitation import COVISITATION, Weighting, related_items
+from dien_batch.retrieval._covisitation import COVISITATION
 from dien_batch.retrieval._pairs import Pairs
-from dien_batch.retrieval._query import MAX_OWN_EVENTS, Query
+from dien_batch.retrieval._query import MAX_OWN_EVENTS, HistoryWeights, Query
 from dien_batch.retrieval._vectors import ItemVectors
-from dien_batch.tables import UNKNOWN, Floats, Indices, best_in_groups, positions_in_groups
-
-# A search for more than this finds little that is near, and popular items fill the list.
-_MAX_NEAREST = 8192
-_FAVORITE_BASKETS, _FAVORITE_DECAY = 100, 0.9
-_FAVORITE_VALUES = 8  # of each user, whose items are candidates
-_BOOSTED_DEPTH = 4  # a boost may lift items that are so many times further down
+from dien_batch.tables import (
+    UNKNOWN,
+    Floats,
+    Indices,
+    best_in_groups,
+    expand_groups,
+    positions_in_groups,
+)
 
 
 class Source(Protocol):
     """A way to pick items for users without running the whole model on each."""
 
     def best(self, query: Query, count: int) -> Pairs:
-        """At most `count` distinct items for each row."""
+        """At most `count` distinct items for each row, the best first."""
         ...
 
 
 @dataclass(frozen=True)
 class Popular:
-    """The same items for everybody. It alone always has enough, so it fills every list."""
+    """The same items for everybody. Only this source never runs out, so it fills short lists."""
 
     order: Indices
     """All indices of a catalog, the most popular first."""
 
     @classmethod
     def of(cls, counts: Floats, query: Query) -> "Popular":
-        """An item without events counts as the rarest with some, so that its boost counts too."""
+        """An item without events gets the smallest count above 0, so that a boost can lift it."""
         counts = np.maximum(counts, counts.min(initial=1, where=counts > 0))
         return cls(np.argsort(-query.boosted(np.arange(len(counts)), counts), kind="stable"))
 
@@ -53,18 +54,41 @@ class Popular:
             own = own.where(values[own.items] > 0)
             return query.best(own, values[own.items], count)
 
-        def leading(rows: Indices, width: int) -> Indices:
-            return np.tile(order[:width], (len(rows), 1))
+        def search(rows: Indices, width: int) -> Indices:
+            return order[None, :width].repeat(len(rows), axis=0)
 
-        return _search_until_full(leading, query, count, limit=len(order))
+        return _search_until_full(search, query, count, limit=len(order))
+
+
+@dataclass(frozen=True)
+class Nearest:
+    """The items whose vectors have the largest inner product with the user's."""
+
+    vectors: ItemVectors
+    user_vectors: Floats
+    """[rows of the query, width]"""
+    max_depth: int = 8192
+    """A deeper search finds little that is near. Popular items then fill the list."""
+    boosted_depth: int = 4
+    """With boosts, search this many times deeper, since a boost can lift items from there."""
+
+    def best(self, query: Query, count: int) -> Pairs:
+        def search(rows: Indices, width: int) -> Indices:
+            return self.vectors.search(self.user_vectors[rows], width)
+
+        depth = count if query.boosts is None else self.boosted_depth * count
+        nearest = _search_until_full(search, query, depth, limit=max(self.max_depth, depth))
+        if query.boosts is None:
+            return nearest
+        return query.best(nearest, query.boosted(nearest.items, _reciprocal_ranks(nearest)), count)
 
 
 class Valued(ABC):
-    """A source that has a value for some of each user's items, and none for the others."""
+    """A source that gives each user some items with a value, and has no opinion of the others."""
 
     @abstractmethod
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        """Distinct pairs, by row, and their positive values."""
+        """Distinct pairs, and their positive values [pairs]."""
 
     def best(self, query: Query, count: int) -> Pairs:
         pairs, values = self.values(query)
@@ -75,120 +99,87 @@ class Latest(Valued):
     """The user's own items, the latest first."""
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        rows, _, items = query.latest_events(0 if query.exclude_seen else MAX_OWN_EVENTS)
-        return _by_rank(Pairs(rows, items).distinct())
-
-
-@dataclass(frozen=True)
-class Covisited(Valued):
-    """Items that other users took close to this user's latest ones."""
-
-    pairs: sparse.csr_array
-    weighting: Weighting = COVISITATION
-
-    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        return _entries(related_items(query, self.pairs, self.weighting).tocsr())
+        rows, _, events = query.latest_baskets(0 if query.exclude_seen else MAX_OWN_EVENTS)
+        pairs = Pairs(rows, query.histories.events[events]).distinct()
+        return pairs, _reciprocal_ranks(pairs)
 
 
 @dataclass(frozen=True)
 class Frequent(Valued):
-    """The user's own items. Each event counts `decay` for every basket since, and the item's
-    popularity adds up to `popular_weight`.
-    """
+    """The user's own items, by a decayed count of their events plus a little popularity."""
 
     counts: Floats
     """[items]: their popularity."""
     decay: float
+    """An event's weight is multiplied by this for each later basket."""
     popular_weight: float
+    """What the most popular item gets on top. The others get less, in proportion."""
     day: float | None = None
-    """In the unit of the histories' times, if the decay is for each day and not each basket."""
+    """To decay by the day and not by the basket: its length, in the unit of the histories."""
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
         rows, ages, events = query.latest_baskets(0 if query.exclude_seen else MAX_OWN_EVENTS)
         if self.day and (times := query.histories.times):
-            ages = (
-                times.take(query.ends[rows] - 1).floats() - times.take(events).floats()
-            ) / self.day
-        places = rows, query.histories.events[events]
-        shape = len(query), query.histories.items.size
-        pairs, values = _entries(sparse.csr_array((self.decay**ages, places), shape=shape))
+            latest = times.take(query.ends[rows] - 1).floats()
+            ages = (latest - times.take(events).floats()) / self.day
+        pairs, values = Pairs(rows, query.histories.events[events]).summed(self.decay**ages)
         popularity = self.counts.take(pairs.items, mode="clip") * (pairs.items < len(self.counts))
         return pairs, values + self.popular_weight * popularity / max(self.counts.max(), 1)
 
 
 @dataclass(frozen=True)
+class Covisited(Valued):
+    """Items that other users interacted with close to this user's latest items."""
+
+    pairs: sparse.csr_array
+    """[items, items]"""
+    weights: HistoryWeights = COVISITATION.history
+
+    def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
+        related = query.related_items(self.pairs, self.weights).tocsr()
+        return Pairs.of_matrix(related), related.data
+
+
+@dataclass(frozen=True)
 class Favorites(Valued):
-    """Popular items that share a feature value, such as an artist, with the user's own."""
+    """Popular items that share a feature value, such as an artist, with the user's own items."""
 
     codes: Indices
     """[items, slots]: each item's values of the feature."""
-    leaders: sparse.csr_array
+    top_items: sparse.csr_array
     """[values, items]: the counts of each value's most popular items."""
+    values_per_user: int = 8
+    """Only this many of a user's favorite values bring in candidates."""
 
     @classmethod
-    def of(cls, codes: Indices, counts: Floats, each: int) -> "Favorites":
+    def of(cls, codes: Indices, counts: Floats, items_per_value: int) -> "Favorites":
         items, slots = np.nonzero(codes * (counts[:, None] > 0))
-        best = best_in_groups(codes[items, slots], counts[items], each)
+        best = best_in_groups(codes[items, slots], counts[items], items_per_value)
         entries = counts[items[best]], (codes[items[best], slots[best]], items[best])
         return cls(codes, sparse.csr_array(entries, shape=(codes.max() + 1, len(counts))))
 
     def values(self, query: Query) -> tuple[Pairs, np.ndarray]:
-        shares = favorite_values(query, self.codes, self.leaders.shape[0]).tocoo()
-        best = best_in_groups(shares.row, shares.data, _FAVORITE_VALUES)
-        entries = shares.data[best], (shares.row[best], shares.col[best])
-        return _entries(sparse.csr_array(entries, shape=shares.shape) @ self.leaders)
+        """For each item, the sum over its values of the user's share times the item's count."""
+        shares, top = query.favorite_values(self.codes), self.top_items
+        rows, values = Pairs.of_matrix(shares)
+        best = np.sort(best_in_groups(rows, shares.data, self.values_per_user))
+        starts = top.indptr[values[best]]
+        favorite, steps = expand_groups(top.indptr[values[best] + 1] - starts)
+        own, entries = best[favorite], starts[favorite] + steps
+        pairs = Pairs(rows[own], top.indices[entries].astype(np.int64))
+        pairs, sums = pairs.summed(shares.data[own] * top.data[entries])
+        return pairs.where(sums > 0), sums[sums > 0]  # a long-decayed count can underflow
 
 
-def favorite_values(query: Query, codes: Indices, values: int) -> sparse.csr_array:
-    """[rows, values]: the share of the user's events, mostly the latest, that have each value."""
-    rows, ages, events = query.latest_baskets(_FAVORITE_BASKETS)
-    weights, items = _FAVORITE_DECAY**ages, query.histories.events[events]
-    shares = (weights / np.bincount(rows, weights)[rows]).astype(np.float32)
-    own = codes[np.where(items < len(codes), items, UNKNOWN)]
-    event, slot = np.nonzero(own)
-    entries = shares[event], (rows[event], own[event, slot])
-    return sparse.csr_array(entries, shape=(len(query), values))
-
-
-@dataclass(frozen=True)
-class Nearest:
-    """The items whose vectors have the largest inner product with the user's."""
-
-    vectors: ItemVectors
-    user_vectors: Floats
-    """[rows of the query, width]"""
-
-    def best(self, query: Query, count: int) -> Pairs:
-        def search(rows: Indices, width: int) -> Indices:
-            return self.vectors.search(self.user_vectors[rows], width)
-
-        depth = count if query.boosts is None else _BOOSTED_DEPTH * count
-        nearest = _search_until_full(search, query, depth, limit=max(_MAX_NEAREST, depth))
-        if query.boosts is None:
-            return nearest
-        return query.best(nearest, query.boosted(nearest.items, _by_rank(nearest)[1]), count)
-
-
-def gather(sources: Sequence[tuple[Source, int]], query: Query) -> Pairs:
-    """Each source's best, up to its count. An item that two sources give is there once."""
-    return Pairs.merge([source.best(query, count) for source, count in sources]).distinct()
-
-
-def _entries(matrix: sparse.csr_array) -> tuple[Pairs, np.ndarray]:
-    matrix.sort_indices()
-    entries = matrix.tocoo()
-    return Pairs(entries.row.astype(np.int64), entries.col.astype(np.int64)), entries.data
-
-
-def _by_rank(pairs: Pairs) -> tuple[Pairs, np.ndarray]:
-    """For a source that has only an order: chances fall about as 1 / rank does."""
-    return pairs, 1 / (positions_in_groups(pairs.rows) + 1)
+def _reciprocal_ranks(pairs: Pairs) -> np.ndarray:
+    """Values for a source that has only an order. An item's chance falls about as 1 / rank."""
+    return 1 / (positions_in_groups(pairs.rows) + 1)
 
 
 def _search_until_full(
     search: Callable[[Indices, int], Indices], query: Query, count: int, limit: int
 ) -> Pairs:
-    """Search ever further for the rows that exclusions have left short of `count` items.
+    """Search ever deeper, up to `limit`, for the rows that have fewer than `count` allowed items.
 
     `search(rows, width)` gives [rows, width] items, the best first, and UNKNOWN past the last.
     """
@@ -199,8 +190,9 @@ def _search_until_full(
         pairs = Pairs(rows.repeat(width), found.ravel())
         allowed = ((pairs.items != UNKNOWN) & query.allows(*pairs)).reshape(found.shape)
         has_more = (found != UNKNOWN).all(axis=1) & (width < limit)
-        short = (allowed.sum(axis=1) < count) & has_more
-        parts.append(pairs.where((allowed & ~short[:, None]).ravel()).first(count))
-        if not short.any():
+        is_short = (allowed.sum(axis=1) < count) & has_more
+        kept = allowed & (allowed.cumsum(axis=1) <= count) & ~is_short[:, None]
+        parts.append(pairs.where(kept.ravel()))
+        if not is_short.any():
             return Pairs.merge(parts)
-        rows, width = rows[short], 3 * width
+        rows, width = rows[is_short], 3 * width

@@ -12,18 +12,13 @@ from scipy import sparse
 
 from dien_batch.replay import Counters, Log
 from dien_batch.retrieval._cooccurrence import count_cooccurrence
-from dien_batch.retrieval._covisitation import (
-    COVISITATION,
-    TRANSITIONS,
-    Baskets,
-    ShardEvents,
-)
+from dien_batch.retrieval._covisitation import COVISITATION, TRANSITIONS, Baskets, ShardEvents
 from dien_batch.tables import UNKNOWN, Encoders, Floats, Indices, Mask, Vocabulary
 
-_NEW_ITEMS_SHARE = 0.1  # of all events: what new items are credited with together, at most
-_LEADERS = 20
+_COLD_ITEMS_SHARE = 0.1  # all cold items together are credited with at most this share of events
+_TRENDING_RANK = 20  # `trending` compares an item's count with that of the item at this rank
 _COUNTS_FILE = "popularity.parquet"
-_COLUMNS = {
+_COLUMNS = {  # the fields that are [items], and their names in that file
     "counts": "count",
     "recent_counts": "recent_count",
     "repeat_lifts": "repeat_lift",
@@ -31,22 +26,22 @@ _COLUMNS = {
     "is_trained": "is_trained",
     "is_described": "is_described",
 }
-_PAIRS = "covisitation", "transitions", "tastes", "together", "cooccurrence"
+_PAIRS = "covisitation", "transitions", "tastes", "together", "cooccurrence"  # each has a file
 
 
 @dataclass(frozen=True)
 class ItemStatistics:
-    """By index of the catalog. A stored model lacks the parts that are newer than it.
+    """Counts for each item of a catalog. An older model lacks the parts that may be None.
 
-    `replay` moves the counters, what is read from them, and `cooccurrence` to a later time. The
-    rest stays as training counted it.
+    `replay` moves `counters`, `counts`, `recent_counts`, `trending` and `cooccurrence` to a later
+    time. The rest stays as training counted it.
     """
 
     catalog: Vocabulary
     counts: Floats
     """[items]: each item's events."""
     recent_counts: Floats
-    """[items]: the same total, shared out by the counters' longest half-life."""
+    """[items]: decayed by the counters' longest half-life, and scaled to the sum of `counts`."""
     covisitation: sparse.csr_array
     """[items, items]: how strongly the column's item occurs near the row's."""
     transitions: sparse.csr_array
@@ -55,7 +50,7 @@ class ItemStatistics:
     trending: Floats | None = None
     """[items]: each one's count over the 20th item's, at the half-life that favors it most."""
     cooccurrence: sparse.csr_array | None = None
-    """[items, items]: how much the row's item's users have turned to the column's lately."""
+    """[items, items]: how much the users of the row's item have had the column's lately."""
     together: sparse.csr_array | None = None
     """[items, items]: how much likelier the column's item is in a session with the row's."""
     is_trained: Mask | None = None
@@ -63,7 +58,7 @@ class ItemStatistics:
     """[items]: whether the network has learned the item's id, and whether it knows a feature."""
     repeat_lifts: Floats | None = None
     tastes: sparse.csr_array | None = None
-    """With `repeat_lifts`, for two signals that only models of format 3 have."""
+    """[items] and [items, items]. Only models of format 3 have these two, for two old signals."""
 
     @classmethod
     def empty(cls, catalog: Vocabulary) -> "ItemStatistics":
@@ -107,7 +102,7 @@ class ItemStatistics:
                     counters = Counters.count(log.recipe, log.events, cut_off)
                 else:
                     counters = counters.advanced(log.events.between(after, cut_off), cut_off)
-                statistics, after = statistics._read_from(counters), cut_off
+                statistics, after = statistics._with_counters(counters), cut_off
                 if log.recipe.pair_half_life:
                     pairs = count_cooccurrence(log, cut_off, self.catalog)
                     statistics = replace(statistics, cooccurrence=pairs)
@@ -116,10 +111,11 @@ class ItemStatistics:
     def at(self, log: Log, as_of: float) -> "ItemStatistics":
         return next(self.replay(log, [as_of]))
 
-    def _read_from(self, counters: Counters) -> "ItemStatistics":
+    def _with_counters(self, counters: Counters) -> "ItemStatistics":
+        # [items, half-lives]. The last half-life is infinite.
         decayed = np.pad(counters.read(self.catalog.ids).counts[..., 0], [(1, 0), (0, 0)])
         counts, recent = decayed[:, -1].round(), decayed[:, -2]
-        place = -min(_LEADERS, len(decayed))
+        place = -min(_TRENDING_RANK, len(decayed))
         trending = (decayed / (np.partition(decayed, place, axis=0)[place] + 1)).max(axis=1)
         recent = recent * (counts.sum() / (recent.sum() or 1))
         return replace(
@@ -127,15 +123,15 @@ class ItemStatistics:
         )
 
     def with_typical_counts(self, is_new: Mask | None = None) -> "ItemStatistics":
-        """That nobody has taken a new item yet says nothing against it, so it counts as a typical
-        one. Unless `is_new` says otherwise, the new items are those without an event.
+        """Give cold items the median count: having no events yet says nothing against them.
+
+        `is_new` [items] marks the cold items. By default they are those without an event.
         """
         if is_new is None:
             is_new = (self.counts == 0) & (np.arange(len(self.counts)) != UNKNOWN)
         typical = np.median(self.counts[self.counts > 0]) if self.counts.any() else 0
-        credit = np.float32(
-            min(typical, _NEW_ITEMS_SHARE * self.counts.sum() / max(is_new.sum(), 1))
-        )
+        limit = _COLD_ITEMS_SHARE * self.counts.sum() / max(is_new.sum(), 1)
+        credit = np.float32(min(typical, limit))
         counts, recent = (np.where(is_new, credit, x) for x in (self.counts, self.recent_counts))
         return replace(self, counts=counts, recent_counts=recent)
 
@@ -145,9 +141,15 @@ class ItemStatistics:
         smoothed = np.column_stack([self.counts, self.recent_counts]).astype(np.float64) + 1
         return np.log(smoothed / smoothed.sum(axis=0)).astype(np.float32)
 
+    @cached_property
+    def cooccurrence_shares(self) -> Floats:
+        """[items]: each one's share of the weight of all pairs, as their target."""
+        assert self.cooccurrence is not None
+        return self.cooccurrence.sum(axis=0) / (self.cooccurrence.sum() or 1)
+
     @property
     def popularity(self) -> Floats:
-        """[items]: high for those that lead over any stretch of time."""
+        """[items]: high for those that are among the most popular at any half-life."""
         return self.counts + self.recent_counts if self.trending is None else self.trending
 
     @cached_property
@@ -155,7 +157,7 @@ class ItemStatistics:
         return np.argsort(-self.popularity, kind="stable")
 
     def reindexed(self, catalog: Vocabulary) -> "ItemStatistics":
-        """For a larger catalog. Its new items have nothing yet."""
+        """For a larger catalog. Its new items get counts of 0, and no pairs."""
         places = self.catalog.translation_to(catalog)
         moved: dict[str, Any] = {}
         for name, values in self._parts(_COLUMNS).items():
@@ -189,6 +191,7 @@ class ItemStatistics:
         return cls(catalog, counters=Counters.from_files(files, encoders.spec.recipe), **parts)
 
     def _parts(self, names: Iterable[str]) -> dict[str, Any]:
+        """Those of the named fields that are not None."""
         return {name: part for name in names if (part := getattr(self, name)) is not None}
 
 

@@ -17,17 +17,20 @@ from dien_batch._config import TEMPERATURE
 from dien_batch._mapping import to_npy, view_npy
 from dien_batch.tables import UNKNOWN, Floats, Indices, distinct_indices
 
-# Up to here a search compares every item. Beyond, only those of the nearest clusters.
+# Up to this many items, a search compares them all. A larger catalog is split into 2 * sqrt(items)
+# clusters, and a search compares only the items of the nearest ones.
 _EXACT_ITEMS = 40_000
 _CLUSTERS_SEARCHED = 32
-_ITEMS_ADDED_AT_ONCE = 65_536
-_PAIRS_AT_ONCE, _QUERIES_AT_ONCE = 2048, 64  # so that their numbers stay in the cache
+_ITEMS_ADDED_AT_ONCE = 65_536  # to the index, which needs a float32 copy of them
+_PAIRS_AT_ONCE, _QUERIES_AT_ONCE = 2048, 64  # so that their arrays stay in the CPU's cache
 _FILES = {
     "vectors": "item-vectors.npy",
     "centroids": "cluster-centroids.npy",
     "clusters": "item-clusters.npy",
 }
-_building = threading.Lock()  # from Python 3.12, `cached_property` has no lock of its own
+_building = (
+    threading.Lock()
+)  # so that one thread builds the index; Python 3.12 no longer ensures it
 
 
 @dataclass(frozen=True)
@@ -35,7 +38,7 @@ class ItemVectors:
     """One vector for each index of a catalog. The unknown item's is never found."""
 
     vectors: NDArray[np.float16]
-    """[items, width]"""
+    """[items, width]: the item's direction, and then its popularity."""
     centroids: Floats
     """[clusters, width]; none for a catalog that is searched exactly."""
     clusters: NDArray[np.int32]
@@ -58,7 +61,7 @@ class ItemVectors:
         return cls(vectors.astype(np.float16), centroids, clusters)
 
     def extended(self, directions: Floats, counts: Floats) -> "ItemVectors":
-        """With more items, each in the nearest of the clusters that there are."""
+        """With more items. Each joins the nearest of the existing clusters."""
         added = np.column_stack([directions, _popularity(counts)]).astype(np.float32)
         clusters = np.zeros(len(added), np.int32)
         if len(self.centroids):
@@ -73,9 +76,10 @@ class ItemVectors:
         return self.vectors.shape[1]
 
     def affinities(self, queries: Floats, rows: Indices, items: Indices) -> Floats:
-        """[pairs]: the affinity of each query and item, from the items' float16 vectors."""
-        items = np.where(items < len(self.vectors), items, UNKNOWN)  # a cold one may have none
-        (used, places), products = distinct_indices(items), np.empty(len(items), "f4")
+        """[pairs]: the affinity of `queries[rows]` and `items`, without the items' popularity."""
+        items = np.where(items < len(self.vectors), items, UNKNOWN)  # a cold item may have none
+        used, places = distinct_indices(items)
+        products = np.empty(len(items), np.float32)
         vectors = self.vectors[used, :-1].astype(np.float32)
         for start in range(0, len(items), _PAIRS_AT_ONCE):
             part = slice(start, start + _PAIRS_AT_ONCE)
@@ -89,7 +93,7 @@ class ItemVectors:
             return self._search_all(queries, count)
         import faiss
 
-        # Each core has its own work already. PyTorch shares this thread's setting, so put it back.
+        # The job already uses every core. PyTorch shares this setting, so restore it afterwards.
         threads = faiss.omp_get_max_threads()
         faiss.omp_set_num_threads(1)
         try:
@@ -114,7 +118,7 @@ class ItemVectors:
 
     @cached_property
     def _known(self) -> Floats:
-        """[width, items]"""
+        """[width, items - 1]: the vectors without the unknown item's."""
         return self.vectors[1:].T.astype(np.float32, order="C")
 
     @cached_property

@@ -1,7 +1,9 @@
-"""What is counted about a row, and not learned. export/README.md gives the same formulas."""
+"""Signals: the features of a row that are counted from the log, and not learned.
 
-from dien_batch.signals._declared import (
-    SIGNALS,
+To add one, start with `_declared.py`. export/README.md gives the same formulas for other runtimes.
+"""
+
+from dien_batch.signals._compute import (
     choose_signals,
     count_signals,
     declared_columns,
@@ -11,5 +13,6 @@ from dien_batch.signals._declared import (
     tells_unknown_items_apart,
     with_signals,
 )
+from dien_batch.signals._declared import SIGNALS
 from dien_batch.signals._facts import Facts, Retrieved
 from dien_batch.signals._related import covisitation_by_event

@@ -1,60 +1,120 @@
-"""What signals are counted from."""
+"""What a signal is, and what its function can read."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from functools import cached_property, wraps
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from dien_batch.replay import CounterHistory, Reading
-from dien_batch.retrieval import ItemStatistics, Query
-from dien_batch.tables import UNKNOWN, Encoders, Histories, Indices, Rows, distinct_indices
+from dien_batch.retrieval import ItemStatistics, Query, cached
+from dien_batch.tables import (
+    NO_AS_OF,
+    UNKNOWN,
+    Encoders,
+    Histories,
+    Indices,
+    Rows,
+    distinct_indices,
+)
 
-_Result = TypeVar("_Result")
+FLAG, LIFT, LOG_SHARE = (0, 1), (-2, 2), (-10, -3)
+"""The typical ranges of a yes or no, of the log of a ratio, and of the log of a share."""
 Retrieved = tuple[Query, Indices]
-"""The query that some rows' items were retrieved for, and each row's place in it."""
+"""The query that the rows' items were retrieved for, and [rows]: each row's place in that query."""
+_HISTORIES_AT_ONCE = 4096  # it bounds the memory of their related items
+
+
+@dataclass(frozen=True)
+class Signal:
+    """One or more columns of the model's input `signals`."""
+
+    count: Callable[["Facts"], np.ndarray]
+    """Gives [rows] or [rows, columns]. The number of columns must not depend on the rows."""
+    source: Literal["history", "statistics", "counters"]
+    """What it reads, which decides whether it can have seen a row's answer. A user's history ends
+    at the row's cut-off, so it has not. `ItemStatistics` cover the whole training log, so they
+    have. A click model's counters have, if the row's cut-off is before their watermark."""
+    about: Literal["user", "item", "pair"]
+    """What its value depends on. Explanations and permutation importance group signals by it."""
+    typical_range: tuple[float, float] = (0, 5)
+    """For the random inputs on which export compares ONNX with PyTorch."""
+    needs_time: bool = False
+    """If so, a model that does not see time goes without it."""
+
+
+class QueryPart(NamedTuple):
+    """Some rows of `Facts`, with a query that has each of their histories once."""
+
+    query: Query
+    rows: Indices
+    owners: Indices
+    """[these rows]: each one's row of the query."""
+    items: Indices
+    """[these rows]"""
 
 
 @dataclass(frozen=True)
 class Facts:
-    """Some rows, and all that is known about them. Those of one history should be neighbors."""
+    """Some pairs of a user and an item, and all that is known about them.
+
+    The rows of one history should be neighbors, so that work on a history is done once.
+    """
 
     rows: Rows
     histories: Histories
     statistics: ItemStatistics
     encoders: Encoders
     replayed: tuple[CounterHistory, np.ndarray] | None = None
-    """In training, the counters of every earlier time, and the watermark that each row meets."""
+    """In a click model's training: the counters at all times, and [rows]: the time to read them."""
     retrieved: Retrieved | None = None
-    """If it is given, what retrieval has looked up for its users is not looked up again."""
-    memory: dict[object, Any] = field(default_factory=dict)
+    """If it is given, the signals reuse the sums over histories that retrieval has computed."""
 
-    @cached_property
+    @cached
     def known_items(self) -> Indices:
         """[rows]: each row's item, or UNKNOWN if it is not in the catalog."""
         return np.where(self.rows.items < self.encoders.items.size, self.rows.items, UNKNOWN)
 
-    @cached_property
-    def reading(self) -> tuple[Reading, Indices]:
-        """The counters of the rows' items, and each row's place among them."""
+    @cached
+    def as_of_or_latest(self) -> np.ndarray:
+        """[rows]: the as-of time, or else that of the user's latest event, or else NO_AS_OF."""
+        rows = self.rows
+        assert rows.as_of is not None
+        times, missing = rows.as_of.copy(), (rows.as_of == NO_AS_OF) & (rows.lengths > 0)
+        times[missing] = np.fmax(rows.events["time"][rows.ends[missing] - 1], NO_AS_OF)  # for NaN
+        return times
+
+    @cached
+    def counters(self) -> tuple[Reading, Indices]:
+        """The decayed counters of the rows' items, and [rows]: each row's place among those.
+
+        Only a click model reads the counters of items that are not in its catalog.
+        """
         rows, counters = self.rows, self.statistics.counters
-        assert counters
-        if self.replayed is None:
+        if self.replayed:
+            history, watermarks = self.replayed
+            return history.read(rows.items, watermarks), np.arange(len(rows))
+        ids, items = self.encoders.items, self.known_items()
+        if self.encoders.spec.task == "click":
             assert rows.item_ids
-            items, places = distinct_indices(rows.items)
-            return counters.read(rows.item_ids.decode(items)), places
-        history, watermarks = self.replayed
-        return history.read(rows.items, watermarks), np.arange(len(rows))
+            ids, items = rows.item_ids, rows.items
+        assert counters
+        used, places = distinct_indices(items)
+        return counters.read(ids.decode(used)), places
 
-
-def shared(work_out: Callable[[Facts], _Result]) -> Callable[[Facts], _Result]:
-    """For what several signals need: it is worked out once for each set of facts."""
-
-    @wraps(work_out)
-    def remembered(facts: Facts) -> _Result:
-        if work_out not in facts.memory:
-            facts.memory[work_out] = work_out(facts)
-        return facts.memory[work_out]
-
-    return remembered
+    @cached
+    def queries(self) -> list[QueryPart]:
+        """The rows whose item is in the catalog, grouped by their history."""
+        rows, items = self.rows, self.known_items()
+        known = (items != UNKNOWN).nonzero()[0]
+        if self.retrieved and len(known):
+            query, owners = self.retrieved
+            return [QueryPart(query, known, owners[known], items[known])]
+        is_first = np.diff(rows.history_numbers()[known], prepend=-1) != 0
+        first_rows, owners, parts = known[is_first], is_first.cumsum() - 1, []
+        for start in range(0, len(first_rows), _HISTORIES_AT_ONCE):
+            firsts = first_rows[start : start + _HISTORIES_AT_ONCE]
+            query = Query(self.histories, rows.users[firsts], rows.ends[firsts])
+            part = slice(*owners.searchsorted([start, start + _HISTORIES_AT_ONCE]))
+            parts.append(QueryPart(query, known[part], owners[part] - start, items[known[part]]))
+        return parts

@@ -14,16 +14,20 @@ from hypothesis import strategies as st
 from dien_batch._config import Columns, Recipe
 from dien_batch.evaluation.lists._baselines import Baselines
 from dien_batch.retrieval import (
+    COVISITATION,
+    Favorites,
+    Frequent,
     ItemStatistics,
     ItemVectors,
+    Popular,
     Query,
     _cooccurrence,
-    _covisitation,
     _groups,
+    _statistics,
     _vectors,
 )
-from dien_batch.retrieval._sources import Nearest, Popular
-from dien_batch.signals import Facts, _related, count_signals
+from dien_batch.retrieval._sources import Nearest
+from dien_batch.signals import Facts, _facts, count_signals
 from dien_batch.tables import (
     Clock,
     EventColumns,
@@ -89,8 +93,8 @@ def test_signals_follow_their_formulas_and_see_no_later_event(log, block, at_onc
     rows = Rows({}, users + 1, histories.starts[users + 1] + cuts, cuts, items, none, none)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(_groups, "_BLOCK_PAIRS", 20 * block)
-        patch.setattr(_related, "_HISTORIES_AT_ONCE", at_once)
-        encoders = SimpleNamespace(timing=None, event=(), items=SimpleNamespace(size=CATALOG))
+        patch.setattr(_facts, "_HISTORIES_AT_ONCE", at_once)
+        encoders = SimpleNamespace(items=SimpleNamespace(size=CATALOG))
         signals = count_signals(Facts(rows, histories, statistics_of(histories), encoders), NAMES)
 
     covisitation, transitions = plain_pairs(log, 10, 0.8, 0.5), plain_pairs(log, 3, 0.3, 0.1)
@@ -137,9 +141,30 @@ def test_baselines_are_the_best_allowed_items_and_come_out_full(log, k, exclude_
         assert [value[item] for item in got["covisitation"]] == pytest.approx(best, abs=1e-6)
 
 
+def values_of(source, log):
+    histories, users = histories_of(log), np.arange(1, len(log) + 1)
+    pairs, values = source.values(Query(histories, users, histories.starts[users + 1]))
+    return dict(zip(zip(*pairs, strict=True), values, strict=True))
+
+
+def test_frequent_items_have_their_decayed_count_plus_a_little_popularity():
+    found = values_of(Frequent(np.arange(CATALOG), 0.5, 0.11), [[1, 2, 1], [3]])
+    assert found == pytest.approx({(0, 1): 1.25 + 0.01, (0, 2): 0.5 + 0.02, (1, 3): 1 + 0.03})
+
+
+def test_favorites_sum_over_the_values_that_an_item_shares_with_the_history():
+    tags = np.zeros((CATALOG, 2), int)
+    tags[1:5] = [1, 0], [2, 0], [1, 2], [1, 0]
+    source = Favorites.of(tags, np.arange(CATALOG, dtype=np.float32), items_per_value=2)
+    first, second = 0.9 / 1.9, 1 / 1.9  # the shares of the two tags; item 1 is not among the top 2
+    expected = {(0, 2): 2 * second, (0, 3): 3 * (first + second), (0, 4): 4 * first}
+    assert values_of(source, [[1, 2], [5]]) == pytest.approx(expected)
+
+
 def test_an_item_keeps_only_its_strongest_neighbors(monkeypatch):
     histories = histories_of([[1, 2, 3, 4, 5, 6]])
-    monkeypatch.setattr(_covisitation, "_NEIGHBORS", (2, 2))
+    two = COVISITATION.neighbors._replace(least=2, most=2)
+    monkeypatch.setattr(_statistics, "COVISITATION", COVISITATION._replace(neighbors=two))
     assert statistics_of(histories).covisitation[[1]].indices.tolist() == [2, 3]
 
 
@@ -227,7 +252,7 @@ def test_nearest_items_are_searched_past_all_that_are_excluded():
 def test_statistics_follow_their_items_into_a_larger_catalog():
     statistics = statistics_of(histories_of([[1, 2, 2, 3]]))
     larger = catalog_of([x for item in range(1, CATALOG) for x in (100 + item, item)])
-    encoders = SimpleNamespace(items=larger, recipe=Recipe(half_lives=(4,)))
+    encoders = SimpleNamespace(items=larger, spec=SimpleNamespace(recipe=Recipe(half_lives=(4,))))
     moved = ItemStatistics.from_files(statistics.reindexed(larger).to_files(), encoders)
     assert moved.counts[:10:2].tolist() == [0, 1, 2, 1, 0]
     assert moved.covisitation[2, 6] == statistics.covisitation[1, 3] > 0
