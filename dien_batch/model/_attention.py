@@ -10,7 +10,10 @@ from dien_batch._config import ITEM_LENGTH
 
 
 class Attention(nn.Module):
-    """a(t) = softmax of a relevance over the real steps."""
+    """a(t) = softmax over the real steps of relevance(h(t), e_a).
+
+    Subclasses define the relevance. Here it is zero, so a(t) is uniform, as mean pooling needs.
+    """
 
     def forward(
         self, states: Tensor, targets: Tensor, mask: Tensor, bias: Tensor | None = None
@@ -34,24 +37,25 @@ class Attention(nn.Module):
         return (logits + penalty).softmax(dim=-1) * mask
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
-        raise NotImplementedError
+        """[users, candidates, steps] logits."""
+        return targets.new_zeros(targets.shape[0], targets.shape[1], states.shape[1])
 
 
 class BilinearAttention(Attention):
-    """The paper's: h(t) W e_a."""
+    """The paper's relevance: h(t) W e_a."""
 
     def __init__(self, state: int, width: int) -> None:
         super().__init__()
         self.project = nn.Linear(state, width, bias=False)
 
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
-        if self.training and targets.shape[1] == 1:  # one target is less to project than its steps
+        if self.training and targets.shape[1] == 1:  # cheaper than projecting every step
             return targets @ self.project.weight @ states.transpose(1, 2)
         return targets @ self.project(states).transpose(1, 2)
 
 
 class MLPAttention(Attention):
-    """The authors' code's: an MLP on [q, h, q - h, q * h], with q = PReLU(dense(e_a))."""
+    """As in the authors' code: an MLP on [q, h, q - h, q * h], with q = PReLU(dense(e_a))."""
 
     def __init__(self, state: int, width: int, sizes: Sequence[int]) -> None:
         super().__init__()
@@ -65,21 +69,14 @@ class MLPAttention(Attention):
     def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
         queries = self.query_activation(self.query(targets).transpose(1, 2)).transpose(1, 2)
         q, h = queries[:, :, None], states[:, None]
-        # The first layer in parts, since only q * h differs for every (candidate, step).
+        # The first layer is split by input, since only q * h differs for each (candidate, step).
         of_q, of_h, of_difference, of_product = self.first.weight.T.chunk(4)
         hidden = (q * h) @ of_product + (q @ (of_q + of_difference) + self.first.bias)
         return self.rest(hidden + h @ (of_h - of_difference))[..., 0]
 
 
-class UniformAttention(Attention):
-    """Every real step alike, which makes pooling a mean."""
-
-    def relevance(self, states: Tensor, targets: Tensor) -> Tensor:
-        return targets.new_zeros(targets.shape[0], targets.shape[1], states.shape[1])
-
-
 class Matches(nn.Module):
-    """How alike a target is to the history, for the head: an MLP is poor at inner products."""
+    """The target's similarities to the history, since the head's MLP learns those poorly."""
 
     SIZE = 3
 
@@ -92,14 +89,15 @@ class Matches(nn.Module):
     ) -> Tensor:
         """
         Args:
-            similarity, attention: [users, candidates, steps]
+            similarity: [users, candidates, steps], of the target and each behavior.
+            attention: [users, candidates, steps]
             lengths: [users]
             state: [users, candidates, state], the evolved interest.
             targets: [users, candidates, width]
 
         Returns:
-            [users, candidates, 3]: the match with the last behavior, with the attended behaviors,
-            and with the evolved interest.
+            [users, candidates, 3]: the similarity to the last behavior, to the attended behaviors,
+            and to the evolved interest.
         """
         steps = torch.arange(similarity.shape[2], device=similarity.device)
         is_last = (steps + 1 == lengths[:, None]).to(similarity.dtype)

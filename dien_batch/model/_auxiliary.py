@@ -4,14 +4,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-_TEMPERATURE = 0.22
-
 
 class PairwiseLoss(nn.Module):
     """-mean[log s(h, e) + log(1 - s(h, negative))], where s is the sigmoid of `affinity`."""
 
     def forward(self, states: Tensor, behaviors: Tensor, negatives: Tensor) -> Tensor:
-        """[pairs, state], [pairs, width] and [pairs, width]: the real steps, if there are any."""
+        """A row for each real step: h(t) [pairs, state], e(t+1) and a negative [pairs, width]."""
         if len(states) == 0:
             return states.sum()
         positive, negative = self.affinity(states, torch.stack([behaviors, negatives]))
@@ -23,7 +21,7 @@ class PairwiseLoss(nn.Module):
 
 
 class InnerProductLoss(PairwiseLoss):
-    """The paper's. A state that is not as wide as a behavior is projected first."""
+    """The paper's affinity: the inner product. A state of another width is projected first."""
 
     def __init__(self, state: int, width: int) -> None:
         super().__init__()
@@ -51,7 +49,7 @@ def auxiliary_loss(
 
 
 class MLPLoss(PairwiseLoss):
-    """The authors' code's. Without its activations it could not relate a state to an item."""
+    """As in the authors' code: an MLP. Without its sigmoids it could not relate state and item."""
 
     def __init__(self, state: int, width: int) -> None:
         super().__init__()
@@ -65,20 +63,20 @@ class MLPLoss(PairwiseLoss):
         )
 
     def affinity(self, states: Tensor, items: Tensor) -> Tensor:
-        # Behaviors and negatives share one batch; apart, its statistics would give them away.
+        # Behaviors and negatives share one batch, or batch norm's statistics would leak the label.
         pairs = torch.cat([states.expand(2, -1, -1), items], dim=-1)
         return self.layers(pairs.flatten(0, 1)).view(2, -1)
 
 
 class SoftmaxLoss(nn.Module):
-    """The default's for labelled samples: the last state must pick its target from the batch's.
+    """The click model's default: the user's last state must pick the target among the batch's.
 
-    Hundreds of negatives shape the embeddings far better than one negative, at less cost.
+    Hundreds of in-batch negatives train the embeddings far better than one negative, at less cost.
     """
 
-    def __init__(self, state: int, width: int) -> None:
+    def __init__(self, state: int, width: int, temperature: float = 0.22) -> None:
         super().__init__()
-        self.project = nn.Linear(state, width)
+        self.project, self.temperature = nn.Linear(state, width), temperature
 
     def query(self, interests: Tensor, behaviors: Tensor, mask: Tensor) -> Tensor:
         """[users, width]: the last state, plus a mean of the behaviors that favors recent ones."""
@@ -88,8 +86,11 @@ class SoftmaxLoss(nn.Module):
         return self.project((interests * (age == 1)[..., None]).sum(dim=1)) + mean
 
     def forward(self, queries: Tensor, targets: Tensor, picked: Tensor) -> Tensor:
-        """`queries` are of the samples whose user did pick the target, which `picked` marks among
-        all `targets` [samples, width].
+        """
+        Args:
+            queries: [positives, width], one for each positive sample.
+            targets: [samples, width], of all samples of the batch.
+            picked: [samples], true for the positive ones.
         """
         cosines = functional.normalize(queries, dim=1) @ functional.normalize(targets, dim=1).T
-        return functional.cross_entropy(cosines / _TEMPERATURE, picked.nonzero()[:, 0])
+        return functional.cross_entropy(cosines / self.temperature, picked.nonzero()[:, 0])

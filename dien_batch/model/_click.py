@@ -1,4 +1,4 @@
-"""The click task, which is the paper's: an MLP over the trunk gives the probability of a label."""
+"""The click task, which is the paper's: the head gives the probability of each label."""
 
 from typing import Any
 
@@ -13,10 +13,13 @@ _AUXILIARY_LOSSES = {"inner_product": InnerProductLoss, "mlp": MLPLoss, "softmax
 
 
 class ClickDIEN(DIEN):
-    """The head has a logit for each label, and then one for each action of the log's events."""
+    """The head has a logit for each label, and then one for each kind of action in the log.
+
+    The actions are only extra targets for training, and are never scored.
+    """
 
     uncounted_shift: Tensor
-    """[labels]: calibrates the rows that go without counters."""
+    """[labels]: added to the logits of rows that have no usable counters, to calibrate them."""
 
     def __init__(self, sizes: Sizes, **settings: Any) -> None:
         super().__init__(sizes, **settings)
@@ -26,7 +29,7 @@ class ClickDIEN(DIEN):
             self.auxiliary = loss(self.interest_width, self.width)
         self.standardize = Standardize(len(sizes.signals)) if sizes.signals else None
         self.counted = None
-        """The column of the signals that is 1 if a row has counters, and else 0."""
+        """The column of the signals that is 1 if a row has usable counters, and otherwise 0."""
         if "freshness" in sizes.signals:
             self.counted = sizes.signals.index("freshness")
             self.register_buffer("uncounted_shift", torch.zeros(sizes.labels))
@@ -58,8 +61,9 @@ class ClickDIEN(DIEN):
 
 
 class Standardize(nn.Module):
-    """Centers and scales the signals. Counts grow as a log does, and an MLP is wild beyond what it
-    has met, so each is first held to the range that it had in training.
+    """Centers and scales the signals, after clipping each to the range that it had in training.
+
+    Counts keep growing with the event log, and an MLP extrapolates badly.
     """
 
     low: Tensor
@@ -73,7 +77,7 @@ class Standardize(nn.Module):
             self.register_buffer(name, torch.full((size,), value))
 
     def fit(self, signals: Tensor) -> None:
-        """[rows, signals]. Signals are logarithms, so one that hardly varies is not magnified."""
+        """From [rows, signals]. The 0.3 keeps a signal that hardly varies from being magnified."""
         signals = signals.to(self.center.device)
         self.low, self.high = signals.amin(dim=0), signals.amax(dim=0)
         self.center, self.scale = signals.mean(dim=0), 1 / (signals.std(dim=0) + 0.3)

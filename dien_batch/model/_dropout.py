@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 class Dropout(nn.Dropout):
-    """PyTorch's own draws a number for each value. This draws one for four, of 16 bits each."""
+    """PyTorch's draws a random number for each value. This splits one 64-bit draw among four."""
 
     def forward(self, values: Tensor) -> Tensor:
         if not self.training or self.p == 0 or values.is_cuda:

@@ -10,15 +10,12 @@ from dien_batch._config import ITEM_LENGTH, ModelConfig
 from dien_batch.model._dropout import Dropout
 
 
-def with_item_length(vectors: Tensor) -> Tensor:
-    # Its gradient takes half the passes that a quotient's does.
-    return vectors * (ITEM_LENGTH / vectors.norm(dim=-1, keepdim=True).clamp(min=1e-12))
-
-
 class FieldEmbedding(nn.Module):
-    """Joins one vector for each field. A field with several slots, a list, gives their mean.
+    """Concatenates one vector for each field. A list field has several slots, and gives their mean.
 
     Args:
+        sizes: the number of rows in each field's table.
+        slots: how many columns of the codes each field takes. The default is one each.
         pretrained: by a field's number, the fixed vectors [size, width] that its table projects.
     """
 
@@ -31,7 +28,7 @@ class FieldEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         self.tables = nn.ModuleList(
-            Projected(pretrained[i], config.embedding_size)
+            PretrainedTable(pretrained[i], config.embedding_size)
             if pretrained and i in pretrained
             else nn.Embedding(size, config.embedding_size)
             for i, size in enumerate(sizes)
@@ -48,23 +45,25 @@ class FieldEmbedding(nn.Module):
 
     def vectors(self, codes: Tensor) -> list[Tensor]:
         """[..., embedding_size] for each field."""
-        hide_all = self._hide(codes)
-        vectors = []
-        for table, field in zip(self.tables, codes.split(self.slots, dim=-1), strict=True):
-            if self.training:
-                # Hide one field, as for a new item with features, or all, as for an unknown id.
-                field = field.masked_fill(hide_all | self._hide(codes), 0)
-            vectors.append(table(field[..., 0]) if field.shape[-1] == 1 else _mean(table, field))
-        return vectors
+        fields: Sequence[Tensor] = codes.split(self.slots, dim=-1)
+        if self.training:
+            # To learn the unknown entries, hide one field, as for a new item that has features,
+            # or all fields, as for an unknown id.
+            hides_all = self._draw_hidden(codes)
+            fields = [
+                field.masked_fill(hides_all | self._draw_hidden(codes), 0) for field in fields
+            ]
+        return [
+            table(field[..., 0]) if field.shape[-1] == 1 else _mean_of_list(table, field)
+            for table, field in zip(self.tables, fields, strict=True)
+        ]
 
-    def _hide(self, codes: Tensor) -> Tensor | bool:
-        if not self.training:
-            return False
+    def _draw_hidden(self, codes: Tensor) -> Tensor:
         return torch.rand(*codes.shape[:-1], 1, device=codes.device) < self.unknown_rate
 
 
-class Projected(nn.Module):
-    """A table whose rows are fixed vectors, under one learned linear map."""
+class PretrainedTable(nn.Module):
+    """An embedding table whose rows are fixed vectors, passed through a learned linear map."""
 
     vectors: Tensor
 
@@ -73,7 +72,7 @@ class Projected(nn.Module):
         self.register_buffer("vectors", vectors, persistent=False)
         self.project = nn.Linear(vectors.shape[1], embedding_size, bias=False)
         self.unknown = nn.Parameter(torch.zeros(embedding_size))
-        # Adam moves all weights by about one step, so a wider vector would learn too fast.
+        # Adam moves each weight about equally far, so the map of wide vectors would learn too fast.
         self.scale = min(8 / vectors.shape[1] ** 0.5, 1)
 
     def forward(self, codes: Tensor) -> Tensor:
@@ -82,10 +81,10 @@ class Projected(nn.Module):
 
 
 class ItemEmbedding(nn.Module):
-    """An item's vector joins those of its id and features. Behaviors and targets share it.
+    """An item's vector concatenates those of its id and features. Behaviors and targets share it.
 
-    With `adds_fields` they are added instead, and the sum is scaled to one length. Inner products
-    are then cosines, and more features do not make the network wider.
+    With `adds_fields` they are added instead, and the sum is scaled to `ITEM_LENGTH`. Inner
+    products are then scaled cosines, and more features do not make the network wider.
 
     Args:
         codes: for each field, [items, slots]: every item's indices in that field's table.
@@ -105,12 +104,13 @@ class ItemEmbedding(nn.Module):
     ) -> None:
         super().__init__()
         codes = list(codes)
-        for i in pretrained or ():
+        for i in pretrained or ():  # from 0 or 1 to the item's own row of the vectors
             codes[i] = codes[i] * torch.arange(len(codes[i]))[:, None]
-        # Not a weight: the same weights serve a newer catalog.
+        # Left out of the state dict, so that the same weights can serve a newer catalog.
         self.register_buffer("codes", torch.cat(codes, dim=1), persistent=False)
         self.fields = FieldEmbedding(sizes, config, [field.shape[1] for field in codes], pretrained)
         self.adds_fields = adds_fields
+        self.width = config.embedding_size * (1 if adds_fields else len(sizes))
         self.new_rate = 0.0
         """How often training hides an item's id and keeps its features, as for a new item."""
 
@@ -120,20 +120,24 @@ class ItemEmbedding(nn.Module):
             return self.fields(self._codes(items))
         if not self.training:
             return self.added(items)
-        # Each distinct item once, since the tables' sparse gradients are most of the cost.
+        # Embed each distinct item once, since the tables' sparse gradients are most of the cost.
         distinct, places = items.unique(return_inverse=True)
         return self.fields.dropout(functional.embedding(places, self.added(distinct)))
 
     def added(self, items: Tensor) -> Tensor:
-        """With `adds_fields`, the vectors before dropout."""
+        """With `adds_fields`: the items' vectors [..., width] before dropout."""
         first, *others = self.fields.vectors(self._codes(items))
-        return with_item_length(sum(others, first))
+        total = sum(others, first)
+        # The gradient of this product takes half as many passes as that of total / norm.
+        return total * (ITEM_LENGTH / total.norm(dim=-1, keepdim=True).clamp(min=1e-12))
 
     @torch.no_grad()
-    def as_table(self) -> nn.Embedding:
-        """Every item's vector as it is now, for a model that has stopped learning."""
-        items = torch.arange(len(self.codes), device=self.codes.device)
-        return nn.Embedding.from_pretrained(torch.cat([self(x) for x in items.split(65_536)]))
+    def as_table(self, dtype: torch.dtype = torch.float32) -> nn.Embedding:
+        """A frozen table of every item's vector, so that scoring looks up nothing but item ids."""
+        vectors = self.codes.new_empty(len(self.codes), self.width, dtype=dtype)
+        for items in torch.arange(len(vectors), device=vectors.device).split(65_536):
+            vectors[items] = self(items).to(dtype)
+        return nn.Embedding.from_pretrained(vectors)
 
     def _codes(self, items: Tensor) -> Tensor:
         codes = self.codes[items]
@@ -142,10 +146,10 @@ class ItemEmbedding(nn.Module):
         return codes
 
 
-def _mean(table: nn.Module, codes: Tensor) -> Tensor:
-    """Zeros pad a list, except in the first slot, where an empty list is the unknown entry."""
+def _mean_of_list(table: nn.Module, codes: Tensor) -> Tensor:
+    """[..., slots] to [..., embedding_size]. Zeros are padding, but an empty list gives row 0."""
     used = torch.logical_or(codes != 0, torch.arange(codes.shape[-1], device=codes.device) == 0)
-    if torch.compiler.is_exporting():  # ONNX has no bags, and a user's one list needs none
+    if torch.compiler.is_exporting():  # ONNX has no operator like `embedding_bag`
         weights = used[..., None].to(table.get_parameter("weight").dtype)
         return (table(codes) * weights).sum(dim=-2) / weights.sum(dim=-2)
     counts = used.sum(dim=-1).flatten()

@@ -1,4 +1,8 @@
-"""What the network knows about a behavior besides its item: its features, and its age."""
+"""What the network knows about a behavior besides its item: its features, and its times.
+
+A *gap* is the time since the user's previous event. An *age* is the time from an event to the
+as-of time, when the user is scored. Both arrive as buckets.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,18 +13,18 @@ from torch.nn import functional
 
 
 class Recency(NamedTuple):
-    """What the ages of a history's events mean, at each of some moments."""
+    """What the model has learned for the ages of a history's events. "..." is [users, times]."""
 
     log_weights: Tensor
-    """[..., steps]: of each behavior in the interest vector."""
+    """[..., steps]: the log of each behavior's weight in the interest vector."""
     attention_bias: Tensor
-    """[..., steps]"""
+    """[..., steps]: added to the attention logits."""
     wait: Tensor
     """[..., WAIT_SIZE]: a vector for the age of the latest event."""
 
 
 class Ages(nn.Module):
-    """Learns a `Recency` for each bucket of age. Untrained, no age makes a difference."""
+    """Learns a `Recency` for each bucket of age. It starts at zero, where age has no effect."""
 
     WAIT_SIZE = 8
 
@@ -33,7 +37,7 @@ class Ages(nn.Module):
         """`ages` [..., steps] are buckets, and `lengths` [...] say how many steps are real."""
         steps = torch.arange(ages.shape[-1], device=ages.device)
         latest = (ages * (steps + 1 == lengths[..., None]).to(ages.dtype)).sum(dim=-1)
-        # Not as an embedding, whose gradient takes a call for each of the many pairs of steps.
+        # Training has an age for each pair of steps. `embedding` has a slow gradient for so many.
         log_weights, bias = (
             self.of_step[:, i].index_select(0, ages.flatten()).view_as(ages) for i in range(2)
         )
@@ -41,8 +45,9 @@ class Ages(nn.Module):
 
 
 class EventEmbedding(nn.Module):
-    """A vector for each event feature and for the gap. Their sum is added to the item's vector,
-    so no number of them makes the network wider.
+    """The sum of a vector for each event feature and one for the gap.
+
+    It is added to the item's vector before the GRU, so more features do not widen the network.
     """
 
     def __init__(self, sizes: Sequence[int], gaps: int, width: int, unknown_rate: float) -> None:

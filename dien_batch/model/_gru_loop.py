@@ -24,18 +24,18 @@ from torch.autograd.function import once_differentiable
 
 from dien_batch.model._head import quick_tanh
 
-# From the gradient of a function's result, and that result, they give that of its argument.
-_through_sigmoid = torch.ops.aten.sigmoid_backward.default
-_through_tanh = torch.ops.aten.tanh_backward.default
+# Each takes the gradient of the output and the output itself, and gives the gradient of the input.
+_sigmoid_backward = torch.ops.aten.sigmoid_backward.default
+_tanh_backward = torch.ops.aten.tanh_backward.default
 
 
 class CellWeights(NamedTuple):
-    """What a layer does with its state."""
+    """The recurrent weights of a layer, and where its reset gate is."""
 
     U: Tensor
     """[3 * state, state], in the order r, u, c."""
     bias: Tensor
-    """[state], of Uc h."""
+    """[state], added to Uc h if the reset gate comes after the product."""
     reset_before: bool
 
 
@@ -48,12 +48,12 @@ def recur(
     every_state: bool,
     start: Tensor | None = None,
 ) -> Tensor:
-    """Run over "events": each user's first step, then each second, and so on.
+    """Run the loop over events that are ordered by step and then by user, as in a `PackedSequence`.
 
     Args:
         inputs: W x + b, [3 * state, events, 1 or candidates].
         base, slope: [events, candidates]
-        batch_sizes: how many users have each step. They are the first ones, so it never grows.
+        batch_sizes: how many users have each step. Users are sorted by falling length.
         start: [state, columns], the first state. It is zero unless given.
 
     Returns:
@@ -115,9 +115,9 @@ class _Recurrence(torch.autograd.Function):
             slope.flatten().split(columns),
             strict=True,
         ):
-            if (going_on := base_t.shape[0]) < h.shape[1]:
-                last[:, going_on : h.shape[1]] = h[:, going_on:]
-                h = h[:, :going_on]
+            if (active := base_t.shape[0]) < h.shape[1]:  # some users' histories have ended
+                last[:, active : h.shape[1]] = h[:, active:]
+                h = h[:, :active]
             # A copy, which becomes the gates in place.
             x = x.clone(memory_format=torch.contiguous_format).flatten(1)
             r, u, c = x.chunk(3)
@@ -155,7 +155,7 @@ class _Recurrence(torch.autograd.Function):
         d_U_ru, d_U_c = d_U.split(2 * size)
         d_inputs, d_base, d_slope = list[Tensor](), list[Tensor](), list[Tensor]()
 
-        # For each column, the gradient of its state after the step that the loop has come back to.
+        # For each column, the gradient of its state after step t. It is updated in place.
         d_states = d_result.flatten(1).clone(memory_format=torch.contiguous_format)
         if loop.every_state:
             d_outputs, d_states = d_states.split(columns, dim=1), U.new_zeros(size, columns[0])
@@ -171,16 +171,16 @@ class _Recurrence(torch.autograd.Function):
             if needs_slope:
                 d_slope.append((d_m * u).sum(dim=0))
 
-            # Each gate's gradient is that of the sum inside its sigmoid or tanh.
-            d_u, d_c = _through_sigmoid(d_m.mul_(slope), u), _through_tanh(moved, c)
+            # d_r, d_u and d_c are the gradients of the sums inside the sigmoids and the tanh.
+            d_u, d_c = _sigmoid_backward(d_m.mul_(slope), u), _tanh_backward(moved, c)
             if loop.reset_before:
                 d_recalled = back_c @ d_c
-                d_r = _through_sigmoid(d_recalled * h, r)
+                d_r = _sigmoid_backward(d_recalled * h, r)
                 d_h.addcmul_(d_recalled, r)
                 d_U_c.addmm_(d_c, recalled.T)
             else:
                 d_recalled = d_c * r
-                d_r = _through_sigmoid(d_c * recalled, r)
+                d_r = _sigmoid_backward(d_c * recalled, r)
                 d_h.addmm_(back_c, d_recalled)
                 d_U_c.addmm_(d_recalled, h.T)
                 if needs_bias:

@@ -1,4 +1,4 @@
-"""The MLP that turns features into logits."""
+"""The MLP that turns features into logits, and the activations that other layers use too."""
 
 from itertools import pairwise
 
@@ -9,7 +9,7 @@ from dien_batch._config import ModelConfig
 
 
 class Dice(nn.Module):
-    """The activation of DIN (Zhou et al., KDD 2018): a PReLU whose kink follows the data.
+    """The activation of DIN (Zhou et al., KDD 2018): a PReLU with a smooth kink at the data's mean.
 
     Outside training it uses stored statistics, so a score never depends on other rows.
     """
@@ -45,12 +45,12 @@ class Head(nn.Module):
 
 
 def exact_sigmoid(logits: Tensor) -> Tensor:
-    """ONNX Runtime's own Sigmoid is exact only to about 1e-7, which would blur rare outcomes."""
+    """ONNX Runtime's Sigmoid has an absolute error near 1e-7, which swamps tiny probabilities."""
     return 1 / (1 + torch.exp(-logits))
 
 
 def quick_tanh(values: Tensor) -> Tensor:
-    """By way of the sigmoid, since PyTorch's own takes three times as long on an AMD CPU."""
-    if values.is_cuda or values.dtype == torch.float16:  # which would lose digits near zero
+    """tanh(x) = 2 sigmoid(2x) - 1, since PyTorch's tanh takes three times as long on an AMD CPU."""
+    if values.is_cuda or values.dtype == torch.float16:  # fp16 would lose digits near zero
         return values.tanh()
     return (2 * values).sigmoid_().mul(2).sub_(1)

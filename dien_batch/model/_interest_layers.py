@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from dien_batch._config import ModelConfig
 from dien_batch.model._gru_loop import CellWeights, recur
 
-# The AIGRU has an input for each step of each candidate, so it takes many candidates in parts.
+# The AIGRU needs an input vector for each (event, candidate). This many at once bound its memory.
 _MAX_SCALED_INPUTS = 2**16
 
 
@@ -25,12 +25,12 @@ class Extractor(nn.Module):
         _start_gates(self.gru.get_parameter("bias_ih_l0"), config.gate_bias)
 
     def forward(self, behaviors: Tensor) -> Tensor:
-        """[users, steps, width] to [users, steps, state]. Padding, being last, is harmless."""
-        if behaviors.is_cuda and not self.reset_before:  # cuDNN has this very cell
+        """[users, steps, width] to [users, steps, state]. Padding comes last, so it is harmless."""
+        if behaviors.is_cuda and not self.reset_before:  # cuDNN has exactly this cell
             return self.gru(behaviors)[0]
         (users, steps, _), size = behaviors.shape, self.gru.hidden_size
         W, U, input_bias, state_bias = self.gru.parameters()
-        # Of the state's own bias, only the part under a reset gate cannot join the input's.
+        # The state's bias is added to the input's, except where the reset gate multiplies it.
         apart = 0 if self.reset_before else size
         bias = input_bias + nn.functional.pad(state_bias[: 3 * size - apart], (0, apart))
         inputs = bias[:, None].addmm(W, behaviors.transpose(0, 1).flatten(0, 1).T)[..., None]
@@ -41,8 +41,9 @@ class Extractor(nn.Module):
 
 
 class ResidualBlock(nn.Module):
-    """What follows a wide extractor, for each step apart: as in a Transformer's block, the step's
-    input and an MLP are each added under a layer norm.
+    """Follows an extractor that has a width of its own, and treats each step separately.
+
+    As in a Transformer: h = LayerNorm(x + W GRU(x)), and then LayerNorm(h + MLP(h)).
     """
 
     def __init__(self, width: int, state: int) -> None:
@@ -60,10 +61,14 @@ class ResidualBlock(nn.Module):
 
 
 class Narrowing(nn.Linear):
-    """From the block's wide states to the AUGRU's, which lie between -1 and 1 as a GRU's do."""
+    """Projects the block's wide states to the AUGRU's width, and into [-1, 1] as a GRU's are.
+
+    The extractor runs once for each user, and the AUGRU once for each candidate. So only the
+    extractor can afford to be wide.
+    """
 
     def forward(self, input: Tensor) -> Tensor:
-        # At their full length they would saturate it, and attention would pick a single step.
+        # Unscaled, they would saturate the tanh, and attention would pick a single step.
         return torch.tanh(super().forward(input * self.in_features**-0.5))
 
 
@@ -142,7 +147,7 @@ class AUGRU(nn.Module):
         return states.view(-1, steps, batch).permute(1, 2, 0).contiguous()
 
     def final_states(self, interests: Tensor, attention: Tensor, mask: Tensor) -> Tensor:
-        """For many candidates at once. Their states share the work on each user's input.
+        """The last state for each of many candidates. A user's W x + b is computed only once.
 
         Args:
             interests: [users, steps, input_size]
@@ -152,7 +157,7 @@ class AUGRU(nn.Module):
         Returns:
             [users, candidates, hidden_size]
         """
-        order, users, steps = _real_steps(mask)
+        order, users, steps = _packed_steps(mask)
         most = max(_MAX_SCALED_INPUTS // max(len(users), 1), 1)
         if self.kind == "aigru" and attention.shape[1] > most:
             parts = [self.final_states(interests, x, mask) for x in attention.split(most, dim=1)]
@@ -194,8 +199,8 @@ class AUGRU(nn.Module):
         return recur(cell, inputs, base, slope, batch_sizes, every_state, start)
 
 
-def _real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The users by falling length, and the user and step of each event in the loop's order.
+def _packed_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The users by falling length, and the user and step of each event in the order of `recur`.
 
     mask   1 0 0      order  1 0
            1 1 1      users  1 0 | 1 | 1
@@ -207,5 +212,6 @@ def _real_steps(mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _start_gates(bias: Tensor, value: float | None) -> None:
+    """Set the bias of the gates r and u, which are its first two thirds."""
     if value is not None:
         nn.init.constant_(bias[: len(bias) * 2 // 3], value)

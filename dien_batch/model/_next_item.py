@@ -1,9 +1,13 @@
-"""The next-item task: the chance that an item of a whole catalog is the user's next.
+"""The next-item task: the probability that an item of a whole catalog is the user's next.
 
-The interest states give one vector for the user. Its cosine with an item's vector is their
-*affinity*, which a nearest-neighbor search can maximize. The AUGRU and the head then add a
-*correction* for each of the items found. Together they are the log of the item's lift over its
-popularity.
+    score = sigmoid(ranker(affinity, correction, signals))
+
+The interest states give one *interest vector* for the user. Its cosine with an item's vector, over
+a temperature, is their *affinity*, which a nearest-neighbor search can maximize. The head's logit
+is a *correction* for each of the items found, and comes from attention and the AUGRU.
+
+The sum of the two is the log of the item's lift over its popularity, so sorting by it alone would
+favor obscure items. The ranker adds popularity and the other counted signals.
 """
 
 from typing import Any
@@ -12,8 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ITEM_LENGTH, TEMPERATURE, ModelConfig
-from dien_batch.model._blend import Blend
 from dien_batch.model._events import Ages, Recency
+from dien_batch.model._legacy import LegacyRanker
 from dien_batch.model._ranker import Ranker
 from dien_batch.model._trunk import DIEN, Encoding, Sizes
 
@@ -26,20 +30,12 @@ class NextItemDIEN(DIEN):
 
     def __init__(self, sizes: Sizes, **settings: Any) -> None:
         super().__init__(sizes, **settings)
-        self.interest = Interest(
-            self.interest_width,
-            self.width,
-            self.config.embedding_size * len(sizes.profile),
-            has_events=self.events is not None,
-            has_time=self.ages is not None,
-            basket_size=sizes.basket_size,
-            config=self.config,
-        )
-        self.ranker: Ranker | Blend
-        if "has_events" in sizes.signals:
+        self.interest = InterestVector(self.interest_width, self.width, sizes, self.config)
+        self.ranker: Ranker | LegacyRanker
+        if "has_events" in sizes.signals:  # every model since format 4
             self.ranker = Ranker(sizes.signals, sizes.ranker_width)
         else:
-            self.ranker = Blend(sizes.signals, sizes.ranker_width, sizes.has_comeback)
+            self.ranker = LegacyRanker(sizes.signals, sizes.ranker_width, sizes.has_comeback)
 
     def forward(self, signals: Tensor, **inputs: Tensor) -> tuple[Tensor, ...]:  # type: ignore[override]
         """
@@ -48,7 +44,7 @@ class NextItemDIEN(DIEN):
             inputs: those of `encode`.
 
         Returns:
-            Chances [users, candidates], attention [users, candidates, steps], lift [users,
+            Scores [users, candidates], attention [users, candidates, steps], lift [users,
             candidates] and the interest vector [users, width].
         """
         encoding = self.encode(**inputs)
@@ -66,9 +62,6 @@ class NextItemDIEN(DIEN):
     def logits(self, encoding: Encoding) -> Tensor:
         return super().logits(encoding) + self._affinities(encoding)[1]
 
-    def search_vectors(self, items: Tensor) -> Tensor:
-        return self.items(items) / ITEM_LENGTH
-
     def _affinities(self, encoding: Encoding) -> tuple[Tensor, Tensor]:
         """The interest vector [users, width], and its affinities [users, candidates]."""
         lengths, behaviors, events, interests, profile, recency = encoding.past
@@ -76,30 +69,23 @@ class NextItemDIEN(DIEN):
         return interest[:, 0], affinity(interest, encoding.targets)[:, 0]
 
 
-class Interest(nn.Module):
-    """The user's vector: the last state, a mean of the behaviors, the profile and the wait.
+class InterestVector(nn.Module):
+    """The normalized sum of the last interest state, a weighted mean of the behaviors, the profile,
+    and a vector for the time since the latest event.
 
-    A behavior's weight is 1 / its age in events, times what is learned for its age in time and
-    for its features. The order within a basket means nothing, so ages start at `basket_size`.
+    A behavior's weight is 1 / its age in events, times learned factors for its age in time and for
+    its features. The order within a basket means nothing, so ages start at the mean basket size.
     """
 
-    def __init__(
-        self,
-        state: int,
-        width: int,
-        profile_width: int,
-        has_events: bool,
-        has_time: bool,
-        basket_size: float,
-        config: ModelConfig,
-    ) -> None:
+    def __init__(self, state: int, width: int, sizes: Sizes, config: ModelConfig) -> None:
         super().__init__()
-        self.basket_size, self.steps = basket_size, config.evolution_steps
+        profile_width = config.embedding_size * len(sizes.profile)
+        self.basket_size, self.steps = sizes.basket_size, config.evolution_steps
         self.sharpness = nn.Parameter(torch.zeros(1)) if config.learns_temperature else None
         self.project = nn.Linear(state, width)
         self.of_profile = nn.Linear(profile_width, width, bias=False) if profile_width else None
-        self.of_wait = nn.Linear(Ages.WAIT_SIZE, width, bias=False) if has_time else None
-        self.weigh_event = nn.Linear(width, 1, bias=False) if has_events else None
+        self.of_wait = nn.Linear(Ages.WAIT_SIZE, width, bias=False) if sizes.ages else None
+        self.weigh_event = nn.Linear(width, 1, bias=False) if sizes.events or sizes.gaps else None
 
     def forward(
         self,
@@ -110,17 +96,18 @@ class Interest(nn.Module):
         events: Tensor | None,
         recency: Recency | None,
     ) -> Tensor:
-        """
+        """A vector for each of several as-of times. Scoring has one, and training many.
+
         Args:
             behaviors: [users, steps, width]
             interests: [users, steps, state]
-            lengths: [users, moments], how many steps each moment has seen.
+            lengths: [users, times], how many steps come before each as-of time.
             profile: [users, profile_width], if the model has any.
             events: [users, steps, width], what the events' features and gaps add to behaviors.
-            recency: at [users, moments].
+            recency: at [users, times].
 
         Returns:
-            [users, moments, width], all of one length; zero if nothing is known of the user.
+            [users, times, width], all of the same norm; zero if nothing is known of the user.
         """
         age = lengths[..., None] - torch.arange(behaviors.shape[1], device=behaviors.device)
         is_past, is_last = (age > 0).to(behaviors.dtype), (age == 1).to(behaviors.dtype)
@@ -128,9 +115,9 @@ class Interest(nn.Module):
             is_past = is_past * (age <= self.steps).to(behaviors.dtype)
         weights = is_past / ((age.to(behaviors.dtype) - 1) * is_past + self.basket_size)
         if self.weigh_event is not None:
-            weights = weights * _factor(self.weigh_event(events).transpose(1, 2))
+            weights = weights * _bounded_exp(self.weigh_event(events).transpose(1, 2))
         if recency is not None:
-            weights = weights * _factor(recency.log_weights)
+            weights = weights * _bounded_exp(recency.log_weights)
         mean = weights @ behaviors / (weights.sum(dim=-1, keepdim=True) + 1e-4)
         has_past = is_last.sum(dim=-1, keepdim=True)
         vector = self.project(is_last @ interests) * has_past + mean
@@ -141,15 +128,15 @@ class Interest(nn.Module):
         vector = vector / ((vector * vector).sum(dim=-1, keepdim=True) + 1e-4).sqrt()
         if self.sharpness is None:
             return vector
-        # From a fifth of the length to five times, so that no affinity overflows an exponential.
+        # The learned temperature: a factor from 1/5 to 5, so that exp(affinity) cannot overflow.
         return vector * torch.exp(1.6 * torch.tanh(5 * self.sharpness))
 
 
-def _factor(logits: Tensor) -> Tensor:
+def _bounded_exp(logits: Tensor) -> Tensor:
     """About exp(logits), but between 1/20 and 20, so that no weight overflows in fp16."""
     return torch.exp(3 * torch.tanh(logits / 3))
 
 
 def affinity(interest: Tensor, items: Tensor) -> Tensor:
-    """[..., moments, width] and [..., items, width] to [..., moments, items] logits."""
+    """[..., times, width] and [..., items, width] to [..., times, items] logits."""
     return (interest * AFFINITY_SCALE) @ items.transpose(-1, -2)

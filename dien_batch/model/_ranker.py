@@ -1,4 +1,4 @@
-"""The last step of a next-item model: the network's logits and the signals as one score."""
+"""The last step of a next-item model: it joins the network's logits and the signals in a score."""
 
 from collections.abc import Sequence
 
@@ -8,19 +8,22 @@ from torch import Tensor, nn
 from dien_batch.model._head import exact_sigmoid, quick_tanh
 
 NETWORK_FEATURES = ("affinity", "correction")
-"""The first columns of the ranker's features. The input `signals` follows them."""
-_FLOOR = -30.0  # the logit of an item about which nothing is known
-_LOWEST = -25.0  # and the least that any other item gets
+"""The first columns of the ranker's features. The columns of the input `signals` follow them."""
+_FLOOR = -30.0  # the logit of an item that has neither events nor a known feature value
+_LOWEST = -25.0  # every other item's logit is at least this, so that it ranks higher
 
 
 class Ranker(nn.Module):
-    """A small MLP over the network's logits and all that is counted.
+    """score = sigmoid(linear(x) + MLP(x)), where x is the network's two logits and the signals.
 
-    It is fitted apart from the network, which is too sure of its own training events.
+    It is fitted after the network, which is overconfident on the events that it was trained on.
 
-    A *cold* item is one whose id the network has not learned. Its counts rank it in the same MLP.
-    Its features alone give it a second logit, the *prior*, and it gets the higher of the two. So
-    its first event cannot lower its score.
+    A *cold* item is one whose id the network has not learned. Its logit depends on what it has:
+
+        events                   the ranker's, from its counts
+        a known feature value    the *prior*: prior_slope * affinity + prior_bias
+        both                     the higher of the two, so that its first event cannot lower it
+        neither                  -30, which is below every other item's
     """
 
     center: Tensor
@@ -43,11 +46,15 @@ class Ranker(nn.Module):
             nn.init.zeros_(weight)
 
     def forward(self, features: Tensor, has_history: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
-        """The chance that each item is the next, and its lift over popularity, both from 0 to 1.
-
+        """
         Args:
-            features: [users, candidates, features]
+            features: [users, candidates, features], in the order of `names`.
             has_history: [users, 1], 0 or 1.
+            _: only the `LegacyRanker` reads this.
+
+        Returns:
+            The probability that each item is the user's next, and its *lift*: the same with the
+            odds divided by the item's share of all events. Both are [users, candidates].
         """
         logits = self.logits(features, has_history).float()
         popularity = self.column(features, "popularity").float()
@@ -60,23 +67,23 @@ class Ranker(nn.Module):
         hidden: bool = True,
         noise: Tensor | None = None,
     ) -> Tensor:
-        """[users, candidates].
+        """The scores' logits [users, candidates].
 
         Args:
-            hidden: without it the MLP is skipped, as if it were untrained.
-            noise: [users, 1, features], which a fit adds to the scaled features.
+            hidden: if false, only the linear part is used, and the MLP is skipped.
+            noise: [users, 1, features], which training adds to the standardized features.
         """
         is_trained, is_described, has_events, seen = (
             self.column(features, name)
             for name in ("is_trained", "is_described", "has_events", "seen")
         )
-        # The network says nothing about an item without a vector of its own.
+        # The network's logits mean nothing for an item that only has the unknown vector.
         has_vector = is_trained.maximum(is_described)
         affinity = self.column(features, "affinity") * has_vector
         correction = self.column(features, "correction") * has_vector * has_history
         others = features[..., len(NETWORK_FEATURES) :]
         inputs = torch.cat([affinity[..., None], correction[..., None], others], dim=-1)
-        # Counts grow as a log does, and an MLP is wild beyond what it has met.
+        # Counts grow with the event log and an MLP extrapolates badly, so clip to training's range.
         inputs = (inputs.maximum(self.low).minimum(self.high) - self.center) * self.scale
         if noise is not None:
             inputs = inputs + noise
@@ -95,4 +102,5 @@ class Ranker(nn.Module):
 
 
 def _or_floor(logits: Tensor, applies: Tensor) -> Tensor:
+    """The logits where `applies` is 1, and the floor where it is 0."""
     return logits.maximum(logits.new_full((), _LOWEST)) * applies + _FLOOR * (1 - applies)

@@ -8,52 +8,47 @@ import torch
 from torch import Tensor, nn
 
 from dien_batch._config import ITEM_LENGTH, ModelConfig
-from dien_batch.model._attention import (
-    Attention,
-    BilinearAttention,
-    Matches,
-    MLPAttention,
-    UniformAttention,
-)
+from dien_batch.model._attention import Attention, BilinearAttention, Matches, MLPAttention
 from dien_batch.model._embedding import FieldEmbedding, ItemEmbedding
 from dien_batch.model._events import Ages, EventEmbedding, Recency
 from dien_batch.model._head import Head
 from dien_batch.model._interest_layers import AUGRU, Extractor, Narrowing, ResidualBlock
 
+# How many stacked GRUs the baselines have. Every other variant has one, and then the AUGRU.
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
 
 
 @dataclass(frozen=True)
 class Sizes:
-    """What the data decides about a network."""
+    """The dimensions of a network that come from the data, and not from its config."""
 
     item_codes: Sequence[Tensor]
-    """For each item field, [items, slots]."""
+    """For each item field, [items, slots]: every item's rows in that field's embedding table."""
     items: Sequence[int]
     """The rows in each item field's embedding table. `profile`, `context` and `events` likewise."""
     profile: Sequence[int] = ()
     context: Sequence[int] = ()
     events: Sequence[int] = ()
     profile_slots: Sequence[int] | None = None
-    """For each profile field, if any of them is a list."""
+    """How many columns each profile field takes. None is one each."""
     item_vectors: Mapping[int, Tensor] | None = None
     """By the number of an item field, its pretrained vectors [items, width]."""
     gaps: int = 0
     ages: int = 0
-    """With `gaps`, how many buckets each has in a model that sees time."""
+    """The numbers of buckets of gaps and of ages. Both are 0 in a model that does not see time."""
     signals: Sequence[str] = ()
-    """The name of each column of that input."""
+    """The name of each column of the input `signals`."""
     labels: int = 1
     actions: int = 0
-    """Of the log's events, which a click model learns to predict beside its labels."""
+    """How many kinds of action a click model learns to predict beside its labels."""
     basket_size: float = 1
     ranker_width: int = 48
     has_comeback: bool = False
-    """These three are of a next-item model, as its encoders describe them."""
+    """These three are for a next-item model. Only the `LegacyRanker` reads the last."""
 
 
 class Past(NamedTuple):
-    """All that the network works out about users before it meets a target."""
+    """Everything that the network computes about users which does not depend on the target."""
 
     lengths: Tensor
     """[users]"""
@@ -66,21 +61,17 @@ class Past(NamedTuple):
     profile: Tensor | None
     """[users, fields * embedding_size]"""
     recency: Recency | None
-    """At [users, 1]: the one moment of scoring."""
+    """At [users, 1], since scoring has one as-of time for each user."""
 
     def repeated(self, users: Tensor) -> "Past":
-        """The past of each of `users`."""
-        lengths, behaviors, interests = (
-            each.index_select(0, users) for each in (self.lengths, self.behaviors, self.interests)
-        )
-        events, profile = (
-            None if each is None else each.index_select(0, users)
-            for each in (self.events, self.profile)
-        )
-        recency = None
-        if self.recency is not None:
-            recency = Recency(*(each.index_select(0, users) for each in self.recency))
-        return Past(lengths, behaviors, events, interests, profile, recency)
+        """The rows at these indices, which may repeat."""
+
+        def select(value: Any) -> Any:
+            if isinstance(value, Recency):
+                return Recency(*map(select, value))
+            return None if value is None else value.index_select(0, users)
+
+        return Past(*map(select, self))
 
     def latest(self, count: int | None) -> "Past":
         """Only each user's latest `count` steps, or all for None."""
@@ -100,21 +91,23 @@ class Past(NamedTuple):
 
 
 def step_places(rows: Tensor, lengths: Tensor, steps: int, count: int) -> Tensor:
-    """[rows, min(steps, count)]: where the latest of each row's first `lengths` steps are, in a
-    tensor [..., steps] whose axes are flattened. A shorter row is padded on the right.
+    """Indices of the last `count` real steps of some rows, into a flattened [all rows, steps].
+
+    Returns:
+        [rows, min(steps, count)]. A row with fewer real steps is padded on the right.
     """
     firsts = rows * steps + (lengths - count).clamp(min=0)
     return firsts[:, None] + torch.arange(torch.sym_min(steps, count), device=rows.device)
 
 
 def take_steps(values: Tensor, places: Tensor) -> Tensor:
-    """From [rows, steps, ...], the steps at those places."""
+    """From [all rows, steps, ...], the steps at the indices that `step_places` gave."""
     taken = values.reshape(-1, *values.shape[2:]).index_select(0, places.reshape(-1))
     return taken.view(*places.shape, *values.shape[2:])
 
 
 class Encoding(NamedTuple):
-    """All that the trunk works out."""
+    """Everything that the network computes before the head."""
 
     past: Past
     mask: Tensor
@@ -129,6 +122,9 @@ class Encoding(NamedTuple):
 
 class DIEN(nn.Module):
     """Scores a grid of users x candidates, doing each user's share of the work once.
+
+    The embeddings of a history, the extractor and the AUGRU's input projection do not depend on
+    the candidate. Computing them once for each user is where most of the speed comes from.
 
     Index 0 of the items, and of each feature, is the unknown value.
 
@@ -159,7 +155,7 @@ class DIEN(nn.Module):
         self.width = width = config.embedding_size * (1 if similarity else len(sizes.items))
         self.state_width = state = (config.state_width or width) if extractors else width
         wide = config.extractor_width if extractors else None
-        self.interest_width = width if wide else state
+        self.interest_width = width if wide else state  # a residual block gives `width`
 
         self.items: nn.Module = ItemEmbedding(
             sizes.item_codes, sizes.items, config, sizes.item_vectors, adds_fields=similarity
@@ -178,7 +174,10 @@ class DIEN(nn.Module):
         self.block = ResidualBlock(width, wide) if wide else None
         self.narrow = Narrowing(width, state) if wide else nn.Identity()
         self.attention = _attention(state, width, config)
-        self.evolution = _evolution(state, config) if extractors == 1 else None
+        self.evolution = None
+        if extractors == 1:
+            gates = config.model_dump(include={"reset_gate", "state_bias", "gate_bias"})
+            self.evolution = AUGRU(state, state, kind=config.evolution, **gates)
         self.matches = Matches(state, width) if similarity else None
 
         self.feature_width = state + width
@@ -191,7 +190,7 @@ class DIEN(nn.Module):
 
     @property
     def is_standard(self) -> bool:
-        """Whether its class is one of this package's, and no user's subclass."""
+        """False if a user's subclass is among its classes."""
         classes = (each for each in type(self).__mro__ if issubclass(each, DIEN))
         return all(each.__module__.startswith(f"{__package__}.") for each in classes)
 
@@ -227,8 +226,8 @@ class DIEN(nn.Module):
             context: [users, candidates, fields], if the model has any.
             events: [users, steps, fields], if the model has event features.
             gaps, ages: [users, steps] buckets, if the model sees time.
-            owners: the user of each line of `candidates` and `context`, if users have several.
-                Training gives each sample a line, so that none is padding.
+            owners: the user of each row of `candidates` and `context`, if users have several.
+                Training gives each sample its own row, so that no candidate is padding.
         """
         behaviors, targets = self.items(history), self.items(candidates)
         recency = None
@@ -250,19 +249,19 @@ class DIEN(nn.Module):
     def extract(
         self, behaviors: Tensor, events: Tensor | None, gaps: Tensor | None
     ) -> tuple[Tensor | None, Tensor]:
-        """The `events` of a `Past`, and the extractor's states as its `interests`."""
+        """The events' vectors and the extractor's states: a `Past`'s `events` and `interests`."""
         vectors = None if self.events is None else self.events(events, gaps)
         return vectors, self.extractor(self._extractor_inputs(behaviors, vectors))
 
     def refine(self, past: Past) -> Past:
-        """A wide extractor's block. It takes each step apart, so older ones need not go through."""
+        """Apply any residual block. It treats steps separately, so old ones may be cut first."""
         if self.block is None:
             return past
         inputs = self._extractor_inputs(past.behaviors, past.events)
         return past._replace(interests=self.block(inputs, past.interests))
 
     def relate(self, past: Past, targets: Tensor, context: Tensor | None = None) -> Encoding:
-        """Attention and the evolving layer: all that depends on the target. It takes vectors."""
+        """Attention and the evolving layer: all that depends on the targets' vectors."""
         lengths, behaviors, events, interests, profile, recency = past
         mask = torch.arange(behaviors.shape[1], device=behaviors.device) < lengths[:, None]
         interests, similarity = self.narrow(interests), None
@@ -298,12 +297,8 @@ class DIEN(nn.Module):
         return self.evolution.final_states(interests, attention, mask)
 
     def logits(self, encoding: Encoding) -> Tensor:
-        """[users, candidates]: of a network that learned from events alone, an item's log lift."""
+        """[users, candidates]. Trained on events alone, they are log lifts over popularity."""
         return self.head(encoding.features)[..., 0]
-
-    def search_vectors(self, items: Tensor) -> Tensor | None:
-        """[items, width] to search with the output `interest`; None if there is no such output."""
-        return None
 
     def _extractor_inputs(self, behaviors: Tensor, events: Tensor | None) -> Tensor:
         return self.normalize(behaviors if events is None else behaviors + events)
@@ -320,14 +315,9 @@ def _plain_sizes(
     return Sizes(codes.split(1, dim=1), (codes.amax(dim=0) + 1).tolist(), profile, context)
 
 
-def _evolution(state: int, config: ModelConfig) -> AUGRU:
-    gates = config.model_dump(include={"reset_gate", "state_bias", "gate_bias"})
-    return AUGRU(state, state, kind=config.evolution, **gates)
-
-
 def _attention(state: int, width: int, config: ModelConfig) -> Attention:
     if config.evolution == "pooled":
-        return UniformAttention()
+        return Attention()
     if config.attention == "mlp":
         return MLPAttention(state, width, config.attention_sizes)
     return BilinearAttention(state, width)

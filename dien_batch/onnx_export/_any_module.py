@@ -1,5 +1,6 @@
 """`export_onnx`: a user's own module as one ONNX file."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,11 +13,11 @@ from torch import Tensor, nn
 from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
 from dien_batch.onnx_export._graph import to_onnx
-from dien_batch.onnx_export._modules import copy_for_export, with_scripted_layers
+from dien_batch.onnx_export._layers import make_traceable
 from dien_batch.output import OutputFile
 from dien_batch.scoring import TOLERANCES, largest_difference
 
-_MOST_BYTES = 2**31  # of one ONNX file
+_MOST_BYTES = 2**31  # the limit of a protobuf, and so of one ONNX file
 
 
 @explaining_os_errors
@@ -37,9 +38,9 @@ def export_onnx(
     Args:
         example: those arguments. Each axis stays dynamic, unless the module fixes its size or the
             example's is 1.
-        check: further such arguments, best of other shapes. ONNX Runtime must agree with PyTorch
+        check: further such arguments, ideally of other shapes. ONNX Runtime must agree with PyTorch
             on these and on the example, or nothing is written.
-        tolerance: of the difference in any output. For a value beyond 1, it is relative.
+        tolerance: on the difference in any output. It is relative for values beyond 1.
 
     Returns:
         The largest difference found.
@@ -49,18 +50,18 @@ def export_onnx(
         raise DienError("Give the example, and each entry of `check`, as a tuple of tensors.")
     (file := OutputFile(Location.parse(path), overwrite, "path")).check()
     calls = [tuple(x.detach().cpu() for x in call) for call in calls]
-    original = copy_for_export(module)
+    original = copy.deepcopy(module).cpu().eval()
     if sum(x.nbytes for x in (*original.parameters(), *original.buffers())) >= _MOST_BYTES:
         raise DienError("One ONNX file holds under 2 GB of weights. Make the tables smaller.")
     with torch.no_grad():
         expected = [_tensors(original(*call)) for call in calls]
 
-    # Tracing takes one tensor that is given twice for one input.
+    # Cloned, since tracing would merge two inputs that are given the same tensor.
     inputs = tuple(x.clone() for x in calls[0])
     dynamic = torch.export.ShapesCollection()
     for x in inputs:
         dynamic[x] = dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO)
-    model = to_onnx(with_scripted_layers(original), inputs, dynamic, output_names=output_names)
+    model = to_onnx(make_traceable(original), inputs, dynamic, output_names=output_names)
     _mark_fixed_axes(model)
     data = onnx_ir.to_proto(model).SerializeToString()
 
@@ -75,8 +76,9 @@ def export_onnx(
 
 
 def _mark_fixed_axes(model: onnx_ir.Model) -> None:
-    """The exporter gives an axis that tracing has fixed a name such as "3". A runtime would then
-    accept any size for it, and give a wrong result.
+    """If tracing fixes an axis, the exporter leaves it dynamic and merely names it, say, "3".
+
+    A runtime would then accept any size for it, and give a wrong result.
     """
     for value in model.graph.inputs:
         sizes = [int(str(size)) if str(size).isdigit() else size for size in value.shape or ()]

@@ -1,6 +1,10 @@
 """Exporting a stored run to a bundle."""
 
+import copy
 import logging
+from dataclasses import replace
+
+import numpy as np
 
 from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
@@ -8,16 +12,19 @@ from dien_batch.manifests import SourceTable, Step
 from dien_batch.onnx_export._fused import cut_graph
 from dien_batch.onnx_export._graph import export_graph
 from dien_batch.onnx_export._item_changes import check_item_changes
-from dien_batch.onnx_export._parity import measure_parity
 from dien_batch.output import writing_model
-from dien_batch.runs import Network, Run, find_network
-from dien_batch.scoring import TOLERANCES, BundleManifest, Precision, bundle_files
-from dien_batch.tables import (
-    KeyedTable,
-    Table,
-    TableLike,
-    open_table,
+from dien_batch.runs import Network, Run, find_network, lifelike_inputs
+from dien_batch.scoring import (
+    TOLERANCES,
+    BundleManifest,
+    Graph,
+    Parity,
+    Precision,
+    bundle_files,
+    largest_difference,
+    open_on_cpu,
 )
+from dien_batch.tables import KeyedTable, Table, TableLike, open_table
 
 _log = logging.getLogger(__name__)
 
@@ -54,17 +61,9 @@ def export(
 def _bundle_of(
     trained: Run, precision: Precision, items: Table | None
 ) -> tuple[dict[str, bytes], float]:
+    """The bundle's files, and its largest difference from PyTorch."""
     graph = export_graph(trained.model, trained.encoders, precision)
-
-    parity = measure_parity(trained, graph, precision)
-    result = f"{parity.max_difference:.1e} over {len(parity.shapes)} shapes"
-    if parity.max_difference > parity.tolerance:
-        fix = "Retrain if the run diverged; otherwise try the versions in constraints.txt."
-        raise DienError(
-            f"ONNX Runtime differs from PyTorch by {result}, more than {parity.tolerance:.0e}, "
-            f"so no bundle was written. {fix if precision == 'fp32' else 'Export it as fp32.'}"
-        )
-    _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, parity.tolerance)
+    parity = _check_parity(trained, graph, precision)
     step = Step(
         command="export",
         made_from=trained.origin,
@@ -87,7 +86,36 @@ def _bundle_of(
     return files, parity.max_difference
 
 
+def _check_parity(run: Run, graph: Graph, precision: Precision) -> Parity:
+    """Compare every output with PyTorch's, on inputs from one step to more than `max_history`."""
+    computes = [open_on_cpu(graph)]
+    if precision == "fp16":
+        # On a CPU, ONNX Runtime does most fp16 arithmetic in fp32. PyTorch rounds after every
+        # operator, as a GPU does, so its error is measured too.
+        computes.append(replace(run, model=copy.deepcopy(run.model).half()).compute)
+    longest = run.encoders.spec.max_history
+    shapes = [(1, 1, 1), (1, 2, 7), (64, longest, 1), (16, longest, 100), (3, longest + 7, 33)]
+    rng, largest, tolerance = np.random.default_rng(0), 0.0, TOLERANCES[precision]
+    for shape in shapes:  # of users, steps and candidates
+        inputs = lifelike_inputs(run.encoders, shape, rng)
+        for name in run.encoders.outputs:
+            expected = run.compute(name, inputs)
+            for compute in computes:
+                largest = max(largest, largest_difference(compute(name, inputs), expected))
+
+    result = f"{largest:.1e} over {len(shapes)} shapes"
+    if largest > tolerance:
+        fix = "Retrain if the run diverged; otherwise try the versions in constraints.txt."
+        raise DienError(
+            f"ONNX Runtime differs from PyTorch by {result}, more than {tolerance:.0e}, "
+            f"so no bundle was written. {fix if precision == 'fp32' else 'Export it as fp32.'}"
+        )
+    _log.info("Largest difference from PyTorch: %s (tolerance %.0e).", result, tolerance)
+    return Parity(max_difference=largest, tolerance=tolerance, shapes=shapes)
+
+
 def _with_items(run: Run, source: Table) -> Run:
+    """The run over a newer item table. It logs what that changes."""
     table = KeyedTable.of_items(source, run.config.columns, run.catalog.fields)
     grown = run.with_items(table)
     new = grown.catalog.items.size - run.catalog.items.size

@@ -1,4 +1,7 @@
-"""From one exported model to a bundle's ONNX files, none of which holds a large table."""
+"""From one exported model to a bundle's ONNX files.
+
+Large embedding tables are stored as .npy files, so that a model may pass ONNX's limit of 2 GB.
+"""
 
 import onnx
 import onnx_ir
@@ -39,6 +42,7 @@ def _take_out_tables(graph: onnx_ir.Graph) -> dict[str, bytes]:
 
 
 def _with_external_data(whole: onnx.ModelProto, tables: dict[str, bytes]) -> bytes:
+    """`model.onnx`, in which the tables are not inputs but standard ONNX external data."""
     model = onnx.ModelProto()
     model.CopyFrom(whole)
     for each in [each for each in model.graph.input if each.name in tables]:

@@ -1,19 +1,84 @@
-"""What the fused engine needs: the graph cut into parts, and the weights of what is cut out."""
+"""What the fused CPU engine needs: the kernels' weights, and the graph around the kernels.
+
+    inputs -> part 0 -> interest kernel -> part 1 -> head kernel -> part 2 -> outputs
+
+A *cut* is a value that a kernel takes or gives. `mark_cuts` marks them before tracing, `name_cuts`
+gives them their names in the ONNX graph, and `cut_graph` splits the graph at those names.
+"""
 
 import copy
+from typing import Any
 
 import onnx
+import onnx_ir
 import torch
 from onnx.utils import Extractor as GraphExtractor
 from torch import Tensor, nn
 
 from dien_batch.model import DIEN
-from dien_batch.onnx_export._modules import fold_batch_norms, kernel_extracts
+from dien_batch.onnx_export._layers import fold_batch_norms
+from dien_batch.onnx_export._scripts import OPSET
 from dien_batch.scoring import Fused, FusedSettings, Graph, cut_part
 from dien_batch.tables import Arrays
 
+_CUT_DOMAIN = "dien_batch.cuts"
+# The possible inputs and outputs of the interest kernel.
 _INTO_INTEREST = "behaviors", "mask", "targets", "bias"
 _FROM_INTEREST = "interests", "attention", "evolved"
+
+
+def _kernel_extracts(model: DIEN) -> bool:
+    """A wide or long extractor stays in the graph: ONNX Runtime is as quick at large products."""
+    return model.block is None and model.config.evolution_steps is None
+
+
+def mark_cuts(model: DIEN) -> None:
+    """Add hooks, in place, that pass each cut through a marker operator."""
+
+    def mark_output(module: nn.Module, name: str) -> None:
+        module.register_forward_hook(lambda _, __, output: _cut(output, name))
+
+    if _kernel_extracts(model):
+        model.extractor.register_forward_pre_hook(lambda _, inputs: _cut(inputs[0], "behaviors"))
+    mark_output(model.extractor if _kernel_extracts(model) else model.narrow, "interests")
+    model.attention.register_forward_pre_hook(_mark_attention_inputs)
+    mark_output(model.attention, "attention")
+    evolve = model.evolve
+    vars(model)["evolve"] = lambda *inputs: _cut(evolve(*inputs), "evolved")
+    mark_output(model.head.normalize, "features")
+    mark_output(model.head.output, "logits")
+
+
+def _mark_attention_inputs(_: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    states, targets, mask, bias = inputs
+    mask = _cut(mask.to(states.dtype), "mask")
+    if bias is not None:
+        bias = _cut(bias.expand(-1, targets.shape[1], -1), "bias")
+    return states, _cut(targets, "targets"), mask, bias
+
+
+def _cut(value: Tensor, name: str) -> Tensor:
+    """The exporter's optimizer does not know this operator, and so leaves it in its place."""
+    return torch.onnx.ops.symbolic(
+        f"{_CUT_DOMAIN}::Cut",
+        [value],
+        {"name": name},
+        dtype=value.dtype,
+        shape=value.shape,
+        version=1,
+    )
+
+
+def name_cuts(model: onnx_ir.Model) -> None:
+    """Turn each marker into a standard `Identity`, whose output has the cut's name."""
+    values = onnx_ir.convenience.create_value_mapping(model.graph)
+    for node in (node for node in model.graph if node.domain == _CUT_DOMAIN):
+        name = node.attributes.pop("name").as_string()
+        if name in values:
+            values[name].name = f"inner_{name}"
+        node.domain, node.op_type, node.version = "", "Identity", OPSET
+        node.outputs[0].name = name
+    model.opset_imports.pop(_CUT_DOMAIN, None)
 
 
 def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
@@ -24,8 +89,8 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
         return None
     extractor, known = GraphExtractor(proto), [each.name for each in proto.graph.input]
     given = [name for name in _INTO_INTEREST if name in values]
-    given += [] if kernel_extracts(model) else ["interests"]
-    stages = [
+    given += [] if _kernel_extracts(model) else ["interests"]
+    stages = [  # for each part: its outputs, and the outputs of the kernel that follows it
         (given, tuple(name for name in _FROM_INTEREST if name not in given)),
         (["features"], ("logits",)),
         ([each.name for each in proto.graph.output if each.name not in _FROM_INTEREST], ()),
@@ -33,7 +98,7 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
     parts = []
     for number, (outputs, from_kernel) in enumerate(stages):
         later = [name for names, _ in stages[number + 1 :] for name in names]
-        outputs += _shared(extractor, known, outputs, later)
+        outputs += _shared_values(extractor, known, outputs, later)
         parts.append(cut_part(extractor, known, outputs))
         known += [*outputs, *from_kernel]
     settings = {
@@ -43,12 +108,12 @@ def cut_graph(model: DIEN, graph: Graph) -> Fused | None:
     return Fused(FusedSettings.model_validate(settings), parts, _kernel_weights(model))
 
 
-def _shared(
+def _shared_values(
     extractor: GraphExtractor, known: list[str], outputs: list[str], later: list[str]
 ) -> list[str]:
-    """The values on the way to `outputs` that the `later` parts would work out again.
+    """The values on the way to `outputs` that the `later` parts would compute again.
 
-    Only floats, such as embeddings: a shape costs less to make than to hand on.
+    Only floats count, such as embeddings: a shape costs less to compute than to pass on.
     """
     own = extractor.extract_model(known, outputs).graph
     floats = [
@@ -64,10 +129,11 @@ def _shared(
 
 @torch.no_grad()
 def _kernel_weights(model: DIEN) -> Arrays:
+    """Under the names that `kernel/_layers.py` reads."""
     evolution, attention, head = model.evolution, model.attention, copy.deepcopy(model.head)
     assert evolution is not None
     weights: dict[str, Tensor] = {}
-    if kernel_extracts(model):
+    if _kernel_extracts(model):
         names = "extractor.W", "extractor.U", "extractor.b", "extractor.b_state"
         weights |= zip(names, model.extractor.parameters(), strict=True)
 

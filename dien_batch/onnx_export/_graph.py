@@ -1,5 +1,6 @@
 """Turning a trained network into an ONNX graph."""
 
+import copy
 from typing import Any
 
 import onnx_ir
@@ -10,7 +11,8 @@ from dien_batch._terminal import without_warnings
 from dien_batch.model import DIEN
 from dien_batch.onnx_export import _scripts
 from dien_batch.onnx_export._files import to_files
-from dien_batch.onnx_export._modules import CUT_DOMAIN, exportable_copy
+from dien_batch.onnx_export._fused import mark_cuts, name_cuts
+from dien_batch.onnx_export._layers import fold_batch_norms, make_traceable
 from dien_batch.scoring import Graph, Precision
 from dien_batch.tables import Encoders
 
@@ -18,9 +20,7 @@ from dien_batch.tables import Encoders
 _EXAMPLE_SIZES = {"users": 2, "steps": 3, "candidates": 5}
 _DTYPES = {"fp32": torch.float32, "fp16": torch.float16}
 _TRANSLATIONS: dict[Any, Any] = {
-    torch.ops.dien_batch.extract.default: _scripts.extract,
-    torch.ops.dien_batch.extract_reset_before.default: _scripts.extract_reset_before,
-    torch.ops.dien_batch.evolve.default: _scripts.evolve,
+    torch.ops.dien_batch.recur.default: _scripts.recur,
     torch.ops.aten.to.dtype: _scripts.to,
     torch.ops.aten.rsub.Scalar: _scripts.subtract_from,
     torch.ops.aten.numpy_T.default: _scripts.transposed,
@@ -28,6 +28,13 @@ _TRANSLATIONS: dict[Any, Any] = {
 
 
 def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32") -> Graph:
+    """The ONNX files of a bundle. The model is not changed."""
+    model = make_traceable(copy.deepcopy(model).cpu().eval(), _DTYPES[precision])
+    if model.is_standard:
+        fold_batch_norms(model.head)
+        if model.evolution is not None and precision == "fp32":  # what the fused kernels cover
+            mark_cuts(model)
+
     axes: dict[str | int, Any] = {name: torch.export.Dim(name) for name in _EXAMPLE_SIZES}
     example, dynamic = {}, {}
     for each in encoders.inputs:
@@ -35,12 +42,12 @@ def export_graph(model: DIEN, encoders: Encoders, precision: Precision = "fp32")
         example[each.name] = torch.zeros(shape, dtype=getattr(torch, each.dtype))
         dynamic[each.name] = {i: axes[axis] for i, axis in enumerate(each.axes) if axis in axes}
 
-    module = _ByName(exportable_copy(model, _DTYPES[precision])).eval()
+    module = _ByName(model.to(_DTYPES[precision])).eval()
     names = {"input_names": list(example), "output_names": list(encoders.outputs)}
     # Decomposing traces the network twice more, which doubles the time. For our own layers,
     # `_TRANSLATIONS` has the few operators that would need it.
     graph = to_onnx(module, (example,), (dynamic,), decomposes=not model.is_standard, **names)
-    _name_cuts(graph)
+    name_cuts(graph)
     return to_files(graph)
 
 
@@ -51,7 +58,7 @@ def to_onnx(
     decomposes: bool = True,
     **names: Any,
 ) -> onnx_ir.Model:
-    """For a module whose recurrent layers are scripted."""
+    """Trace a module that has been through `make_traceable`, and clean up its graph."""
     # It warns about torch's internals, such as that torchvision is not installed.
     with without_warnings():
         traced = torch.export.export(module, example, dynamic_shapes=dynamic)
@@ -74,7 +81,7 @@ def to_onnx(
 
 
 class _ByName(torch.nn.Module):
-    """Takes the model's keywords as one argument, which is how the exporter can name their axes."""
+    """Takes the model's keyword arguments as one dict, so that the exporter can name their axes."""
 
     def __init__(self, model: DIEN) -> None:
         super().__init__()
@@ -84,20 +91,8 @@ class _ByName(torch.nn.Module):
         return self.model(**inputs)
 
 
-def _name_cuts(model: onnx_ir.Model) -> None:
-    """Turn each cut into a standard `Identity`, whose output has the cut's name."""
-    values = onnx_ir.convenience.create_value_mapping(model.graph)
-    for node in (node for node in model.graph if node.domain == CUT_DOMAIN):
-        name = node.attributes.pop("name").as_string()
-        if name in values:
-            values[name].name = f"inner_{name}"
-        node.domain, node.op_type, node.version = "", "Identity", _scripts.OPSET
-        node.outputs[0].name = name
-    model.opset_imports.pop(CUT_DOMAIN, None)
-
-
 def _drop_unused_states(model: onnx_ir.Model) -> None:
-    """Or a `Scan` would keep each step's state for each candidate, where only the last is read."""
+    """Where only a `Scan`'s last state is read, do not keep the state of every step in memory."""
     for scan in (node for node in model.graph if node.op_type == "Scan"):
         if not (scan.outputs[1].uses() or scan.outputs[1].is_graph_output()):
             scan.resize_outputs(1)
@@ -105,8 +100,9 @@ def _drop_unused_states(model: onnx_ir.Model) -> None:
 
 
 def _suit_scans_to_openvino(model: onnx_ir.Model) -> None:
-    """It refuses a step that reads weights from the graph around it, and gives an empty result
-    for one whose inputs have no type.
+    """Give each `Scan`'s body its own copy of its weights, and typed inputs and outputs.
+
+    OpenVINO refuses a body that reads the outer graph, and gives empty results for an untyped one.
     """
     for number, scan in enumerate(node for node in model.graph if node.op_type == "Scan"):
         step, state = scan.attributes["body"].as_graph(), scan.inputs[0]

@@ -7,7 +7,7 @@ import numpy as np
 from dien_batch._errors import DienError
 from dien_batch.tables import UNKNOWN, Catalog, Indices, KeyedTable, Mask, example_ids
 
-_FEW_ITEMS = 10  # so few may all lose a feature in a small update
+_FEW_ITEMS = 10  # in a small update, this many items may all lose a feature without an error
 _log = logging.getLogger(__name__)
 
 
@@ -43,7 +43,7 @@ def check_item_changes(before: Catalog, after: Catalog, table: KeyedTable) -> No
 
 
 def _differ(first: Indices, second: Indices) -> Mask:
-    """[items], from two [items, slots] that may be padded to different widths."""
+    """Which rows differ between two [items, slots] that may be padded to different widths."""
     slots = min(first.shape[1], second.shape[1])
     has_more = first[:, slots:].any(axis=1) | second[:, slots:].any(axis=1)
     return has_more | (first[:, :slots] != second[:, :slots]).any(axis=1)

@@ -1,8 +1,6 @@
 # mypy: ignore-errors
 # ONNX Script compiles these functions; their annotations are tensor types that mypy cannot read.
-"""In ONNX Script: the two recurrences, which tracing would unroll to one example's length, and
-the few operators of PyTorch that its exporter has no translation for.
-"""
+"""ONNX Script for the recurrence, and for three operators that the exporter cannot translate."""
 
 from collections.abc import Sequence
 
@@ -25,40 +23,7 @@ def transposed(matrix: FLOAT) -> FLOAT:
     return op.Transpose(matrix, perm=[1, 0])
 
 
-def extract(behaviors: FLOAT, input_weight: FLOAT, state_weight: FLOAT, bias: FLOAT) -> FLOAT:
-    """`Extractor.forward`, from [steps, users, width] to [steps, users, state].
-
-    The weights are in the layout of ONNX's GRU.
-    """
-    size = state_weight.shape[2]
-    states, _ = op.GRU(
-        behaviors, input_weight, state_weight, bias, hidden_size=size, linear_before_reset=1
-    )
-    return op.Squeeze(states, [1])
-
-
-@script(default_opset=op)
-def extract_reset_before(
-    inputs_gates: FLOAT, inputs_c: FLOAT, weight_gates: FLOAT, weight_c: FLOAT, start: FLOAT
-) -> FLOAT:
-    """The same with the reset gate before the product, for which ONNX's GRU has no CUDA kernel.
-
-    It takes W x + b and U in the shapes that `evolve` does, and the first state [users, state].
-    """
-
-    @graph()
-    def step(state, x_gates, x_c):
-        gates = op.Sigmoid(op.MatMul(state, weight_gates) + x_gates)
-        reset, update = op.Split(gates, axis=1, num_outputs=2)
-        proposal = op.Tanh(op.MatMul(reset * state, weight_c) + x_c)
-        following = (state - proposal) * update + proposal
-        return following, op.Identity(following)
-
-    _, states = op.Scan(start, inputs_gates, inputs_c, body=step, num_scan_inputs=2)
-    return states
-
-
-def evolve(
+def recur(
     steps: Sequence[FLOAT],
     weights: Sequence[FLOAT],
     start: FLOAT,
@@ -66,7 +31,8 @@ def evolve(
     reset_before: bool,
     has_state_bias: bool,
 ) -> tuple[FLOAT, FLOAT]:
-    """The `AUGRU` as one `Scan`. Unlike a `Loop`, it never makes the host wait for a GPU.
+    """The `AUGRU`, or a plain GRU, as one `Scan`. Unlike `Loop`, it never makes the host wait for
+    a GPU. The equations are those of `model/_gru_loop.py`.
 
     Candidates are the outer axis. Each product with U is then one plain matrix product, and
     adding the users' inputs is one long vector addition, whether a user has 1 candidate or 100.
@@ -78,13 +44,14 @@ def evolve(
         weights: U of the gates [state, 2 * state] and of c [state, state]; b of each; and the
             bias [state] that is added to Uc h if `has_state_bias`.
         start: [candidates, users, state], the first state.
+        kind: one of the `AUGRU`'s, or "gru", which reads neither the attention nor the mask.
 
     Returns:
         The last state, and that of each step.
     """
-    # An `if` on one of these names is settled here, and leaves no branch in the graph.
-    augru, agru, aigru = kind == "augru", kind == "agru", kind == "aigru"
-    # The exporter takes two functions of one name and domain for the same.
+    # An `if` on a plain Python name is decided at compile time, and leaves no branch in the graph.
+    gru, augru, agru, aigru = (kind == name for name in ("gru", "augru", "agru", "aigru"))
+    # Each variant needs its own domain, or the exporter would take them for the same function.
     domain = Opset(f"dien_batch.{kind}_{reset_before}_{has_state_bias}", 1)
 
     @script(domain, default_opset=op)
@@ -116,15 +83,18 @@ def evolve(
                 recalled = op.MatMul(state, weight_c) * reset
             proposal = op.Tanh(recalled + x_c)
 
-            if augru:
-                share = update * a
-            elif agru:
-                share = a
-            elif aigru:
-                share = update * is_real
+            if gru:
+                following = (state - proposal) * update + proposal
             else:
-                share = update * (a - is_real) + is_real  # as a is 0 on padding
-            following = (proposal - state) * share + state
+                if augru:
+                    share = update * a
+                elif agru:
+                    share = a
+                elif aigru:
+                    share = update * is_real
+                else:  # augru_reference: 1 - (1 - a) u, and 0 on padding, where a is 0
+                    share = update * (a - is_real) + is_real
+                following = (proposal - state) * share + state
             return following, op.Identity(following)
 
         last, states = op.Scan(

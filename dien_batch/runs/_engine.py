@@ -1,4 +1,4 @@
-"""Scoring with a run, where a bundle would score through ONNX Runtime."""
+"""Scoring straight from a run, with no export, as `dien-batch predict` does."""
 
 from dien_batch.runs._run import Run
 from dien_batch.scoring import Engine
@@ -6,7 +6,7 @@ from dien_batch.tables import Arrays, Floats
 
 
 class TorchEngine(Engine):
-    """A run on PyTorch."""
+    """Runs the model in PyTorch."""
 
     name = "pytorch"
     max_cells = 4096

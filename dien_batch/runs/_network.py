@@ -37,7 +37,8 @@ def find_network(given: Network | None) -> type[DIEN]:
 def build_model(
     config: ModelConfig, catalog: Catalog, encoders: Encoders, network: type[DIEN] = DIEN
 ) -> DIEN:
-    """Untrained."""
+    """An untrained model for the encoders' task."""
+    spec = encoders.spec
     sizes = Sizes(
         item_codes=[torch.from_numpy(codes) for codes in catalog.codes],
         items=[field.size for field in catalog.fields],
@@ -46,19 +47,19 @@ def build_model(
         context=[field.size for field in encoders.context],
         events=[field.size for field in encoders.event],
         item_vectors={i: torch.from_numpy(vectors) for i, vectors in catalog.vectors.items()},
-        gaps=encoders.spec.timing.gap_size if encoders.spec.timing else 0,
-        ages=encoders.spec.timing.age_size if encoders.spec.timing else 0,
-        signals=encoders.spec.signal_columns,
-        labels=len(encoders.spec.labels) or 1,
-        actions=len(encoders.spec.actions),
-        basket_size=encoders.spec.basket_size,
-        ranker_width=encoders.spec.ranker_width,
-        has_comeback=encoders.spec.legacy.has_comeback,
+        gaps=spec.timing.gap_size if spec.timing else 0,
+        ages=spec.timing.age_size if spec.timing else 0,
+        signals=spec.signal_columns,
+        labels=len(spec.labels) or 1,
+        actions=len(spec.actions),
+        basket_size=spec.basket_size,
+        ranker_width=spec.ranker_width,
+        has_comeback=spec.legacy.has_comeback,
     )
-    task: type[DIEN] = {"click": ClickDIEN, "next_item": NextItemDIEN}[encoders.spec.task]
+    task: type[DIEN] = {"click": ClickDIEN, "next_item": NextItemDIEN}[spec.task]
     if network is DIEN:
         return task(sizes, **dict(config))
-    # The task adds its last steps to the subclass, just as it does to `DIEN`.
+    # A class that inherits from both gets the user's layers and the task's last steps.
     model = type(network.__name__, (task, network), {})(sizes, **dict(config))
     if model.config != config or type(model.items) is not ItemEmbedding:
         raise DienError(

@@ -2,7 +2,6 @@
 
 import dataclasses
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -11,16 +10,16 @@ import safetensors.numpy
 import safetensors.torch
 import torch
 
-from dien_batch._config import Config
+from dien_batch._config import ITEM_LENGTH, Config
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.manifests import REPORT, Epoch, Origin, Provenance, RunManifest
-from dien_batch.model import DIEN, ItemEmbedding, Projected
+from dien_batch.model import DIEN, ItemEmbedding, NextItemDIEN, PretrainedTable, with_current_names
 from dien_batch.output import writing_model
 from dien_batch.retrieval import ItemStatistics, ItemVectors, Retriever
 from dien_batch.runs._network import build_model
-from dien_batch.runs._probes import record_probes
 from dien_batch.scoring import ItemEncoder, Probes, largest_difference
+from dien_batch.signals import random_signals
 from dien_batch.tables import (
     UNKNOWN,
     Arrays,
@@ -35,12 +34,13 @@ from dien_batch.tables import (
     fields_from_files,
     fields_to_files,
     item_values,
+    random_inputs,
 )
 
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 _PROBES = "probes.json"
-_SAME_NETWORK = 1e-4  # another CPU rounds otherwise
+_PROBE_TOLERANCE = 1e-4  # leaves room for another CPU's rounding
 _log = logging.getLogger(__name__)
 
 
@@ -55,16 +55,16 @@ class Run:
     epochs: list[Epoch]
     kept_epoch: int
     statistics: ItemStatistics | None = None
-    """Of the log that it was trained on. A run may have none, such as one from RecBole."""
+    """The counts of the log that it was trained on. A run from RecBole has none."""
     latest_event: str | None = None
     """The time of the latest event or sample that training saw, if it is known."""
     trained_on: Sequence[int] = ()
-    """Hashes of a few of its events, by which a backtest can tell that it has seen the answers."""
+    """Hashes of a few training events, so that a backtest can tell if the model saw its answers."""
     provenance: Provenance = dataclasses.field(default_factory=Provenance)
     origin: Origin | None = None
     """Where it was loaded from."""
     network: type[DIEN] = DIEN
-    """Or a user's subclass. Its code is not stored, so they must give it again to load the run."""
+    """`DIEN`, or a user's subclass. Its code is not stored, so `load` must be given it again."""
 
     def save(self, folder: Location, overwrite: bool = False) -> None:
         with writing_model(RunManifest, folder, overwrite) as writer:
@@ -127,14 +127,12 @@ class Run:
         )
         statistics = ItemStatistics.from_files(files, encoders)
         model = build_model(config.model, catalog, encoders, network)
-        weights = safetensors.torch.load(files[_WEIGHTS])
         differs = DienError(
             f"{network.__name__} is not the network that the run {folder} was trained with. "
             "Give the class as it was then, or train again."
         )
         try:
-            # Up to format 3, the ranker's weights had another name.
-            model.load_state_dict({re.sub(r"^blend\.", "ranker.", x): weights[x] for x in weights})
+            model.load_state_dict(with_current_names(safetensors.torch.load(files[_WEIGHTS])))
         except RuntimeError as error:
             raise differs from error
         run = cls(
@@ -151,23 +149,28 @@ class Run:
             Origin.of(folder, manifest),
             network,
         )
-        if stored:  # a change of code may leave all weights as they are, as an activation's does
+        if stored:  # the weights still fit after some changes of code, such as another activation
             probes = Probes.from_json(files[_PROBES], encoders.inputs)
             for name, expected in probes.outputs.items():
-                if largest_difference(run.compute(name, probes.inputs), expected) > _SAME_NETWORK:
+                if (
+                    largest_difference(run.compute(name, probes.inputs), expected)
+                    > _PROBE_TOLERANCE
+                ):
                     raise differs
         return run
 
     def probes(self) -> Probes:
-        return record_probes(self.encoders, self.compute)
+        """A few random rows with this model's outputs, by which another copy of it is checked."""
+        shape = 6, self.encoders.spec.max_history, 8
+        inputs = lifelike_inputs(self.encoders, shape, np.random.default_rng(1))
+        # A next-item model's scores are mostly tiny. Its lift shows an error that they would hide.
+        outputs = [name for name in self.encoders.outputs if name != "attention"]
+        return Probes(inputs, {name: self.compute(name, inputs) for name in outputs})
 
     def with_items(self, table: KeyedTable) -> "Run":
         """The same weights over a newer item table. Items that it lacks have left the catalog."""
-        catalog, statistics = (
-            Catalog.build(self.catalog.fields, table, self.catalog),
-            self.statistics,
-        )
-        if statistics:
+        catalog = Catalog.build(self.catalog.fields, table, self.catalog)
+        if statistics := self.statistics:
             is_new = catalog.items.translation_to(self.catalog.items) == UNKNOWN
             is_new[UNKNOWN] = False
             statistics = statistics.reindexed(catalog.items).with_typical_counts(is_new)
@@ -197,14 +200,15 @@ class Run:
 
     @torch.no_grad()
     def item_encoder(self) -> ItemEncoder | None:
-        """None for a model without item features, or without counts to refresh."""
+        """What `refresh` needs to embed new items. None without item features or signals."""
         (ids, *features), embedding = self.catalog.fields, self.model.items
         if not (features and self.encoders.spec.signals):
             return None
         assert isinstance(embedding, ItemEmbedding)
+        # Of the ids' table, only the unknown row is kept, since a new item has no other.
         tables = [
             torch.vstack([x.unknown, x.project.weight.T * x.scale])
-            if isinstance(x, Projected)
+            if isinstance(x, PretrainedTable)
             else x.get_parameter("weight")[: None if number else 1]
             for number, x in enumerate(embedding.fields.tables)
         ]
@@ -213,16 +217,26 @@ class Run:
 
     @torch.inference_mode()
     def compute(self, output: str, inputs: Arrays) -> Floats:
+        """One of the model's outputs, for one grid of users x candidates."""
         outputs = self.model(**{name: torch.from_numpy(x) for name, x in inputs.items()})
         return dict(zip(self.encoders.outputs, outputs, strict=True))[output].numpy()
 
 
 @torch.no_grad()
 def item_vectors(model: DIEN, statistics: ItemStatistics) -> ItemVectors | None:
-    """None for a model that has no interest vector to search them with."""
-    device, parts = model.head.output.weight.device, []
-    for items in torch.arange(len(statistics.counts), device=device).split(65_536):
-        if (vectors := model.search_vectors(items)) is None:
-            return None
-        parts.append(vectors.cpu().numpy())
+    """Unit vectors for retrieval. None for a model that has no interest vector to search with."""
+    if not isinstance(model, NextItemDIEN):
+        return None
+    items = torch.arange(len(statistics.counts), device=model.head.output.weight.device)
+    parts = [(model.items(part) / ITEM_LENGTH).cpu().numpy() for part in items.split(65_536)]
     return ItemVectors.of(np.concatenate(parts), statistics.counts)
+
+
+def lifelike_inputs(
+    encoders: Encoders, shape: tuple[int, int, int], rng: np.random.Generator
+) -> Arrays:
+    """Random inputs for (users, steps, candidates), with signals in their realistic ranges."""
+    inputs = random_inputs(encoders.inputs, *shape, rng)
+    if encoders.spec.signals:
+        inputs["signals"] = random_signals(encoders, inputs["candidates"].shape, rng)
+    return inputs

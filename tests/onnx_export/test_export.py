@@ -11,7 +11,7 @@ import pyarrow as pa
 import pytest
 
 import dien_batch
-from dien_batch.onnx_export import _modules
+from dien_batch.onnx_export import _layers
 
 from helpers import ROOT, START, assert_same_scores, cli, refusal, visible, write
 
@@ -23,7 +23,7 @@ def test_the_manifest_records_parity(bundle):
 
 
 def test_a_wrong_graph_leaves_no_bundle(plain_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(_modules, "_onnx_gate_order", lambda weight: weight[None])
+    monkeypatch.setattr(_layers, "_onnx_gate_order", lambda weight: weight[None])
     assert "differs from PyTorch" in refusal("export", plain_model / "run", output=tmp_path / "b")
     assert not (tmp_path / "b").exists()
 

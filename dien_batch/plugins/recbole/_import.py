@@ -1,4 +1,4 @@
-"""Turning a checkpoint of the plugin, or of RecBole's own DIEN, into a run with its scores."""
+"""Turning a checkpoint of the plugin, or of RecBole's own DIEN, into a run that scores alike."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -15,9 +15,9 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.output import writing_model
 from dien_batch.plugins.recbole._features import (
-    Embedded,
-    evolution_named,
+    EmbeddedFeature,
     make_run,
+    model_settings,
     read_features,
 )
 from dien_batch.plugins.recbole._model import DIEN, run_of
@@ -66,28 +66,18 @@ def _load(file: Path) -> Run:
     if model_class is not RecBoleDIEN:
         name = f"{model_class.__module__}.{model_class.__name__}"
         raise DienError(f"{file} holds the model {name}. Only DIEN and DIENBatch can be imported.")
-    evolution_named(settings["gru_type"])
+    config = ModelConfig(attention="mlp", state_bias=True, auxiliary="off").updated(
+        model_settings(settings) | {"attention_sizes": settings["mlp_hidden_size"]},
+        f"the settings of {file} (max_history is MAX_ITEM_LIST_LENGTH)",
+    )
     settings["device"] = torch.device("cpu")
     theirs = RecBoleDIEN(settings, others["embedding_layer"].dataset)
     theirs.load_state_dict(state)
-    return _translate(file, settings, theirs.eval())
+    return _translate(theirs.eval(), settings, config)
 
 
-def _translate(file: Path, settings: Any, theirs: Any) -> Run:
-    sizes = settings["mlp_hidden_size"]
-    config = ModelConfig().updated(
-        {
-            "embedding_size": settings["embedding_size"],
-            "max_history": settings["MAX_ITEM_LIST_LENGTH"],
-            "evolution": evolution_named(settings["gru_type"]),
-            "attention": "mlp",
-            "attention_sizes": sizes,
-            "state_bias": True,
-            "auxiliary": "off",
-            "head_sizes": sizes,
-        },
-        f"the settings of {file} (max_history is MAX_ITEM_LIST_LENGTH)",
-    )
+def _translate(theirs: Any, settings: Any, config: ModelConfig) -> Run:
+    """RecBole's own DIEN as a run, which must give the same scores."""
     items, users = (list(_embedded(theirs.embedding_layer, side)) for side in ("item", "user"))
     run = make_run(settings, config, items, users, translate_weights(theirs))
 
@@ -101,8 +91,8 @@ def _translate(file: Path, settings: Any, theirs: Any) -> Run:
     return run
 
 
-def _embedded(layer: Any, side: str) -> Iterator[Embedded]:
-    """RecBole's own layer works out the vectors, so that every kind of feature comes out exact."""
+def _embedded(layer: Any, side: str) -> Iterator[EmbeddedFeature]:
+    """The "item" or "user" features. RecBole's layer computes the vectors, so they are exact."""
     features = sorted(read_features(layer.dataset, side), key=lambda each: _TYPES.index(each.type))
     ids, nobody = torch.arange(len(features[0].tokens)), torch.zeros(1, dtype=torch.int64)
     chunks = []
@@ -115,14 +105,14 @@ def _embedded(layer: Any, side: str) -> Iterator[Embedded]:
         *layer.token_embedding_table[side].embedding.weight.split(layer.token_field_dims[side])
     ]
     if layer.pooling_mode == "mean":
-        # The mean of an empty list is zero there, and row 0 here.
+        # The mean of an empty list is zero in RecBole. Ours is row 0, so that is set to zero.
         lists = layer.token_seq_embedding_table[side].parameters()
         tables += [nn.functional.pad(table[1:], (0, 0, 1, 0)) for table in lists]
     tables += [None] * (len(features) - len(tables))
 
     for feature, vectors, table in zip(features, torch.cat(chunks).unbind(1), tables, strict=True):
         if layer.pooling_mode == "max" and feature.type in _TYPES[1::2]:
-            # The maximum of an empty list is about -1e9 there, which drowns all precision.
+            # The maximum of an empty list is about -1e9 in RecBole, which leaves no precision.
             empty = vectors.amax(dim=1) < -1e8
             if empty[1:].any():
                 raise DienError(
@@ -130,10 +120,11 @@ def _embedded(layer: Any, side: str) -> Iterator[Embedded]:
                     "into -1e9. That cannot be carried over; retrain with 'mean' or 'sum'."
                 )
             vectors = vectors.masked_fill(empty[:, None], 0)
-        yield Embedded(feature, vectors, table)
+        yield EmbeddedFeature(feature, vectors, table)
 
 
-def _compare(theirs: Any, run: Run, user_features: Sequence[Embedded]) -> float:
+def _compare(theirs: Any, run: Run, user_features: Sequence[EmbeddedFeature]) -> float:
+    """The largest difference between the two models' scores on random rows."""
     random, steps = torch.Generator().manual_seed(0), run.config.model.max_history
 
     def draw(above: int, *shape: int) -> Tensor:

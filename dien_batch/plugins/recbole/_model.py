@@ -17,17 +17,17 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.model import ClickDIEN, FieldEmbedding, ItemEmbedding, Sizes
 from dien_batch.plugins.recbole._features import (
-    Embedded,
+    EmbeddedFeature,
     Feature,
-    evolution_named,
     make_run,
+    model_settings,
     read_features,
 )
 from dien_batch.runs import Run
-from dien_batch.tables import STEPS, Field, declare_inputs, pack_grids
+from dien_batch.tables import Field, pack_grids
 from dien_batch.training import Group, batch_loss
 
-_CPU_CELLS, _GPU_CELLS = 8192, 131_072
+_CPU_CELLS, _GPU_CELLS = 8192, 131_072  # users x candidates in one call of the network
 
 
 class DIEN(SequentialRecommender):
@@ -44,28 +44,26 @@ class DIEN(SequentialRecommender):
         self._settings = config
         self._items, self._users = read_features(dataset, "item"), read_features(dataset, "user")
         self._network = _build(config, self._items, self._users)
-        user_codes, user_sizes = _encode(self._users)
-        self.register_buffer("_profiles", torch.cat(user_codes, dim=1), persistent=False)
-        self._declared = declare_inputs(self.n_items, user_sizes, context=[])
+        self.register_buffer("_profiles", _profiles(self._users), persistent=False)
         for module in self._network.modules():
             if isinstance(module, nn.Embedding):
-                # RecBole's learning rate is low. Small vectors, under a batch norm, move sooner.
+                # RecBole's learning rate is low. Before a batch norm, small vectors learn faster.
                 nn.init.normal_(module.weight, std=0.01)
 
     def calculate_loss(self, interaction: Interaction) -> Tensor:
         # RecBole repeats the batch once for each negative. The copies share one history here.
         sampling = self._settings["train_neg_sample_args"]
         copies = 1 if sampling["distribution"] == "none" else 1 + sampling["sample_num"]
-        rows = torch.arange(len(interaction), device=self._profiles.device)
-        if not self._is_repeated(interaction, copies):
+        keys = self._history_keys(interaction)
+        if not torch.equal(keys, keys[: len(keys) // copies].repeat(copies, 1)):
             copies = 1
-        cells, columns = rows.view(copies, -1).T, self._columns(interaction)
-        inputs = self._inputs(columns, cells)
+        cells = torch.arange(len(keys), device=keys.device).view(copies, -1).T
+        inputs = self._inputs(interaction, cells[:, 0], interaction[self.ITEM_ID][cells])
         labels = interaction[self._settings["LABEL_FIELD"]][cells].float()
         name, history = self._settings["NEG_PREFIX"] + self.ITEM_SEQ, inputs["history"]
         if name in interaction:
             negatives = interaction[name][cells[:, 0], : history.shape[1]]
-        else:  # pre-split lists come without any
+        else:  # pre-split lists come without negative histories
             negatives = torch.randint_like(history, 1, self.n_items)
         for module in self._network.modules():
             if isinstance(module, nn.BatchNorm1d):  # a last batch of one row has no statistics
@@ -75,15 +73,14 @@ class DIEN(SequentialRecommender):
         )
 
     def predict(self, interaction: Interaction) -> Tensor:
-        """[rows] probabilities. Neighbouring rows with one history share its extractor."""
+        """[rows] probabilities. Neighboring rows with one history share its extractor."""
         keys = self._history_keys(interaction)
         groups = torch.unique_consecutive(keys, dim=0, return_inverse=True)[1].cpu().numpy()
         lengths = interaction[self.ITEM_SEQ_LEN].cpu().numpy()
         scores = torch.empty(len(keys), device=keys.device)
-        columns = self._columns(interaction)
         for grid in pack_grids(groups, lengths, self._max_cells):
             cells = torch.from_numpy(grid).to(keys.device)
-            inputs = self._inputs(columns, cells)
+            inputs = self._inputs(interaction, cells[:, 0], interaction[self.ITEM_ID][cells])
             scores[cells] = self._network(**inputs)[0]
         return scores
 
@@ -92,11 +89,8 @@ class DIEN(SequentialRecommender):
         items = torch.arange(self.n_items, device=self._profiles.device)
         order = interaction[self.ITEM_SEQ_LEN].argsort()
         scores = torch.empty(len(order), self.n_items, device=items.device)
-        # Its rows may have no item, and get all of them here.
-        columns = self._columns(interaction, items=torch.zeros_like(order))
         for rows in order.split(max(self._max_cells // self.n_items, 1)):
-            inputs = self._inputs(columns, rows[:, None])
-            inputs["candidates"] = items.expand(len(rows), -1)
+            inputs = self._inputs(interaction, rows, items.expand(len(rows), -1))
             scores[rows] = self._network(**inputs)[0]
         return scores
 
@@ -108,42 +102,34 @@ class DIEN(SequentialRecommender):
         return run_of(self._settings, self.state_dict(), **self.other_parameter())
 
     def other_parameter(self) -> dict[str, list[Feature]]:
-        """RecBole puts this in each checkpoint, which so becomes a run without its data set."""
+        """RecBole stores this in each checkpoint, so importing one needs no data set."""
         return {"items": self._items, "users": self._users}
 
     def load_other_parameter(self, _: Any) -> None:
-        """A model has those already, from its data set."""
+        """Nothing to do: the constructor has read the features from the data set."""
 
     @property
     def _max_cells(self) -> int:
         return _GPU_CELLS if self._profiles.is_cuda else _CPU_CELLS
 
     def _history_keys(self, interaction: Interaction) -> Tensor:
+        """[rows, 2 + steps]: equal for the rows that have the same user and history."""
         return torch.column_stack(
             [interaction[name] for name in (self.USER_ID, self.ITEM_SEQ_LEN, self.ITEM_SEQ)]
         )
 
-    def _is_repeated(self, interaction: Interaction, copies: int) -> bool:
-        keys = self._history_keys(interaction)
-        return torch.equal(keys, keys[: len(keys) // copies].repeat(copies, 1))
-
-    def _columns(self, interaction: Interaction, items: Tensor | None = None) -> dict[str, Tensor]:
-        """RecBole's values for each of the network's inputs, with one entry for each row."""
+    def _inputs(
+        self, interaction: Interaction, rows: Tensor, candidates: Tensor
+    ) -> dict[str, Tensor]:
+        """The network's inputs for these rows' histories, and candidates [rows, candidates]."""
+        lengths = interaction[self.ITEM_SEQ_LEN][rows]
+        steps = max(int(lengths.max()), 1)  # later ones are padding in every row
         return {
-            "history": interaction[self.ITEM_SEQ],
-            "lengths": interaction[self.ITEM_SEQ_LEN],
-            "candidates": interaction[self.ITEM_ID] if items is None else items,
-            "profile": self._profiles[interaction[self.USER_ID]],
+            "history": interaction[self.ITEM_SEQ][rows, :steps],
+            "lengths": lengths,
+            "candidates": candidates,
+            "profile": self._profiles[interaction[self.USER_ID][rows]],
         }
-
-    def _inputs(self, columns: dict[str, Tensor], cells: Tensor) -> dict[str, Tensor]:
-        """The inputs for a grid of row numbers, without the steps that are padding for all."""
-        steps = max(int(columns["lengths"][cells[:, 0]].max()), 1)
-        inputs = {}
-        for each in self._declared:
-            values = each.select(columns[each.name], cells)
-            inputs[each.name] = values[:, :steps] if STEPS in each.axes else values
-        return inputs
 
 
 @torch.no_grad()
@@ -157,7 +143,7 @@ def run_of(
     network.load_state_dict(weights)
     assert isinstance(network.items, ItemEmbedding)
     embedded_items = _embedded(items, network.items.fields, network.items.codes)
-    embedded_users = _embedded(users, network.profile, torch.cat(_encode(users)[0], dim=1))
+    embedded_users = _embedded(users, network.profile, _profiles(users))
     return make_run(settings, network.config, embedded_items, embedded_users, weights)
 
 
@@ -171,15 +157,8 @@ def _build(settings: Any, items: Sequence[Feature], users: Sequence[Feature]) ->
 def _model_config(config: Any) -> ModelConfig:
     if config["pooling_mode"] != "mean":
         raise DienError(f"pooling_mode {config['pooling_mode']!r} is not supported. Use 'mean'.")
-    theirs = {
-        "embedding_size": config["embedding_size"],
-        "max_history": config["MAX_ITEM_LIST_LENGTH"],
-        "evolution": evolution_named(config["gru_type"]),
-        "head_sizes": config["mlp_hidden_size"],
-        "head_norm": True,
-        "dropout": config["dropout_prob"],
-    }
-    model = ModelConfig(auxiliary="softmax").updated(theirs, "RecBole's config")
+    theirs = model_settings(config) | {"dropout": config["dropout_prob"]}
+    model = ModelConfig(auxiliary="softmax", head_norm=True).updated(theirs, "RecBole's config")
     model = model.updated(config["dien_batch"] or {}, "dien_batch of RecBole's config")
     if model.task != "click":
         raise DienError('RecBole cannot train auxiliary = "next_item". Use `dien-batch train`.')
@@ -199,7 +178,7 @@ def _encode(features: Sequence[Feature]) -> tuple[list[Tensor], list[int]]:
                 "Take it out of numerical_features."
             )
         if feature.type == FeatureType.FLOAT:
-            # RecBole pairs a value with 1, or 1 with its bucket. Row 0 is nobody's.
+            # RecBole stores (value, 1), or (1, bucket) if it has discretized it. Row 0 is [PAD].
             numbers = pa.chunked_array([np.append(np.nan, feature.values[1:].prod(dim=1))])
             field = Field.fit(
                 feature.name, "number", numbers, np.ones(len(numbers), int), Features()
@@ -212,6 +191,13 @@ def _encode(features: Sequence[Feature]) -> tuple[list[Tensor], list[int]]:
     return codes, sizes
 
 
-def _embedded(features: Sequence[Feature], fields: FieldEmbedding, codes: Tensor) -> list[Embedded]:
+def _profiles(users: Sequence[Feature]) -> Tensor:
+    """[users, slots of all features]: the input `profile` of every user."""
+    return torch.cat(_encode(users)[0], dim=1)
+
+
+def _embedded(
+    features: Sequence[Feature], fields: FieldEmbedding, codes: Tensor
+) -> list[EmbeddedFeature]:
     vectors = fields(codes).chunk(len(features), dim=1)
-    return list(map(Embedded, features, vectors, fields.tables.parameters()))
+    return list(map(EmbeddedFeature, features, vectors, fields.tables.parameters()))

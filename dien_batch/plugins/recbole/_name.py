@@ -15,9 +15,9 @@ _load_defaults = Config._load_internal_config_dict
 
 
 def register_name() -> None:
-    # RecBole looks even a class that it was given up again by name, and would find its own DIEN.
+    # Even when it is given a class, RecBole looks it up again by name, and would find its own DIEN.
     DIEN.__name__ = _NAME
-    # It searches this package first. The search so ends before its sequential models are imported,
+    # RecBole searches this package first. The search then never imports its sequential models,
     # which would turn on anomaly detection and make training several times as slow.
     path = f"recbole.model.general_recommender.{_NAME.lower()}"
     sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None))

@@ -10,8 +10,10 @@ _SPLIT = "dien_batch_split"
 
 
 class PreSplitEvents(DIENDataset):
-    """For files of plain events. They are read as one log, so that a validation or test row has
-    the user's earlier rows as its history, and are split again afterwards.
+    """For pre-split files of events that have no history column.
+
+    They are read as one log, so that a validation or test row has the user's earlier rows as its
+    history. Afterwards they are split again.
     """
 
     def _load_inter_feat(self, token: str, dataset_path: str) -> None:

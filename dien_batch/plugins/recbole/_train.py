@@ -44,8 +44,8 @@ def _train(
     with _recbole_errors(source):
         config = _config(source, changes)
         init_seed(config["seed"], config["reproducibility"])
-        is_plain = config["benchmark_filename"] and not _lists_of(source, config)
-        dataset = PreSplitEvents(config) if is_plain else create_dataset(config)
+        is_pre_split = config["benchmark_filename"] and not _history_field(source, config)
+        dataset = PreSplitEvents(config) if is_pre_split else create_dataset(config)
         training, validation, test = data_preparation(config, dataset)
     init_seed(config["seed"], config["reproducibility"])
     model = DIEN(config, training.dataset).to(config["device"])
@@ -74,8 +74,9 @@ def _train(
 
 
 def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
+    """RecBole's config from the user's settings. Combinations that cannot work are refused."""
     values = {"show_progress": sys.stderr.isatty(), **source.settings, **changes}
-    values.pop("data_path", None)  # `source` has followed it
+    values.pop("data_path", None)  # `source.folder` has already taken it into account
     # RecBole would unpickle whatever lies at these paths, or else in `checkpoint_dir`.
     values["dataset_save_path"] = values["dataloaders_save_path"] = os.path.join(os.devnull, "none")
     if "checkpoint_dir" in values:
@@ -94,7 +95,7 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
     config["data_path"] = str(source.folder)
     if len(source.event_files) not in (1, 3):
         raise DienError("benchmark_filename must name three splits: training, validation and test.")
-    if lists := _lists_of(source, config):
+    if lists := _history_field(source, config):
         config["alias_of_item_id"] = list(
             dict.fromkeys([*(config["alias_of_item_id"] or ()), lists])
         )
@@ -116,9 +117,9 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
 
 
 def _safe_from_eval(value: Any) -> Any:
-    """RecBole runs each string through `eval`, which turns a quoted one back into itself.
+    """RecBole runs every string through `eval`. Quoting it first makes that harmless.
 
-    A literal, such as "[64, 32]" or "None", keeps the meaning that it has there.
+    A literal, such as "[64, 32]" or "None", is parsed here, to the value that `eval` would give.
     """
     if isinstance(value, str) and value.lower() in ("true", "false"):
         return value.lower() == "true"
@@ -128,7 +129,7 @@ def _safe_from_eval(value: Any) -> Any:
     return repr(value) if isinstance(value, str) else value
 
 
-def _lists_of(source: AtomicDataset, config: Config) -> str | None:
+def _history_field(source: AtomicDataset, config: Config) -> str | None:
     """The field with each row's earlier items, if the data set is pre-split and has one."""
     name = config["ITEM_ID_FIELD"] + config["LIST_SUFFIX"]
     return name if config["benchmark_filename"] and name in source.fields_of_events() else None
