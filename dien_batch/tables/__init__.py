@@ -1,6 +1,16 @@
-"""Arrow in, arrays out. Training and scoring share all of it, so they cannot drift apart."""
+"""Turns the user's tables into the model's arrays. Training and scoring share all of it.
 
-from dien_batch.tables.columns._categories import look_up
+A row passes through `parquet/` (after `lakehouse/`, for Delta and Iceberg), `columns/`, `events/`
+and `encoding/`. Training keeps a large log on disk through `shards/`.
+"""
+
+from dien_batch.tables.columns._features import (
+    feature_categories,
+    find_separator,
+    lists_of_numbers,
+    look_up,
+    read_numbers,
+)
 from dien_batch.tables.columns._groups import (
     best_in_groups,
     distinct_indices,
@@ -11,6 +21,7 @@ from dien_batch.tables.columns._groups import (
     positions_in_groups,
 )
 from dien_batch.tables.columns._ids import (
+    are_placeholders,
     canonical_ids,
     example_ids,
     hash_ids,
@@ -20,14 +31,12 @@ from dien_batch.tables.columns._ids import (
     scramble,
 )
 from dien_batch.tables.columns._labels import CLICK_COLUMNS, count_unclicked, read_labels
-from dien_batch.tables.columns._placeholders import are_placeholders
 from dien_batch.tables.columns._schemas import (
     feature_column,
     find_column,
     flag_column,
     require_column,
 )
-from dien_batch.tables.columns._tags import find_separator
 from dien_batch.tables.columns._time_forms import require_century
 from dien_batch.tables.columns._times import Clock, Times, seconds_per_unit, time_as_text
 from dien_batch.tables.columns._types import (
@@ -44,17 +53,9 @@ from dien_batch.tables.columns._types import (
     without_views,
 )
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
-from dien_batch.tables.encoding._catalog import Catalog
+from dien_batch.tables.encoding._catalog import Catalog, item_values
 from dien_batch.tables.encoding._encoders import Encoders, encode_rows
-from dien_batch.tables.encoding._fields import (
-    ITEM_KINDS,
-    Field,
-    FieldSpec,
-    Kind,
-    feature_categories,
-    lists_of_numbers,
-    read_numbers,
-)
+from dien_batch.tables.encoding._fields import ITEM_KINDS, Field, FieldSpec, Kind
 from dien_batch.tables.encoding._grids import pack_grids
 from dien_batch.tables.encoding._inputs import (
     CANDIDATES,
@@ -68,7 +69,6 @@ from dien_batch.tables.encoding._inputs import (
     random_inputs,
     split_inputs,
 )
-from dien_batch.tables.encoding._item_values import item_values
 from dien_batch.tables.encoding._keyed import KeyedTable, encode_profiles
 from dien_batch.tables.encoding._rows import Rows
 from dien_batch.tables.encoding._seen import HISTORY, LASTING_ITEMS, SeenInTraining
@@ -81,14 +81,13 @@ from dien_batch.tables.encoding._stored import (
     fields_from_files,
     fields_to_files,
 )
-from dien_batch.tables.events._durations import NO_AS_OF, Timing
+from dien_batch.tables.events._cutoffs import infer_resolutions, is_ruled_out, surely_before
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._histories import Histories, windows
-from dien_batch.tables.events._later import is_ruled_out
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._padding import padded_histories, padding_problem
-from dien_batch.tables.events._resolution import infer_resolutions, surely_before
 from dien_batch.tables.events._sample import compare_events, may_be_sampled, sample_events
+from dien_batch.tables.events._timing import NO_AS_OF, Timing
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
 from dien_batch.tables.parquet._memory import Table, TableLike, open_given, open_table, to_arrow

@@ -1,1 +1,1 @@
-"""One column at a time: ids, times, categories and labels in the forms that writers give them."""
+"""Reads single columns (ids, times, features and labels), whichever type their writer chose."""

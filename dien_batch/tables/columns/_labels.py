@@ -1,4 +1,4 @@
-"""Labels: 0 or 1, in any type that can say so."""
+"""Reads labels, which are 0 or 1 as numbers, booleans or text."""
 
 from collections.abc import Iterable
 
@@ -6,20 +6,18 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._categories import usual_spelling
-from dien_batch.tables.columns._types import is_list, is_text, plain_column, plain_type
+from dien_batch.tables.columns._features import normal_spelling
+from dien_batch.tables.columns._types import is_list, plain_column
 
 CLICK_COLUMNS = "click", "clicked", "is_click"
-"""Beside the label's own name, those under which a log of impressions marks its clicks."""
+"""Usual names for the column that marks the clicks in a log of impressions."""
 
 
 def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """Booleans; null where a label is missing."""
     fix = "Convert it, for ratings with a rule such as rating >= 4."
-    if is_text(plain_type(column.type)):
-        column = usual_spelling(plain_column(column))
     try:
-        numbers = plain_column(column).cast(pa.float64())
+        numbers = normal_spelling(plain_column(column)).cast(pa.float64())
     except pa.ArrowException as error:
         raise DienError(f"Column {name!r} must hold 0 or 1, but is {column.type}. {fix}") from error
     numbers = pc.if_else(pc.is_nan(numbers), None, numbers)
@@ -30,7 +28,7 @@ def read_labels(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 
 
 def count_unclicked(parts: Iterable[pa.ChunkedArray]) -> int:
-    """The zeros of a column of labels, in parts. One of ratings or names has none."""
+    """Counts the zeros of a column that comes in parts. It is 0 unless the column holds labels."""
     zeros = 0
     for part in parts:
         values = pc.list_flatten(part) if is_list(part.type) else part

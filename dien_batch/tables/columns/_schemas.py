@@ -1,4 +1,4 @@
-"""Finding columns by name."""
+"""Finds columns by name, in any case. A missing one is refused with its fix."""
 
 import pyarrow as pa
 
@@ -34,6 +34,7 @@ def require_column(schema: pa.Schema, name: str, key: str, role: str) -> str:
 
 
 def feature_column(schema: pa.Schema, name: str, role: str) -> str:
+    """Like `find_column`, for a column that a model's feature needs."""
     problem = f"The {role} table lacks the feature {name!r}; it has"
     return _require(schema, name, problem, "Add the column, or train without it.")
 
@@ -45,8 +46,7 @@ def flag_column(schema: pa.Schema, name: str, flag: str, role: str) -> str:
 
 
 def _require(schema: pa.Schema, name: str, problem: str, fix: str) -> str:
-    found = find_column(schema, name)
-    if found is None:
-        names = schema.names
-        raise DienError(f"{problem} {', '.join(names)}.{did_you_mean(name, names)} {fix}")
+    if (found := find_column(schema, name)) is None:
+        hint = did_you_mean(name, schema.names)
+        raise DienError(f"{problem} {', '.join(schema.names)}.{hint} {fix}")
     return found

@@ -1,4 +1,4 @@
-"""The forms in which logs write times: timestamps, dates, text, and numbers in several units."""
+"""Parses times in the forms that logs have: timestamps, dates, text, and numbers in any unit."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,8 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._types import is_text, plain_column
 
-# The sizes that a time between 1989 and 2099 has in each unit, and one from 1970 on as digits.
+NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+# The range of the times from 1989 to 2099 in each unit, and of those from 1970 on as digits.
 _UNITS = {
     "seconds": (6e8, 41e8),
     "milliseconds": (6e11, 41e11),
@@ -19,17 +20,17 @@ _DATES = {
     "dates and minutes as digits": (1970e8, 2100e8),
     "dates and seconds as digits": (1970e10, 2100e10),
 }
-_MOSTLY = 0.9  # a counter that passes through two of these sizes has more than a tenth outside them
-_SAMPLED, _ENOUGH_DATES = 10_000, 30
-_DIGITS = (8, 10, 12, 14)  # YYYYMMDD, and then HH, MM and SS
+_MOSTLY = 0.9  # a counter that spans two of these ranges has more than a tenth outside them
+_SAMPLE_SIZE = 10_000
+_MIN_DISTINCT_DATES = 30  # fewer numbers may look like dates by chance
 
 
 def parse_times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     """As timestamps, or else as int64 or float64; null where a time is missing."""
-    times = _by_type(plain_column(column), name)
+    times = _parse_by_type(plain_column(column), name)
     if pa.types.is_timestamp(times.type):
-        # Seconds that were taken for a finer unit land in 1970. So do placeholders, but on a round
-        # time: 1970-01-01 01:00 is zero in Paris.
+        # Seconds that a writer took for a finer unit land in 1970. So do placeholders, but those
+        # are whole seconds of its first day (1970-01-01 01:00 is zero in Paris), and are allowed.
         counts = times.drop_null().cast(pa.int64()).to_numpy()
         second = np.timedelta64(1, "s") // np.timedelta64(1, times.type.unit)
         _require_one_unit(counts[(counts > 86_400 * second) | (counts % second != 0)], name, _UNITS)
@@ -41,9 +42,9 @@ def parse_times(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
 
 
 def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
-    """If most numbers spell a date, as 20240131 and 2024013112 do, those dates. Others are null."""
+    """Timestamps, if most numbers spell a date as 20240131 or 2024013112 do. The rest are null."""
     half = np.count_nonzero(numbers > 0) / 2  # 0 and -1 often stand in for a time that is not known
-    for digits in _DIGITS:
+    for digits in (8, 10, 12, 14):  # YYYYMMDD, and then HH, MM and SS
         year = 10 ** (digits - 4)
         is_recent = (numbers >= 1970 * year) & (numbers < 2100 * year)
         if np.count_nonzero(is_recent) > half:
@@ -51,12 +52,9 @@ def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
     else:
         return None
     is_date = (numbers >= 1000 * year) & (numbers < 10_000 * year) & (numbers % 1 == 0)
-    rest = np.where(is_date, numbers, 0).astype(np.int64) * 10 ** (14 - digits)
-    years, (month, day, hour, minute, second) = (
-        rest // 10**10,
-        (rest // 10**place % 100 for place in (8, 6, 4, 2, 0)),
-    )
-    months = ((years - 1970) * 12 + month - 1).astype("datetime64[M]")
+    padded = np.where(is_date, numbers, 0).astype(np.int64) * 10 ** (14 - digits)
+    month, day, hour, minute, second = (padded // 10**place % 100 for place in (8, 6, 4, 2, 0))
+    months = ((padded // 10**10 - 1970) * 12 + month - 1).astype("datetime64[M]")
     days = months.astype("datetime64[D]") + (day - 1)
     is_date &= (month >= 1) & (month <= 12) & (days.astype("datetime64[M]") == months)
     is_date &= (hour < 24) & (minute < 60) & (second < 60)
@@ -67,15 +65,15 @@ def digits_as_dates(numbers: np.ndarray) -> pa.Array | None:
 
 
 def require_century(column: pa.ChunkedArray, name: str) -> None:
-    """Refuse a log of dates such as 240131, whose gaps would be wrong as numbers.
+    """Refuses a log of dates such as 240131, whose gaps would be wrong if read as numbers.
 
-    A few times could be a counter's, so only training can tell, from the whole log. Reading them as
-    dates would be a guess, since the year may as well come last.
+    A few such numbers could come from a counter, so only training checks this, on the whole log.
+    They cannot be read as dates either, since the year may come first or last.
     """
     numbers = column.drop_null().to_numpy()
-    numbers = np.unique(numbers[:: len(numbers) // _SAMPLED + 1])
+    numbers = np.unique(numbers[:: len(numbers) // _SAMPLE_SIZE + 1])
     numbers = numbers[numbers > 0]
-    if len(numbers) < _ENOUGH_DATES or not 1e5 <= numbers[-1] < 1e12:
+    if len(numbers) < _MIN_DISTINCT_DATES or not 1e5 <= numbers[-1] < 1e12:
         return
     scale = 100 ** np.ceil(np.log10(numbers[-1] + 1) / 2)
 
@@ -84,7 +82,7 @@ def require_century(column: pa.ChunkedArray, name: str) -> None:
         return 0 if dates is None else 1 - dates.null_count / len(dates)
 
     # A counter also fills the holes between one month's end and the next one's start.
-    between = np.linspace(numbers[0], numbers[-1], _SAMPLED).round()
+    between = np.linspace(numbers[0], numbers[-1], _SAMPLE_SIZE).round()
     if share_of_dates(numbers) == 1 and share_of_dates(between) < _MOSTLY:
         raise DienError(
             f"The times in {name} seem to be dates with a year of two digits, such as "
@@ -92,14 +90,12 @@ def require_century(column: pa.ChunkedArray, name: str) -> None:
         )
 
 
-def _require_one_unit(
-    numbers: np.ndarray, name: str, sizes: dict[str, tuple[float, float]]
-) -> None:
-    """Else those in the finer unit would pass for the far future, or the others for 1970."""
+def _require_one_unit(numbers: np.ndarray, name: str, ranges: dict[str, tuple]) -> None:
+    """Refuses mixed units, by which some times would seem to be in 1970 or in the far future."""
     known = numbers[numbers > 0]
     if len(known) == 0 or known.max() / 2 < known.min():
         return
-    found = {form: known[(known >= low) & (known < high)] for form, (low, high) in sizes.items()}
+    found = {form: known[(known >= low) & (known < high)] for form, (low, high) in ranges.items()}
     found = {form: values for form, values in found.items() if len(values)}
     if len(found) > 1 and sum(map(len, found.values())) >= _MOSTLY * len(known):
         forms = " and ".join(f"{form} such as {values[0]:.0f}" for form, values in found.items())
@@ -109,7 +105,7 @@ def _require_one_unit(
         )
 
 
-def _by_type(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
+def _parse_by_type(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
     dtype = column.type
     if is_text(dtype):
         return _parse_text(column, name)
@@ -135,6 +131,7 @@ def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         text = pc.replace_substring(text, spaced, zone)
     text = pc.if_else(pc.equal(text, ""), None, text)
     first = text.drop_null()[:1]
+    # A compact form such as 20240131T120000 is read as digits.
     if pc.any(pc.match_substring_regex(first, r"^\d{8}[T _-]\d\d(:?\d\d){0,2}$")).as_py():
         return _parse_text(pc.replace_substring_regex(text, "[T _:-]", ""), name)
     stamps = [pa.timestamp(unit, zone) for zone in (None, "UTC") for unit in ("us", "ns")]
@@ -146,7 +143,7 @@ def _parse_text(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
         except pa.ArrowInvalid:
             continue
         try:
-            return _by_type(text.cast(dtype), name)
+            return _parse_by_type(text.cast(dtype), name)
         except pa.ArrowInvalid as error:
             problem = str(error).partition(" as a scalar")[0][:200]
     raise DienError(

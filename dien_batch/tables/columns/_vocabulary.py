@@ -1,5 +1,6 @@
-"""Ids to indices and back."""
+"""Maps canonical ids to indices and back."""
 
+import io
 from functools import cached_property
 
 import numpy as np
@@ -8,24 +9,21 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from dien_batch.tables.columns._ids import ID_TYPE, hash_ids, readable, restore_ids
+from dien_batch.tables.columns._ids import ID_TYPE, Hashes, hash_ids, readable, restore_ids
 
 UNKNOWN = 0
-_SMALL = 1000
 Indices = NDArray[np.int64]
 Floats = NDArray[np.float32]
 Mask = NDArray[np.bool_]
+_SMALL = 1000  # Arrow's hash table of so many ids costs next to nothing
 
 
 class Vocabulary:
     """Numbers canonical ids from 1. Every other id, and null, is `UNKNOWN`."""
 
     def __init__(self, ids: pa.Array) -> None:
-        self._ids = ids
-
-    @property
-    def ids(self) -> pa.Array:
-        return self._ids
+        self.ids = ids
+        self._restored: dict[pa.DataType, pa.Array] = {}
 
     @classmethod
     def of(cls, *ids: pa.Array | pa.ChunkedArray) -> "Vocabulary":
@@ -36,15 +34,14 @@ class Vocabulary:
 
     @classmethod
     def encoding(cls, ids: pa.Array | pa.ChunkedArray) -> tuple["Vocabulary", Indices]:
-        """`of(ids)` and the index of each id in it, for the price of one of the two."""
+        """`of(ids)` and the index of each id in it, in one pass over the ids."""
         flat = ids.combine_chunks() if isinstance(ids, pa.ChunkedArray) else ids
         encoded = flat.dictionary_encode()
         order = pc.sort_indices(encoded.dictionary).to_numpy()
         indices = np.full(len(order) + 1, UNKNOWN)  # the last is for nulls
         indices[order] = np.arange(1, len(order) + 1)
-        return cls(encoded.dictionary.take(order)), indices[
-            encoded.indices.fill_null(-1).to_numpy()
-        ]
+        codes = encoded.indices.fill_null(-1).to_numpy()
+        return cls(encoded.dictionary.take(order)), indices[codes]
 
     @property
     def size(self) -> int:
@@ -52,7 +49,8 @@ class Vocabulary:
         return len(self.ids) + 1
 
     def encode(self, ids: pa.Array) -> Indices:
-        # Arrow builds a hash table of the vocabulary at each call, which few ids do not repay.
+        # Arrow builds a hash table of the vocabulary at each call. To look up few ids in a large
+        # vocabulary, it is faster to search sorted hashes that are kept between calls.
         if len(self.ids) <= max(len(ids), _SMALL) or self._by_hash is None:
             return pc.index_in(ids, self.ids).fill_null(-1).to_numpy().astype(np.int64) + 1
         (hashes, places), wanted = self._by_hash, hash_ids(ids)
@@ -62,11 +60,14 @@ class Vocabulary:
         return (found + 1) * is_same.to_numpy(zero_copy_only=False)
 
     @cached_property
-    def _by_hash(self) -> tuple[NDArray[np.uint64], Indices] | None:
-        """The ids' hashes in order, and each one's place in `ids`. None if two are equal."""
+    def _by_hash(self) -> tuple[Hashes, Indices] | None:
+        """The ids' sorted hashes, and each one's place in `ids`. None if two hashes collide."""
         hashes = hash_ids(self.ids)
         places = np.argsort(hashes)
         return (hashes[places], places) if np.diff(hashes[places]).all() else None
+
+    def decode(self, indices: Indices) -> pa.Array:
+        return self.ids.take(pa.array(indices - 1, mask=indices == UNKNOWN))
 
     def extended(self, ids: pa.Array) -> tuple["Vocabulary", Indices]:
         """This vocabulary with any new `ids` after its own, and the index of each of `ids`."""
@@ -76,20 +77,21 @@ class Vocabulary:
             return self, indices
         added, added_indices = Vocabulary.encoding(ids.filter(is_new))
         indices[is_new] = (added_indices + self.size - 1) * (added_indices != UNKNOWN)
-        return _Extended(self, added), indices
+        return _ExtendedVocabulary(self, added), indices
+
+    def translation_to(self, other: "Vocabulary") -> Indices:
+        """[size]: for each index here, the index of the same id in `other`."""
+        return np.append(UNKNOWN, other.encode(self.ids))
 
     def text_order(self, indices: Indices) -> Indices:
-        """Numbers that sort as the ids of these indices do."""
-        if self.size > 4 * len(indices):
+        """For each index, the rank of its id in the order of their texts."""
+        if self.size > 4 * len(indices):  # sorting a few indices beats counting all of them
             used, places = np.unique(indices, return_inverse=True)
             return pc.rank(self.decode(used)).to_numpy().astype(np.int64)[places]
         used = np.flatnonzero(np.bincount(indices))
-        order = np.zeros(self.size, np.int64)
-        order[used] = pc.rank(self.decode(used)).to_numpy()
-        return order[indices]
-
-    def decode(self, indices: Indices) -> pa.Array:
-        return self.ids.take(pa.array(indices - 1, mask=indices == UNKNOWN))
+        ranks = np.zeros(self.size, np.int64)
+        ranks[used] = pc.rank(self.decode(used)).to_numpy()
+        return ranks[indices]
 
     def restored(self, dtype: pa.DataType) -> pa.Array:
         """All the ids, as `restore_ids` gives them. A catalog is converted only once."""
@@ -97,19 +99,8 @@ class Vocabulary:
             self._restored[dtype] = restore_ids(self.ids, dtype)
         return self._restored[dtype]
 
-    @cached_property
-    def _restored(self) -> dict[pa.DataType, pa.Array]:
-        return {}
-
-    def translation_to(self, other: "Vocabulary") -> Indices:
-        """For each index here, the index of the same id in `other`."""
-        return np.append(UNKNOWN, other.encode(self.ids))
-
     def to_parquet(self) -> bytes:
-        sink = pa.BufferOutputStream()
-        table = pa.table({"index": np.arange(1, self.size), "id": readable(self.ids)})
-        pq.write_table(table, sink, compression="zstd")
-        return sink.getvalue().to_pybytes()
+        return parquet_bytes(pa.table({"index": np.arange(1, self.size), "id": readable(self.ids)}))
 
     @classmethod
     def from_parquet(cls, data: bytes) -> "Vocabulary":
@@ -117,15 +108,16 @@ class Vocabulary:
         return cls(table["id"].cast(ID_TYPE).combine_chunks())
 
 
-class _Extended(Vocabulary):
+class _ExtendedVocabulary(Vocabulary):
     """A vocabulary and some ids after it. A large catalog is neither copied nor indexed again."""
 
     def __init__(self, base: Vocabulary, added: Vocabulary) -> None:
-        if isinstance(base, _Extended):
+        if isinstance(base, _ExtendedVocabulary):
             added = Vocabulary(pa.concat_arrays([base._added.ids, added.ids]))
             base = base._base
         self._base: Vocabulary = base
         self._added: Vocabulary = added
+        self._restored = {}
 
     @cached_property
     def ids(self) -> pa.Array:
@@ -146,3 +138,8 @@ class _Extended(Vocabulary):
         is_added = indices >= self._base.size
         added = self._added.decode((indices - len(self._base.ids)) * is_added)
         return pc.coalesce(self._base.decode(indices * ~is_added), added)
+
+
+def parquet_bytes(table: pa.Table, compression: str = "zstd") -> bytes:
+    pq.write_table(table, stream := io.BytesIO(), compression=compression)
+    return stream.getvalue()

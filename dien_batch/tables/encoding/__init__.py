@@ -1,1 +1,1 @@
-"""From histories and features to the arrays that the model takes."""
+"""Encodes histories and features as the arrays that the model takes."""

@@ -1,4 +1,4 @@
-"""Features of every kind as indices into an embedding table, with 0 for unknown or missing."""
+"""Encodes features of every kind as indices into an embedding table; 0 is unknown or missing."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,19 +9,17 @@ import pyarrow.compute as pc
 
 from dien_batch._config import Features, Settings
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._categories import canonical_categories, look_up
-from dien_batch.tables.columns._content import read_vectors, words
+from dien_batch.tables.columns import _features
+from dien_batch.tables.columns._features import CHOOSE_FEATURES, read_numbers, read_vectors
 from dien_batch.tables.columns._groups import positions_in_groups
-from dien_batch.tables.columns._ids import canonical_ids
-from dien_batch.tables.columns._tags import MAX_TAGS, find_separator, split_tags
 from dien_batch.tables.columns._types import is_list, is_text, list_lengths, plain_column
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Vocabulary
 
 Kind = Literal["id", "category", "number", "list", "text", "vector"]
 ITEM_KINDS = ("list", "text", "vector")
-"""Only an item's features can be of these, and a user's can be a list."""
+"""Only an item's features can be of these kinds, except that a user's can be a list."""
 _MAX_WORDS = 32
-_CHOOSE = "Convert it, or list the features to use under [features] in a --config file."
+_MAX_TAGS = 64
 
 
 class FieldSpec(Settings):
@@ -30,14 +28,14 @@ class FieldSpec(Settings):
     name: str
     kind: Kind
     edges: tuple[float, ...] = ()
-    """Of a number's buckets."""
+    """For a number: the edges of its buckets."""
     center: tuple[float, ...] = ()
     spread: float = 1
-    """The mean of a vector field, and its vectors' typical distance from that."""
+    """For vectors: their mean, and their mean distance from it."""
     separator: str | None = None
-    """Of a list field whose tags came joined in one text, as in `Action|Comedy`."""
+    """For a list whose tags came joined in one text, as in `Action|Comedy`."""
     slots: int = 1
-    """Of a user's list: the columns that it takes in the input `profile`."""
+    """For a user's list: the number of columns that it takes in the input `profile`."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +50,7 @@ class Field:
     def fit(
         cls, name: str, kind: Kind, column: pa.ChunkedArray, counts: Indices, settings: Features
     ) -> "Field":
-        """Learn a column's values. `counts` says how often training sees each of its rows.
+        """Learns a column's values. `counts` says how often training sees each of its rows.
 
         A value that training never sees would keep a random vector, so it stays unknown.
         """
@@ -64,13 +62,12 @@ class Field:
             return cls(FieldSpec(name=name, kind=kind, edges=edges), Vocabulary.of())
         if kind == "vector":
             return cls(_vector_spec(name, column, counts), Vocabulary.of())
-        spec = FieldSpec(
-            name=name, kind=kind, separator=find_separator(column) if kind == "list" else None
-        )
+        separator = _features.find_separator(column) if kind == "list" else None
+        spec = FieldSpec(name=name, kind=kind, separator=separator)
         rows, values = _flat_categories(column, spec)
         seen, codes = Vocabulary.encoding(values)
         kept = np.bincount(codes, counts[rows], seen.size) >= settings.min_count
-        if kind == "text":  # a word of a single item says no more than its id
+        if kind == "text":  # a word that only one item has says no more than that item's id
             used = np.unique((rows * seen.size + codes)[counts[rows] > 0])
             kept &= np.bincount(used % seen.size, minlength=seen.size) >= 2
         if kind != "id" and not kept[1:].any():
@@ -79,10 +76,10 @@ class Field:
         return cls(spec, Vocabulary(seen.ids.filter(kept[1:])))
 
     def with_slots(self, column: pa.ChunkedArray) -> "Field":
-        """For a user's list: room for twice the longest in the column."""
+        """Gives a user's list room for twice the longest list in the column."""
         if self.spec.kind != "list":
             return self
-        slots = min(2 * self.encode(column).shape[1], MAX_TAGS)
+        slots = min(2 * self.encode(column).shape[1], _MAX_TAGS)
         return Field(self.spec.model_copy(update={"slots": slots}), self.values)
 
     def grown(self, newer: "Field") -> "Field":
@@ -102,13 +99,13 @@ class Field:
 
     @property
     def size(self) -> int:
-        """The number of indices. A vector's says only whether there is one."""
+        """The number of indices. A vector's index says only whether the row has a vector."""
         is_numeric = self.spec.kind in ("number", "vector")
         return len(self.spec.edges) + 2 if is_numeric else self.values.size
 
     def vectors(self, column: pa.ChunkedArray) -> np.ndarray:
-        """[rows, width] in float16, centered and about 1 long; zeros where a row has none."""
-        present, vectors = _vectors(column, self.spec.name, len(self.spec.center))
+        """[rows, width] in float16, centered and of norm near 1; zeros where a row has none."""
+        present, vectors = read_vectors(column, self.spec.name, len(self.spec.center))
         filled = np.zeros((len(column), len(self.spec.center)), np.float16)
         scaled = (vectors - np.array(self.spec.center, np.float32)) / np.float32(self.spec.spread)
         filled[present] = scaled.clip(-100, 100)
@@ -117,7 +114,7 @@ class Field:
     def encode(self, column: pa.ChunkedArray) -> Indices:
         """[rows, slots]. Lists and text have more than one slot: known values, then zeros."""
         if self.spec.kind == "vector":
-            present, _ = _vectors(column, self.spec.name, len(self.spec.center))
+            present, _ = read_vectors(column, self.spec.name, len(self.spec.center))
             return present.astype(np.int64)[:, None]
         if self.spec.kind == "number":
             numbers = read_numbers(column, self.spec.name)
@@ -127,71 +124,45 @@ class Field:
             column = column.cast(pa.date32()).cast(pa.string())
         rows, values = _flat_categories(column, self.spec)
         is_exact = self.spec.kind in ("id", "text")
-        codes = self.values.encode(values) if is_exact else look_up(self.values, values)
+        codes = self.values.encode(values) if is_exact else _features.look_up(self.values, values)
         if self.spec.kind not in ITEM_KINDS:
             return codes[:, None]
-
-        # A list is a set: neither its order nor a repeat changes an item.
         known = codes != UNKNOWN
-        distinct_pairs, firsts = np.unique(
-            rows[known] * self.size + codes[known], return_index=True
-        )
-        if self.spec.kind == "text":
+        return self._padded_sets(rows[known], codes[known], len(column))
+
+    def _padded_sets(self, rows: Indices, codes: Indices, count: int) -> Indices:
+        """[count, slots]: each row's distinct codes, sorted, so that a list's order is ignored."""
+        pairs = rows * self.size + codes
+        distinct, firsts = np.unique(pairs, return_index=True)
+        if self.spec.kind == "text":  # only its first words count
             firsts.sort()
-            leading = firsts[positions_in_groups(rows[known][firsts]) < _MAX_WORDS]
-            distinct_pairs = np.sort(rows[known][leading] * self.size + codes[known][leading])
-        rows, codes = np.divmod(distinct_pairs, self.size)
+            distinct = np.sort(pairs[firsts[positions_in_groups(rows[firsts]) < _MAX_WORDS]])
+        rows, codes = np.divmod(distinct, self.size)
         slots = positions_in_groups(rows)
-        if slots.max(initial=0) >= MAX_TAGS:
+        if slots.max(initial=0) >= _MAX_TAGS:
             raise DienError(
                 f"A list in column {self.spec.name!r} has {slots.max() + 1} categories, and the "
-                f"limit is {MAX_TAGS}. Shorten the lists, or raise min_count."
+                f"limit is {_MAX_TAGS}. Shorten the lists, or raise min_count."
             )
-        padded = np.full((len(column), slots.max(initial=0) + 1), UNKNOWN, np.int64)
+        padded = np.full((count, slots.max(initial=0) + 1), UNKNOWN, np.int64)
         padded[rows, slots] = codes
         return padded
 
 
-def read_numbers(column: pa.ChunkedArray, name: str) -> np.ndarray:
-    """Floats, with NaN where a value is missing."""
-    try:
-        return plain_column(column).cast(pa.float64(), safe=False).fill_null(np.nan).to_numpy()
-    except pa.ArrowException as error:
-        raise DienError(f"Feature {name!r} must hold numbers: {error}. {_CHOOSE}") from error
-
-
-def lists_of_numbers(column: pa.ChunkedArray, name: str) -> pa.ChunkedArray:
-    """Texts such as "[0.5, 1.5]" as lists. Any other column stays as it is."""
-    column = plain_column(column)
-    if not is_text(column.type):
-        return column
-    texts = pc.utf8_trim(column, "[](){} \t\r\n")
-    lists = pc.split_pattern_regex(pc.if_else(pc.equal(texts, ""), None, texts), r"[,;|\s]+")
-    try:
-        return lists.cast(pa.large_list(pa.float64()))
-    except pa.ArrowInvalid as error:
-        raise DienError(
-            f"Feature {name!r} holds vectors as text, and one cannot be read: {error}. "
-            "Write every vector in full, best as a list of floats."
-        ) from error
-
-
 def _no_values(name: str, cause: str) -> DienError:
     return DienError(
-        f"Feature {name!r} {cause}, so nothing can be learned from it. Check the column, or list "
-        "the features to use under [features] in a --config file."
+        f"Feature {name!r} {cause}, so nothing can be learned from it. "
+        f"Check the column, or {CHOOSE_FEATURES}"
     )
 
 
-def _vectors(column: pa.ChunkedArray, name: str, width: int | None) -> tuple[Mask, Floats]:
-    return read_vectors(lists_of_numbers(column, name), name, width)
-
-
 def _vector_spec(name: str, column: pa.ChunkedArray, counts: Indices) -> FieldSpec:
-    present, vectors = _vectors(column, name, None)
+    present, vectors = read_vectors(column, name)
     vectors = vectors[counts[present] > 0]
     if len(vectors) == 0:
-        raise DienError(f"No item that training sees has a vector in {name!r}. {_CHOOSE}")
+        raise DienError(
+            f"No item that training sees has a vector in {name!r}. Convert it, or {CHOOSE_FEATURES}"
+        )
     center = vectors.mean(axis=0, dtype=np.float64).astype(np.float32)
     spread = float(np.linalg.norm(vectors - center, axis=1).mean(dtype=np.float64))
     return FieldSpec(name=name, kind="vector", center=tuple(center.tolist()), spread=spread or 1)
@@ -211,19 +182,10 @@ def _flat_categories(column: pa.ChunkedArray, spec: FieldSpec) -> tuple[Indices,
     """The row of each category, and the categories as canonical ids."""
     column, rows, name, kind = plain_column(column), np.arange(len(column)), spec.name, spec.kind
     if kind == "text":
-        column = words(column, name)
+        column = _features.split_words(column, name)
     if spec.separator and is_text(column.type):
-        column = split_tags(column, spec.separator)
+        column = _features.split_tags(column, spec.separator)
     if kind in ITEM_KINDS and is_list(column.type):
         rows = np.repeat(rows, list_lengths(column))
         column = pc.list_flatten(column)
-    return rows, feature_categories(column, name, kind)
-
-
-def feature_categories(column: pa.ChunkedArray, name: str, kind: Kind = "category") -> pa.Array:
-    try:
-        return (canonical_ids if kind == "id" else canonical_categories)(column, name)
-    except DienError:
-        raise DienError(
-            f"Feature {name!r} holds {column.type}, which is no category. {_CHOOSE}"
-        ) from None
+    return rows, _features.feature_categories(column, name, kind)

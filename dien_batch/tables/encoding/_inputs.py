@@ -9,10 +9,11 @@ import numpy as np
 from dien_batch._config import TaskName
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices
 from dien_batch.tables.encoding._rows import Rows
-from dien_batch.tables.events._durations import Timing
 from dien_batch.tables.events._histories import windows
+from dien_batch.tables.events._timing import Timing
 
 USERS, STEPS, CANDIDATES = "users", "steps", "candidates"
+_OF_STEPS, _OF_PAIRS = (USERS, STEPS), (USERS, CANDIDATES)
 Shape = tuple[str | int, ...]
 """A named axis is dynamic."""
 Arrays = dict[str, np.ndarray]
@@ -28,11 +29,11 @@ class Input:
     column: Callable[[Rows], Any]
     """Its values: one for each event if it has a `steps` axis, or else one for each row."""
     size: int | tuple[int, ...] | None = None
-    """The rows of the embedding table that it indexes, or of each field's. A larger index is an
-    id that the model has never seen, and is given to it as the unknown one."""
+    """The size of the embedding table that it indexes, or of each field's table. A larger index
+    is an id that the model has never seen, and becomes UNKNOWN."""
     dtype: str = "int64"
     of_windows: Callable[[np.ndarray, Rows], np.ndarray] | None = None
-    """For an input with steps: what it is, from the rows' windows into `column` and the rows."""
+    """If given, it computes the input from the histories' values [users, steps] and their rows."""
 
     @property
     def is_of_candidates(self) -> bool:
@@ -66,19 +67,15 @@ def declare_inputs(
     timing: Timing | None = None,
     signals: int = 0,
 ) -> list[Input]:
-    """The inputs of a model, from the sizes of its catalog and of its fields."""
+    """The inputs of a model, from the sizes of its catalog and of each of its fields."""
     inputs = [
-        Input("history", (USERS, STEPS), lambda rows: rows.events["item"], items),
+        Input("history", _OF_STEPS, lambda rows: rows.events["item"], items),
         Input("lengths", (USERS,), lambda rows: rows.lengths),
-        Input("candidates", (USERS, CANDIDATES), lambda rows: rows.items, items),
+        Input("candidates", _OF_PAIRS, lambda rows: rows.items, items),
         Input("profile", (USERS, len(profile)), lambda rows: rows.profile, tuple(profile)),
-        Input(
-            "context", (USERS, CANDIDATES, len(context)), lambda rows: rows.context, tuple(context)
-        ),
-        Input("signals", (USERS, CANDIDATES, signals), lambda rows: rows.signals, dtype="float32"),
-        Input(
-            "events", (USERS, STEPS, len(event)), lambda rows: rows.events["features"], tuple(event)
-        ),
+        Input("context", (*_OF_PAIRS, len(context)), lambda rows: rows.context, tuple(context)),
+        Input("signals", (*_OF_PAIRS, signals), lambda rows: rows.signals, dtype="float32"),
+        Input("events", (*_OF_STEPS, len(event)), lambda rows: rows.events["features"], (*event,)),
     ]
     if timing:
 
@@ -86,21 +83,20 @@ def declare_inputs(
             assert rows.as_of is not None
             return timing.ages(times, times[np.arange(len(rows)), rows.lengths - 1], rows.as_of)
 
-        axes = USERS, STEPS
+        gap_size, age_size = timing.gap_size, timing.age_size
         inputs += [
-            Input("gaps", axes, lambda rows: rows.events["gap"], timing.gap_size),
-            Input("ages", axes, lambda rows: rows.events["time"], timing.age_size, of_windows=ages),
+            Input("gaps", _OF_STEPS, lambda rows: rows.events["gap"], gap_size),
+            Input("ages", _OF_STEPS, lambda rows: rows.events["time"], age_size, of_windows=ages),
         ]
-    return [each for each in inputs if 0 not in each.axes]  # no fields, no input
+    return [each for each in inputs if 0 not in each.axes]  # a group without fields has no input
 
 
 def declare_outputs(task: TaskName, labels: int) -> dict[str, Shape]:
-    """In the order in which the model's `forward` returns them. All are float32."""
-    own: dict[TaskName, dict[str, Shape]] = {
-        "click": {"probabilities": (USERS, CANDIDATES, labels)} if labels > 1 else {},
-        "next_item": {"lift": (USERS, CANDIDATES), "interest": (USERS, "width")},
-    }
-    return {"scores": (USERS, CANDIDATES), "attention": (USERS, CANDIDATES, STEPS), **own[task]}
+    """The outputs of a model, in the order in which `forward` returns them. All are float32."""
+    outputs: dict[str, Shape] = {"scores": _OF_PAIRS, "attention": (*_OF_PAIRS, STEPS)}
+    if task == "next_item":
+        return outputs | {"lift": _OF_PAIRS, "interest": (USERS, "width")}
+    return outputs | {"probabilities": (*_OF_PAIRS, labels)} if labels > 1 else outputs
 
 
 def encode_inputs(inputs: Iterable[Input], rows: Rows, grid: Indices) -> Arrays:
@@ -121,9 +117,9 @@ def split_inputs(inputs: Iterable[Input], arrays: Arrays, axis: str) -> tuple[Ar
 def random_inputs(
     inputs: Iterable[Input], users: int, steps: int, candidates: int, rng: np.random.Generator
 ) -> Arrays:
-    """The first users have a full, an empty and a one-step history; some items are unknown.
+    """Random arguments for a call, in which some items are unknown and all signals are 0.
 
-    Signals are 0: their declarations know what they are like.
+    The first three users have a full, an empty and a one-step history.
     """
     arrays: Arrays = {}
     for each in inputs:

@@ -22,10 +22,10 @@ class KeyedTable:
 
     role: str
     ids: pa.Array
-    """Canonical, one for each row."""
+    """[rows]: canonical ids."""
     rows: pa.Table
     id_type: pa.DataType | None = None
-    """As the user gave the ids."""
+    """The type in which the user gave the ids."""
 
     @classmethod
     def read(cls, table: pa.Table, columns: Columns, key: str, role: str) -> "KeyedTable":
@@ -35,7 +35,7 @@ class KeyedTable:
 
     @classmethod
     def of_items(cls, source: Table, columns: Columns, fields: Sequence[Field]) -> "KeyedTable":
-        """A newer item table, with just the columns of a model's fields."""
+        """Reads only the id and the columns of a model's `fields` from an item table."""
         features = [field.spec.name for field in fields if field.spec.kind != "id"]
         names = [require_column(source.schema, columns.item_id, "item_id", source.role)]
         names += [feature_column(source.schema, name, source.role) for name in features]
@@ -53,7 +53,7 @@ class KeyedTable:
         return self.rows[feature_column(self.rows.schema, field.spec.name, self.role)]
 
     def by_id(self, column: str, codes: np.ndarray, wanted: Vocabulary) -> np.ndarray:
-        """[wanted.size, slots], from a column's `codes` [rows, slots]."""
+        """[wanted.size, slots]: a column's `codes` [rows, slots], in the order of `wanted`."""
         owners = wanted.encode(self.ids)
         by_id = np.full((wanted.size, codes.shape[1]), UNKNOWN, codes.dtype)
         by_id[owners] = codes
@@ -83,7 +83,7 @@ def encode_keyed(
 def encode_profiles(
     fields: Sequence[Field], table: KeyedTable | None, users: Vocabulary
 ) -> Indices:
-    """[users.size, slots of all fields]"""
+    """[users.size, slots of all fields]: the input `profile` of each user."""
     needed = [field.spec.name for field in fields if field.spec.kind != "id"]
     if needed and table is None:
         raise DienError(f"The model uses the profile features {', '.join(needed)}. Give --users.")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from dien_batch.tables.columns._groups import grouping_order
-from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Mask, Vocabulary
+from dien_batch.tables.columns._groups import grouping_order, starts_a_group
+from dien_batch.tables.columns._vocabulary import UNKNOWN, Floats, Indices, Vocabulary
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Rows:
     context: Indices
     """[rows, fields]"""
     as_of: np.ndarray | None = None
-    """For a model that sees time: each row's moment of scoring, or NO_AS_OF."""
+    """For a model that sees time: each row's as-of time, or NO_AS_OF."""
     signals: Floats | None = None
     """[rows, signals], once they have been worked out for a model that takes them."""
     item_ids: Vocabulary | None = None
@@ -39,23 +39,23 @@ class Rows:
         return replace(self, **{name: x[chosen] for name, x in self.columns().items()})
 
     def history_numbers(self) -> Indices:
-        """[rows]: grows by one at each row whose user, history or moment is not the last row's."""
-        return _changes(self._history_keys()).cumsum()
+        """[rows]: a number from 1, which grows wherever the user, history or as-of time changes."""
+        return starts_a_group(*self._history_keys()).cumsum()
 
     def paired(self, chosen: Indices, items: Indices) -> "Rows":
         """The users and histories of the `chosen` rows, each with a new item."""
         return replace(self[chosen], items=items, signals=None)
 
     def distinct(self, catalog_size: int) -> tuple["Rows", Indices]:
-        """The rows that differ to the model, by user and history, and each row's place among them.
+        """The rows with distinct inputs, sorted by user and history, and each row's index in them.
 
-        Items from `catalog_size` on are all alike to the model. Scoring equal rows once makes
-        them tie exactly, and keeps row order from changing any bit.
+        Items from `catalog_size` on are all unknown to the model. Scoring equal rows only once
+        makes them tie exactly, and makes scores independent of the order of the rows.
         """
         known_items = np.where(self.items < catalog_size, self.items, UNKNOWN)
         keys = _as_one_key([*self._history_keys(), known_items, *self.context.T[::-1]])
         order = grouping_order(keys)
-        is_new = _changes([keys[order]])
+        is_new = starts_a_group(keys[order])
         places = np.empty_like(order)
         places[order] = is_new.cumsum() - 1
         return self[order[is_new]], places
@@ -74,11 +74,12 @@ class Rows:
         return [self.users, self.ends, self.as_of]
 
     def columns(self) -> dict[str, Any]:
+        """The arrays that have an entry for each row, by name."""
         return {name: x for name, x in vars(self).items() if isinstance(x, np.ndarray)}
 
 
 def _as_one_key(keys: Sequence[np.ndarray]) -> Indices:
-    """Numbers that sort as the rows do by all the keys. No key of integers is negative."""
+    """One integer key that sorts the rows as all the `keys` do. No integer may be negative."""
     joined = keys[0]
     for key in keys[1:]:
         if key.dtype.kind == "f":
@@ -91,13 +92,6 @@ def _as_one_key(keys: Sequence[np.ndarray]) -> Indices:
 
 
 def _ranks(values: np.ndarray) -> Indices:
-    """From 0, and alike for equal values. Those are often neighbors, which need no sorting."""
-    is_new = _changes([values])
+    """Dense ranks from 0. Equal values often come in runs, so only one of each run is sorted."""
+    is_new = starts_a_group(values)
     return np.unique(values[is_new], return_inverse=True)[1][is_new.cumsum() - 1]
-
-
-def _changes(keys: Sequence[np.ndarray]) -> Mask:
-    """[rows]: whether any key differs from the row before."""
-    differs = np.ones(len(keys[0]), bool)
-    differs[1:] = np.any([key[1:] != key[:-1] for key in keys], axis=0)
-    return differs

@@ -11,11 +11,13 @@ HISTORY = "history"
 """The key in `unknown_rates` for the items of the events."""
 LASTING_ITEMS = "lasting_items"
 """The key for the share of the latest events whose item occurs in the log's first half."""
-_LASTING_SHARE = 0.25  # news has 0.01, and music, films and shops mostly have 0.45 or more
+_MIN_LASTING_SHARE = 0.25  # news has 0.01, and music, films and shops mostly have 0.45 or more
 
 
 @dataclass(frozen=True)
 class SeenInTraining:
+    """The training baseline of a model."""
+
     unknown_rates: Mapping[str, float] = field(default_factory=dict)
     """Each field's share of unknown values, under the names of `Encoders.count_unknown`."""
     event_sample: Indices = field(default_factory=lambda: np.empty(0, np.int64))
@@ -27,4 +29,4 @@ class SeenInTraining:
     def items_last(self) -> bool | None:
         """Whether the log's items stay in use for long, unlike news. None if not recorded."""
         share = self.unknown_rates.get(LASTING_ITEMS)
-        return None if share is None else share >= _LASTING_SHARE
+        return None if share is None else share >= _MIN_LASTING_SHARE

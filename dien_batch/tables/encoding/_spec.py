@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from dien_batch._config import Columns, Recipe, Settings, TaskName
+from dien_batch.tables._legacy import Legacy
 from dien_batch.tables.columns._times import Clock, TimeUnit
-from dien_batch.tables.events._durations import Timing
+from dien_batch.tables.events._timing import Timing
 
 MIN_ACTION_RATE = 0.02
 
@@ -15,18 +16,9 @@ class Action(Settings):
 
     field: int
     index: int
+    """The number of the event field, and the index of the value in it."""
     usual_rate: float
     """Its share of training's latest events, and at least `MIN_ACTION_RATE`."""
-
-
-@dataclass(frozen=True)
-class Legacy:
-    """Settings that only models stored in formats 1 to 3 have. Training never sets them."""
-
-    usual_wait: float | None = None
-    """How long users had typically been away when a list was made."""
-    has_comeback: bool = False
-    """Whether the ranker has a separate term for users who return after a pause."""
 
 
 @dataclass(frozen=True)
@@ -49,10 +41,10 @@ class FeatureSpec:
     basket_size: float = 1
     """The mean number of events in a basket. At 1, events with equal times are a sequence."""
     reads_only_clicks: bool = False
-    """Whether training's log surely had no unclicked impressions, so that no later one may."""
+    """Whether training's log surely had no unclicked impressions. Then no later log may."""
     ranker_width: int = 48
     recipe: Recipe = field(default_factory=Recipe)
-    legacy: Legacy = Legacy()
+    legacy: Legacy = field(default_factory=Legacy)
 
     @property
     def signal_columns(self) -> list[str]:

@@ -11,23 +11,23 @@ import pyarrow.parquet as pq
 
 from dien_batch._config import Columns, Recipe, Settings, TaskName
 from dien_batch._mapping import to_npy, view_npy
+from dien_batch.tables._legacy import Legacy
 from dien_batch.tables.columns._types import empty_table
-from dien_batch.tables.columns._vocabulary import Vocabulary
+from dien_batch.tables.columns._vocabulary import Vocabulary, parquet_bytes
 from dien_batch.tables.encoding._encoders import Encoders
 from dien_batch.tables.encoding._fields import Field, FieldSpec
-from dien_batch.tables.encoding._item_values import values_to_parquet
 from dien_batch.tables.encoding._seen import SeenInTraining
-from dien_batch.tables.encoding._spec import Action, FeatureSpec, Legacy
-from dien_batch.tables.events._durations import Timing
+from dien_batch.tables.encoding._spec import Action, FeatureSpec
+from dien_batch.tables.events._timing import Timing
 
 _GROUPS = "profile", "context", "event"
 _SPEC_KEYS = (
     *("task", "timing", "signals", "actions", "labels", "scored_every"),
     *("basket_size", "reads_only_clicks", "recipe"),
 )
-_RETIRED, _COLD = "retired-items.npy", "cold-items.parquet"
-_EVENT_SAMPLE, _ITEM_TYPE = "event-sample.npy", "item-type.parquet"
-_ITEM_VALUES = "item-values.parquet"
+_ITEMS, _RETIRED, _COLD = "items.parquet", "retired-items.npy", "cold-items.parquet"
+_ITEM_TYPE, _ITEM_VALUES = "item-type.parquet", "item-values.parquet"
+_EVENT_SAMPLE = "event-sample.npy"
 
 
 class Description(Settings):
@@ -67,25 +67,22 @@ def describe_encoders(encoders: Encoders) -> dict[str, Any]:
 
 def encoders_to_files(encoders: Encoders) -> dict[str, bytes]:
     ids, count = encoders.items.ids, encoders.embedded_items - 1
-    files = {"items.parquet": Vocabulary(ids[:count]).to_parquet()}
+    files = {_ITEMS: Vocabulary(ids[:count]).to_parquet()}
     if encoders.cold_items:
         files[_COLD] = Vocabulary(ids[count:]).to_parquet()
     for group in _GROUPS:
         files |= fields_to_files(group, getattr(encoders, group))
-    arrays = {f"item-features-{i}.npy": codes for i, codes in enumerate(encoders.item_features)}
+    for i, codes in enumerate(encoders.item_features):
+        files[f"item-features-{i}.npy"] = to_npy(codes.astype(np.int32))
     if len(encoders.retired):
-        arrays[_RETIRED] = encoders.retired
-    for name, array in arrays.items():
-        np.save(stream := io.BytesIO(), array.astype(np.int32))
-        files[name] = stream.getvalue()
+        files[_RETIRED] = to_npy(encoders.retired.astype(np.int32))
     if len(encoders.seen.event_sample):
         files[_EVENT_SAMPLE] = to_npy(encoders.seen.event_sample)
     if encoders.item_type is not None:
         no_ids = empty_table(pa.schema({"item_id": encoders.item_type}))
-        pq.write_table(no_ids, stream := io.BytesIO())
-        files[_ITEM_TYPE] = stream.getvalue()
+        files[_ITEM_TYPE] = parquet_bytes(no_ids, compression="snappy")
     if encoders.item_values is not None:
-        files[_ITEM_VALUES] = values_to_parquet(encoders.item_values)
+        files[_ITEM_VALUES] = parquet_bytes(encoders.item_values)
     return files
 
 
@@ -116,7 +113,7 @@ def encoders_from_files(
         values["item_values"] = pq.read_table(pa.BufferReader(files[_ITEM_VALUES]))
     if _ITEM_TYPE in files:
         values["item_type"] = pq.read_schema(pa.BufferReader(files[_ITEM_TYPE])).types[0]
-    items = Vocabulary.from_parquet(files["items.parquet"])
+    items = Vocabulary.from_parquet(files[_ITEMS])
     if _COLD in files:
         cold = Vocabulary.from_parquet(files[_COLD]).ids
         items, values["cold_items"] = Vocabulary(pa.concat_arrays([items.ids, cold])), len(cold)

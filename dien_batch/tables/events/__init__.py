@@ -1,1 +1,1 @@
-"""A log of events as each user's history, in time order."""
+"""Turns a log of events into each user's history, in time order."""

@@ -1,7 +1,7 @@
-"""A log as it was read, from either form of table, with its items as indices.
+"""A log of events before it is sorted, and the packed form in which the job shuffles it.
 
-It is held in *runs*: consecutive events of one user, whose id is then needed only once. Each row of
-the table is a run, until `by_user` joins them.
+Events are held in *runs*: consecutive events of one user, whose id is then stored only once. Each
+row of the table is a run, until `by_user` joins them.
 
     item      7 3 9 | 7 | 2 2
     users     ann     bo  ann
@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
 from dien_batch.tables.columns._groups import grouping_order
-from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids, packed_ids
+from dien_batch.tables.columns._ids import canonical_ids, example_ids, hash_ids
 from dien_batch.tables.columns._types import list_lengths, plain_column
 from dien_batch.tables.columns._vocabulary import Indices, Vocabulary
 from dien_batch.tables.events._layout import EventColumns
@@ -26,15 +26,15 @@ _NEW_ITEM = -1
 
 @dataclass(frozen=True)
 class Events:
-    """In no order yet, and with those that lack a user, an item or a time."""
+    """Events in the order of their table, including those that lack a user, an item or a time."""
 
     layout: EventColumns
     schema: pa.Schema
-    """Of the table that they came from."""
+    """The schema of the table that they came from."""
     users: pa.Array
     """[runs]: canonical ids."""
     lengths: Indices
-    """[runs]"""
+    """[runs]: the number of events in each."""
     items: Vocabulary
     item: Indices
     """[events]: indices into `items`."""
@@ -58,11 +58,11 @@ class Events:
 
     @property
     def rows(self) -> int:
-        """Of the table that they came from."""
+        """The number of rows in the table that they came from."""
         return len(self.users if self.layout.in_lists else self.item)
 
     def owners(self) -> tuple[Vocabulary, Indices]:
-        """The users, and the index of each event's."""
+        """The users, and the index of each event's user [events]."""
         users, runs = Vocabulary.encoding(self.users)
         if self.layout.in_lists:
             repeated = np.flatnonzero(np.bincount(runs[self.lengths > 0])[1:] > 1) + 1
@@ -75,15 +75,14 @@ class Events:
         return users, np.repeat(runs, self.lengths)
 
     def by_user(self) -> "Events":
-        """With one run for each user, in the order of their hashes. Call it right after `read`."""
+        """The same events with one run for each user. Call it right after `read`."""
         if self.layout.in_lists or len(self.users) == 0:  # two lists of a user must stay two
             return self
-        # Two users may share 24 bits of their hashes, which costs no more than some further runs.
+        # Users are sorted by 24 bits of their hashes. A collision only makes some more runs.
         order = grouping_order(hash_ids(self.users) >> np.uint64(40))
-        users = packed_ids(self.users).take(order)
+        users = _fixed_width(self.users).take(order)
         differs = pc.not_equal(users[1:], users[:-1]).fill_null(True)
-        is_first = np.append(True, differs.to_numpy(zero_copy_only=False))
-        firsts = np.flatnonzero(is_first)
+        firsts = np.flatnonzero(np.append(True, differs.to_numpy(zero_copy_only=False)))
         return replace(
             self,
             users=users.take(firsts).cast(self.users.type),
@@ -93,11 +92,9 @@ class Events:
         )
 
     def pack(self, catalog: Vocabulary) -> pa.Table:
-        """A row for each run. Only the items that the catalog lacks are spelled out."""
-        offsets, new = (
-            np.append(0, self.lengths.cumsum()),
-            np.flatnonzero(self.item >= catalog.size),
-        )
+        """A table with a row for each run. Items are indices, or ids if the catalog lacks them."""
+        offsets = np.append(0, self.lengths.cumsum())
+        new = np.flatnonzero(self.item >= catalog.size)
         item = self.item.astype(np.int32)
         item[new] = _NEW_ITEM
         fields = [pa.array(item), *(column.combine_chunks() for column in self.columns.values())]
@@ -113,6 +110,7 @@ class Events:
 
     @staticmethod
     def count(packed: pa.Table) -> int:
+        """The number of events in a table from `pack`."""
         return int(list_lengths(packed["events"]).sum())
 
     @classmethod
@@ -128,7 +126,14 @@ class Events:
         return cls(layout, schema, users, lengths, items, item, columns)
 
 
+def _fixed_width(ids: pa.Array) -> pa.Array:
+    """Ids in a fixed-size type if all have one length, since those are far faster to gather."""
+    shortest, longest = pc.min_max(pc.binary_length(ids)).as_py().values()
+    return ids.cast(pa.binary(longest)) if longest and shortest == longest else ids
+
+
 def _equal_lengths(table: pa.Table, layout: EventColumns, users: pa.Array) -> Indices:
+    """The length of each user's lists, which must all be as long."""
     lengths = list_lengths(table[layout.item])
     for name in layout.names[2:]:
         if len(uneven := np.flatnonzero(list_lengths(table[name]) != lengths)):

@@ -12,6 +12,7 @@ events' order in the array is only a hash. In a log without equal times, each ev
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,10 +24,21 @@ from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import sortable
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
+from dien_batch.tables.events._cutoffs import infer_resolutions, is_within
 from dien_batch.tables.events._events import Events
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.events._order import order_events
-from dien_batch.tables.events._resolution import infer_resolutions, is_within
+
+
+class PairIndex(NamedTuple):
+    """The events sorted by user, item and time, to search for a user's events with an item."""
+
+    pairs: Indices
+    """[events], sorted: `user * items.size + item`."""
+    positions: Indices
+    """[events]: each one's position in `Histories.events`."""
+    timeline: Indices
+    """[events], sorted: `first * (events + 1) + position`; the pair starts at index `first`."""
 
 
 @dataclass(frozen=True)
@@ -45,56 +57,57 @@ class Histories:
     starts: Indices
     """[users.size + 1]: user u has `events[starts[u]:starts[u + 1]]`; the unknown user, none."""
     skipped: int
-    """Events left out for lack of a user, an item or a time."""
+    """The number of events left out for lack of a user, an item or a time."""
     untimed: pa.Table | None = None
     """The `user` and `item` ids of those that lack only a time."""
     untimed_pairs: Indices | None = None
-    """The same as `_pair` numbers, once `with_untimed` has given them indices."""
+    """Those events as sorted `_pair` numbers, once `with_untimed` has given them indices."""
     tiebreaks: pa.ChunkedArray | None = None
     """[events], if the layout names such a column."""
     has_baskets: bool = True
-    """False for a model that learned none, to which each event is a basket of its own."""
+    """False for a model trained without baskets, for which each event is a basket of its own."""
     positive: Mask | None = None
-    """[events], if some are no sign of interest, such as dislikes. Those are still seen."""
+    """[events]: whether each shows interest, if some do not. A disliked item is still seen."""
 
     @classmethod
     def read(
         cls, table: pa.Table, layout: EventColumns, clock: Clock, until: Times | None = None
     ) -> "Histories":
-        """As `of`, from a table. `items` are then just those that occur."""
+        """Like `of`, from a table. `items` are then only those that occur."""
         histories, _ = cls.of(Events.read(table, layout), clock, until)
-        items, events = _in_use(histories.items, histories.events)
-        return replace(histories, items=items, events=events)
+        is_used = np.bincount(histories.events) > 0
+        items = Vocabulary(histories.items.decode(np.flatnonzero(is_used)))
+        return replace(histories, items=items, events=is_used.cumsum()[histories.events])
 
     @classmethod
     def of(
         cls, events: Events, clock: Clock, until: Times | None = None
     ) -> tuple["Histories", Mask]:
-        """With `until`, as if there were only the events that are surely before that time.
+        """Sorts the events that are surely before `until`, or all of them without it.
 
-        Also gives which of the `events` are not.
+        Also returns which of the `events` were left out as too late.
         """
-        (users, user), layout = events.owners(), events.layout
-        rows = pa.table({"user": user, "item": events.item, **_time_keys(events, clock)})
-        has_ids = (user != UNKNOWN) & (events.item != UNKNOWN)
+        (users, user), item, layout = events.owners(), events.item, events.layout
+        rows = pa.table({"user": user, "item": item, **_time_keys(events, clock)})
+        has_ids = (user != UNKNOWN) & (item != UNKNOWN)
         has_time, is_later = rows["time"].is_valid().to_numpy(), np.zeros(len(rows), bool)
         if until is not None:
             if layout.time is None:
                 raise _no_times(until)
             is_later = has_time & ~Times(layout.time_name, rows["time"]).before(until)
-        counts = ~is_later
+        is_event = ~is_later
         if name := layout.clicked:
-            counts &= read_labels(events.columns[name], name).fill_null(False).to_numpy()
-        kept, is_skipped = counts & has_ids & has_time, counts & ~(has_ids & has_time)
+            is_event &= read_labels(events.columns[name], name).fill_null(False).to_numpy()
+        kept, is_skipped = is_event & has_ids & has_time, is_event & ~(has_ids & has_time)
 
         histories, order = cls._sort(events, users, rows, kept)
-        if until is not None:
+        if until is not None:  # only sorted histories tell their timestamps' resolution
             ends = histories.ends_before(np.arange(histories.users.size), until)
             if (unsure := np.arange(len(order)) >= ends[histories.owners]).any():
                 is_later[np.flatnonzero(kept)[order[unsure]]] = True
                 histories, _ = cls._sort(events, users, rows, kept & ~is_later)
-        own = np.flatnonzero(is_skipped & has_ids)
-        ids = {"user": users.decode(user[own]), "item": events.items.decode(events.item[own])}
+        untimed = np.flatnonzero(is_skipped & has_ids)
+        ids = {"user": users.decode(user[untimed]), "item": events.items.decode(item[untimed])}
         return replace(histories, skipped=int(is_skipped.sum()), untimed=pa.table(ids)), is_later
 
     @classmethod
@@ -131,7 +144,8 @@ class Histories:
     def with_untimed(self) -> tuple["Histories", Vocabulary]:
         """The same, but `has_seen` also knows the events without a time. Call it last.
 
-        Also gives the users that `has_seen` then takes: `users`, and those with no other events.
+        Also returns the users that `has_seen` then takes: `users`, and then any who have only such
+        events.
         """
         if self.untimed is None:
             return self, self.users
@@ -170,9 +184,9 @@ class Histories:
         return self.baskets[ends - 1] - self.baskets[events]
 
     def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
-        """Where each user's events that are surely before a cut-off end. One may serve all.
+        """[rows]: the end of each user's events that are surely before a cut-off.
 
-        An event is surely before it if its whole tick is: see `_ticks.py`.
+        There is one cut-off for each row, or one for all. `_cutoffs.py` defines "surely before".
         """
         if self.times is None:
             raise _no_times(cutoffs)
@@ -180,14 +194,15 @@ class Histories:
         rows = np.flatnonzero(ends > self.starts[users])
         if len(rows) == 0:
             return ends
+        # If the last event may have happened after the cut-off, drop all the events of its time.
         lasts, cutoffs = ends[rows] - 1, cutoffs.take(rows) if len(cutoffs.values) > 1 else cutoffs
-        unsure = is_within(cutoffs, self.times.take(lasts), self._ticks[lasts])
+        unsure = is_within(cutoffs, self.times.take(lasts), self._resolutions[lasts])
         times = self.times.values.to_numpy()
         ends[rows[unsure]] = self.first_from(users[rows[unsure]], times, times[lasts[unsure]])
         return ends
 
     @cached_property
-    def _ticks(self) -> Indices:
+    def _resolutions(self) -> Indices:
         assert self.times
         return infer_resolutions(self.times, self.owners)
 
@@ -202,81 +217,80 @@ class Histories:
         return low
 
     def known_users(self, users: Indices) -> Indices:
-        """An index past `self.users` is a user without events, like the unknown one."""
+        """Replaces an index past `self.users` by the unknown user, who has no events either."""
         return np.where(users < self.users.size, users, UNKNOWN)
 
     def has_seen(self, users: Indices, items: Indices, ends: Indices) -> Mask:
-        """Whether each user has the item anywhere before `ends`."""
-        seen = self._sighted(users, items, ends)[0] > 0
+        """Whether each user interacted with the item before `ends`, or at an unknown time."""
+        seen = self._search_pairs(users, items, ends)[0] > 0
         if self.untimed_pairs is not None and len(self.untimed_pairs):
             pairs, wanted = self.untimed_pairs, _pair(users, items)
             seen |= pairs.take(np.searchsorted(pairs, wanted), mode="clip") == wanted
         return seen
 
     def seen_items(self, users: Indices, ends: Indices) -> tuple[Indices, Indices]:
-        """All that `has_seen` is true for, once: the row and the item, in that order."""
+        """The distinct pairs of a row and an item for which `has_seen` is true, sorted."""
         starts = self.starts[self.known_users(users)]
         rows, steps = expand_groups(ends - starts)
         pairs = _pair(rows, self.events[starts[rows] + steps])
         if (untimed := self.untimed_pairs) is not None:
-            firsts, stops = np.searchsorted(untimed, [users << 32, users + 1 << 32])
+            firsts, stops = np.searchsorted(untimed, [users << 32, (users + 1) << 32])
             rows, steps = expand_groups(stops - firsts)
             pairs = np.append(pairs, _pair(rows, untimed[firsts[rows] + steps] % 2**32))
         return np.divmod(np.unique(pairs), 2**32)
 
     def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
-        """How often each user has the item before `ends`, and the latest one's age in baskets.
+        """How many events each user has with the item before `ends`, and the latest one's age.
 
-        Both are 0 if they never had it. Nobody has an item past `self.items`.
+        The age is in baskets. Both are 0 if there is no such event.
         """
-        times_seen, stops = self._sighted(users, items, ends)
-        seen, ages = times_seen > 0, np.zeros(len(users), np.int64)
-        ages[seen] = self.ages(self._events_by_pair[1][stops[seen] - 1], ends[seen])
-        return times_seen, ages
+        counts, stops = self._search_pairs(users, items, ends)
+        seen, ages = counts > 0, np.zeros(len(users), np.int64)
+        ages[seen] = self.ages(self.pair_index.positions[stops[seen] - 1], ends[seen])
+        return counts, ages
 
     def latest_sightings(
         self, users: Indices, items: Indices, ends: Indices, limit: int
     ) -> tuple[Indices, Indices]:
-        """Each row's latest events with its item, the newest first: their row and position."""
-        times_seen, stops = self._sighted(users, items, ends)
-        rows, back = expand_groups(np.minimum(times_seen, limit))
-        return rows, self._events_by_pair[1][stops[rows] - 1 - back]
+        """Each row's latest `limit` events with its item, newest first: their row and position."""
+        counts, stops = self._search_pairs(users, items, ends)
+        rows, back = expand_groups(np.minimum(counts, limit))
+        return rows, self.pair_index.positions[stops[rows] - 1 - back]
 
     @cached_property
     def repeats(self) -> Indices:
-        """[events + 1]: a running count of the events whose user has had their item before."""
-        pairs, positions, _ = self._events_by_pair
+        """[events + 1]: a running count of the events that repeat a pair of a user and an item."""
+        pairs, positions, _ = self.pair_index
         is_repeat = np.zeros(len(pairs) + 1, bool)
         is_repeat[positions[1:] + 1] = pairs[1:] == pairs[:-1]
         return is_repeat.cumsum()
 
-    def _sighted(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
-        """How many events each row has with its item, and where they stop in `_events_by_pair`."""
-        times_seen, stops = np.zeros((2, len(users)), np.int64)
+    def _search_pairs(
+        self, users: Indices, items: Indices, ends: Indices
+    ) -> tuple[Indices, Indices]:
+        """How many events each row has with its item, and where they end in `pair_index`."""
+        counts, stops = np.zeros((2, len(users)), np.int64)
         if len(self.events) == 0:
-            return times_seen, stops
-        pairs, _, timeline = self._events_by_pair
+            return counts, stops
+        pairs, _, timeline = self.pair_index
         wanted = users * self.items.size + np.where(items < self.items.size, items, UNKNOWN)
         firsts = np.searchsorted(pairs, wanted)
         ever = np.flatnonzero(pairs.take(firsts, mode="clip") == wanted)
         stops[ever] = np.searchsorted(timeline, firsts[ever] * (len(pairs) + 1) + ends[ever])
-        times_seen[ever] = stops[ever] - firsts[ever]
-        return times_seen, stops
+        counts[ever] = stops[ever] - firsts[ever]
+        return counts, stops
 
     @cached_property
-    def _events_by_pair(self) -> tuple[Indices, Indices, Indices]:
-        """The events sorted by (user, item) and then by time: that pair as one number, the event's
-        position, and one sorted number for (the pair's first place in this order, position).
-        """
+    def pair_index(self) -> PairIndex:
         pairs = self.owners * self.items.size + self.events
         positions = np.argsort(pairs, kind="stable")
         pairs = pairs[positions]
         firsts = np.arange(len(pairs)) - positions_in_groups(pairs)
-        return pairs, positions, firsts * (len(pairs) + 1) + positions
+        return PairIndex(pairs, positions, firsts * (len(pairs) + 1) + positions)
 
 
 def _time_keys(events: Events, clock: Clock) -> dict[str, pa.ChunkedArray | Indices]:
-    """In lists, an event's position breaks ties, and stands in for its time if it has none."""
+    """The `time` and any `tiebreak` to sort by. In lists, an event's position is one of them."""
     layout, keys = events.layout, {}
     if layout.time:
         keys["time"] = clock.read(events.columns[layout.time], layout.time_name).values
@@ -287,11 +301,6 @@ def _time_keys(events: Events, clock: Clock) -> dict[str, pa.ChunkedArray | Indi
         if pa.types.is_nested(keys["tiebreak"].type):
             raise DienError(f"Column {layout.tiebreak!r} cannot be sorted. Use numbers or text.")
     return keys
-
-
-def _in_use(vocabulary: Vocabulary, indices: Indices) -> tuple[Vocabulary, Indices]:
-    is_used = np.bincount(indices) > 0
-    return Vocabulary(vocabulary.decode(np.flatnonzero(is_used))), is_used.cumsum()[indices]
 
 
 def _pair(users: Indices, items: Indices) -> Indices:
@@ -306,7 +315,7 @@ def _no_times(cutoff: Times) -> DienError:
 
 
 def windows(events: np.ndarray, ends: Indices, lengths: Indices) -> np.ndarray:
-    """[windows, steps, ...]: each one's events, padded to the longest, and to a step at least."""
+    """[windows, steps, ...]: their events, padded to the longest and to one step at least."""
     steps = np.arange(max(lengths.max(initial=0), 1))
     if len(events) == 0:
         return np.full((len(ends), len(steps), *events.shape[1:]), UNKNOWN, events.dtype)

@@ -1,4 +1,4 @@
-"""Finding behaviors in either form of table: one row per event, or one list per user."""
+"""Finds the columns of events, in a table with a row per event or with a list per user."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +13,10 @@ from dien_batch.tables.columns._types import is_list, list_lengths
 
 @dataclass(frozen=True)
 class EventColumns:
-    """Where one table keeps its events, in the table's own spelling."""
+    """The names of the columns that hold one table's events, as that table spells them."""
 
     role: str
+    """What messages call the table."""
     user: str
     item: str
     time: str | None
@@ -37,14 +38,10 @@ class EventColumns:
         user = require_column(schema, columns.user_id, "user_id", role)
         lists = _list_of_items(schema, columns)
         if lists is None:
-            return cls(
-                role,
-                user,
-                require_column(schema, columns.item_id, "item_id", role),
-                require_column(schema, columns.timestamp, "timestamp", role),
-                columns.tiebreak and require_column(schema, columns.tiebreak, "tiebreak", role),
-                _feature_columns(schema, extras, role),
-            )
+            item = require_column(schema, columns.item_id, "item_id", role)
+            time: str | None = require_column(schema, columns.timestamp, "timestamp", role)
+            ties = columns.tiebreak and require_column(schema, columns.tiebreak, "tiebreak", role)
+            return cls(role, user, item, time, ties, _feature_columns(schema, extras, role))
         extras = _feature_columns(schema, extras, role)
         for name in (lists, *extras):
             if not is_list(schema.field(name).type):
@@ -57,21 +54,23 @@ class EventColumns:
         return cls(role, user, lists, time, extras=extras, in_lists=True)
 
     def of_clicks(self, schema: pa.Schema, label: str) -> "EventColumns":
-        """Without the unclicked impressions. A table that has no labels is of clicks already."""
+        """A layout that drops unclicked impressions, if the table has the column `label`."""
         return replace(self, clicked=self._per_event(schema, label))
 
     def expecting_clicks(self, schema: pa.Schema, labels: Sequence[str]) -> "EventColumns":
-        """Also reads those of the labels that the table has, and that are no features."""
+        """A layout that also reads these label columns, to check that no event is unclicked."""
         found = filter(None, (self._per_event(schema, label) for label in labels))
         names = tuple(name for name in dict.fromkeys(found) if name not in self.names)
         return replace(self, extras=(*self.extras, *names), must_be_clicked=names)
 
     def _per_event(self, schema: pa.Schema, label: str) -> str | None:
+        """The table's spelling of a column, if it has one value for each event."""
         name = find_column(schema, label)
         return name if name and is_list(schema.field(name).type) == self.in_lists else None
 
     @property
     def names(self) -> list[str]:
+        """The columns to read: the user's, the item's, and then the others."""
         names = self.user, self.item, self.time, self.tiebreak, *self.extras, self.clicked
         return [name for name in names if name]
 

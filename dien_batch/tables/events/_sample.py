@@ -1,22 +1,22 @@
-"""A sample of training's events, as hashes, by which a later log is compared with training's.
+"""A hashed sample of training's events, which tells whether a later log is of the same kind.
 
-A later log that reaches back into training's time should have the same events there. If it has
-many more, it is another kind of log: impressions for clicks, say, or views for purchases. That
-holds whatever its columns are called, whichever users it has, and however busy the days since.
+A later log that reaches back into training's period should have the same events there. If it has
+many more, it is another kind of log: impressions in place of clicks, say, or views in place of
+purchases. This test does not depend on column names, on the set of users, or on recent traffic.
 """
 
 import numpy as np
 import pyarrow as pa
 
 from dien_batch.tables.columns._groups import expand_groups
-from dien_batch.tables.columns._ids import hash_ids, scramble
+from dien_batch.tables.columns._ids import hash_ids, mix_hashes, scramble
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
-from dien_batch.tables.events._durations import Timing
 from dien_batch.tables.events._histories import Histories
+from dien_batch.tables.events._timing import Timing
 
 _USERS, _EVENTS_EACH = 500, 16
 _LATEST_USERS = 20 * _USERS  # so that a later log is searched in a twentieth of its users at most
-_BITS = 40  # too few to work an event back from, and enough that hardly any two are equal by chance
+_BITS = 40  # too few to recover an event from its hash, and enough to make collisions rare
 
 
 def sample_events(histories: Histories, timing: Timing | None) -> Indices:
@@ -24,7 +24,7 @@ def sample_events(histories: Histories, timing: Timing | None) -> Indices:
     users = np.flatnonzero(np.diff(histories.starts) > 1)
     if not (timing and histories.times and len(users)):
         return np.empty(0, np.int64)
-    # A later log may keep only the last days, so take users who had two events lately.
+    # A later log may keep only the last days, so sample the users with two recent events.
     times = timing.read(histories.times.take(histories.starts[users + 1] - 2))
     users = users[np.argsort(-times, kind="stable")[:_LATEST_USERS]]
     hashes = _user_hashes(histories.users.decode(users))
@@ -36,17 +36,17 @@ def sample_events(histories: Histories, timing: Timing | None) -> Indices:
 
 
 def may_be_sampled(sample: Indices, users: pa.Array) -> Mask:
-    """[users], which are canonical ids. `compare_events` looks at no others."""
+    """Whether `compare_events` would look at each of these users, given as canonical ids."""
     return _user_hashes(users) <= (sample[0] if len(sample) else -1)
 
 
 def compare_events(
     sample: Indices, histories: Histories, timing: Timing | None, catalog: Vocabulary
 ) -> tuple[int, int, int]:
-    """Looks at each user's events from the first that the sample has to the last.
+    """Compares each user's events, from the first one that is in the sample to the last.
 
     Returns:
-        How many users have such a stretch, its events, and those of them that the sample lacks.
+        The number of users compared, of their events, and of those events that the sample lacks.
         Items outside the catalog do not count, since rare ones are often dropped before training.
     """
     if not (len(sample) and timing and histories.times):
@@ -55,9 +55,8 @@ def compare_events(
     users = np.flatnonzero(hashes <= sample[0]) + 1
     rows, steps = expand_groups(np.diff(histories.starts)[users])
     events = histories.starts[users[rows]] + steps
-    is_known = np.isin(
-        _event_hashes(histories, timing, hashes[users[rows] - 1], events), sample[1:]
-    )
+    event_hashes = _event_hashes(histories, timing, hashes[users[rows] - 1], events)
+    is_known = np.isin(event_hashes, sample[1:])
 
     first, last = np.full(len(users), len(rows)), np.full(len(users), -1)
     np.minimum.at(first, rows[is_known], steps[is_known])
@@ -73,12 +72,11 @@ def _user_hashes(ids: pa.Array) -> Indices:
 
 
 def _event_hashes(histories: Histories, timing: Timing, users: Indices, events: Indices) -> Indices:
-    """From each event's user's hash, and its position. Stored, so the hash must stay as it is."""
+    """Hashes the `events` at these positions with their `users`' hashes. Models store these."""
     assert histories.times
     times = np.floor(timing.read(histories.times.take(events))).astype(np.float64)
     items = hash_ids(histories.items.decode(histories.events[events]))
-    hashes = scramble(scramble(users.astype(np.uint64)) ^ items)
-    return _shortened(scramble(scramble(hashes) ^ times.view(np.uint64)))
+    return _shortened(mix_hashes(mix_hashes(users.astype(np.uint64), items), times.view(np.uint64)))
 
 
 def _shortened(hashes: np.ndarray) -> Indices:

@@ -22,7 +22,7 @@ from dien_batch._storage import Location, PathLike
 from dien_batch.tables.columns._schemas import find_column
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import empty_table, plain_type, with_wide_codes
-from dien_batch.tables.events._later import is_ruled_out
+from dien_batch.tables.events._cutoffs import is_ruled_out
 from dien_batch.tables.lakehouse._delta import delta_snapshot
 from dien_batch.tables.lakehouse._iceberg import (
     iceberg_snapshot,

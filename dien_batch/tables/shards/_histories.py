@@ -17,7 +17,7 @@ from dien_batch.tables.columns._groups import expand_groups
 from dien_batch.tables.columns._ids import ID_TYPE
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
-from dien_batch.tables.events._histories import Histories
+from dien_batch.tables.events._histories import Histories, PairIndex
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.parquet._memory import Table
 from dien_batch.tables.shards._parts import (
@@ -170,16 +170,15 @@ class ShardedHistories(Histories):
         return self._running(lambda own: own.repeats)
 
     @cached_property
-    def _events_by_pair(self) -> tuple[Indices, Indices, Indices]:
+    def pair_index(self) -> PairIndex:
         def of_shard(shard: Shard) -> tuple[Indices, Indices, Indices]:
-            pairs, positions, timeline = shard.own._events_by_pair
+            pairs, positions, timeline = shard.own.pair_index
             firsts = timeline // (len(pairs) + 1) + shard.span.start
             positions = positions + shard.span.start
             pairs = pairs + shard.users_before * self.items.size
             return pairs, positions, firsts * (len(self.events) + 1) + positions
 
-        pairs, positions, timeline = self.scratch.arrays(map(of_shard, self.shards()))
-        return pairs, positions, timeline
+        return PairIndex(*self.scratch.arrays(map(of_shard, self.shards())))
 
     def _running(self, of_shard: Callable[[Histories], Indices]) -> Indices:
         """Joins running counts, each of which starts at 0 and ends with its total."""
