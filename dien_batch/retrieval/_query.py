@@ -29,8 +29,8 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 def cached(function: _Function) -> _Function:
     """Keep the result on the first argument, for as long as that object lives.
 
-    The other arguments are compared by identity, so they may be arrays. Unlike `cached_property`
-    in Python 3.11, this takes no lock, so the job's threads do not wait for each other.
+    Other arguments are given by position and compared by identity, so they may be arrays. Unlike
+    `cached_property` in Python 3.11, this takes no lock that the job's threads would wait for.
     """
 
     @wraps(function)

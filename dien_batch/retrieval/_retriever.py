@@ -38,7 +38,7 @@ class Quotas(NamedTuple):
     frequent_lately: int = 60
     frequent: int = 70
     popular: int = 50
-    """These are all that a user without history gets."""
+    """These alone are enough for a user without history."""
 
 
 _QUOTAS, _LIST_LENGTH = Quotas(), 25

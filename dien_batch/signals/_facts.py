@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -41,17 +41,6 @@ class Signal:
     """For the random inputs on which export compares ONNX with PyTorch."""
     needs_time: bool = False
     """If so, a model that does not see time goes without it."""
-
-
-class QueryPart(NamedTuple):
-    """Some rows of `Facts`, with a query that has each of their histories once."""
-
-    query: Query
-    rows: Indices
-    owners: Indices
-    """[these rows]: each one's row of the query."""
-    items: Indices
-    """[these rows]"""
 
 
 @dataclass(frozen=True)
@@ -103,18 +92,20 @@ class Facts:
         return counters.read(ids.decode(used)), places
 
     @cached
-    def queries(self) -> list[QueryPart]:
-        """The rows whose item is in the catalog, grouped by their history."""
+    def queries(self) -> list[tuple[Query, Indices, Indices, Indices]]:
+        """The rows whose item is in the catalog, in parts. A part has a query with each of its
+        histories once, and for each of its rows: its number, its row of the query, and its item.
+        """
         rows, items = self.rows, self.known_items()
         known = (items != UNKNOWN).nonzero()[0]
         if self.retrieved and len(known):
             query, owners = self.retrieved
-            return [QueryPart(query, known, owners[known], items[known])]
+            return [(query, known, owners[known], items[known])]
         is_first = np.diff(rows.history_numbers()[known], prepend=-1) != 0
         first_rows, owners, parts = known[is_first], is_first.cumsum() - 1, []
         for start in range(0, len(first_rows), _HISTORIES_AT_ONCE):
             firsts = first_rows[start : start + _HISTORIES_AT_ONCE]
             query = Query(self.histories, rows.users[firsts], rows.ends[firsts])
             part = slice(*owners.searchsorted([start, start + _HISTORIES_AT_ONCE]))
-            parts.append(QueryPart(query, known[part], owners[part] - start, items[known[part]]))
+            parts.append((query, known[part], owners[part] - start, items[known[part]]))
         return parts

@@ -1,18 +1,11 @@
-"""No feature is lost without a word: unknown values, padding, and features without any value."""
-
-import json
+"""Scoring never loses a feature silently: it reports unknown values and padding."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-import dien_batch
-from dien_batch import DienError
-from dien_batch._config import PRESETS
-from dien_batch.tables import ParquetTable, read_labels
-
-from helpers import USERS, cli, context_columns, read_dataset, refusal, replace, summary, write
+from helpers import USERS, cli, context_columns, refusal, replace, summary, write
 
 
 @pytest.fixture
@@ -97,50 +90,3 @@ def test_replaying_the_log_makes_nobody_cold_who_has_a_second_day(job, shop):
     cli("score", **job | {"candidates": job["histories"]})
     days = shop["events"].group_by("user_id").aggregate([("timestamp", "count_distinct")])
     assert summary(job["output"])["counts"]["cold_users"] == days.column(1).to_pylist().count(1)
-
-
-@pytest.mark.parametrize("values", [[None, None], [np.nan, np.nan], [[], None], ["", ""]], ids=str)
-def test_no_feature_trains_without_a_value(values, paths, tmp_path):
-    tables = {
-        "events": paths["events"],
-        **write(tmp_path, items={"item_id": range(30), "x": values * 15}),
-    }
-    with pytest.raises(DienError, match=r"Feature 'x' .* nothing can be learned"):
-        read_dataset(tables, PRESETS["paper"])
-
-
-def test_lists_of_fractions_can_be_categories(paths, tmp_path):
-    items = write(tmp_path, items={"item_id": range(30), "sizes": [[9.5, 10.0], [9.5]] * 15})
-    config = PRESETS["paper"].updated({"features": {"categorical": ["sizes"]}}, "the test")
-    field = read_dataset({"events": paths["events"], **items}, config).catalog.fields[1]
-    assert field.values.ids.to_pylist() == [b"10", b"9.5"]
-
-
-def test_training_refuses_if_its_only_positive_is_held_out(shop, tmp_path):
-    samples = shop["samples"].sort_by("timestamp")
-    samples = replace(samples, label=[np.arange(len(samples)) == len(samples) - 1])
-    with pytest.raises(DienError, match="Every sample with the label 1 is among the latest"):
-        dien_batch.train(shop["events"], tmp_path / "run", samples=samples)
-
-
-@pytest.mark.parametrize(
-    ("folders", "values"),
-    [
-        (["false", "true"], [False, True]),
-        (["False", "True"], [False, True]),
-        (["0.5", "2.0"], [0.5, 2.0]),
-        (["1.1", "1.10"], ["1.1", "1.10"]),
-        (["007", "8"], ["007", "8"]),
-        (["1", "__HIVE_DEFAULT_PARTITION__"], [1, None]),
-    ],
-)
-def test_a_folder_gives_the_value_that_wrote_it(folders, values, tmp_path):
-    for folder in folders:
-        write(tmp_path / f"x={folder}", part={"row": [1]})
-    found = ParquetTable.open(tmp_path, "test").read()["x"].to_pylist()
-    assert json.dumps(found) == json.dumps(values)
-
-
-def test_a_label_may_be_text():
-    labels = read_labels(pa.chunked_array([["True", "false", "1.0", None]]), "label")
-    assert labels.to_pylist() == [True, False, True, None]

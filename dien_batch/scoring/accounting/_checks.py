@@ -1,4 +1,4 @@
-"""One table of checks, for what scoring is about to publish and for what training is given."""
+"""The checks on the data that scoring, refreshing and training are given, and their limits."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -8,23 +8,22 @@ from typing import NamedTuple
 from dien_batch._config import Settings
 from dien_batch._errors import DienError
 
-_WAY = 0.25  # a default limit is this far on the way from the usual share to all
-
 
 class Check(NamedTuple):
-    """Something that goes wrong on a bad night."""
+    """One way in which input data goes wrong."""
 
     flag: str
-    """The limit that accepts it."""
+    """The option that sets its limit."""
     limit: float
-    """The default, if there is no usual share to follow."""
+    """The default limit where no baseline is known. It is a share, but for "stale" it is days."""
     problem: str
-    """Follows the share. `{}` is the measure's detail."""
+    """In a message this follows the share. `{}` stands for the measure's `detail`."""
     fix: str
 
 
 _SPELLING = "Check that both tables are whole, and that they spell ids alike"
 _RETRAIN = "Check that ids are spelled as in training, and that the model is recent"
+_NULLS = "Check those columns for nulls and for their types"
 CHECKS = {
     # Scoring
     "rejected": Check(
@@ -122,19 +121,19 @@ CHECKS = {
         "steady",
         _RETRAIN,
     ),
-    # All three
+    # Scoring, refreshing and training
     "skipped_events": Check(
         "max_skipped_events",
         0.5,
         "of the events were skipped for lack of a user, an item or a time",
-        "Check those columns for nulls and for their types",
+        _NULLS,
     ),
     # Training
     "skipped_samples": Check(
         "max_rejected",
         0.5,
         "of the samples were skipped for lack of a user, an item, a time or a label",
-        "Check those columns for nulls and for their types",
+        _NULLS,
     ),
     "cold_samples": Check(
         "max_cold_users", 0.75, "of the samples are of a user who has no history", _SPELLING
@@ -173,18 +172,18 @@ CHECKS = {
 
 @dataclass(frozen=True)
 class Measure:
-    """What was found for one of `CHECKS`: `count` of `total`."""
+    """What was found for one of `CHECKS`: `count` of `total` cases are affected."""
 
     check: str
     count: float
     total: int
     detail: str = ""
     examples: Mapping[str, str] = field(default_factory=dict)
-    """From both sides, under what to call them."""
+    """For the message: a label, such as "the model's", and some values to show after it."""
     usual: float | None = None
-    """What training saw, or else the result that is replaced."""
+    """The baseline: this value in training's latest period, or else in the replaced result."""
     limit: float | None = None
-    """In place of the check's own."""
+    """Replaces the check's own `limit`."""
 
     @property
     def value(self) -> float:
@@ -195,14 +194,27 @@ class Measure:
         return CHECKS[self.check].fix
 
     def default_limit(self) -> float:
+        """The limit where no flag gives one.
+
+        With a baseline, it lies a quarter of the way from there to 100%: if 20% is usual, the limit
+        is 40%. A share of few cases may be high by chance, so two standard errors are added, unless
+        all cases are affected. For "stale", the limit is at least twice training's longest pause.
+        """
         limit = CHECKS[self.check].limit if self.limit is None else self.limit
         if self.check == "stale":
             return max(limit, 2 * (self.usual or 0))
         if self.usual is not None:
-            limit = self.usual + _WAY * (1 - self.usual)
-        # Allow two standard errors, since a share of few cases may be high by chance. Not so 100%.
+            limit = self.usual + (1 - self.usual) / 4
         error = math.sqrt(limit * (1 - limit) / self.total) if 0 < self.value < 1 else 0
         return limit + 2 * error
+
+    def given_limit(self, limits: Settings) -> float | None:
+        return getattr(limits, CHECKS[self.check].flag)
+
+    def fails(self, limits: Settings) -> bool:
+        """A limit that a flag gives is exact, with no allowance for chance."""
+        limit = self.given_limit(limits)
+        return self.value > (self.default_limit() if limit is None else limit)
 
     def describe(self) -> str:
         problem = CHECKS[self.check].problem.format(self.detail)
@@ -215,31 +227,21 @@ class Measure:
 def check_inputs(
     measures: Iterable[Measure], limits: Settings, outcome: str = "Cannot train"
 ) -> None:
-    """Refuse a command's inputs if a measure is past its limit."""
-    refuse_any(outcome, (each for each in measures if fails(each, limits)))
+    """Raise if any measure is over its limit. The message starts with `outcome`.
 
-
-def given_limit(measure: Measure, limits: Settings) -> float | None:
-    return getattr(limits, CHECKS[measure.check].flag)
-
-
-def fails(measure: Measure, limits: Settings) -> bool:
-    limit = given_limit(measure, limits)
-    return measure.value > (measure.default_limit() if limit is None else limit)
-
-
-def refuse_any(outcome: str, failed: Iterable[Measure]) -> None:
-    """One message, with the worst failure under each flag and the value that accepts it."""
+    It names the worst failure under each flag, and the value of that flag which accepts it.
+    """
     by_flag: dict[str, list[Measure]] = {}
-    for measure in failed:
-        by_flag.setdefault(CHECKS[measure.check].flag, []).append(measure)
+    for measure in measures:
+        if measure.fails(limits):
+            by_flag.setdefault(CHECKS[measure.check].flag, []).append(measure)
     problems = []
-    for flag, measures in by_flag.items():
-        worst = max(measures, key=lambda measure: measure.value)
-        sides = "; ".join(f"{side}: {ids}" for side, ids in worst.examples.items() if ids)
+    for flag, failed in by_flag.items():
+        worst = max(failed, key=lambda measure: measure.value)
+        examples = "; ".join(f"{label}: {ids}" for label, ids in worst.examples.items() if ids)
         accepted = math.ceil(1000 * worst.value) / 1000
         problems.append(
-            f"{worst.describe()}{f' ({sides})' if sides else ''}. {worst.fix}, "
+            f"{worst.describe()}{f' ({examples})' if examples else ''}. {worst.fix}, "
             f"or accept it with --{flag.replace('_', '-')} {accepted:.10g}."
         )
     if problems:

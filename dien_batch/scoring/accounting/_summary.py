@@ -18,6 +18,7 @@ Summary = dict[str, Any]
 def make_summary(
     counts: Counts, started: float, in_training: Mapping[str, float], **facts: Any
 ) -> Summary:
+    """`started` is a `time.time()`. The `facts`, such as `tables`, become further keys."""
     if counts.first_event and counts.latest_events:
         days = {"first": counts.first_event, "last": counts.latest_events[-1]}
         span = {key: str(np.datetime64(round(day * DAY), "s")) for key, day in days.items()}

@@ -19,11 +19,10 @@ from dien_batch.tables import (
 )
 
 TOLERANCES = {"fp32": 1e-5, "fp16": 1e-2}
-"""How far a probability may be from PyTorch's."""
+"""How far a probability may be from PyTorch's, by the bundle's precision."""
 _PROBES = "probes.json"
 _FUSED = "fused.npz"
-_OF_EXPORT = "precision", "parity", "latest_event", "trained_on", "provenance"
-_ROUNDING = 1e-5  # of a time in seconds
+_ROUNDING = 1e-5  # two times in seconds that are closer than this are the same
 
 
 @dataclass(frozen=True)
@@ -40,12 +39,12 @@ class Bundle:
     """None if the kernels do not cover the model."""
     item_encoder: ItemEncoder | None
     nbytes: int
-    """Of all its files."""
+    """The size of all its files."""
     folder: Location
 
     @classmethod
     def load(cls, folder: Location, expected: BundleManifest | None = None) -> "Bundle":
-        """With a manifest that was read earlier, a bundle that was replaced since is refused."""
+        """`expected` is a manifest that was read earlier. A bundle that differs is refused."""
         manifest, files = BundleManifest.read_all(folder)
         if expected and expected.checksums != manifest.checksums:
             raise DienError(
@@ -54,13 +53,14 @@ class Bundle:
             )
         encoders = encoders_from_files(files, manifest, manifest.columns, manifest.max_history)
         probes = Probes.from_json(files[_PROBES], encoders.inputs)
-        retriever = Retriever.from_files(files, encoders)
+        if retriever := Retriever.from_files(files, encoders):
+            retriever = replace(retriever, refreshed_until=_refreshed_until(manifest, retriever))
         return cls(
             manifest,
             Graph.from_files(files),
             encoders,
             probes,
-            retriever and replace(retriever, refreshed_until=_refreshed_until(manifest, retriever)),
+            retriever,
             Fused.from_bytes(files[_FUSED]) if _FUSED in files else None,
             ItemEncoder.from_files(files, manifest.item_fields, manifest.adds_item_fields),
             sum(map(len, files.values())),
@@ -69,19 +69,18 @@ class Bundle:
 
     @property
     def can_refresh(self) -> bool:
-        counters = self.retriever and self.retriever.statistics.counters
-        return bool(
-            counters and counters.days and self.encoders.spec.timing and self.encoders.spec.signals
-        )
+        counters, spec = self.retriever and self.retriever.statistics.counters, self.encoders.spec
+        return bool(counters and counters.days and spec.timing and spec.signals)
 
     def in_a_summary(self) -> dict[str, object]:
-        """What a table says about the bundle that made it."""
+        """What the summary of a scored table says about the bundle that made it."""
         counters = self.retriever and self.retriever.statistics.counters
         model = describe_model(self.folder, self.manifest, counters.watermark if counters else None)
         return {"model_checksum": self.manifest.model_checksum, "model": model}
 
     def to_files(self) -> dict[str, bytes]:
-        fields = {key: getattr(self.manifest, key) for key in _OF_EXPORT}
+        set_by_export = "precision", "parity", "latest_event", "trained_on", "provenance"
+        fields = {name: getattr(self.manifest, name) for name in set_by_export}
         parts = self.graph, self.fused, self.encoders, self.probes, self.retriever
         return bundle_files(*parts, self.item_encoder, **fields)
 
@@ -93,9 +92,9 @@ def bundle_files(
     probes: Probes,
     retriever: Retriever | None,
     item_encoder: ItemEncoder | None,
-    **of_export: object,
+    **manifest_fields: object,
 ) -> dict[str, bytes]:
-    """`of_export` are the manifest's fields that `_OF_EXPORT` names."""
+    """All files by name. `manifest_fields` are those that do not follow from the parts."""
     files = {**graph.files, _PROBES: probes.to_json(), **encoders_to_files(encoders)}
     files |= {_FUSED: fused.to_bytes()} if fused else {}
     for part in filter(None, [retriever, item_encoder]):
@@ -108,12 +107,13 @@ def bundle_files(
         outputs=encoders.outputs,
         item_fields=[field.spec for field in item_encoder.fields] if item_encoder else [],
         adds_item_fields=bool(item_encoder and item_encoder.adds_fields),
-        **of_export,
+        **manifest_fields,
         **describe_encoders(encoders),
     )
 
 
 def _refreshed_until(manifest: BundleManifest, retriever: Retriever) -> float | None:
+    """The time of the latest counted event, if that is later than training's latest event."""
     counters, timing = retriever.statistics.counters, manifest.timing
     if not (counters and timing and manifest.latest_event):
         return None

@@ -1,8 +1,8 @@
 """A bundle's ONNX files.
 
 `model.onnx` has its large embedding tables as external data, which any runtime reads. Our engines
-run parts of it that take those tables as inputs instead. So all parts share one copy on a GPU, and
-all of a machine's processes share one in its memory.
+run parts of it that take those tables as inputs instead. That way all parts share one copy of the
+tables on a GPU, and all processes of a machine share one copy in its memory.
 """
 
 from collections.abc import Mapping, Sequence
@@ -36,17 +36,17 @@ class Graph:
 
     @property
     def whole(self) -> bytes:
-        """The part with every output. A model without external data is that itself."""
+        """The part with every output. Without external data, that is `model.onnx` itself."""
         return self.files.get(WHOLE_PART, self.model)
 
     @property
     def interest(self) -> bytes | None:
-        """The part for that output alone. ONNX Runtime runs all nodes, whatever it is asked for."""
+        """The part for the output `interest` alone, since ONNX Runtime always runs every node."""
         return self.files.get(INTEREST_PART)
 
     @property
     def tables(self) -> Arrays:
-        """By the name of the file, which is also that of the parts' input."""
+        """The embedding tables by file name, which is also their name as an input of the parts."""
         return {
             name: view_npy(data)
             for name, data in self.files.items()
@@ -55,7 +55,7 @@ class Graph:
 
 
 def cut_part(extractor: "Extractor", known: list[str], outputs: Sequence[str]) -> bytes:
-    """The graph from those of the `known` values that it needs to the `outputs`."""
+    """The subgraph that computes `outputs`. Its inputs are the `known` values that it needs."""
     nodes = extractor.extract_model(known, list(outputs)).graph.node
     used = {name for node in nodes for name in node.input}
     inputs = [name for name in known if name in used]

@@ -11,14 +11,14 @@ _GROUP = "item-field"
 
 @dataclass(frozen=True)
 class ItemEncoder:
-    """The item fields and their embeddings. The id field has only its unknown entry."""
+    """The item fields and their embeddings. Of the id field it keeps only the unknown entry."""
 
     fields: list[Field]
     tables: list[Floats]
-    """For each field, [its size, embedding size]. For one of pretrained vectors, the unknown entry
-    and then the matrix that projects them."""
+    """For each field, [its size, embedding size]. For a field of pretrained vectors, row 0 is the
+    unknown entry, and the other rows are the matrix that projects those vectors."""
     adds_fields: bool
-    """Whether an item's vector is the sum of its fields', scaled to one length, or their join."""
+    """Whether an item's vector is the normalized sum of its fields', or their concatenation."""
 
     def to_files(self) -> dict[str, bytes]:
         tables = {f"{_GROUP}-{i}.npy": to_npy(table) for i, table in enumerate(self.tables)}

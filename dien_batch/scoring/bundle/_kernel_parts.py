@@ -18,21 +18,21 @@ from dien_batch.tables import Arrays
 
 
 class TablePlace(Settings):
-    """Where a float32 table lies in `model.onnx`."""
+    """Where a float32 table lies in `model.onnx`. The offset is in bytes."""
 
     offset: int
     shape: tuple[int, ...]
 
 
 class FusedSettings(Settings):
-    """All that is not an array."""
+    """What `fused.npz` holds apart from arrays."""
 
     version: Literal[1] = 1
-    """Of the parts' cuts and the weights' names."""
+    """The version of where the parts are cut, and of how the weights are named."""
     evolution: Literal["augru", "augru_reference", "agru", "aigru"]
     reset_before: bool
     tables: dict[str, TablePlace] = Field(default_factory=dict)
-    """Of a bundle that has no external data."""
+    """Only an older bundle has these, since its embedding tables are inside `model.onnx`."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Fused:
     weights: Arrays
 
     def tables(self, graph: Graph) -> Arrays:
+        """The embedding tables that the parts take as inputs. None of them is copied."""
         return graph.tables | {
             name: np.ndarray(at.shape, "<f4", graph.model, at.offset)
             for name, at in self.settings.tables.items()

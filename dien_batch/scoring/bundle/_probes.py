@@ -10,7 +10,7 @@ from dien_batch._errors import DienError
 from dien_batch.tables import CANDIDATES, Arrays, Encoders, Floats, Input
 
 Compute = Callable[[str, Arrays], Floats]
-"""From the name of an output and the inputs of a call to that output."""
+"""Runs the model: it takes the name of an output and the inputs, and gives that output."""
 
 
 @dataclass(frozen=True)
@@ -35,16 +35,14 @@ class Probes:
         )
 
     def repeated(self, encoders: Encoders, users: int, candidates: int) -> "Probes":
-        """The same rows again and again, as a call of so many users x candidates."""
+        """The same rows, repeated to fill a call of `users` x `candidates`."""
         axes = {each.name: each.axes for each in encoders.inputs} | encoders.outputs
 
         def grown(name: str, values: np.ndarray) -> np.ndarray:
             values = values.take(np.arange(users), 0, mode="wrap")
-            return (
-                values.take(np.arange(candidates), 1, mode="wrap")
-                if CANDIDATES in axes[name]
-                else values
-            )
+            if CANDIDATES in axes[name]:
+                values = values.take(np.arange(candidates), 1, mode="wrap")
+            return values
 
         return Probes(
             {name: grown(name, values) for name, values in self.inputs.items()},
@@ -52,7 +50,7 @@ class Probes:
         )
 
     def check(self, compute: Compute, where: str, tolerance: float) -> None:
-        """Refuse a way of running the model that fails on these rows, or scores them wrongly."""
+        """Raise if `compute` fails on these rows, or scores them wrongly. `where` is its device."""
         fix = "Check this machine's driver and onnxruntime version, or try another --device."
         try:
             results = [compute(name, self.inputs) for name in self.outputs]
@@ -70,5 +68,5 @@ class Probes:
 
 
 def largest_difference(actual: np.ndarray, expected: np.ndarray) -> float:
-    """Of probabilities. A NaN must fail a comparison, so it counts as the largest possible."""
+    """Between two arrays of probabilities. A NaN must fail the comparison, so it counts as 1."""
     return float(np.nan_to_num(np.abs(actual - expected), nan=1.0).max())

@@ -1,1 +1,1 @@
-"""Lists for items, and not for users."""
+"""Related items: a list for each item, as on a product page, and not for each user."""

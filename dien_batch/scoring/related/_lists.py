@@ -16,11 +16,11 @@ from dien_batch.scoring.steps._nested import nest
 from dien_batch.scoring.steps._select import count_short
 from dien_batch.tables import Histories, Indices, positions_in_groups, readable, restore_ids
 
-_BLOCK_ROWS = 50_000
+_BLOCK_ROWS = 50_000  # about how many rows one call of `make` gives
 
 
 class RelatedLists:
-    """Every item of the catalog gets one, in stock or not: a sold-out page needs it most."""
+    """Every item of the catalog gets a list, in stock or not: a sold-out page needs it most."""
 
     def __init__(
         self,
@@ -40,30 +40,31 @@ class RelatedLists:
             places = available.items.translation_to(catalog)
             stock = available.stock(0, places, catalog.size, options.max_per)
         stock = with_model_features(stock, encoders, options, available)
-        # Of the items that can occur, since a placeholder's id may be of another type.
-        ids = pc.if_else((has_page | stock.eligible)[1:], catalog.ids, None)
+        has_page = has_page | stock.eligible
+        # Only these ids can occur. Others, such as a placeholder's, may not fit the ids' type.
+        ids = pc.if_else(has_page[1:], catalog.ids, None)
         self._ids = restore_ids(ids, id_type) if id_type else readable(ids)
         self._kind = KINDS[kind](bundle.retriever, stock.eligible)
         assert bundle.retriever
 
-        # Each item is a user who has had only that item, and must not get it again.
+        # To reuse the rules for users, each item acts as a user whose history is only that item.
         items = np.arange(catalog.size)
         histories = Histories(catalog, catalog, items[1:], None, {}, np.append(0, items), 0)
         eligible = stock.eligible & self._kind.is_described
         self._query = Query(histories, items, items, eligible, exclude_seen=True)
         popular = bundle.retriever.statistics.by_popularity
         self._caps = ItemCaps.of(stock.caps, self._k, popular, self._query)
-        pages = np.flatnonzero(has_page | stock.eligible)
+        pages = np.flatnonzero(has_page)
         pages = pages[np.argsort(self._kind.groups[pages], kind="stable")]
         self.blocks = np.array_split(pages, len(pages) * self._k // _BLOCK_ROWS + 1)
-        """Of items, each to be given to `make`, on any thread."""
+        """Arrays of items. Give each to `make`, on any thread."""
 
     def make(self, block: Indices) -> tuple[pa.Table, Counts]:
-        """`item_id`, `related_id`, `score` and `rank`."""
+        """The columns `item_id`, `related_id`, `score` and `rank`, for a block of items."""
         query = self._query[block[self._kind.is_described[block]]]
         rows, others = full_lists(self._kind, query, self._caps)
         scores = self._kind.scores(query.users[rows], others)
-        order = np.lexsort((-scores, rows))  # which puts the items that filled a list in place
+        order = np.lexsort((-scores, rows))  # popular items that fill a list may belong higher up
         ranks = positions_in_groups(rows).astype(np.int32) + 1
         columns = {
             self._columns.item_id: self._ids.take(query.users[rows] - 1),

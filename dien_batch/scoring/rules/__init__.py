@@ -1,1 +1,1 @@
-"""The tables that a marketer's rules read."""
+"""The data that business rules read: what is in stock, caps, boosts and excluded pairs."""

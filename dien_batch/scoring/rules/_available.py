@@ -1,4 +1,4 @@
-"""The items that may be listed today, in each store, and what the rules know of them."""
+"""The items that may be listed today in each store, with their capped values and boosts."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -30,10 +30,9 @@ from dien_batch.tables import (
 )
 
 _ROLE = "available"
-_CHANCE_OVERLAP = 0.1  # even ids that have lost their leading zeros match here and there
-_ADD_THEM = "`dien-batch refresh` adds those with events, and with --items those with features."
+_CHANCE_OVERLAP = 0.1  # even misspelled ids, such as those without leading zeros, match this often
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-_LEAST_BOOST = 1e-20  # in place of 0, so that such items come last in the order of their scores
+_LEAST_BOOST = 1e-20  # replaces 0, so that such items come last but still in order of score
 _log = logging.getLogger(__name__)
 
 
@@ -44,6 +43,7 @@ class Stock:
     eligible: Mask
     caps: list[Cap]
     boosts: np.ndarray | None = None
+    """[items], like `eligible` and each cap's values."""
 
     @classmethod
     def whole(cls, encoders: Encoders) -> "Stock":
@@ -58,7 +58,7 @@ class Available:
     """The table given as `--available`, with those of its columns that the options name.
 
     Its distinct rows are *offers*: an item in a store. Without `--available-by`, all users and all
-    offers have the store UNKNOWN. Offer 0 is of the unknown item, and stands for none.
+    offers have the store UNKNOWN. Offer 0 stands for "not offered".
     """
 
     items: Vocabulary
@@ -75,6 +75,7 @@ class Available:
 
     @staticmethod
     def needed(schema: pa.Schema, columns: Columns, options: Options) -> list[str]:
+        """The columns to read."""
         key = require_column(schema, columns.item_id, "item_id", _ROLE)
         named = filter(None, [*options.max_per, options.boost])
         by = options.available_by
@@ -98,6 +99,7 @@ class Available:
         keys, offers = np.unique(store * items.size + item, return_inverse=True)
 
         def by_offer(column: str, values: np.ndarray) -> np.ndarray:
+            """[offers], from `values` [rows]. The rows of one offer must agree."""
             result = np.zeros(len(keys) + 1, values.dtype)
             result[offers + 1] = values
             if len(conflicts := item[result[offers + 1] != values]):
@@ -114,18 +116,17 @@ class Available:
                 values[name] = by_offer(column, number_values(table[column], column))
         if options.boost and (column := find_column(table.schema, options.boost)):
             boosts = by_offer(column, read_boosts(table, column, lambda x: items.decode(item[x])))
-        return cls(
-            items, table[key].type, options.available_by, stores, np.append(0, keys), values, boosts
-        )
+        keys = np.append(0, keys)
+        return cls(items, table[key].type, options.available_by, stores, keys, values, boosts)
 
     def store_names(self, profiles: KeyedTable) -> pa.Array:
-        """For each row of the users table, as canonical ids."""
+        """The store of each row of the users table, as canonical ids."""
         assert self.by
         name = flag_column(profiles.rows.schema, self.by, "--available-by", profiles.role)
         return canonical_ids(profiles.rows[name], name)
 
     def stores_of(self, users: Vocabulary, profiles: KeyedTable | None) -> Indices:
-        """[users.size]: each one's store, or UNKNOWN."""
+        """[users.size]: each user's store, or UNKNOWN."""
         if not (self.by and profiles):
             return np.full(users.size, UNKNOWN)
         stores = self.stores.encode(self.store_names(profiles))
@@ -133,17 +134,22 @@ class Available:
 
     @property
     def offered(self) -> Mask:
-        """[items.size]: those that some store has."""
+        """[items.size]: whether any store offers the item."""
         return np.bincount(self.keys[1:] % self.items.size, minlength=self.items.size) > 0
 
     def offers(self, stores: Indices, items: Indices) -> Indices:
-        """The offer of each item in each store, or 0. Both are indices here."""
+        """[rows]: the offer of each pair of indices into `self.stores` and `self.items`, or 0."""
         wanted = stores * self.items.size + items
         found = np.searchsorted(self.keys, wanted)
         return found * (self.keys.take(found, mode="clip") == wanted)
 
     def stock(self, store: int, places: Indices, size: int, limits: Mapping[str, int]) -> Stock:
-        """For a catalog of `size` indices, in which item i is `places[i]`, or else UNKNOWN."""
+        """One store's stock, for a catalog of `size` indices.
+
+        Args:
+            places: [items.size]: each item's index in that catalog, or UNKNOWN.
+            limits: those of `--max-per`, by column.
+        """
         own = np.arange(*np.searchsorted(self.keys, np.array([store, store + 1]) * self.items.size))
         offers = np.zeros(size, np.int64)
         offers[places[self.keys[own] % self.items.size]] = own
@@ -152,7 +158,7 @@ class Available:
         return Stock(offers != 0, caps, None if self.boosts is None else self.boosts[offers])
 
     def where(self, kept: Mask) -> "Available":
-        """Only the offers of some items. `kept` is [items.size]."""
+        """Only the offers of the items that are `kept` [items.size]."""
         offers = np.append(0, np.flatnonzero(kept[self.keys[1:] % self.items.size]) + 1)
         return replace(
             self,
@@ -162,7 +168,11 @@ class Available:
         )
 
     def check_against(self, catalog: Vocabulary) -> None:
-        """For lists that are made from the model's catalog, which hold only items that it knows."""
+        """Warn of available items that a list cannot hold, since the model's catalog lacks them.
+
+        Refuse if the two share no more than `_CHANCE_OVERLAP` of the smaller one.
+        """
+        fix = "`dien-batch refresh` adds those with events, and with --items those with features."
         ids = self.items.ids
         unknown = ids.filter(catalog.encode(ids) == UNKNOWN)
         known, total = len(ids) - len(unknown), len(ids)
@@ -171,12 +181,12 @@ class Available:
                 f"The model knows {f'only {known:,}' if known else 'none'} of the {total:,} "
                 f"available items (those: {example_ids(unknown)}; the model's: "
                 f"{example_ids(catalog.ids)}). Check that their ids are spelled as in training. "
-                f"{_ADD_THEM}"
+                f"{fix}"
             )
         if known < total:
             _log.warning(
                 f"The model does not know {total - known:,} of the {total:,} available items, so "
-                f"it cannot rank them. {_ADD_THEM}"
+                f"it cannot rank them. {fix}"
             )
 
 

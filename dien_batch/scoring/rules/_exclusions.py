@@ -1,4 +1,4 @@
-"""The pairs that no list may hold."""
+"""The pairs of a user and an item that no list may hold."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +25,7 @@ class Exclusions:
 
     rows: int
     usable_rows: int
+    """The pairs that have both ids."""
     users: Vocabulary
     items: Vocabulary
     pairs: Indices
@@ -41,9 +42,8 @@ class Exclusions:
         owners, listed = table.select(names).columns
         if is_list(listed.type):  # as --nested writes them
             owners, listed = owners.take(pc.list_parent_indices(listed)), pc.list_flatten(listed)
-        (users, user), (items, item) = map(
-            Vocabulary.encoding, map(canonical_ids, (owners, listed), names)
-        )
+        users, user = Vocabulary.encoding(canonical_ids(owners, names[0]))
+        items, item = Vocabulary.encoding(canonical_ids(listed, names[1]))
         pairs = (user * items.size + item)[(user != UNKNOWN) & (item != UNKNOWN)]
         return cls(len(table), len(pairs), users, items, np.unique(pairs))
 
@@ -52,5 +52,6 @@ class Exclusions:
         return int(np.bincount(self.pairs // self.items.size).max(initial=0))
 
     def has(self, users: Indices, items: Indices) -> Mask:
+        """[rows], for indices into `self.users` and `self.items`."""
         wanted = users * self.items.size + items
         return np.searchsorted(self.pairs, wanted, "right") > np.searchsorted(self.pairs, wanted)

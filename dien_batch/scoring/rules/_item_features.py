@@ -21,12 +21,12 @@ from dien_batch.tables import (
 
 
 def capped_values(encoders: Encoders, items: Vocabulary, name: str) -> Indices:
-    """[items.size]: a number for each one's value, or UNKNOWN."""
+    """[items.size]: a number for each item's value of the feature, or UNKNOWN."""
     return number_values(_column(encoders, items, name, "--max-per"), name)
 
 
 def boosts(encoders: Encoders, items: Vocabulary, name: str) -> np.ndarray:
-    """[items.size]. An item without a value, such as one that `refresh` met, gets the median."""
+    """[items.size]. An item without a value, such as one that `refresh` added, gets the median."""
     column = _column(encoders, encoders.items, name, "--boost")
     known = np.flatnonzero(~column.is_null(nan_is_null=True).to_numpy())
     values = read_boosts(
@@ -40,7 +40,7 @@ def boosts(encoders: Encoders, items: Vocabulary, name: str) -> np.ndarray:
 def with_model_features(
     stock: Stock, encoders: Encoders, options: Options, available: Available | None
 ) -> Stock:
-    """With the caps and the boosts whose column `available` does not have."""
+    """Add the caps and the boosts whose column is not in `available`, from the item features."""
     caps = [
         Cap(capped_values(encoders, encoders.items, name), limit)
         for name, limit in options.max_per.items()
@@ -54,7 +54,7 @@ def with_model_features(
 def available_with_model_features(
     available: Available, encoders: Encoders, options: Options
 ) -> Available:
-    """Likewise, for each of its offers."""
+    """As `with_model_features`, but for the offers of all stores, which the backtest needs."""
     items, offered = available.items, available.keys % available.items.size
     lacking = options.max_per.keys() - available.values.keys()
     values = {name: capped_values(encoders, items, name)[offered] for name in lacking}
@@ -67,7 +67,7 @@ def available_with_model_features(
 def _column(encoders: Encoders, items: Vocabulary, name: str, flag: str) -> pa.ChunkedArray:
     """[items.size], null where the model has no value."""
     values = encoders.item_values
-    features = pa.schema([]) if values is None else values.schema.remove(0)
+    features = pa.schema([]) if values is None else values.schema.remove(0)  # column 0 is the id
     if (found := find_column(features, name)) is None:
         raise DienError(
             f"{flag} names {name!r}, which is a column of neither --available nor the candidates, "
