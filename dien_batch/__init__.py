@@ -41,25 +41,20 @@ if TYPE_CHECKING:
     from dien_batch.training import train
 else:
     # Loaded on first use, so that scoring needs no torch and training no Beam.
-    _MODULES = {
-        "Options": "scoring",
-        "ScoreCandidates": "pipeline",
-        "Scorer": "scoring",
-        "Scores": "scoring",
-        "backtest": "evaluation",
-        "evaluate": "evaluation",
-        "export": "onnx_export",
-        "info": "manifests",
-        "refresh": "refreshing",
-        "related": "pipeline",
-        "score": "pipeline",
-        "train": "training",
-        "vectors": "pipeline",
+    _NAMES_BY_PACKAGE = {
+        "evaluation": ["backtest", "evaluate"],
+        "manifests": ["info"],
+        "onnx_export": ["export"],
+        "pipeline": ["ScoreCandidates", "related", "score", "vectors"],
+        "refreshing": ["refresh"],
+        "scoring": ["Options", "Scorer", "Scores"],
+        "training": ["train"],
     }
 
     def __getattr__(name: str) -> object:
         if name == "nn":
             return importlib.import_module(f"{__name__}.nn")
-        if name not in _MODULES:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(f"{__name__}.{_MODULES[name]}"), name)
+        for package, names in _NAMES_BY_PACKAGE.items():
+            if name in names:
+                return getattr(importlib.import_module(f"{__name__}.{package}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

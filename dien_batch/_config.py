@@ -1,4 +1,4 @@
-"""Settings: column names, the network's shape and how it is trained."""
+"""The config file's sections, their presets, and the recipe that training stores with a model."""
 
 import re
 import tomllib
@@ -20,15 +20,15 @@ from pydantic import (
 from dien_batch._errors import DienError, did_you_mean
 
 TEMPERATURE = 0.14
-"""Of a next-item model: its affinity starts as a cosine divided by this. Retrieval needs it too."""
+"""A next-item model's affinity starts as a cosine divided by this. Retrieval uses it too."""
 ITEM_LENGTH = 4.0
-"""Of every item's vector, in a model that adds an item's fields. `refresh` needs it too."""
+"""The norm of every item's vector, in a model that sums an item's fields. `refresh` uses it too."""
 DAY = 86_400
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": DAY, "w": 7 * DAY}
 
 
 class Settings(BaseModel):
-    """Immutable values that refuse a key they do not know."""
+    """The base of all settings: immutable, validated, and refusing unknown keys."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -74,9 +74,9 @@ class Features(Settings):
     item: tuple[str, ...] | None = None
     user: tuple[str, ...] | None = None
     context: tuple[str, ...] | None = None
-    """Columns of the samples. None are used unless they are listed, since some are outcomes."""
+    """Columns of the samples. Only the listed ones are used, since others may leak the label."""
     event: tuple[str, ...] = ()
-    """Columns of the events and histories. None are used unless they are listed."""
+    """Columns of the events and histories. Only the listed ones are used."""
     text: tuple[str, ...] = ()
     """Item columns that are prose."""
     user_id: bool = False
@@ -98,18 +98,18 @@ class ModelConfig(Settings):
     """The defaults are the paper's model. docs/model.md explains each setting."""
 
     embedding_size: PositiveInt = 18
-    """For each field."""
+    """The width of each field's embedding."""
     state_width: PositiveInt | None = None
-    """In all, however many fields there are. None makes the state as wide as a behavior."""
+    """The width of the recurrent state. None makes it as wide as a behavior's embedding."""
     extractor_width: PositiveInt | None = None
     """Gives the extractor a width of its own, and a residual block. None is the paper's GRU."""
     max_history: int = Field(default=50, ge=1, le=1000)
     evolution_steps: PositiveInt | None = None
-    """All after the extractor reads only so many of the latest events. None is `max_history`."""
+    """The layers after the extractor read only this many latest events. None means all."""
     learns_temperature: bool = False
-    """Of a next-item model's affinity."""
+    """Learn the temperature that divides a next-item model's cosine."""
     time: bool = False
-    """See the gaps between events, and their age at the moment of scoring."""
+    """Give the network the gaps between events, and their ages at the as-of time."""
     signals: bool = False
     """Give a click model's head the counted signals, and learn from the log's actions too."""
     similarity: bool = False
@@ -131,7 +131,7 @@ class ModelConfig(Settings):
     """Batch norm on the head's input."""
     activation: Literal["dice", "prelu"] = "dice"
     dropout: float = Field(default=0.0, ge=0, lt=1)
-    """On embeddings."""
+    """The dropout rate of the embeddings."""
     unknown_rate: float = Field(default=0.02, ge=0, lt=1)
     """How often training hides a field or a whole item, so that the unknown entries are learned."""
 
@@ -154,30 +154,30 @@ class TrainingConfig(Settings):
     """How the network is fitted. docs/model.md explains each setting."""
 
     epochs: PositiveInt = 20
-    """At most; early stopping may end sooner."""
+    """The upper limit. Early stopping may end training sooner."""
     patience: PositiveInt = 2
     """Stop after this many epochs that did not improve on validation."""
     batch_size: int = Field(default=512, ge=4)
     learning_rate: float = Field(default=0.003, gt=0)
     negatives: PositiveInt = 4
-    """For each event: drawn by popularity, or hard ones under `next_item`. Labels need none."""
+    """Per event: sampled by popularity, or hard ones under `next_item`. Labels need none."""
     shared_negatives: PositiveInt = 1024
     """Under `next_item`: the sampled items of the softmax, which a batch's targets share."""
     auxiliary_weight: float = Field(default=1.0, ge=0)
     """The paper's alpha."""
     averaging: float = Field(default=0.0, ge=0, lt=1)
-    """How much of the weights' running average an epoch keeps, or on samples a twentieth of one."""
+    """The decay of the weights' moving average: per epoch, or on samples per 1/20 of an epoch."""
     target_weights: dict[str, dict[str, NonNegativeFloat]] = {}
-    """For a column of the events, how much a target with each value counts. The others count 1."""
+    """The weight of a target, by a column of the events and its value there. The default is 1."""
     validation_size: PositiveInt | None = None
     """How many samples to hold out. None picks a number from the log's size."""
     labels: tuple[str, ...] = ()
-    """Columns of the samples. The first gives `score`. None means the one label column."""
+    """The samples' label columns. The first gives `score`. Empty means `columns.label` alone."""
     scored_every: str | None = None
-    """Such as 1d or 30m; 0 for each next event. None leaves it to the recipe."""
+    """How often the job runs, such as 1d, or 0 for before each event. None infers it."""
     daily_events: PositiveInt | None = None
     daily_repeats: PositiveInt | None = None
-    """With `daily_events`, the recipe's caps on one user. None takes them from the log."""
+    """This and `daily_events` override the caps of `Recipe`. None infers them from the log."""
     ignore_time: bool = False
     """Every sample sees its user's whole history, which must then be earlier than all samples."""
     negative_rate: float = Field(default=1.0, gt=0, le=1)
@@ -206,33 +206,34 @@ class TrainingConfig(Settings):
 
 
 class Recipe(Settings):
-    """How a model reads a log, and what it is for. Training fills it in once, and stores it.
+    """How a model counts a log's events. Training infers it once, and stores it with the model.
 
-    Durations are in seconds, or in plain numbers if the log's times are no readings of a clock.
+    Durations are in seconds, or in the log's own steps if its timestamps are only an order.
     """
 
     time_unit: Literal["s", "ms", "us", "ns"] | None = None
     time_zone: str | None = None
-    """With `time_unit`, the flags of training. Later commands take them unless given their own."""
+    """This and `time_unit` are training's flags, and the defaults of later commands."""
     scored_every: float | None = 0
-    """The period of the job. 0 is for each next event. None if a stored model was never told."""
+    """How often the job runs; 0 for before each event. None for some models of format 3 or less."""
     resolution: float = 0
     """An event that was logged at t happened before t + resolution."""
     day: float = DAY
     half_lives: tuple[float, ...] = ()
-    """Of the counters, which also count for ever."""
+    """The half-lives of the item counters. One more counter never decays."""
     pair_half_life: float | None = None
-    """Of the co-occurrence of items lately. None if the model does not count that."""
+    """The half-life of items' recent co-occurrence. None if the model does not count that."""
     start: float = 0
+    """When the log began."""
     daily_pace: float = 0
-    """When the log began, and how many events a day its average user has had since."""
+    """How many events a day the average user has had since `start`."""
     silence: float = DAY
-    """A few events after a longer pause are taken to have a wrong time."""
+    """If only a few events follow a longer gap than this, their timestamps are taken as wrong."""
     daily_events: int = 50
     daily_repeats: int | None = None
-    """So many of one user's events count in a day: in all, and with one item."""
+    """The caps on how many of one user's events count in a day: in all, and with one item."""
     target_weights: dict[str, dict[str, float]] = {}
-    """As in training. An event with a weight of 0 is no positive."""
+    """As in `TrainingConfig`. An event with a weight of 0 is not a positive."""
 
 
 class Config(Settings):
@@ -261,7 +262,7 @@ CLICK_DEFAULT = Config(
         batch_size=1024, learning_rate=0.003, auxiliary_weight=0.1, averaging=0.9
     ),
 )
-"""What the default preset is for labelled samples."""
+"""This replaces the default preset when training has labelled samples."""
 
 PRESETS = {
     "default": Config(
@@ -303,7 +304,7 @@ PRESETS = {
 
 
 def settings_of_size(size: float) -> dict[str, dict[str, Any]]:
-    """What changes with the size of a model of lists. The default preset has size 1."""
+    """The changes to the config that `--size` makes. The default preset has size 1."""
     growth = min(max(size, 1), 2)  # for the settings that gain nothing outside this range
     return {
         "model": {
@@ -329,6 +330,7 @@ def read_toml(file: Path) -> dict[str, Any]:
 
 
 def first_problem(error: ValidationError) -> str:
+    """The first of pydantic's errors, as `key: message`."""
     problem = error.errors()[0]
     message = problem["msg"].removeprefix("Value error, ")
     return f"{'.'.join(map(str, problem['loc']))}: {message}" if problem["loc"] else message

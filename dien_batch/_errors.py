@@ -20,11 +20,11 @@ class DienError(Exception):
 
 
 class DienOSError(DienError, OSError):
-    """One that the system reported, such as a full disk."""
+    """A problem that the operating system reported, such as a full disk."""
 
 
 def explaining_os_errors(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """For the public functions, whose callers catch only `DienError`."""
+    """Turn a public function's `OSError` into a `DienError`, so that callers catch only that."""
 
     @wraps(function)
     def explained(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
@@ -41,7 +41,7 @@ def explaining_os_errors(function: Callable[_Arguments, _Result]) -> Callable[_A
 
 
 def printable(text: str) -> str:
-    """With escape codes and the like spelled out, so that a terminal shows and does not obey them.
+    """Spell out escape codes and the like, so that a terminal shows them and does not obey them.
 
     Messages quote users' names of columns and files, which may hold anything.
     """

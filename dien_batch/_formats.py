@@ -5,8 +5,7 @@ import json
 import os
 from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
-from functools import partial
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 from pydantic import ValidationError
 
@@ -14,13 +13,12 @@ from dien_batch._config import Settings, first_problem
 from dien_batch._errors import DienError
 from dien_batch._mapping import ChecksumError, map_checked
 from dien_batch._storage import Location
-from dien_batch._upgrades import Upgrade
 
 MODEL_WORK = ".unfinished"
+"""The hidden folder in which a model's new files wait; see `output/_model.py`."""
 _MANIFESTS = "run.json", "manifest.json"
-# Their readers take views and no copies, so all processes can share a large one.
+# Large files of these types are memory-mapped. Their readers copy nothing, so processes share them.
 _MAPPED, _MAPPED_BYTES = (".arrow", ".npy"), 16 << 20
-_Read = TypeVar("_Read")
 
 
 class Manifest(Settings):
@@ -30,7 +28,9 @@ class Manifest(Settings):
     FILE: ClassVar[str]
     VERSION: ClassVar[int]
     MADE_BY: ClassVar[str]
-    UPGRADES: ClassVar[Mapping[int, Upgrade]]
+    """The command that writes such a folder, for messages."""
+    UPGRADE: ClassVar[Callable[..., dict[str, Any]]]
+    """Brings the fields of an earlier format up to `VERSION`."""
     CHECKPOINT: ClassVar[str] = ""
     UNLISTED: ClassVar[tuple[str, ...]] = ()
     """The model's files that have no checksum, since it opens without them."""
@@ -41,12 +41,12 @@ class Manifest(Settings):
 
     @property
     def model_checksum(self) -> str:
-        """Of all its files, so that a refresh changes it as it changes the scores."""
+        """One checksum over all files, so it changes whenever the scores can, as on a refresh."""
         return checksum("".join(sorted(self.checksums.values())).encode())
 
     @classmethod
     def stored(cls, folder: Location) -> dict[str, Any]:
-        """The manifest as it stands. Empty if there is none, or it is another program's."""
+        """The manifest's JSON, unchecked. Empty if there is none, or it is another program's."""
         return _stored(folder / cls.FILE)
 
     @classmethod
@@ -55,20 +55,23 @@ class Manifest(Settings):
 
     @classmethod
     def read(cls, folder: Location) -> Self:
-        return cls._of_one_version(folder, partial(cls._read, folder))
+        return cls.read_all(folder, only=())[0]
 
     @classmethod
     def read_all(
         cls, folder: Location, only: Collection[str] | None = None
     ) -> tuple[Self, dict[str, bytes]]:
-        """The manifest and its files, or `only` some of them."""
-
-        def read() -> tuple[Self, dict[str, bytes]]:
-            manifest = cls._read(folder)
-            listed = [x for x in manifest.checksums.items() if only is None or x[0] in only]
-            return manifest, {name: cls._read_file(folder, name, sha) for name, sha in listed}
-
-        return cls._of_one_version(folder, read)
+        """The manifest and its files, or `only` some of them, all checked and of one version."""
+        while True:
+            before = (folder / cls.FILE).info().mtime_ns, cls.stored(folder)
+            try:
+                manifest = cls._read(folder)
+                listed = [x for x in manifest.checksums.items() if only is None or x[0] in only]
+                return manifest, {name: cls._read_file(folder, name, sha) for name, sha in listed}
+            except (DienError, FileNotFoundError):
+                # A folder that is replaced meanwhile looks damaged. If it was, read it again.
+                if before == ((folder / cls.FILE).info().mtime_ns, cls.stored(folder)):
+                    raise
 
     @classmethod
     def with_files(cls, files: Mapping[str, bytes], /, **fields: object) -> dict[str, bytes]:
@@ -78,17 +81,6 @@ class Manifest(Settings):
         stored = cls.model_validate(fields).model_dump(mode="json")
         stored["manifest_checksum"] = _checksum_of_fields(stored)
         return {**files, cls.FILE: json.dumps(stored, indent=2).encode() + b"\n"}
-
-    @classmethod
-    def _of_one_version(cls, folder: Location, read: Callable[[], _Read]) -> _Read:
-        """A folder that is replaced meanwhile seems damaged, so read it again if it was."""
-        while True:
-            before = (folder / cls.FILE).info().mtime_ns, cls.stored(folder)
-            try:
-                return read()
-            except (DienError, FileNotFoundError):
-                if before == ((folder / cls.FILE).info().mtime_ns, cls.stored(folder)):
-                    raise
 
     @classmethod
     def _read(cls, folder: Location) -> Self:
@@ -109,10 +101,7 @@ class Manifest(Settings):
             if fields.pop("manifest_checksum") != _checksum_of_fields(fields):
                 raise cls._damaged(folder, f"{cls.FILE} was changed after it was written")
             listed = fields["checksums"]
-            for version in range(fields["format_version"], cls.VERSION):
-                fields = cls.UPGRADES[version](
-                    fields, lambda name: cls._read_file(folder, name, listed[name])
-                )
+            fields = cls.UPGRADE(fields, lambda name: cls._read_file(folder, name, listed[name]))
             return cls.model_validate(fields)
         except ValidationError as error:
             raise cls._damaged(folder, f"in {cls.FILE}, {first_problem(error)}") from error
@@ -121,11 +110,11 @@ class Manifest(Settings):
 
     @classmethod
     def _read_file(cls, folder: Location, name: str, expected: str) -> bytes:
-        """After a commit in place, the file may still be staged, or be moved up at any moment."""
-        if (data := _checked(folder / name, expected)) is not None:
+        if (data := _read_if_intact(folder / name, expected)) is not None:
             return data
+        # Just after a commit, the file may still be staged, or be moved into the folder right now.
         for place in (staged_folder(folder, cls.stored(folder)), folder):
-            if (data := _checked(place / name, expected)) is not None:
+            if (data := _read_if_intact(place / name, expected)) is not None:
                 return data
         problem = "does not match its checksum" if (folder / name).is_file() else "is missing"
         raise cls._damaged(folder, f"{name} {problem}")
@@ -139,7 +128,7 @@ class Manifest(Settings):
 
 
 def staged_folder(folder: Location, manifest: Mapping[str, Any]) -> Location:
-    """Where the files of a stored manifest wait until they are moved up."""
+    """Where a manifest's files wait until they are moved into the folder itself."""
     return folder / MODEL_WORK / f"files-{_checksum_of_fields(manifest)[:16]}"
 
 
@@ -154,7 +143,7 @@ def _stored(file: Location) -> dict[str, Any]:
     return fields if is_ours and isinstance(fields.get("checksums"), dict) else {}
 
 
-def _checked(file: Location, expected: str) -> bytes | None:
+def _read_if_intact(file: Location, expected: str) -> bytes | None:
     with suppress(ChecksumError, FileNotFoundError):
         if not (info := file.info()).is_file:
             return None

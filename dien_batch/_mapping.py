@@ -1,4 +1,4 @@
-"""Large files in memory once for a whole machine, however many of its processes read them."""
+"""Memory-mapping a model's large files, so that all processes of a machine share one copy."""
 
 import hashlib
 import io
@@ -16,16 +16,16 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 
-_KEPT_SECONDS = 86_400  # since the last use
+_KEPT_SECONDS = 86_400  # a cached file is deleted so long after its last use
 _NPY_HEADER_BYTES = 4096  # at most
 
 
 class ChecksumError(Exception):
-    """A file is not what its manifest says."""
+    """A file does not match its checksum."""
 
 
 def map_checked(file: Location, checksum: str) -> pa.Buffer:
-    """The first process to ask fetches a remote file and checks the SHA-256. The others map it."""
+    """Map a file. Only the first process to ask checks its SHA-256, and fetches it if remote."""
 
     def check(stream: io.BufferedReader) -> None:
         if hashlib.file_digest(stream, "sha256").hexdigest() != checksum:
@@ -38,17 +38,16 @@ def map_checked(file: Location, checksum: str) -> pa.Buffer:
             check(stream)
 
     with open(made_once(checksum, fetch) if file.origin else file.path, "rb") as stream:
-        if not file.origin:  # an empty file says that it was checked, and has not changed since
-            at = os.fstat(stream.fileno())
-            made_once(
-                f"{checksum}-{at.st_dev}-{at.st_ino}-{at.st_ctime_ns}", lambda _: check(stream)
-            )
+        if not file.origin:  # an empty marker says that this very file passed, and is unchanged
+            status = os.fstat(stream.fileno())
+            marker = f"{checksum}-{status.st_dev}-{status.st_ino}-{status.st_ctime_ns}"
+            made_once(marker, lambda _: check(stream))
         return pa.py_buffer(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def made_once(name: str, make: Callable[[Path], object]) -> Path:
-    """A temporary file that one of this user's processes makes, while the others wait for it."""
-    import fcntl  # Windows has none, and maps nothing
+    """A file in this user's cache. If it is missing, one process makes it while the others wait."""
+    import fcntl  # Windows lacks it, and never gets here
 
     folder = Path(tempfile.gettempdir(), f"dien-batch-{os.getuid()}")
     folder.mkdir(mode=0o700, exist_ok=True)

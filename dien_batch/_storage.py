@@ -30,12 +30,12 @@ _FIRST_ANSWER_SECONDS = 10
 
 @dataclass(frozen=True)
 class Location:
-    """Only text, so that it carries no credentials to the workers, which use their own."""
+    """A file or a folder. It holds only text, so it carries no credentials to the workers."""
 
     origin: str
     """Such as "gs://bucket"; empty for the local disk."""
     path: str
-    """As Arrow's file system knows it."""
+    """The path within Arrow's file system, which on an object store starts with the bucket."""
 
     @classmethod
     def parse(cls, where: PathLike) -> "Location":
@@ -44,7 +44,7 @@ class Location:
         text = re.sub("^file:(//|(?=/))", "", os.fspath(where))  # Hadoop writes file:/path
         if not text:
             raise DienError("A path is empty. Is a shell variable unset?")
-        if re.search("[\ud800-\udfff]", text):  # how Python holds the bytes of such a name
+        if re.search("[\ud800-\udfff]", text):  # Python's stand-ins for bytes that are not UTF-8
             raise _not_utf8(text)
         scheme, is_uri, rest = text.partition("://")
         if not is_uri:
@@ -82,11 +82,15 @@ class Location:
     def parent(self) -> "Location":
         return self.at(posixpath.dirname(self.path))
 
+    def real_path(self) -> Path:
+        """The local path, with all links resolved."""
+        return Path(os.path.realpath(self.path))
+
     def is_within(self, other: "Location") -> bool:
-        """Whether this is `other`, or lies under it, by whatever links or mounts."""
+        """Whether this is `other` or lies under it, even through links or mounts."""
         if self.origin or other.origin:
             return f"{str(self).rstrip('/')}/".startswith(f"{str(other).rstrip('/')}/")
-        given, real, top = Path(self.path), *map(_real_path, (self, other))
+        given, real, top = Path(self.path), self.real_path(), other.real_path()
         if not top.exists():
             return real.is_relative_to(top)
         above = {given, *given.parents, *real.parents}
@@ -102,9 +106,8 @@ class Location:
             self.filesystem.open_output_stream(probe.path).close()
             probe.delete()
         except OSError as error:
-            cause = os.strerror(error.errno) if error.errno else error
             raise DienOSError(
-                f"Cannot write to {self}: {cause}. Check {folder}, or choose another place."
+                f"Cannot write to {self}: {_cause(error)}. Check {folder}, or choose another place."
             ) from error
 
     def info(self) -> fs.FileInfo:
@@ -145,16 +148,14 @@ class Location:
     @contextmanager
     def create(self) -> Iterator[pa.NativeFile]:
         """Write a file that appears whole or not at all, even with two writers at once."""
-        # A move on an object store is a copy and many requests, and an upload is atomic anyway.
+        # On an object store, write locally and upload: that is atomic, and a move there is slow.
         uploads = self.origin.startswith(_OBJECT_STORES)
         folder = Location.parse(tempfile.gettempdir()) if uploads else self.parent
         temporary = folder._temporary(of=self.name)
         try:
             self.parent.make_folder()
-            with temporary.filesystem.open_output_stream(
-                temporary.path, compression=None
-            ) as stream:
-                yield stream
+            with temporary.filesystem.open_output_stream(temporary.path, compression=None) as out:
+                yield out
             if uploads:
                 fs.copy_files(temporary.path, self.path, temporary.filesystem, self.filesystem)
                 temporary.delete()
@@ -163,11 +164,11 @@ class Location:
         except BaseException as error:
             with suppress(OSError):
                 temporary.delete()
-            # A `DienError` is another file's, which was open at the same time.
+            # A `DienError` already names its cause, such as another file that the caller writes.
             if isinstance(error, OSError) and not isinstance(error, DienError):
-                cause = os.strerror(error.errno) if error.errno else error
                 raise DienOSError(
-                    f"Cannot write {self}: {cause}. Check your rights and the free space there."
+                    f"Cannot write {self}: {_cause(error)}. Check your rights and the free space "
+                    "there."
                 ) from error
             raise
 
@@ -176,14 +177,14 @@ class Location:
             stream.write(data)
 
     def clear_temporaries(self, of: str | None = None) -> None:
-        """Remove from a folder what a killed `create` left there: of one file, or of all."""
-        if not self.origin:  # an object store takes a file whole
+        """Remove what a killed `create` left in this folder, for the file `of` or for any."""
+        if not self.origin:  # an upload leaves nothing behind
             pattern = f"{'.dien-' if of is None else _temporary_prefix(of)}*.tmp"
             for name in glob.glob(pattern, root_dir=self.path):
                 (self / name).delete()
 
     def missing_folders(self) -> list["Location"]:
-        """On a disk, those that `make_folder` would make, from this one upwards."""
+        """The local folders that `make_folder` would create, from this one upwards."""
         if self.origin or os.path.lexists(self.path):
             return []
         return [self, *self.parent.missing_folders()]
@@ -197,7 +198,7 @@ class Location:
         self.filesystem.move(self.path, target.path)
 
     def copy_to(self, target: "Location") -> None:
-        """Give a file that never changes a second name. On a disk, that takes no space."""
+        """Copy a file that will never change. On a local disk, this makes a hard link."""
         if self.origin:
             self.filesystem.copy_file(self.path, target.path)
             return
@@ -226,7 +227,7 @@ class Location:
             if not self.origin:
                 os.rmdir(self.path)
             elif not self.entries():
-                self.delete_folder()  # its marker
+                self.delete_folder()  # which removes the folder's marker object
 
     def _temporary(self, of: str) -> "Location":
         return self / f"{_temporary_prefix(of)}{uuid.uuid4().hex[:24]}.tmp"
@@ -240,8 +241,8 @@ def _not_utf8(path: str) -> DienError:
     return DienError(f"A name is not UTF-8: {path}. Rename it.")
 
 
-def _real_path(place: Location) -> Path:
-    return Path(os.path.realpath(place.path))
+def _cause(error: OSError) -> object:
+    return os.strerror(error.errno) if error.errno else error
 
 
 def _with_folders(objects: list[fs.FileInfo], root: str) -> list[fs.FileInfo]:
@@ -280,9 +281,10 @@ def _uri(origin: str, **settings: object) -> str:
 
 @cache
 def _require_gcs_answer(origin: str) -> None:
-    """Arrow takes missing credentials for an outage, and retries in silence for 15 minutes.
+    """Fail quickly if Cloud Storage cannot be reached.
 
-    That patience serves a running job, so only one first request goes without it.
+    Arrow takes missing credentials for an outage, and retries silently for 15 minutes. That suits
+    a running job, so only this first request has a short limit.
     """
     uri = _uri(origin, retry_limit_seconds=_FIRST_ANSWER_SECONDS)
     impatient, bucket = fs.FileSystem.from_uri(uri)
@@ -299,4 +301,4 @@ def _require_gcs_answer(origin: str) -> None:
                 f"Cannot open {origin}: Cloud Storage does not answer. Check the network, and "
                 "STORAGE_EMULATOR_HOST if it is set."
             ) from error
-        # Any other error is an answer. One may use a bucket's objects with no right to the bucket.
+        # Any other error is fine: one may have access to a bucket's objects but not to the bucket.

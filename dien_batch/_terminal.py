@@ -1,4 +1,4 @@
-"""What reaches the user's terminal."""
+"""What the terminal shows while a command works: its progress, and no library's warnings."""
 
 import logging
 import math
@@ -12,7 +12,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.progress import BarColumn, Progress
 
-_BAR_SECONDS, _LINE_SECONDS, _LOOKS_A_LINE = 0.5, 30, 10
+_BAR_SECONDS, _LINE_SECONDS = 0.5, 30  # between updates of the bar, and between lines of the log
+_POLLS_PER_LINE = 10  # so that the estimate knows when progress was made
 _log = logging.getLogger(__name__)
 
 
@@ -28,10 +29,11 @@ def show_progress(
     Args:
         done: how much of the work is done, or 0 if that is not known. Another thread calls it.
         total: how much there is in all, which may be a forecast that changes.
-        first_wave: the work that all workers begin with, if other work, such as reading, is before.
+        first_wave: how many units the workers take on at once. Their time includes start-up, such
+            as reading the inputs, so it is left out of the estimate as soon as possible.
     """
     console = Console(stderr=True, force_jupyter=False)
-    interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS / _LOOKS_A_LINE
+    interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS / _POLLS_PER_LINE
     bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
     row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done(), first_wave)
     started = logged = time.monotonic()
@@ -39,8 +41,8 @@ def show_progress(
 
     def refresh() -> RenderableType:
         nonlocal logged
-        if threading.current_thread() is not own_thread:  # Live also asks at both ends
-            with suppress(OSError):  # the share may come from files that come and go
+        if threading.current_thread() is not own_thread:  # Live also calls it on entry and exit
+            with suppress(OSError):  # `done` may count files that are being removed
                 now = time.monotonic()
                 status = estimate.update(done(), total(), now - started)
                 bar.update(row, completed=estimate.share, status=status)
@@ -56,16 +58,17 @@ def show_progress(
 
 
 class _Estimate:
-    """The time left. It is worked out anew only after progress, so a pause does not grow it."""
+    """Estimates the time left. The pace changes only on progress, so a pause does not slow it."""
 
     def __init__(self, done: float, first_wave: float = math.inf) -> None:
-        self.share = self._pace = 0.0
+        self.share = self._pace = 0.0  # the pace is in seconds per unit of work
         self._done = self._first = done
         self._seconds, self._first_wave = 0.0, first_wave
-        self._under_way: tuple[float, float] | None = None
-        """The work and the seconds, when the first wave was seen to be done."""
+        self._after_first_wave: tuple[float, float] | None = None
+        """The work done and the seconds passed, when the first wave was seen to have ended."""
 
     def update(self, done: float, total: float, seconds: float) -> str:
+        """The status to show, given the work done after so many seconds."""
         if done > self._done:
             self._advance(done, seconds)
         if self._done == 0:
@@ -77,13 +80,13 @@ class _Estimate:
         return f"{self.share:.0%} done in {_duration(seconds)}, {left}"
 
     def _advance(self, done: float, seconds: float) -> None:
-        """What came before the first wave is left out of the pace, once a second has followed."""
+        """Update the pace. Once a second wave has ended, measure it from the end of the first."""
         self._done, self._seconds = done, seconds
-        if self._under_way is None and done - self._first >= self._first_wave:
-            self._under_way = done, seconds
+        if self._after_first_wave is None and done - self._first >= self._first_wave:
+            self._after_first_wave = done, seconds
         before, since = self._first, 0.0
-        if self._under_way and done - self._under_way[0] >= self._first_wave:
-            before, since = self._under_way
+        if self._after_first_wave and done - self._after_first_wave[0] >= self._first_wave:
+            before, since = self._after_first_wave
         self._pace = (seconds - since) / (done - before)
 
 

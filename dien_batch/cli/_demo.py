@@ -2,24 +2,20 @@
 
 import shlex
 import tempfile
-from contextlib import ExitStack
+from contextlib import nullcontext
 from pathlib import Path
 
 import click
 
 from dien_batch._errors import DienError
-from dien_batch.cli._backtest import backtest
-from dien_batch.cli._modelling import evaluate, export, train
+from dien_batch.cli._evaluation import backtest, evaluate
+from dien_batch.cli._modelling import export, train
 from dien_batch.cli._scoring import score
-from dien_batch.cli._shared import Command
+from dien_batch.cli._shared import LOCAL_FOLDER, Command
 
 
 @click.command(cls=Command)
-@click.option(
-    "--output",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Keep the tables, run, bundle and scores in this new folder.",
-)
+@click.option("--output", type=LOCAL_FOLDER, help="Keep all the files in this new folder.")
 @click.option(
     "--users",
     type=click.IntRange(min=50),
@@ -33,35 +29,29 @@ def demo(output: Path | None, users: int) -> None:
 
     if output and output.exists() and any(output.iterdir()):
         raise DienError(f"{output} is not empty. Choose another --output.")
-    with ExitStack() as stack:
-        folder = output or Path(
-            stack.enter_context(tempfile.TemporaryDirectory(prefix="dien-demo-"))
-        )
+    with nullcontext(output) if output else tempfile.TemporaryDirectory(prefix="dien-demo-") as at:
+        folder = Path(at)
         click.secho(f"Generating {users:,} shoppers whose interests drift", bold=True)
         write_tables(lambda: drifting_interests(users), folder, overwrite=False)
-        events, items, candidates = (
-            folder / f"{name}.parquet" for name in ("events", "items", "candidates")
-        )
+        events, items = folder / "events.parquet", folder / "items.parquet"
         run, bundle, scored = folder / "run", folder / "bundle", folder / "scored"
 
         tables = "--events", events, "--items", items
         _run(train, *tables, "--scored-every", 0, "--epochs", 5, "--output", run)
         _run(export, run, "--output", bundle)
         job = "--model", bundle, "--histories", events
-        _run(score, *job, "--candidates", candidates, "--output", scored)
+        _run(score, *job, "--candidates", folder / "candidates.parquet", "--output", scored)
         _run(evaluate, scored)
         _show_one_user(events, items, scored)
-        truth = folder / "held_out.parquet"
         report = ["--items", items, "--report", folder / "backtest.html"] if output else []
-        _run(backtest, *job, "--truth", truth, *report)
+        _run(backtest, *job, "--truth", folder / "held_out.parquet", *report)
 
 
 def _run(command: click.Command, *arguments: object) -> None:
     words = list(map(str, arguments))
     click.secho(f"\n$ dien-batch {command.name} {shlex.join(words)}", bold=True)
-    context = command.make_context(command.name, words)
-    # Past `Command.invoke`, which the demo itself is already inside.
-    click.Command.invoke(command, context)
+    # This skips our own `Command.invoke`, since the demo's has already set up the log.
+    click.Command.invoke(command, command.make_context(command.name, words))
 
 
 def _show_one_user(events_file: Path, items_file: Path, scored_folder: Path) -> None:
@@ -79,6 +69,5 @@ def _show_one_user(events_file: Path, items_file: Path, scored_folder: Path) -> 
     click.echo(f"  latest events: {' > '.join(category[item] for item in history[-8:])}")
     for rank, row in enumerate(best[:10].to_pylist(), start=1):
         note = "  <- what they chose next" if row["label"] else ""
-        click.echo(
-            f"  {rank:>2}. {row['item_id']}  {category[row['item_id']]:<10}{row['score']:.3f}{note}"
-        )
+        item = row["item_id"]
+        click.echo(f"  {rank:>2}. {item}  {category[item]:<10}{row['score']:.3f}{note}")

@@ -1,4 +1,4 @@
-"""What `check-gpu` finds out about a machine."""
+"""The checks and measurements of `check-gpu`. The *feed* is all of scoring except the model."""
 
 import logging
 import math
@@ -33,15 +33,15 @@ from dien_batch.scoring import (
 from dien_batch.tables import Arrays, Encoders, random_inputs
 
 _ITEMS, _STEPS, _CANDIDATES = 2000, 50, 100
-_USERS = 2000  # of the tables that each thread feeds
+_USERS = 2000  # in the tables that measure the feed
 
 
 def report(has_gpu: bool, seconds: float) -> Iterator[tuple[str, str]]:
-    """Each finding as soon as it is known. What is wrong raises an error, with its fix."""
-    logging.getLogger("dien_batch").setLevel(logging.ERROR)  # the small model's training is no news
+    """Yield each line's name and text as soon as it is known. A fault raises a `DienError`."""
+    logging.getLogger("dien_batch").setLevel(logging.ERROR)  # hides the log of training
     yield "versions", f"onnxruntime {onnxruntime.__version__}, torch {torch.__version__}"
     if has_gpu:
-        yield "driver", f"ok, and sees {Hardware('cuda').count_gpus()}: {_cards()}"
+        yield "driver", f"ok, and sees {Hardware('cuda').count_gpus()}: {_describe_gpus()}"
     with tempfile.TemporaryDirectory(prefix="dien-check-") as work:
         run = Path(work, "run")
         dien_batch.train(_events(100, 10), run, items=_items(), epochs=1, device="cpu")
@@ -49,10 +49,10 @@ def report(has_gpu: bool, seconds: float) -> Iterator[tuple[str, str]]:
         bundle, half = _exported(run, "fp32"), _exported(run, "fp16")
 
     yield "rows a second", f"at {_STEPS} events and {_CANDIDATES} candidates a user"
-    card = 0.0
+    gpu_rate = 0.0
     if has_gpu:
-        card = _model_rate(open_engine(bundle, Hardware("cuda")), seconds)
-        yield "  GPU, fp32", f"{card:>12,.0f}  the install and the probe rows are ok"
+        gpu_rate = _model_rate(open_engine(bundle, Hardware("cuda")), seconds)
+        yield "  GPU, fp32", f"{gpu_rate:>12,.0f}  the install and the probe rows are ok"
         for name, each, tf32 in [("TF32", bundle, True), ("fp16", half, False)]:
             rate = _model_rate(open_engine(each, Hardware("cuda", tf32)), seconds)
             yield f"  GPU, {name}", f"{rate:>12,.0f}  the probe rows are ok"
@@ -63,14 +63,14 @@ def report(has_gpu: bool, seconds: float) -> Iterator[tuple[str, str]]:
 
     feed, cores = _feed_rate(bundle, seconds)
     yield "  the feed alone", f"{feed:>12,.0f}  from one process, with {cores:.1f} cores busy"
-    if card > feed:
-        needs = f"{math.ceil(card / feed)} processes and {math.ceil(card / feed * cores)} cores"
+    if (ratio := gpu_rate / feed) > 1:
+        needs = f"{math.ceil(ratio)} processes and {math.ceil(ratio * cores)} cores"
         yield "limit", f"the feed. Keeping up with the GPU takes about {needs}; see docs/gpu.md."
     elif has_gpu:
         yield "limit", "the GPU. One process can feed it."
 
 
-def _cards() -> str:
+def _describe_gpus() -> str:
     query = "--query-gpu=name,compute_cap,memory.total,driver_version"
     try:
         lines = subprocess.check_output(["nvidia-smi", query, "--format=csv,noheader"], text=True)
@@ -88,11 +88,11 @@ def _items() -> pa.Table:
     return pa.table({"item_id": _ids(np.arange(_ITEMS)), "category": np.arange(_ITEMS) % 20})
 
 
-def _events(users: int, each: int) -> pa.Table:
-    """In no order. A user's items all differ, since equal rows are scored only once."""
-    rows = np.random.default_rng(0).permutation(users * each)
-    times = np.datetime64("2024-01-01", "s") + 3600 * (rows % each)
-    ids = {"user_id": _ids(rows // each), "item_id": _ids(rows * 7 % _ITEMS)}
+def _events(users: int, per_user: int) -> pa.Table:
+    """Shuffled events. A user's items all differ, since duplicate rows are scored only once."""
+    rows = np.random.default_rng(0).permutation(users * per_user)
+    times = np.datetime64("2024-01-01", "s") + 3600 * (rows % per_user)
+    ids = {"user_id": _ids(rows // per_user), "item_id": _ids(rows * 7 % _ITEMS)}
     return pa.table(ids | {"timestamp": times})
 
 
@@ -106,25 +106,25 @@ def _inputs(encoders: Encoders, users: int) -> Arrays:
 
 
 def _model_rate(engine: Engine, seconds: float) -> float:
-    """On calls of the size that suits the engine, with inputs and scores on the host."""
+    """Rows per second at the engine's own batch size, including copies to and from the GPU."""
     users = engine.cells_of_a_call(_STEPS) // _CANDIDATES // engine.lanes * engine.lanes
     call = partial(engine.compute, "scores", _inputs(engine.encoders, users))
-    return users * _CANDIDATES * _calls_a_second(call, seconds, cpu_cores())
+    return users * _CANDIDATES * _calls_per_second(call, seconds, cpu_cores())
 
 
 def _pytorch_rate(run: Run, device: str, seconds: float) -> float:
-    users = 655 if device == "cuda" else 40  # what suits each
+    users = 655 if device == "cuda" else 40  # the batch size that suits each device
     model, inputs = run.model.to(device), _inputs(run.encoders, users)
 
     @torch.inference_mode()
     def call() -> None:
         model(**{name: torch.from_numpy(x).to(device) for name, x in inputs.items()})[0].cpu()
 
-    return users * _CANDIDATES * _calls_a_second(call, seconds, threads=1)
+    return users * _CANDIDATES * _calls_per_second(call, seconds, threads=1)
 
 
 def _feed_rate(bundle: Bundle, seconds: float) -> tuple[float, float]:
-    """From tables to a scored table, with an engine that returns at once; and the cores it took."""
+    """Rows per second with an engine that returns at once, and how many cores that keeps busy."""
     engine = DryRunEngine(bundle.encoders, bundle.retriever)
     histories = _events(_USERS, _STEPS)
     candidates = _events(_USERS, _CANDIDATES).drop_columns("timestamp")
@@ -133,13 +133,13 @@ def _feed_rate(bundle: Bundle, seconds: float) -> tuple[float, float]:
         Scores.collect(engine, Cohort(bundle.encoders, Options(), histories, None), [candidates])
 
     wall, cpu = time.perf_counter(), time.process_time()
-    rate = len(candidates) * _calls_a_second(call, seconds, cpu_cores())
+    rate = len(candidates) * _calls_per_second(call, seconds, cpu_cores())
     return rate, (time.process_time() - cpu) / (time.perf_counter() - wall)
 
 
-def _calls_a_second(call: Callable[[], object], seconds: float, threads: int) -> float:
+def _calls_per_second(call: Callable[[], object], seconds: float, threads: int) -> float:
     def repeat(_: int) -> float:
-        call()  # the first also sets things up
+        call()  # to warm up
         started, calls = time.perf_counter(), 0
         while not calls or time.perf_counter() - started < seconds:
             call()

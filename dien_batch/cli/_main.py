@@ -2,35 +2,20 @@
 
 import click
 
-from dien_batch.cli._backtest import backtest
 from dien_batch.cli._demo import demo
+from dien_batch.cli._evaluation import backtest, evaluate
 from dien_batch.cli._gpu import check_gpu
 from dien_batch.cli._info import info
-from dien_batch.cli._modelling import evaluate, export, refresh, train
+from dien_batch.cli._modelling import export, refresh, train
 from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
-from dien_batch.cli._related import related
-from dien_batch.cli._scoring import predict, score, vectors
+from dien_batch.cli._scoring import predict, related, score, vectors
+
+_MODELLING = train, export, refresh, backtest, evaluate, info
+_SCORING = score, predict, related, vectors
 
 
-@click.group(
-    commands=[
-        train,
-        export,
-        refresh,
-        score,
-        predict,
-        related,
-        vectors,
-        backtest,
-        evaluate,
-        info,
-        prepare,
-        recbole,
-        demo,
-        check_gpu,
-    ]
-)
+@click.group(commands=[*_MODELLING, *_SCORING, prepare, recbole, demo, check_gpu])
 @click.version_option(package_name="dien-batch")
 def main() -> None:
     """Train DIEN, export it to ONNX, and score Parquet tables with Apache Beam.

@@ -1,11 +1,17 @@
-"""`recbole`: train there, and bring checkpoints and data here."""
+"""`recbole`: training in RecBole, and importing its checkpoints and data sets."""
 
 from pathlib import Path
 
 import click
 
 from dien_batch._errors import DienError
-from dien_batch.cli._shared import EXISTING_FILE, Command, overwrite_option, tables_output_option
+from dien_batch.cli._shared import (
+    EXISTING_FILE,
+    Command,
+    output_option,
+    overwrite_option,
+    tables_output_option,
+)
 
 _dataset_option = click.option(
     "--dataset",
@@ -14,13 +20,7 @@ _dataset_option = click.option(
     help="Read this data set under RecBole's data_path, or this folder of atomic files.",
 )
 _config_option = click.option(
-    "--config",
-    type=EXISTING_FILE,
-    metavar="FILE.yaml",
-    help="Read RecBole's settings from this file.",
-)
-_run_option = click.option(
-    "--output", required=True, metavar="RUN", help="Write the result to this folder."
+    "--config", type=EXISTING_FILE, metavar="FILE.yaml", help="Read these RecBole settings."
 )
 
 
@@ -33,7 +33,7 @@ def recbole() -> None:
 @_dataset_option
 @_config_option
 @click.option("--epochs", type=click.IntRange(min=1), help="Train for at most this many epochs.")
-@_run_option
+@output_option("RUN", "run")
 @overwrite_option
 def train(
     dataset: str, config: Path | None, epochs: int | None, output: str, overwrite: bool
@@ -52,7 +52,7 @@ def train(
 @recbole.command("import", cls=Command)
 @click.argument("checkpoint", type=EXISTING_FILE, metavar="FILE.pth")
 @click.option("--trust-pickle", is_flag=True, help="Accept that opening the file can run code.")
-@_run_option
+@output_option("RUN", "run")
 @overwrite_option
 def import_(checkpoint: Path, trust_pickle: bool, output: str, overwrite: bool) -> None:
     """Convert a checkpoint of the DIENBatch plugin, or of RecBole's own DIEN, to a run."""

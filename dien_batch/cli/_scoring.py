@@ -1,4 +1,4 @@
-"""`score`, `vectors` and `predict`."""
+"""`score`, `vectors`, `related` and `predict`: the commands that write a scored table."""
 
 import os
 import signal
@@ -8,23 +8,33 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import dien_batch
-from dien_batch._errors import DienError, printable
-from dien_batch.cli._process import reuse_freed_memory
-from dien_batch.cli._shared import Command, network_option, with_flags
-from dien_batch.options import VECTOR_FLAGS, Devices, JobOptions, Options, Request, read_flags
+from dien_batch._errors import DienError
+from dien_batch.cli._allocator import reuse_freed_memory
+from dien_batch.cli._shared import (
+    Command,
+    model_option,
+    network_option,
+    output_option,
+    show,
+    with_flags,
+)
+from dien_batch.options import (
+    VECTOR_FLAGS,
+    Devices,
+    JobOptions,
+    Options,
+    RelatedOptions,
+    Request,
+    read_flags,
+)
 
 if TYPE_CHECKING:
     from dien_batch.scoring import Engine, Hardware
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
-@click.option(
-    "--model",
-    required=True,
-    metavar="BUNDLE",
-    help="Use this bundle, which `dien-batch export` wrote.",
-)
-@click.option("--output", required=True, metavar="DIR", help="Write the result to this folder.")
+@model_option
+@output_option("DIR")
 @with_flags(Request, Options, Devices, JobOptions)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def score(**flags: Any) -> None:
@@ -33,13 +43,8 @@ def score(**flags: Any) -> None:
 
 
 @click.command(cls=Command, context_settings={"ignore_unknown_options": True})
-@click.option(
-    "--model",
-    required=True,
-    metavar="BUNDLE",
-    help="Use this bundle, which `dien-batch export` wrote.",
-)
-@click.option("--output", required=True, metavar="DIR", help="Write the result to this folder.")
+@model_option
+@output_option("DIR")
 @with_flags(*VECTOR_FLAGS)
 @click.argument("beam_options", nargs=-1, type=click.UNPROCESSED)
 def vectors(**flags: Any) -> None:
@@ -51,27 +56,38 @@ def vectors(**flags: Any) -> None:
 
 
 def _run_job(function: str, flags: dict[str, Any]) -> None:
-    reuse_freed_memory()  # before the function's module loads Arrow
+    """Call a public function. It is given by name, since looking it up imports Arrow."""
+    reuse_freed_memory()
     try:
         summary = getattr(dien_batch, function)(**flags)
     except KeyboardInterrupt:
-        click.echo("\nStopped. A local or Dask job goes on with the same command.", err=True)
+        show("\nStopped. A local or Dask job goes on with the same command.", err=True)
         # Python's usual exit would abort, since Beam's threads are still inside ONNX Runtime.
         os._exit(128 + signal.SIGINT)
-    if summary is None:
-        click.echo(f"The job will write _SUCCESS in {flags['output']} when it is done.")
-    elif "device" not in summary:  # no model ran
-        rows = summary["counts"]["rows_written"]
-        click.echo(printable(f"Wrote {rows:,} rows to {flags['output']}"))
+    if summary is None:  # the job was submitted, and is not waited for
+        show(f"The job will write _SUCCESS in {flags['output']} when it is done.")
+    elif "device" not in summary:  # items' vectors need no engine
+        show(f"Wrote {summary['counts']['rows_written']:,} rows to {flags['output']}")
     else:
-        _show(summary, flags["output"])
+        _show_summary(summary, flags["output"])
+
+
+@click.command(cls=Command)
+@model_option
+@output_option("DIR")
+@with_flags(RelatedOptions)
+def related(**flags: Any) -> None:
+    """List each item's substitutes or complements, for its product page."""
+    summary = dien_batch.related(**flags)
+    show(f"Wrote {flags['output']}")
+    _show_count("items", summary["items"])
+    _show_count("rows written", summary["counts"]["rows_written"])
+    _show_count("short lists", summary["counts"]["short_lists"])
 
 
 @click.command(cls=Command)
 @click.argument("model", metavar="RUN|BUNDLE")
-@click.option(
-    "--output", required=True, metavar="FILE.parquet", help="Write the result to this file."
-)
+@output_option("FILE.parquet")
 @network_option
 @with_flags(Request, Options, Devices)
 def predict(model: str, network: str | None, **flags: Any) -> None:
@@ -82,20 +98,20 @@ def predict(model: str, network: str | None, **flags: Any) -> None:
     from dien_batch.scoring import Hardware, predict_files
 
     request = Request.of(flags)
-    engine, facts = _load(model, network, Hardware(**dict(read_flags(Devices, flags))))
-    _show(predict_files(engine, request, **facts), flags["output"])
+    engine, about_model = _load(model, network, Hardware(**dict(read_flags(Devices, flags))))
+    _show_summary(predict_files(engine, request, **about_model), flags["output"])
 
 
 def _load(
     path: str, network: str | None, hardware: "Hardware"
 ) -> tuple["Engine", dict[str, object]]:
-    """Also gives what a summary says about the model."""
+    """The engine for a run or a bundle, and the summary's fields that describe that model."""
     from dien_batch._storage import Location
     from dien_batch.scoring import Bundle, open_engine
 
     folder = Location.parse(path)
-    signs_of_a_run = "run.json", "checkpoint.pt"
-    if not any((folder / name).is_file() for name in signs_of_a_run):
+    is_run = any((folder / name).is_file() for name in ("run.json", "checkpoint.pt"))
+    if not is_run:
         bundle = Bundle.load(folder)
         return open_engine(bundle, hardware), bundle.in_a_summary()
     if hardware.requires_gpu:
@@ -106,18 +122,18 @@ def _load(
     return engine, {"model_checksum": about["model_checksum"], "model": about}
 
 
-def _show(summary: Mapping[str, Any], output: str) -> None:
+def _show_summary(summary: Mapping[str, Any], output: str) -> None:
     from dien_batch.scoring import DROPPED
 
     counts, rates = summary["counts"], summary["rates"]
-    lines = [
+    always = [
         ("rows read", counts["rows_read"], ""),
         ("rows written", counts["rows_written"], ""),
         ("users", counts["users"], ""),
         ("cold users", counts["cold_users"], f"{rates['cold_users']:.1%}"),
         ("unknown items", counts["unknown_item_rows"], f"{rates['unknown_items']:.1%} of rows"),
     ]
-    only_if_any = [
+    unless_zero = [
         *(("rejected", count, reason) for reason, count in summary["rejected_by_reason"].items()),
         *((label, counts.get(f"rows_{name}"), "") for name, label in DROPPED.items()),
         ("short lists", counts["short_lists"], ""),
@@ -129,11 +145,15 @@ def _show(summary: Mapping[str, Any], output: str) -> None:
         ("skipped events", counts["skipped_events"], "no usable user, item or time"),
         ("reused parts", summary.get("reused_buckets"), "from an earlier attempt"),
     ]
-    click.echo(printable(f"Wrote {output}"))
-    for name, count, note in lines + [line for line in only_if_any if line[1]]:
-        click.echo(printable(f"  {name:<15}{count:>13,}  {note}".rstrip()))
-    click.echo(f"  {'device':<15}{summary['device']:>13}")
-    click.echo(f"  {'engine':<15}{summary['engine']:>13}")
-    click.echo(f"  {'rows/s':<15}{summary['rows_per_second']:>13,}  in {summary['seconds']:.1f} s")
+    show(f"Wrote {output}")
+    for name, count, note in always + [line for line in unless_zero if line[1]]:
+        _show_count(name, count, note)
+    for name in ("device", "engine"):
+        show(f"  {name:<15}{summary[name]:>13}")
+    _show_count("rows/s", summary["rows_per_second"], f"in {summary['seconds']:.1f} s")
     for warning in summary["warnings"]:
-        click.echo(printable(f"Warning: {warning}"), err=True)
+        show(f"Warning: {warning}", err=True)
+
+
+def _show_count(name: str, count: int, note: str = "") -> None:
+    show(f"  {name:<15}{count:>13,}  {note}".rstrip())

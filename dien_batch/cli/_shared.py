@@ -1,5 +1,6 @@
-"""What all commands share: error reporting, logging and common flags."""
+"""What all commands share: printing, error reporting, and turning declared options into flags."""
 
+import json
 import logging
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +12,13 @@ import click
 
 from dien_batch._config import Settings
 from dien_batch._errors import DienError, printable
-from dien_batch.options import Devices, Flag, ReadOptions, Request, flags_of
+from dien_batch.options import Flag, ReadOptions, Request, flags_of
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
 class _ToStandardError(logging.Handler):
-    """Looks up the stream for each line, since a progress bar replaces it to stay at the bottom."""
+    """Looks up `sys.stderr` for each line, since a progress bar replaces it while it is shown."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(printable(self.format(record)), file=sys.stderr, flush=True)
@@ -28,7 +29,7 @@ class Command(click.Command):
 
     def invoke(self, ctx: click.Context) -> Any:
         logger, handler = logging.getLogger("dien_batch"), _ToStandardError()
-        before = logger.level, logger.propagate
+        level, propagate = logger.level, logger.propagate
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
         logger.propagate = False
@@ -40,8 +41,17 @@ class Command(click.Command):
             raise click.ClickException(printable(str(error))) from error
         finally:
             logger.removeHandler(handler)
-            logger.setLevel(before[0])
-            logger.propagate = before[1]
+            logger.setLevel(level)
+            logger.propagate = propagate
+
+
+def show(text: str, err: bool = False) -> None:
+    """Print text that may quote the user's data, and so may hold escape codes."""
+    click.echo(printable(text), err=err)
+
+
+def show_json(value: object) -> None:
+    click.echo(json.dumps(value, indent=2))
 
 
 def with_flags(*groups: type[Settings]) -> Decorator:
@@ -56,53 +66,54 @@ def with_flags(*groups: type[Settings]) -> Decorator:
 
 
 def _option(name: str, flag: Flag) -> Decorator:
-    """The flag's form follows from its annotation."""
+    """The click option of a declared one. Its annotation decides how it is parsed."""
     settings: dict[str, Any] = {"help": flag.help, "metavar": flag.metavar}
-    is_union = get_origin(flag.annotation) in (Union, UnionType)
-    kind = get_args(flag.annotation)[0] if is_union else flag.annotation
-    if kind is bool:
-        settings["is_flag"] = True
-    elif get_origin(kind) is Mapping:
-        settings |= {"multiple": True, "callback": lambda _, __, pairs: _mapping(pairs, flag)}
-        settings["help"] += " Repeatable."
+    is_optional = get_origin(flag.annotation) in (Union, UnionType)
+    kind = get_args(flag.annotation)[0] if is_optional else flag.annotation
+    if get_origin(kind) is Mapping:
+        settings["callback"] = lambda _, __, pairs: _parse_pairs(pairs, flag.example)
     elif get_origin(kind) is Literal:
         settings["type"] = click.Choice(get_args(kind))
     elif kind in (int, float):
         in_range: Any = click.IntRange if kind is int else click.FloatRange
         settings["type"] = in_range(flag.low, flag.high)
-    if flag.default is ...:
+
+    if kind is bool:
+        settings["is_flag"] = True
+    elif get_origin(kind) in (Mapping, tuple):
+        settings |= {"multiple": True, "help": f"{flag.help} Repeatable."}
+    elif flag.default is ...:
         settings["required"] = True
-    elif flag.default not in (None, {}) and kind is not bool:
+    elif flag.default is not None:
         settings |= {"default": flag.default, "show_default": True}
     return click.option(*flag.spellings, name, **settings)
 
 
-def _mapping(pairs: Sequence[str], flag: Flag) -> dict[str, str]:
+def _parse_pairs(pairs: Sequence[str], example: str | None) -> dict[str, str]:
     mapping: dict[str, str] = {}
     for pair in pairs:
         key, _, value = pair.partition("=")
         if not value:
-            raise click.BadParameter(f"{pair!r} should look like {flag.example}.")
+            raise click.BadParameter(f"{pair!r} should look like {example}.")
         if mapping.setdefault(key, value) != value:
             raise click.BadParameter(f"{key!r} is given twice. Keep one value.")
     return mapping
 
 
+def output_option(metavar: str, what: str = "result", **settings: Any) -> Decorator:
+    text = f"Write the {what} to this {'file' if metavar.startswith('FILE') else 'folder'}."
+    return click.option("--output", required=True, metavar=metavar, help=text, **settings)
+
+
 EXISTING_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-tables_output_option = click.option(
-    "--output",
-    required=True,
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write the result to this folder.",
+LOCAL_FOLDER = click.Path(file_okay=False, path_type=Path)
+tables_output_option = output_option("DIRECTORY", "tables", type=LOCAL_FOLDER)
+column_option = _option("columns", flags_of(ReadOptions)["columns"])
+overwrite_option = _option("overwrite", flags_of(Request)["overwrite"])
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
+model_option = click.option(
+    "--model", required=True, metavar="BUNDLE", help="Use this bundle from `dien-batch export`."
 )
-_SHARED = {
-    name: _option(name, flag) for name, flag in flags_of(Request, ReadOptions, Devices).items()
-}
-column_option, overwrite_option = _SHARED["columns"], _SHARED["overwrite"]
-time_unit_option, time_zone_option = _SHARED["time_unit"], _SHARED["time_zone"]
-device_option = _SHARED["device"]
 network_option = click.option(
-    "--network",
-    metavar="FILE.py:CLASS",
-    help="Name the subclass of DIEN that the run was trained with, if any.",
+    "--network", metavar="FILE.py:CLASS", help="If the run has a custom network, name its class."
 )

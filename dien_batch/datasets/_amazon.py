@@ -9,31 +9,42 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch.datasets._folder import Tables, from_epoch_seconds
-from dien_batch.tables import Clock, EventColumns, Histories, Indices, positions_in_groups, readable
+from dien_batch.options import AmazonOptions
+from dien_batch.tables import (
+    Clock,
+    EventColumns,
+    Histories,
+    Indices,
+    Vocabulary,
+    canonical_ids,
+    group_starts,
+    positions_in_groups,
+    readable,
+)
 
 _REVIEWS = pa.schema({"reviewerID": pa.string(), "asin": pa.string(), "unixReviewTime": pa.int64()})
 _REVIEWS_2023 = pa.schema(
     {"user_id": pa.string(), "parent_asin": pa.string(), "timestamp": pa.int64()}
 )
-_REDRAWS = 200
+_REDRAWS = 200  # of a negative that is a duplicate, or that its user has reviewed
+_TEST_SHARE = 0.1  # of the users, in the DIEN paper's code
 
 
-def amazon_tables(
-    reviews: Path, metadata: Path, negatives: int, seed: int, ranking: bool
-) -> Tables:
-    """Each user's last review is held out, alone and among items that they never reviewed.
+def amazon_tables(reviews: Path, metadata: Path, options: AmazonOptions) -> Tables:
+    """Hold out each user's last review: alone, and as a candidate among sampled negatives.
 
     With `ranking`, the tables follow the papers that rank the whole catalog (Zhou et al., CIKM
     2020): one day's reviews keep the file's order, and items have their brand and categories.
     """
     table = _read_reviews(reviews)
     table = table.append_column("line", pa.array(np.arange(len(table))))
-    columns = Columns(tiebreak="line" if ranking else None)
+    columns = Columns(tiebreak="line" if options.ranking else None)
     histories = Histories.read(table, EventColumns.find(table.schema, columns, "reviews"), Clock())
     assert histories.times is not None
     last = histories.starts[1:][np.diff(histories.starts) >= 2] - 1
@@ -44,39 +55,51 @@ def amazon_tables(
             f"or {', '.join(_REVIEWS_2023.names)}."
         )
     kept = np.delete(np.arange(len(histories.events)), last)
+    user_ids, item_ids = readable(histories.users.ids), readable(histories.items.ids)
 
-    users, items = readable(histories.users.ids), readable(histories.items.ids)
-    drawn, usable = _draw_negatives(
-        histories, last, histories.events[kept], negatives, np.random.default_rng(seed)
-    )
-    usable = np.hstack([np.ones((len(last), 1), bool), usable])
-    row, column = np.nonzero(usable)
+    def pairs(events: Indices, items: Indices) -> dict[str, pa.Array]:
+        """The events' users with these items, as ids. Indices start at 1."""
+        users = histories.owners[events]
+        return {"user_id": user_ids.take(users - 1), "item_id": item_ids.take(items - 1)}
+
+    rng = np.random.default_rng(options.seed)
+    drawn, usable = _draw_negatives(histories, last, histories.events[kept], options.negatives, rng)
+    candidates = np.hstack([histories.events[last, None], drawn])  # [users, 1 + negatives]
+    row, column = np.nonzero(np.hstack([np.ones((len(last), 1), bool), usable]))
+    labels = (column == 0).astype(np.int8)
     times = histories.times.values
-    if ranking:
-        times = _set_apart(times, histories.owners)
-    products = _read_products(metadata, items)
+    times = _break_ties(times, histories.owners) if options.ranking else times
+    products = _read_products(metadata, item_ids)
+    tables = {
+        "events": pa.table(pairs(kept, histories.events[kept]) | {"timestamp": times.take(kept)}),
+        "items": products if options.ranking else products.drop_columns(["attributes"]),
+        "held_out": pa.table(pairs(last, histories.events[last])),
+        "candidates": pa.table(pairs(last[row], candidates[row, column]) | {"label": labels}),
+    }
+    return one_target_each(tables, options.seed) if options.paper_protocol else tables
+
+
+def one_target_each(tables: Tables, seed: int) -> Tables:
+    """Split the tables as the DIEN paper's code does: by user, with one target for each.
+
+    A user's held-out review and one negative become `samples` for nine users in ten, and stay
+    `candidates` for the rest. Earlier reviews are only histories, for the auxiliary loss.
+    """
+    rng, pairs = np.random.default_rng(seed), tables["candidates"]
+    user_ids, users = Vocabulary.encoding(canonical_ids(pairs["user_id"], "user_id"))
+    groups = 2 * users + pairs["label"].to_numpy()  # one row is drawn per user and label
+    order = np.lexsort((rng.random(len(pairs)), groups))
+    chosen = order[group_starts(groups[order])]
+    is_tested = (rng.permutation(user_ids.size) < _TEST_SHARE * user_ids.size)[users[chosen]]
+
+    samples = pairs.take(chosen[~is_tested])
+    # All samples come after the last event, so that each sees its user's whole history.
+    after = pc.add(pc.max(tables["events"]["timestamp"]), pa.scalar(1, pa.duration("s")))
     return {
-        "events": pa.table(
-            {
-                "user_id": users.take(histories.owners[kept] - 1),
-                "item_id": items.take(histories.events[kept] - 1),
-                "timestamp": times.take(kept),
-            }
-        ),
-        "items": products if ranking else products.drop_columns(["attributes"]),
-        "held_out": pa.table(
-            {
-                "user_id": users.take(histories.owners[last] - 1),
-                "item_id": items.take(histories.events[last] - 1),
-            }
-        ),
-        "candidates": pa.table(
-            {
-                "user_id": users.take(histories.owners[last][row] - 1),
-                "item_id": items.take(np.hstack([histories.events[last, None], drawn])[usable] - 1),
-                "label": (column == 0).astype(np.int8),
-            }
-        ),
+        "events": tables["events"],
+        "items": tables["items"],
+        "samples": samples.append_column("timestamp", pa.repeat(after, len(samples))),
+        "candidates": pairs.take(chosen[is_tested]),
     }
 
 
@@ -99,15 +122,15 @@ def _read_reviews(file: Path) -> pa.Table:
     return pa.table({"user_id": users, "item_id": items, "timestamp": times})
 
 
-def _set_apart(times: pa.ChunkedArray, users: Indices) -> pa.Array:
-    """A user's equal times a millisecond apart, so that every reader keeps their order."""
+def _break_ties(times: pa.ChunkedArray, users: Indices) -> pa.Array:
+    """Space a user's equal times a millisecond apart, so that every reader keeps their order."""
     milliseconds = times.cast(pa.timestamp("ms", "UTC")).cast(pa.int64()).to_numpy()
     is_new = (np.diff(milliseconds, prepend=-1) != 0) | (np.diff(users, prepend=-1) != 0)
     return pa.array(milliseconds + positions_in_groups(is_new.cumsum()), pa.timestamp("ms", "UTC"))
 
 
 def _read_products(file: Path, items: pa.Array) -> pa.Table:
-    """`category` ends an item's first path; `attributes` is its brand and all but the top ones."""
+    """Each item's most specific category, and as attributes its brand and its subcategories."""
     categories: dict[str, str | None] = dict.fromkeys(items.to_pylist())
     attributes: dict[str, list[str] | None] = dict.fromkeys(categories)
     number = 0
@@ -119,19 +142,12 @@ def _read_products(file: Path, items: pa.Array) -> pa.Table:
                 # In 2014 the lines are Python literals. Nothing in them is run.
                 product = (json.loads if line.lstrip("{ ")[0] == '"' else ast.literal_eval)(line)
                 item = product.get("parent_asin") or product["asin"]
-                paths = product.get("categories") or product.get("category") or []
-                if isinstance(paths, str) or any(isinstance(path, str) for path in paths):
-                    paths = [
-                        [paths] if isinstance(paths, str) else paths
-                    ]  # later editions have one
-                if item not in categories:
-                    continue
-                categories[item] = paths[0][-1] if any(paths[:1]) else None
-                names = [
-                    product.get("brand") or product.get("store"),
-                    *(name for path in paths for name in path[1:]),
-                ]
-                attributes[item] = list(dict.fromkeys(filter(None, names)))
+                paths = _category_paths(product)
+                if item in categories:
+                    categories[item] = paths[0][-1] if any(paths[:1]) else None
+                    brand = product.get("brand") or product.get("store")
+                    names = [brand, *(name for path in paths for name in path[1:])]
+                    attributes[item] = list(dict.fromkeys(filter(None, names)))
     except (SyntaxError, ValueError, LookupError, TypeError, AttributeError, OSError) as error:
         raise DienError(
             f"Cannot read line {number} of {file} as a product with an asin ({error}). "
@@ -151,10 +167,21 @@ def _read_products(file: Path, items: pa.Array) -> pa.Table:
     )
 
 
+def _category_paths(product: dict) -> list[list[str]]:
+    """In 2014 a product has several paths of categories. Later it has one, or a single name."""
+    found = product.get("categories") or product.get("category") or []
+    if isinstance(found, str):
+        return [[found]]
+    return [found] if any(isinstance(name, str) for name in found) else found
+
+
 def _draw_negatives(
     histories: Histories, last: Indices, pool: Indices, count: int, rng: np.random.Generator
 ) -> tuple[Indices, np.ndarray]:
-    """[users, count] distinct unseen items, and where a tiny catalog could supply one."""
+    """Draw distinct items from `pool` that the user has not reviewed, for each held-out event.
+
+    Returns the items [users, count], and a mask that is false where a tiny catalog ran out.
+    """
     users, ends = histories.owners[last], last + 1
     drawn = rng.choice(pool, (len(last), count))
     usable = np.zeros(drawn.shape, bool)

@@ -1,9 +1,9 @@
-"""RecBole's atomic files as our tables, with the original ids. RecBole itself is not needed."""
+"""Reading RecBole's atomic files as tables, with the original ids and without RecBole."""
 
 import logging
 import re
-from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -39,7 +39,7 @@ class AtomicDataset:
     folder: Path
     name: str
     settings: Mapping[str, Any]
-    """RecBole's, from the user's YAML file."""
+    """RecBole's settings, from the user's YAML file."""
 
     @classmethod
     def find(cls, dataset: str, config: Path | None) -> "AtomicDataset":
@@ -64,7 +64,7 @@ class AtomicDataset:
 
     @property
     def event_files(self) -> dict[str, Path]:
-        """By the name of their split, if the data set is pre-split."""
+        """The .inter files by the name of their split, which is "" unless they are pre-split."""
         splits = self.settings.get("benchmark_filename")
         files = {str(split): self.folder / f"{self.name}.{split}.inter" for split in splits or ()}
         files = files or {"": self.folder / f"{self.name}.inter"}
@@ -78,9 +78,8 @@ class AtomicDataset:
         return files
 
     def fields_of_events(self) -> list[str]:
-        file = next(iter(self.event_files.values()))
-        with self._open(file) as source:
-            return [name for name, _ in self._header(source, file)]
+        with self._open(next(iter(self.event_files.values()))) as (_, types):
+            return list(types)
 
     def tables(self) -> Tables:
         parts = {split: self._read(file) for split, file in self.event_files.items()}
@@ -108,11 +107,9 @@ class AtomicDataset:
         return {"events": events, **tables, **self._histories(events)}
 
     def _histories(self, events: pa.Table) -> Tables:
-        """Where each row lists its earlier items: each user's last list, and that row's item."""
-        user, item = (
-            self._setting("USER_ID_FIELD", "user_id"),
-            self._setting("ITEM_ID_FIELD", "item_id"),
-        )
+        """If each event lists its earlier items: each user's last list, plus that event's item."""
+        user = self._setting("USER_ID_FIELD", "user_id")
+        item = self._setting("ITEM_ID_FIELD", "item_id")
         lists = item + self._setting("LIST_SUFFIX", "_list")
         if not {user, item, lists} <= set(events.column_names):
             return {}
@@ -125,11 +122,10 @@ class AtomicDataset:
         return {"histories": pa.table({user: last[user], "history": history})}
 
     def _read(self, file: Path) -> pa.Table:
-        with self._open(file) as source:
-            fields = self._header(source, file)
-            cells = self._read_cells(source, len(fields), file)
+        with self._open(file) as (source, types):
+            cells = self._read_cells(source, len(types), file)
         columns = {}
-        for column, (name, kind) in zip(cells, fields, strict=True):
+        for column, (name, kind) in zip(cells, types.items(), strict=True):
             try:
                 columns[name] = self._parse(column, kind)
             except pa.ArrowInvalid as error:
@@ -140,34 +136,34 @@ class AtomicDataset:
                 columns[name] = column
         return pa.table(columns)
 
-    def _is_loaded(self, name: str, source: str) -> bool:
-        if name in ((self.settings.get("unload_col") or {}).get(source) or ()):
+    def _is_loaded(self, name: str, suffix: str) -> bool:
+        """Whether RecBole's `load_col` and `unload_col` select this field of a file."""
+        if name in ((self.settings.get("unload_col") or {}).get(suffix) or ()):
             return False
-        usual = {"inter": [self._setting("TIME_FIELD", "timestamp")]}
-        loaded = self.settings.get("load_col", usual)
-        return loaded is None or loaded.get(source) == "*" or name in (loaded.get(source) or ())
-
-    def _open(self, file: Path) -> AbstractContextManager[TextIO]:
-        return open_text(file, self._setting("encoding", "utf-8"), "`encoding` in a --config file")
+        default = {"inter": [self._setting("TIME_FIELD", "timestamp")]}
+        loaded = self.settings.get("load_col", default)
+        return loaded is None or loaded.get(suffix) == "*" or name in (loaded.get(suffix) or ())
 
     @property
     def _separator(self) -> str:
         return self._setting("field_separator", "\t").replace("\\t", "\t")
 
-    def _header(self, source: TextIO, file: Path) -> list[tuple[str, str]]:
-        header = source.readline().strip("\ufeff\n").split(self._separator)
-        fields = [field.partition(":")[::2] for field in header]
-        if not all(name and kind in _TYPES for name, kind in fields) or len(dict(fields)) < len(
-            fields
-        ):
-            raise DienError(
-                f"The header of {file} is {header}. Name each field once, as NAME:TYPE "
-                f"with a type of {', '.join(_TYPES)}, or set field_separator in a --config file."
-            )
-        return fields
+    @contextmanager
+    def _open(self, file: Path) -> Iterator[tuple[TextIO, dict[str, str]]]:
+        """The file after its header, and the type of each field that the header names."""
+        encoding = self._setting("encoding", "utf-8")
+        with open_text(file, encoding, "`encoding` in a --config file") as source:
+            header = source.readline().strip("\ufeff\n").split(self._separator)
+            types = dict(field.partition(":")[::2] for field in header)
+            if len(types) < len(header) or "" in types or set(types.values()) - set(_TYPES):
+                raise DienError(
+                    f"The header of {file} is {header}. Name each field once, as NAME:TYPE with "
+                    f"a type of {', '.join(_TYPES)}, or set field_separator in a --config file."
+                )
+            yield source, types
 
     def _read_cells(self, source: TextIO, width: int, file: Path) -> list[pa.ChunkedArray]:
-        """All as text, since the token 007 must not become 7. As in RecBole, a row may be short."""
+        """Columns of text, since the token 007 must not become 7. A row may be short."""
         parts, block = [], read_block(source, file)
         for records in read_records(block, source, file, self._separator, line=2, strict=False):
             cells = records.cells
@@ -196,18 +192,18 @@ class AtomicDataset:
         return pa.ListArray.from_arrays(offsets, values.filter(kept).cast(dtype).combine_chunks())
 
 
-class _Loader(yaml.SafeLoader):
-    """Like RecBole's, it reads 1e-3 as a number, which YAML 1.1 does not."""
+class _YamlLoader(yaml.SafeLoader):
+    """Like RecBole's loader, it reads 1e-3 as a number, which YAML 1.1 does not."""
 
 
-_Loader.add_implicit_resolver(
+_YamlLoader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+$"), list("-+0123456789")
 )
 
 
 def _read_yaml(file: Path) -> dict[str, Any]:
     try:
-        settings = yaml.load(file.read_bytes(), _Loader) or {}
+        settings = yaml.load(file.read_bytes(), _YamlLoader) or {}
     except yaml.YAMLError as error:
         raise DienError(f"Cannot read {file} as YAML: {' '.join(str(error).split())}") from error
     if not isinstance(settings, dict):

@@ -1,4 +1,4 @@
-"""DuckDB, which reads JSON and parses dates."""
+"""DuckDB does what Arrow cannot: stream JSON of mixed types, and parse dates strictly."""
 
 from functools import cache
 

@@ -1,4 +1,4 @@
-"""The text files that `prepare` turns into one Parquet file."""
+"""What `prepare csv` and `prepare json` share: finding the input files, and writing the table."""
 
 import glob
 import logging
@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class TextFiles:
-    """Those of some files, folders and globs."""
+    """The files that the user's `sources` name, each of which is a file, a folder or a glob."""
 
     sources: Sequence[str]
     files: list[Path]
@@ -33,14 +33,14 @@ class TextFiles:
         return cls(sources, list(dict.fromkeys(chain.from_iterable(map(_files_of, sources)))))
 
     def holds(self, place: Location) -> bool:
-        """A file in one of the folders would be read as text the next time."""
+        """Whether `place` is one of the files, or would be read from a source folder next time."""
         folders = filter(os.path.isdir, self.sources) if place.name[:1] not in "._" else ()
         real = Path(os.path.realpath(str(place)))
         return any(real.is_relative_to(os.path.realpath(x)) for x in [*folders, *self.files])
 
 
 def write_rows(tables: Iterator[pa.Table], output: OutputFile) -> None:
-    """From one table or more. It logs the columns that it wrote."""
+    """Write one or more tables as one Parquet file, and log its columns."""
     first, rows, missing = next(tables), 0, Counter[str]()
     with (
         output.create() as stream,
@@ -57,7 +57,7 @@ def write_rows(tables: Iterator[pa.Table], output: OutputFile) -> None:
 
 
 def _files_of(source: str) -> list[Path]:
-    """In the order of their names, with part-2 before part-10."""
+    """One source's files in natural order, so part-2 comes before part-10."""
     files = []
     matches = [source] if os.path.exists(source) else glob.glob(source, recursive=True)
     for match in (Path(os.path.abspath(each)) for each in matches):

@@ -14,7 +14,7 @@ from dien_batch.output import OutputFile
 
 Tables = dict[str, pa.Table]
 _NAMES = ("events", "items", "users", "samples", "histories", "candidates", "held_out")
-_LAST_SECOND = 10**10  # in the year 2286; in milliseconds, it is in 1970
+_LAST_SECOND = 10**10  # the year 2286. A larger time must be in a smaller unit
 _log = logging.getLogger(__name__)
 
 
@@ -27,6 +27,7 @@ def from_epoch_seconds(times: pa.ChunkedArray, source: Path) -> pa.ChunkedArray:
 
 
 def write_tables(make: Callable[[], Tables], folder: Path, overwrite: bool) -> None:
+    """Check every file that a data set may have, and only then `make` the tables and write them."""
     files = {x: OutputFile(Location.parse(folder) / f"{x}.parquet", overwrite) for x in _NAMES}
     for output in files.values():
         output.check()

@@ -5,70 +5,49 @@ import pyarrow as pa
 
 from dien_batch.datasets._folder import Tables
 
-# Each category leads to the next.
-CATEGORIES = [
-    "tents",
-    "hiking",
-    "running",
-    "cycling",
-    "fitness",
-    "cooking",
-    "baking",
-    "coffee",
-    "books",
-    "music",
-    "cameras",
-    "travel",
-]
-_DRIFT, _WHIM = 0.25, 0.1
+_CATEGORIES = [  # each leads to the next
+    "tents", "hiking", "running", "cycling", "fitness", "cooking",
+    "baking", "coffee", "books", "music", "cameras", "travel",
+]  # fmt: skip
+_PER_CATEGORY, _STYLES, _LONGEST_HISTORY, _NEGATIVES = 40, 4, 30, 99
+# The chances that an event moves on to the next category, and that it has a random one.
+_DRIFT, _NOISE = 0.25, 0.1
 
 
-def drifting_interests(
-    users: int, seed: int = 0, items_per_category: int = 40, negatives: int = 99
-) -> Tables:
-    """Events, items, and each user's next event: held out alone, and among other candidates."""
-    rng = np.random.default_rng(seed)
-    kinds, longest = len(CATEGORIES), 30
-    drifts = (rng.random((users, longest + 1)) < _DRIFT).cumsum(axis=1)
-    category = (rng.integers(kinds, size=(users, 1)) + drifts) % kinds
-    category = np.where(
-        rng.random(category.shape) < _WHIM, rng.integers(kinds, size=category.shape), category
-    )
-    # Within a category, each shopper keeps to one of four styles, which no feature reveals.
-    style = rng.integers(4, size=(users, 1))
-    chosen = (
-        category * items_per_category
-        + 4 * rng.integers(items_per_category // 4, size=category.shape)
-        + style
-    )
+def drifting_interests(users: int) -> Tables:
+    """Events, items, and each user's next event: alone, and as a candidate among negatives."""
+    rng, categories = np.random.default_rng(0), len(_CATEGORIES)
+    shape = users, _LONGEST_HISTORY + 1
+    drifts = (rng.random(shape) < _DRIFT).cumsum(axis=1)
+    category = (rng.integers(categories, size=(users, 1)) + drifts) % categories
+    category = np.where(rng.random(shape) < _NOISE, rng.integers(categories, size=shape), category)
+    # Within a category, each shopper keeps to one style, which no feature reveals.
+    style = rng.integers(_STYLES, size=(users, 1))
+    variant = rng.integers(_PER_CATEGORY // _STYLES, size=shape)
+    chosen = category * _PER_CATEGORY + _STYLES * variant + style  # [users, steps] items
 
-    items = kinds * items_per_category
-    lengths = rng.integers(4, longest + 1, size=users)
-    user, step = np.nonzero(np.arange(longest) < lengths[:, None])
-    following = chosen[np.arange(users), lengths][:, None]
-    offsets = rng.permuted(np.tile(np.arange(1, items), (users, 1)), axis=1)[:, :negatives]
-    candidates = np.hstack([following, (following + offsets) % items])
+    items = categories * _PER_CATEGORY
+    lengths = rng.integers(4, _LONGEST_HISTORY + 1, size=users)
+    user, step = np.nonzero(np.arange(_LONGEST_HISTORY) < lengths[:, None])
+    held_out = chosen[np.arange(users), lengths][:, None]
+    offsets = rng.permuted(np.tile(np.arange(1, items), (users, 1)), axis=1)[:, :_NEGATIVES]
+    candidates = np.hstack([held_out, (held_out + offsets) % items])  # [users, 1 + negatives]
 
     user_ids = pa.array(np.char.mod("user-%05d", np.arange(users)))
     item_ids = pa.array(np.char.mod("item-%04d", rng.permutation(items)))
     hours = rng.integers(1000, size=users)[user] + 24 * step
-    return {
-        "events": pa.table(
-            {
-                "user_id": user_ids.take(user),
-                "item_id": item_ids.take(chosen[user, step]),
-                "timestamp": np.datetime64("2024-01-01", "ms") + hours.astype("timedelta64[h]"),
-            }
-        ),
-        "items": pa.table(
-            {"item_id": item_ids, "category": np.repeat(CATEGORIES, items_per_category)}
-        ),
-        "held_out": pa.table({"user_id": user_ids, "item_id": item_ids.take(following[:, 0])}),
-        "candidates": pa.table(
-            {
-                "user_id": user_ids.take(np.arange(users).repeat(candidates.shape[1])),
-                "item_id": item_ids.take(candidates.ravel()),
-                "label": (candidates == following).ravel().astype(np.int8),
-            }
-        ),
+    tables = {
+        "events": {
+            "user_id": user_ids.take(user),
+            "item_id": item_ids.take(chosen[user, step]),
+            "timestamp": np.datetime64("2024-01-01", "ms") + hours.astype("timedelta64[h]"),
+        },
+        "items": {"item_id": item_ids, "category": np.repeat(_CATEGORIES, _PER_CATEGORY)},
+        "held_out": {"user_id": user_ids, "item_id": item_ids.take(held_out[:, 0])},
+        "candidates": {
+            "user_id": user_ids.take(np.arange(users).repeat(candidates.shape[1])),
+            "item_id": item_ids.take(candidates.ravel()),
+            "label": (candidates == held_out).ravel().astype(np.int8),
+        },
     }
+    return {name: pa.table(columns) for name, columns in tables.items()}

@@ -14,10 +14,10 @@ from dien_batch.manifests._provenance import public_path
 from dien_batch.tables import SUMMARY_KEY, FieldSpec, read_summary
 
 _COUNTERS = "counters.arrow"
-_OF_A_TABLE = (
-    *("format_version", "release", "model_checksum", "model", "tables", "options", "rules"),
-    *("counts", "warnings"),
-)
+_SUMMARY_KEYS = [
+    "format_version", "release", "model_checksum", "model", "tables", "options", "rules", "counts",
+    "warnings",
+]  # fmt: skip
 
 
 @explaining_os_errors
@@ -33,9 +33,8 @@ def info(path: PathLike) -> dict[str, Any]:
         if (place / kind.FILE).is_file():
             manifest, files = kind.read_all(place, only=[_COUNTERS])
             counters = _COUNTERS in files and pa.ipc.open_file(files[_COUNTERS]).schema.metadata
-            return describe_model(
-                place, manifest, json.loads(counters[b"watermark"]) if counters else None
-            )
+            watermark = json.loads(counters[b"watermark"]) if counters else None
+            return describe_model(place, manifest, watermark)
     summary = _summary_of_file(place) if place.is_file() else read_summary(place)
     if not summary:
         raise DienError(
@@ -43,13 +42,14 @@ def info(path: PathLike) -> dict[str, Any]:
             "`refresh`, `score`, `predict`, `related` or `vectors` wrote, and not a "
             "folder of several."
         )
-    return {"kind": "table", "path": public_path(place)} | {x: summary.get(x) for x in _OF_A_TABLE}
+    facts = {key: summary.get(key) for key in _SUMMARY_KEYS}
+    return {"kind": "table", "path": public_path(place), **facts}
 
 
 def describe_model(
     folder: Location, manifest: RunManifest | BundleManifest, watermark: float | None
 ) -> dict[str, Any]:
-    """A scored table stores this too, since its bundle may soon be replaced."""
+    """`info` for a model. A scored table stores it too, since its bundle may soon be replaced."""
     provenance, timing = manifest.provenance, manifest.timing
     steps = [step.model_dump(mode="json") for step in provenance.steps]
     item_features: dict[str, str] | None
@@ -87,6 +87,7 @@ def _kinds(fields: list[FieldSpec]) -> dict[str, str]:
 
 
 def _summary_of_file(file: Location) -> dict[str, Any] | None:
+    """`predict` keeps its summary in the footer of its Parquet file."""
     with suppress(pa.ArrowInvalid):
         footer = pq.read_metadata(file.path, filesystem=file.filesystem).metadata or {}
         return json.loads(footer.get(SUMMARY_KEY, "null"))

@@ -4,7 +4,7 @@ from typing import Literal
 
 from dien_batch._config import Columns, Config, Settings
 from dien_batch._formats import Manifest
-from dien_batch._upgrades import BUNDLE_UPGRADES, RUN_UPGRADES
+from dien_batch.manifests._legacy import upgrade_bundle, upgrade_run
 from dien_batch.manifests._provenance import Provenance
 from dien_batch.tables import Description, FieldSpec, Shape
 
@@ -21,7 +21,7 @@ class Epoch(Settings):
     validation_auc: float | None
     """None if the held-out samples all have one label."""
     validation_ndcg: float | None = None
-    """At 50, over the whole catalog. Only a next-item model has it."""
+    """NDCG at 50, over the whole catalog. Only a next-item model has it."""
 
 
 class RunManifest(Manifest, Description):
@@ -31,7 +31,7 @@ class RunManifest(Manifest, Description):
     FILE = "run.json"
     VERSION = 4
     MADE_BY = "dien-batch train"
-    UPGRADES = RUN_UPGRADES
+    UPGRADE = upgrade_run
     CHECKPOINT = "checkpoint.pt"
     UNLISTED = CHECKPOINT, REPORT
 
@@ -41,6 +41,7 @@ class RunManifest(Manifest, Description):
     kept_epoch: int
     latest_event: str | None
     trained_on: tuple[int, ...]
+    """Hashes of some training rows, by which a backtest detects that it was trained on them."""
     provenance: Provenance = Provenance()
 
 
@@ -50,7 +51,7 @@ class Parity(Settings):
     max_difference: float
     tolerance: float
     shapes: list[tuple[int, int, int]]
-    """Users, steps and candidates of each comparison."""
+    """The numbers of users, steps and candidates in each comparison."""
 
 
 class BundleManifest(Manifest, Description):
@@ -60,7 +61,7 @@ class BundleManifest(Manifest, Description):
     FILE = "manifest.json"
     VERSION = 4
     MADE_BY = "dien-batch export"
-    UPGRADES = BUNDLE_UPGRADES
+    UPGRADE = upgrade_bundle
 
     columns: Columns
     max_history: int
@@ -70,8 +71,8 @@ class BundleManifest(Manifest, Description):
     parity: Parity
     latest_event: str | None
     trained_on: tuple[int, ...]
-    """With `latest_event`, as in the run. A refresh changes neither."""
+    """This and `latest_event` are the run's. A refresh changes neither."""
     item_fields: list[FieldSpec]
     adds_item_fields: bool
-    """With `item_fields`, of the `ItemEncoder`."""
+    """Whether an item's vector is the sum of its fields' vectors, and not their concatenation."""
     provenance: Provenance = Provenance()

@@ -1,4 +1,4 @@
-"""What a model was made from. It holds no user's id, and no time but those of the data."""
+"""What a model was made from. It holds no user ids, and no wall-clock time."""
 
 import re
 from importlib.metadata import version
@@ -16,11 +16,11 @@ class SourceTable(Settings):
     """A table that a command read."""
 
     path: str | None
-    """With the version, of a Delta or Iceberg table. None for a table in memory."""
+    """It includes the version of a Delta or Iceberg table. None for a table in memory."""
     rows: int
     first: str | None = None
     last: str | None = None
-    """With `first`, the times of the rows that the command used."""
+    """The times of the earliest and the latest row that the command used."""
 
     @classmethod
     def of(cls, table: Table, times: Times | None = None) -> "SourceTable":
@@ -44,7 +44,7 @@ class Origin(Settings):
 
 
 class Step(Settings):
-    """One command on a model's way."""
+    """One of the commands that led to a model."""
 
     command: Literal["train", "recbole", "export", "refresh"]
     release: str = Field(default_factory=lambda: version("dien-batch"))
@@ -53,23 +53,23 @@ class Step(Settings):
 
 
 class Provenance(Settings):
-    """Empty for a model of format 3 or earlier."""
+    """How a model was made. It is empty for a model of format 3 or earlier."""
 
     steps: tuple[Step, ...] = ()
     network: str | None = None
     """The name of a user's subclass of DIEN. It is shown, and never imported."""
     item_features: dict[str, str] | None = None
-    """The kind of each, by its name. A bundle's graph has them folded into one table."""
+    """Each item feature's kind by its name, which a bundle's graph no longer shows."""
     validation: dict[str, Any] | None = None
-    """What training reported: a title, each method's figures, and a verdict."""
+    """What training reported: a title, each method's metrics, and a verdict."""
 
     def then(self, step: Step) -> "Provenance":
-        """Of many refreshes in a row only the last is kept, so that a manifest does not grow."""
+        """Add a step. A refresh replaces any earlier one, so that a manifest does not grow."""
         earlier = [each for each in self.steps if not each.command == step.command == "refresh"]
         return self.model_copy(update={"steps": (*earlier, step)})
 
 
 def public_path(place: object) -> str:
-    """Without any credentials that its URI has."""
+    """A path as text, without any credentials that its URI has."""
     text = re.sub(r"(?<=://)[^/:@]*:[^@]*@", "", str(place))
     return text.partition("?")[0] if "://" in text else text

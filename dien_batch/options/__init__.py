@@ -4,9 +4,10 @@
 """
 
 from dien_batch.options._backtest import BACKTEST_FLAGS, BacktestOptions
-from dien_batch.options._flags import Flag, flag, flags_of, read_flags, with_keywords
-from dien_batch.options._related import RelatedOptions
+from dien_batch.options._flags import Flag, flags_of, read_flags, with_keywords
+from dien_batch.options._prepare import AmazonOptions, CsvOptions
 from dien_batch.options._scoring import (
+    VECTOR_FLAGS,
     Devices,
     InputLimits,
     JobOptions,
@@ -15,7 +16,8 @@ from dien_batch.options._scoring import (
     ListTables,
     Options,
     ReadOptions,
+    RelatedOptions,
     Request,
+    VectorOptions,
 )
 from dien_batch.options._training import RefreshLimits, RefreshOptions, TrainLimits, TrainOptions
-from dien_batch.options._vectors import VECTOR_FLAGS, VectorOptions

@@ -1,4 +1,7 @@
-"""Declaring an option as a field of a `Settings` class, and taking it as a keyword."""
+"""An option is a field of a `Settings` class, declared with `flag`. Such a class is a *group*.
+
+A command takes the options of some groups as flags, and its function takes them as keywords.
+"""
 
 import copy
 import functools
@@ -26,7 +29,7 @@ class Flag:
     metavar: str | None
     spellings: tuple[str, ...]
     example: str | None
-    """Of one pair, for an option that is a mapping."""
+    """For an option that is a mapping, a KEY=VALUE pair to show in errors."""
     low: float | None
     high: float | None
     annotation: Any = None
@@ -43,14 +46,26 @@ def flag(
     high: float | None = None,
     **field: Any,
 ) -> Any:
-    """A field that is an option. `top_k` is spelled `--top-k` unless `spellings` are given."""
+    """Declare an option. `top_k` is spelled `--top-k` unless `spellings` are given."""
     declared = Field(default, description=help, ge=low, le=high, **field)
     declared.metadata.append(Flag(default, help, metavar, spellings, example, low, high))
     return declared
 
 
+def table_flag(help: str) -> Any:
+    """Declare an optional table: a path, or a table in memory. What opens it checks its type."""
+    return flag(None, help, "P")
+
+
+def limit_flag(what: str) -> Any:
+    """Declare the limit of a data check. None stands for the check's own default."""
+    # A limit changes no score. It is excluded from dumps, and so from a job's fingerprint, so that
+    # a job that failed a check reuses its finished parts when it is run with a higher limit.
+    return flag(None, f"Accept up to this share of {what}.", "SHARE", low=0, high=1, exclude=True)
+
+
 def same_flag(group: type[Settings], name: str) -> Any:
-    """A field that is another group's option."""
+    """Declare an option exactly as another group does."""
     return copy.deepcopy(group.model_fields[name])
 
 
@@ -70,7 +85,7 @@ def flags_of(*groups: type[Settings]) -> dict[str, Flag]:
 
 
 def read_flags(group: type[_Group], flags: Mapping[str, Any]) -> _Group:
-    """One group's values, out of all of a command's. None stands for the default."""
+    """Pick one group's values out of all of a command's, and validate them. None is the default."""
     given = {name: flags[name] for name in group.model_fields if flags.get(name) is not None}
     try:
         return group.model_validate(given)
@@ -81,14 +96,15 @@ def read_flags(group: type[_Group], flags: Mapping[str, Any]) -> _Group:
 def with_keywords(
     *groups: type[Settings],
 ) -> Callable[[Callable[..., _Result]], Callable[..., _Result]]:
-    """Make a function's `**flags` the groups' options.
+    """Replace `**flags` in a public function's signature by the groups' options.
 
-    `help()` lists them, any other keyword is a TypeError, and `flags` has every one of them.
+    `help()` then lists them, and any other keyword is a TypeError. The function gets every option
+    in `flags`, with its default if the caller left it out.
     """
 
     def decorate(function: Callable[..., _Result]) -> Callable[..., _Result]:
-        signature = inspect.signature(function)
-        *own, _ = signature.parameters.values()
+        written = inspect.signature(function)
+        *explicit, _ = written.parameters.values()
         keywords = [
             inspect.Parameter(
                 name,
@@ -97,21 +113,21 @@ def with_keywords(
                 annotation=found.annotation,
             )
             for name, found in flags_of(*groups).items()
-            if name not in signature.parameters
+            if name not in written.parameters
         ]
-        whole = signature.replace(parameters=[*own, *keywords])
+        signature = written.replace(parameters=[*explicit, *keywords])
 
         @functools.wraps(function)
         def checked(*arguments: Any, **given: Any) -> _Result:
             for name in given:
-                if name not in whole.parameters:
-                    hint = did_you_mean(name, whole.parameters)
+                if name not in signature.parameters:
+                    hint = did_you_mean(name, signature.parameters)
                     raise TypeError(f"{function.__name__}() has no keyword {name!r}.{hint}")
-            bound = whole.bind(*arguments, **given)
+            bound = signature.bind(*arguments, **given)
             bound.apply_defaults()
             return explaining_os_errors(function)(*bound.args, **bound.kwargs)
 
-        checked.__signature__ = whole  # type: ignore[attr-defined]
+        checked.__signature__ = signature  # type: ignore[attr-defined]
         return checked
 
     return decorate

@@ -1,7 +1,7 @@
 """How every command writes its result, be it a run, a bundle, a scored table or a single file.
 
-1. Check that the place is ours, and overlaps no input.
-2. Claim it. Of two commands, the later one publishes and the earlier one fails.
+1. Check that the place is empty or holds our own result, and overlaps no input.
+2. Claim it. If two commands write at once, the later one publishes and the earlier one fails.
 3. Stage the new files where readers do not look.
 4. Commit them in one step. A reader gets the earlier result or the new one.
 5. Repair: finish a commit that was stopped, or drop what was not committed.

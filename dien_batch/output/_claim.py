@@ -1,11 +1,13 @@
-"""Which attempt at a command may publish. It is noted in a hidden folder of the output.
+"""The claim says which attempt, or run of a command, may publish to an output.
 
-    WORK/job.json       the claim
-    WORK/attempt-ID/    files of that attempt alone
-    WORK/...TOKEN...    finished work, which a rerun of the same command reuses
+It lives in a hidden folder of the output:
 
-A later attempt deletes the earlier one's folder. A commit moves a file out of that folder, so an
-attempt that was overtaken cannot commit, wherever it stalled.
+    job.json        the claim
+    attempt-ID/     the files of one attempt
+    *TOKEN*         finished work, which a rerun of the same command reuses
+
+A later attempt takes over by deleting the earlier one's folder. Since a commit moves a file out of
+that folder, the earlier attempt can then no longer commit, wherever it had stalled.
 """
 
 import json
@@ -28,17 +30,19 @@ class Claim:
     """One attempt's hold on an output."""
 
     folder: Location
-    """The hidden one."""
+    """The output's hidden folder."""
     fingerprint: str
-    """Equal for two attempts only if the later may go on from the earlier."""
+    """Identifies the command. An attempt reuses the work of an earlier one with the same."""
     token: str
-    """The same for all such attempts."""
+    """A random id in the names of reusable files, which all such attempts share."""
     attempt: str
+    """This attempt's own random id."""
     resumed: bool
+    """Whether it follows an unfinished attempt with the same fingerprint."""
 
     @classmethod
     def open(cls, folder: Location, fingerprint: str) -> Self:
-        """It writes nothing yet."""
+        """Start an attempt. Nothing is written until `take`."""
         earlier = cls.stored(folder)
         resumed = earlier.get("fingerprint") == fingerprint
         token = earlier["token"] if resumed else secrets.token_hex(4)
@@ -50,6 +54,7 @@ class Claim:
 
     @property
     def own(self) -> Location:
+        """The folder for this attempt's files."""
         return self.folder / f"{_ATTEMPT}{self.attempt}"
 
     def take(self) -> None:
@@ -60,7 +65,7 @@ class Claim:
         self._remove([name for name in self._names() if name.startswith(_ATTEMPT)])
 
     def discard_others(self) -> None:
-        """The work of other commands. Repair first, since some of it may have been committed."""
+        """Delete other commands' work. Repair first, since some of it may have been committed."""
         self._remove([name for name in self._names() if self.token not in name])
 
     def claimant(self) -> str | None:
@@ -71,7 +76,7 @@ class Claim:
         return self.claimant() not in (self.attempt, None)
 
     def require(self) -> None:
-        """A job that waited in a queue must not replace the result of one that came after it."""
+        """Fail unless this attempt has the claim. A queued job must not replace a newer result."""
         if self.claimant() != self.attempt:
             raise overtaken(self.folder.parent)
 
@@ -86,7 +91,7 @@ class Claim:
         ]
 
     def _remove(self, names: list[str]) -> None:
-        if self.is_anothers():  # asked after the listing, so that no listed file is a later job's
+        if self.is_anothers():  # checked after the listing, so no listed file is a later job's
             return
         for place in (self.folder / name for name in names):
             # An attempt that was overtaken may still be writing there. It clears up after itself.
@@ -106,7 +111,7 @@ def overtaken(output: Location) -> DienError:
 
 @contextmanager
 def overtaken_if_removed(output: Location) -> Iterator[None]:
-    """A file that vanishes while it is written was removed by another job on the same output."""
+    """If a file vanishes while it is written, report that a later job has taken over the output."""
     try:
         yield
     except OSError as error:

@@ -15,11 +15,12 @@ from dien_batch.output._inputs import InputTable, require_apart, require_outside
 
 @dataclass(frozen=True)
 class OutputFile:
-    """Its claim is its temporary file, which a later writer removes."""
+    """It needs no `Claim`: a later writer takes over by deleting the temporary file."""
 
     file: Location
     overwrite: bool
     flag: str = "--output"
+    """What messages call the output."""
 
     def check(self, inputs: Iterable[InputTable | None] = ()) -> None:
         """Refuse, before any work, a file that the command must not or cannot write."""

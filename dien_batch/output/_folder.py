@@ -9,17 +9,17 @@ from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.output._claim import Claim, overtaken
 from dien_batch.output._inputs import InputTable, require_apart, require_outside_results
-from dien_batch.output._swap import remove_twins, swapped
+from dien_batch.output._swap import remove_copies, swapped
 
 LOST_AND_FOUND = "lost+found"
-"""A new volume has it, and is empty all the same."""
-# By these names a glob is tried, to tell whether it would take files of the output.
+"""A freshly formatted volume holds this folder, and still counts as empty."""
+# An input's glob is matched against these names, to see whether it would read the output's files.
 _TYPICAL_FILES = "items.parquet", "part-00000.parquet"
 
 
 @dataclass(frozen=True)
 class OutputFolder(ABC):
-    """A command may be killed in any of these calls, and a runner may repeat them."""
+    """The steps of writing a folder. Each may be killed midway, or repeated by a runner."""
 
     folder: Location
     overwrite: bool
@@ -27,18 +27,19 @@ class OutputFolder(ABC):
     @property
     @abstractmethod
     def index(self) -> str:
-        """The name of the file that commits a result."""
+        """The name of the index. Replacing that file commits a result."""
 
     @abstractmethod
     def earlier_result(self, claim: Claim) -> str | None:
-        """What only --overwrite may replace, as in "a bundle". It refuses what is not ours."""
+        """Name what needs --overwrite, as in "a bundle". Refuse a folder with foreign files."""
 
     @abstractmethod
-    def has_published(self, claim: Claim) -> bool: ...
+    def has_published(self, claim: Claim) -> bool:
+        """Whether the present result is this attempt's."""
 
     @abstractmethod
     def settle(self, folder: Location, claim: Claim) -> None:
-        """Make the folder, or its twin, hold the result that its index names, and no other."""
+        """Make `folder`, the output or a copy of it, hold just the files that its index names."""
 
     def has_reusable_work(self) -> bool:
         """Whether to keep the claim after a failure, for a rerun."""
@@ -78,13 +79,14 @@ class OutputFolder(ABC):
             yield
         except (DienError, OSError):
             self.repair(claim)
-            # For a worker that dies just after publishing, Dask repeats steps whose files are gone.
+            # If a worker dies just after publishing, Dask repeats steps whose files are gone.
+            # They fail, but the result is complete.
             if self.has_published(claim):
                 claim.clear()
                 return
             was_overtaken = claim.claimant() != claim.attempt
             self._clear_after_failure(claim, new_folders)
-            if was_overtaken:  # which is then the cause, whatever went wrong
+            if was_overtaken:  # that is the real cause of the error
                 raise overtaken(self.folder) from None
             raise
         except BaseException:  # such as Ctrl-C
@@ -96,7 +98,7 @@ class OutputFolder(ABC):
     def commit(
         self, claim: Claim, index: bytes, add: Callable[[Location], None] = lambda _: None
     ) -> None:
-        """Replace the index, in a twin of the folder if it can be swapped, and else in place.
+        """Replace the index: in a copy that is then swapped in or, failing that, in place.
 
         Args:
             add: puts into the folder what must be there before the index names it.
@@ -109,8 +111,8 @@ class OutputFolder(ABC):
             (claim.own / self.index).move_to(folder / self.index)
             self.settle(folder, claim)
 
-        with suppress(OSError), swapped(self.folder, claim.folder.name) as twin:
-            commit_in(twin)
+        with suppress(OSError), swapped(self.folder, claim.folder.name) as copy:
+            commit_in(copy)
         if not self.has_published(claim):
             commit_in(self.folder)
 
@@ -118,10 +120,11 @@ class OutputFolder(ABC):
         """Finish or undo a commit that was stopped, whichever attempt it belonged to."""
         if not claim.is_anothers():
             (claim.own / self.index).delete()  # so that no repeat of this attempt commits meanwhile
-            remove_twins(self.folder)
+            remove_copies(self.folder)
         self.settle(self.folder, claim)
 
     def finish(self, claim: Claim) -> None:
+        """Clear up after a commit."""
         self.repair(claim)
         claim.clear()
 

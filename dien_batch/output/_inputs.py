@@ -7,7 +7,7 @@ from typing import Protocol
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 
-_LEVELS_SEARCHED = 2
+_PARENTS_SEARCHED = 2  # for the summary of a scored table
 
 
 class InputTable(Protocol):
@@ -22,7 +22,7 @@ class InputTable(Protocol):
 
 
 def require_apart(places: list[Location], inputs: Iterable[InputTable | None], flag: str) -> None:
-    """The first of the places is the output. Any others are files that it will hold."""
+    """Refuse an output that overlaps an input. `places` is the output, then files it will hold."""
     for table in filter(None, inputs):
         if any(map(table.holds, places)):
             raise DienError(
@@ -32,12 +32,12 @@ def require_apart(places: list[Location], inputs: Iterable[InputTable | None], f
 
 
 def require_outside_results(place: Location, flag: str) -> None:
-    """A scored table no longer opens once it holds anything else that its readers do not skip."""
+    """Refuse a place inside a scored table, unless it is hidden. It would break that table."""
     above = place
-    for _ in range(_LEVELS_SEARCHED):
+    for _ in range(_PARENTS_SEARCHED):
         if above.name.startswith(("_", ".")):
             return
         above = above.parent
-        with suppress(OSError):  # one may have the right to a folder, and not to those above it
+        with suppress(OSError):  # one may have access to a folder but not to its parents
             if {"format_version", "counts"} <= (above / "_summary.json").read_json().keys():
                 raise DienError(f"{place} lies in the scored table {above}. Choose another {flag}.")

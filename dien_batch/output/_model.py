@@ -1,7 +1,7 @@
 """Writing a run or a bundle. Its manifest is the index, and names each file by its checksum.
 
-The files are staged in a folder that is named after the new manifest. Once that is committed they
-are moved up, and until then a reader takes each from wherever it is.
+The files are staged in a hidden folder that is named after the new manifest. Once the manifest is
+committed they are moved into the model's folder. Meanwhile a reader looks in both places.
 """
 
 import json
@@ -18,13 +18,13 @@ from dien_batch.output._claim import Claim
 from dien_batch.output._folder import LOST_AND_FOUND, OutputFolder
 from dien_batch.output._inputs import InputTable
 
-_OUTDATED = "outdated.json"
-_STAGED = "staged.json"
+_OUTDATED = "outdated.json"  # lists the earlier model's files that the new one does not have
+_STAGED = "staged.json"  # a copy of the new manifest, to tell whether it was committed
 
 
 @dataclass(frozen=True)
 class _ModelFolder(OutputFolder):
-    """Files that no manifest of ours lists are the user's, and stay."""
+    """The folder of a run or a bundle. Files that no manifest lists are the user's, and stay."""
 
     kind: type[Manifest]
 
@@ -34,7 +34,7 @@ class _ModelFolder(OutputFolder):
 
     @property
     def first_fingerprint(self) -> str:
-        """Of a claim that found the folder empty. Its rerun needs no --overwrite."""
+        """The fingerprint of a claim that found no model. Its rerun needs no --overwrite."""
         return f"the first {self.kind.KIND}"
 
     def fingerprint(self) -> str:
@@ -55,7 +55,7 @@ class _ModelFolder(OutputFolder):
                     f"{self.folder} is not empty and not a {kind.KIND}: it holds {name!r}, and no "
                     f"{kind.FILE} of ours. dien-batch did not write it, so choose another --output."
                 )
-        # Whether a checkpoint fits is known once the tables are read.
+        # With a checkpoint, training decides later whether it resumes or needs --overwrite.
         is_rerun = claim.fingerprint == self.first_fingerprint or self.has_reusable_work()
         return None if is_rerun else f"a {kind.KIND}"
 
@@ -73,7 +73,7 @@ class _ModelFolder(OutputFolder):
         staged = staged_folder(folder, manifest)
         names = [entry.base_name for entry in staged.entries() if entry.base_name[0] != "."]
         outdated = (staged / _OUTDATED).read_json().get("names", [])
-        if claim.is_anothers():  # asked after the listing, so that no listed file is a later job's
+        if claim.is_anothers():  # checked after the listing, so no listed file is a later job's
             return
         with suppress(FileNotFoundError):  # a later job has taken over, and finishes this
             for name in outdated:
@@ -87,7 +87,7 @@ class _ModelFolder(OutputFolder):
 
 @dataclass(frozen=True)
 class ModelWriter:
-    """A claimed folder."""
+    """Writes checkpoints, and then the model, to a folder that `writing_model` has claimed."""
 
     _output: _ModelFolder
     _claim: Claim
@@ -106,7 +106,7 @@ class ModelWriter:
         (self._claim.own / name).move_to(self.folder / name)
 
     def publish(self, files: Mapping[str, bytes]) -> None:
-        """Of `Manifest.with_files`, and any files for people, which have no checksum."""
+        """Make `files` the model: those from `Manifest.with_files`, and any unlisted ones."""
         output, claim, kind = self._output, self._claim, self._output.kind
         staged = staged_folder(self.folder, json.loads(index := files[kind.FILE]))
         earlier = {*kind.stored(self.folder).get("checksums", ()), *kind.UNLISTED}
@@ -126,7 +126,7 @@ def writing_model(
     overwrite: bool,
     inputs: Iterable[InputTable | None] = (),
 ) -> Iterator[ModelWriter]:
-    """Enter it before any work, so that a folder which cannot take the model is refused at once."""
+    """Claim a folder for a model. Enter it before any work, so that a bad folder fails early."""
     output = _ModelFolder(folder, overwrite, kind)
     output.require_apart(inputs)
     claim = Claim.open(folder / MODEL_WORK, output.fingerprint())

@@ -1,4 +1,4 @@
-"""A text file as records of any length. Arrow splits plain lines, and `csv` those with quotes."""
+"""Splitting text into records. Arrow splits plain lines, and Python's `csv` those with quotes."""
 
 import csv
 import io
@@ -17,8 +17,8 @@ import pyarrow.compute as pc
 from dien_batch._errors import DienError
 
 _CODECS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
-_BLOCK, _LONGEST = 1 << 20, 1 << 21  # characters
-_STAND_IN = "\x1f"  # for a separator of several characters, which `csv` does not take
+_BLOCK, _LONGEST = 1 << 20, 1 << 21  # characters: read at a time, and at most in a line or value
+_STAND_IN = "\x1f"  # replaces a separator of several characters, which `csv` does not take
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,14 @@ class Records:
     """Consecutive records of one file."""
 
     cells: pa.ListArray
+    """[records] lists of text."""
     lines: np.ndarray
-    """The line that each record starts in, and then the line after the last."""
+    """[records + 1] The number of each record's first line, and of the line after the last."""
 
 
 @contextmanager
 def open_text(file: Path, encoding: str, setting: str = "--encoding") -> Iterator[TextIO]:
-    """Unpacked, and with every line end as a line feed."""
+    """Decompress and decode a file. `setting` tells the user where to name another encoding."""
     try:
         with file.open("rb") as stream:
             yield io.TextIOWrapper(
@@ -48,7 +49,7 @@ def open_text(file: Path, encoding: str, setting: str = "--encoding") -> Iterato
 
 
 def read_block(source: TextIO, file: Path) -> str:
-    """The next whole lines."""
+    """The next block of text, which ends where a line does."""
     block, rest = source.read(_BLOCK), source.readline(_LONGEST)
     if len(rest) == _LONGEST:
         raise DienError(f"A line of {file} has over {_LONGEST:,} characters. Is it a CSV?")
@@ -65,9 +66,9 @@ def read_records(
     line: int = 1,
     strict: bool = True,
 ) -> Iterator[Records]:
-    """The records of `block`, which starts in `line`, and then of the rest of `source`.
+    """The records of `block`, which starts at line number `line`, then of the rest of `source`.
 
-    With `strict`, a quote may follow spaces, and must close its value.
+    With `strict`, spaces may precede an opening quote, and nothing may follow a closing one.
     """
     if set(separator) & set(f"{quote}{escape}\r\n"):
         raise DienError(
@@ -100,7 +101,7 @@ def read_records(
                 strict=strict,
             )
             parts, breaks = [], block.count("\n")
-            # A few at a time, which spares the garbage collector. The last may pass the block.
+            # Few rows at a time keep the garbage collector idle. The last may run past the block.
             while (read := reader.line_num) <= breaks:
                 rows: list[list[str]] = []
                 try:
@@ -119,12 +120,12 @@ def read_records(
 
 
 def sum_by_record(cells: pa.ListArray, numbers: pa.Array) -> np.ndarray:
-    """`numbers` has one number or boolean for each of the cells' values."""
+    """[records] Each record's sum of `numbers`, which has a number or boolean for each value."""
     return np.diff(np.append(0, np.cumsum(np.asarray(numbers)))[cells.offsets])
 
 
 def columns_of(cells: pa.ListArray, width: int) -> list[pa.Array]:
-    """The records' first values; null where one is empty or a record is short."""
+    """The records' first `width` columns; null where a value is empty or a record is short."""
     values = pc.if_else(pc.equal(cells.values, ""), None, cells.values)
     starts, ends = np.asarray(cells.offsets[:-1]), np.asarray(cells.offsets[1:])
     return [values.take(pa.array(starts + i, mask=starts + i >= ends)) for i in range(width)]

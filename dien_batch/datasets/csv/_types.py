@@ -1,4 +1,4 @@
-"""What a column of text holds. Only a type that fits every value is taken, so nothing is lost."""
+"""Inferring a column's type. Only a type that fits every value is taken, so nothing is lost."""
 
 import logging
 import re
@@ -13,11 +13,13 @@ import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
 from dien_batch.datasets._duckdb import database
+from dien_batch.options import CsvOptions
 
 ID_NAME = re.compile(r"(?i:(^|[_\W]|user|item)id$)|[a-z]I[dD]$")
 TIME_NAME = re.compile("time|date", re.IGNORECASE)
-# Only these are missing in any text: NA is also Namibia, and None a fine category.
+# In a column of text only these words are missing values, since NA may be Namibia.
 _NULLS = ("NULL", "null", "\\N")
+# Among ids, numbers and times, all of these are.
 MISSING = (
     *(*_NULLS, "NA", "na", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "NaT", "Null"),
     *("None", "none", "NONE", "-", "0000-00-00", "0000-00-00 00:00:00"),
@@ -25,8 +27,8 @@ MISSING = (
 
 _WHOLE = r"-?(0|[1-9]\d*)"
 _NUMBER = r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
-_GROUPED = r"[-+]?[1-9]\d{0,2}([,\pZ]\d{3})+(\.\d+)?"
-_COMMA = r"[-+]?([1-9]\d{0,2}([.\pZ]\d{3})+|0|[1-9]\d*)(,\d+)?([eE][-+]?\d+)?"
+_GROUPED = r"[-+]?[1-9]\d{0,2}([,\pZ]\d{3})+(\.\d+)?"  # as in 1,200.50
+_COMMA = r"[-+]?([1-9]\d{0,2}([.\pZ]\d{3})+|0|[1-9]\d*)(,\d+)?([eE][-+]?\d+)?"  # as in 1.200,50
 _ISO = r"\d{4}-\d\d-\d\d([T ]\d\d?:\d\d(:\d\d(\.\d+)?)?)?"
 _ZONE = r" ?(Z|UTC|GMT|[-+]\d\d(:?\d\d)?)"
 _DATES = (
@@ -41,30 +43,18 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Spelling:
-    """What the user has said about values that can be read in two ways."""
-
-    text: Sequence[str]
-    numbers: Sequence[str]
-    nulls: Sequence[str]
-    """If any, they replace the usual words for a missing value."""
-    decimal: str | None
-    date_format: str | None
-
-
-@dataclass(frozen=True)
-class Column:
-    """A column of stored text, and the steps that turn it into its type."""
+class TextColumn:
+    """A column of the temporary file, and the steps to apply whenever it is read."""
 
     cells: pq.ParquetFile
     name: str
     steps: tuple[Step, ...] = ()
 
-    def then(self, *steps: Step) -> "Column":
+    def then(self, *steps: Step) -> "TextColumn":
         return replace(self, steps=self.steps + steps)
 
     def read(self, group: int) -> pa.DictionaryArray:
-        """One row group. The steps see each of its distinct values once."""
+        """One row group. The steps run on its distinct values only."""
         stored = self.cells.read_row_group(group, [self.name])[self.name].combine_chunks()
         values = stored.dictionary
         for step in self.steps:
@@ -72,11 +62,12 @@ class Column:
         return pa.DictionaryArray.from_arrays(stored.indices, values)
 
     def parts(self) -> Iterator[pa.Array]:
-        """Each row group's distinct values, but for the missing ones."""
+        """Each row group's distinct values, without nulls."""
         groups = range(self.cells.num_row_groups)
         return (self.read(group).dictionary.drop_null() for group in groups)
 
     def first(self, test: Step) -> str | None:
+        """The first value in the whole column that passes the test."""
         found = (values.filter(test(values)) for values in self.parts())
         return next((values[0].as_py() for values in found if len(values)), None)
 
@@ -91,38 +82,41 @@ class Column:
         return next(filter(len, self.parts()), pa.array([], pa.string()))[:_SAMPLE_ROWS]
 
     def usually(self, test: Step) -> bool:
+        """Whether most of the first few distinct values pass the test."""
         return 2 * test(self.sample).true_count > len(self.sample)
 
     def stays_text(self, reason: str) -> None:
         _log.warning(f"Column {self.name!r} stays text: {reason}")
 
 
-def typed(column: Column, spelling: Spelling, has_semicolons: bool) -> Column:
-    """As ids, whole numbers, floats, times, or else as text."""
-    text = column.then(partial(_without, spelling.nulls or _NULLS))
-    values = column.then(partial(_without, spelling.nulls or MISSING))
-    if column.name in spelling.text:
+def typed(column: TextColumn, options: CsvOptions, has_semicolons: bool) -> TextColumn:
+    """The column with the steps that make it ids, integers, floats, times, or else text."""
+    text = column.then(partial(_null_if_in, options.null or _NULLS))
+    values = column.then(partial(_null_if_in, options.null or MISSING))
+    if column.name in options.text:
         return text
-    if column.name in spelling.numbers:
-        return _numbers(values, spelling, has_semicolons) or text
+    if column.name in options.number:
+        return _numbers(values, options, has_semicolons) or text
     if ID_NAME.search(column.name):
         return _ids(values)
     is_numbers = values.usually(_like(rf"\p{{Sc}}? ?({_NUMBER}|{_GROUPED}|{_COMMA}) ?[%\p{{Sc}}]?"))
     # Digits are a date only under a --date-format such as %Y%m%d, and a name that says so.
-    if is_numbers and not (TIME_NAME.search(column.name) and _parses(values, spelling.date_format)):
-        return _numbers(values, spelling, has_semicolons) or text
-    return _times(values, spelling.date_format) or text
+    if is_numbers and not (
+        TIME_NAME.search(column.name) and _usually_fits(values, options.date_format)
+    ):
+        return _numbers(values, options, has_semicolons) or text
+    return _times(values, options.date_format) or text
 
 
-def _ids(column: Column) -> Column:
+def _ids(column: TextColumn) -> TextColumn:
     _refuse_rounded(column, r"-?\d(\.\d+[eE]\+?|[eE]\+)\d+|-?(9\d{15}|[1-9]\d{16,})\.0")
     if column.first_like(r"-?\d+\.\d*[1-9]\d*"):  # then 1.0 is a code, as 1.1 is
         return column
-    # pandas writes whole numbers so if their column has a gap.
+    # pandas writes 17850 as 17850.0 if its column has a missing value.
     return column.then(_replacing(rf"^({_WHOLE})\.0+$", r"\1"))
 
 
-def _refuse_rounded(column: Column, pattern: str) -> None:
+def _refuse_rounded(column: TextColumn, pattern: str) -> None:
     if value := column.first_like(pattern):
         raise DienError(
             f"Column {column.name!r} holds {value!r}: a spreadsheet or a float has rounded its "
@@ -131,8 +125,9 @@ def _refuse_rounded(column: Column, pattern: str) -> None:
         )
 
 
-def _numbers(column: Column, spelling: Spelling, has_semicolons: bool) -> Column | None:
-    is_told = column.name in spelling.numbers
+def _numbers(column: TextColumn, options: CsvOptions, has_semicolons: bool) -> TextColumn | None:
+    """The column as integers or floats, or None if it must stay text."""
+    is_stated = column.name in options.number
     if TIME_NAME.search(column.name) and column.usually(_like(r"[34]\d{4}([.,]\d+)?")):
         _log.warning(
             f"Column {column.name!r} stays numbers, though {column.sample[0]} looks like a "
@@ -140,26 +135,29 @@ def _numbers(column: Column, spelling: Spelling, has_semicolons: bool) -> Column
         )
     if not column.first_unlike(_WHOLE) and not column.first_like(r"-?\d{19,}"):
         return column.then(partial(pc.cast, target_type=pa.int64()))
-    if not is_told:
+    if not is_stated:
         _refuse_rounded(column, r"\d([.,]\d{1,5})?E\+[1-9]\d")
-    column = _with_points(column, spelling.decimal, has_semicolons and not is_told)
+    column = _with_points(column, options.decimal, has_semicolons and not is_stated)
 
-    if other := column.first_unlike(f"{_NUMBER}|\\d+" if is_told else _NUMBER):
-        if is_told:
+    if other := column.first_unlike(f"{_NUMBER}|\\d+" if is_stated else _NUMBER):
+        if is_stated:
             raise DienError(f"--number names {column.name!r}, which holds {other!r}. Mend it.")
         column.stays_text(f"{other!r} is not written as a number is.")
         return None
     if not column.first_unlike(_WHOLE) and (whole := _cast(column, pa.int64())):
         return whole
-    if not is_told and (code := column.first(_too_long) or _spelled_twice(column)):
+    if not is_stated and (code := column.first(_too_long) or _spelled_twice(column)):
         column.stays_text(f"a float would change {code!r}. --number accepts that.")
         return None
     return _cast(column, pa.float64())
 
 
-def _with_points(column: Column, decimal: str | None, has_semicolons: bool) -> Column:
-    """Numbers without marks between thousands, and with a point before fractions."""
-    # With the values that each reading cannot take, and the steps that it needs.
+def _with_points(column: TextColumn, decimal: str | None, has_semicolons: bool) -> TextColumn:
+    """Rewrite the numbers without thousands separators, and with a decimal point.
+
+    If they can be read in two ways, ask for --decimal. Semicolons between values hint at commas.
+    """
+    # For each decimal mark: the first value that does not fit it, and the steps that it needs.
     readings = {
         ".": (column.first_unlike(f"{_NUMBER}|{_GROUPED}"), [_replacing(r"[,\pZ]", "")]),
         ",": (column.first_unlike(_COMMA), [_replacing(r"[.\pZ]", ""), _replacing(",", ".")]),
@@ -171,9 +169,9 @@ def _with_points(column: Column, decimal: str | None, has_semicolons: bool) -> C
         return column
     unclear = column.first_unlike(_NUMBER)
     if not decimal and fitting:
-        # Every point may part thousands. What writes 1.200 for a fraction does not write 950.
-        is_uneven = column.first_like(_WHOLE) and column.first_like(r".*\.\d\d0")
-        unclear = column.first_like(".*[,.].*" if has_semicolons or is_uneven else ".*,.*")
+        # Both marks fit. If 1.200 were a fraction, its writer would give 950 as 950.000.
+        is_mixed = column.first_like(_WHOLE) and column.first_like(r".*\.\d\d0")
+        unclear = column.first_like(".*[,.].*" if has_semicolons or is_mixed else ".*,.*")
         column = column.then(*readings["."][1])
     if unclear:
         raise DienError(
@@ -185,14 +183,14 @@ def _with_points(column: Column, decimal: str | None, has_semicolons: bool) -> C
 
 
 def _too_long(values: pa.Array) -> pa.Array:
-    """More digits than any float is written with, or a whole part that a float rounds."""
+    """Which values have over 17 significant digits, or a whole part that a float rounds."""
     digits = _replacing(r"^[-+0.]+|\.|0+$|.*[eE].*", "")(values)
     is_large = _like(r"[-+]?(9\d{15}|\d{17,})(\.\d*)?")(values)
     return pc.or_(pc.greater(pc.binary_length(digits), 17), is_large)
 
 
-def _spelled_twice(column: Column) -> str | None:
-    """A code such as 1.1 whose column also has 1.10."""
+def _spelled_twice(column: TextColumn) -> str | None:
+    """A value such as 1.1 whose column also has 1.10, which shows that these are codes."""
     padded = pa.array([], pa.string())
     for values in column.parts():
         found = values.filter(_like(r".*\.\d*[1-9]0+")(values))
@@ -201,10 +199,15 @@ def _spelled_twice(column: Column) -> str | None:
     return column.first(partial(pc.is_in, value_set=padded)) if len(padded) else None
 
 
-def _times(column: Column, date_format: str | None) -> Column | None:
-    is_told = date_format and _parses(column, date_format) and not _misfit(column, date_format)
+def _times(column: TextColumn, date_format: str | None) -> TextColumn | None:
+    """The column as ISO 8601 times, or as dates of one format, or None if it must stay text."""
+    is_stated = (
+        date_format
+        and _usually_fits(column, date_format)
+        and not _first_misfit(column, date_format)
+    )
     for pattern, zone in [(_ISO, None), (_ISO + _ZONE, "UTC")]:
-        if column.usually(_like(pattern)) and not is_told:
+        if column.usually(_like(pattern)) and not is_stated:
             if other := column.first_unlike(pattern):
                 column.stays_text(f"{other!r} is not a time like {column.sample[0]}.")
                 return None
@@ -215,7 +218,7 @@ def _times(column: Column, date_format: str | None) -> Column | None:
 
     is_like_dates = column.usually(_like(_LIKE_A_DATE))
     dates = [date_format] if date_format else _DATES * is_like_dates
-    misfits = {date: _misfit(column, date) for date in dates if _parses(column, date)}
+    misfits = {date: _first_misfit(column, date) for date in dates if _usually_fits(column, date)}
     fits = [date for date, misfit in misfits.items() if misfit is None]
     if len(fits) > 1 and (
         value := column.first(lambda v: pc.not_equal(_parse(fits[0], v), _parse(fits[1], v)))
@@ -227,9 +230,8 @@ def _times(column: Column, date_format: str | None) -> Column | None:
     if fits:
         return column.then(partial(_parse, fits[0]))
     if misfits or is_like_dates:
-        examples = " and ".join(
-            map(repr, dict.fromkeys(misfits.values() or [str(column.sample[0])]))
-        )
+        values = dict.fromkeys(misfits.values() or [str(column.sample[0])])
+        examples = " and ".join(map(repr, values))
         column.stays_text(
             f"no one format fits all its dates, such as {examples}. "
             "Mend them, or give one such as --date-format '%d/%m/%y'."
@@ -237,11 +239,11 @@ def _times(column: Column, date_format: str | None) -> Column | None:
     return None
 
 
-def _parses(column: Column, date: str | None) -> bool:
+def _usually_fits(column: TextColumn, date: str | None) -> bool:
     return date is not None and column.usually(lambda values: _parse(date, values).is_valid())
 
 
-def _misfit(column: Column, date: str) -> str | None:
+def _first_misfit(column: TextColumn, date: str) -> str | None:
     return column.first(lambda values: _parse(date, values).is_null())
 
 
@@ -260,7 +262,7 @@ def _parse(date: str, values: pa.Array) -> pa.Array:
         raise error.__cause__ or error from None
 
 
-def _cast(column: Column, dtype: pa.DataType) -> Column | None:
+def _cast(column: TextColumn, dtype: pa.DataType) -> TextColumn | None:
     try:
         for values in column.parts():
             values.cast(dtype)
@@ -271,7 +273,7 @@ def _cast(column: Column, dtype: pa.DataType) -> Column | None:
     return column.then(partial(pc.cast, target_type=dtype))
 
 
-def _without(words: Sequence[str], values: pa.Array) -> pa.Array:
+def _null_if_in(words: Sequence[str], values: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(words)), None, values)
 
 
