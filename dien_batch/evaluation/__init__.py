@@ -1,26 +1,26 @@
-"""Judging scores and lists against what users did."""
+"""Evaluating scores and lists against what users did."""
 
 from dien_batch.evaluation._backtest import backtest
+from dien_batch.evaluation._comparison import (
+    clearly_better_methods,
+    compare_clicks,
+    compare_lists,
+    distinct_methods,
+)
 from dien_batch.evaluation._evaluate import evaluate
 from dien_batch.evaluation._fingerprints import event_fingerprints, sample_fingerprints
 from dien_batch.evaluation._metrics import auc, calibration_curve
 from dien_batch.evaluation._pages import as_svg, new_axes, render_page
-from dien_batch.evaluation._period import describe_period, period_starts
-from dien_batch.evaluation._queries import Queries, joined_lists, refresh_times, split_by
-from dien_batch.evaluation._wording import METHODS
-from dien_batch.evaluation.clicks._figures import (
+from dien_batch.evaluation._queries import Queries, joined_lists, period_starts, refresh_times
+from dien_batch.evaluation._wording import (
     CLICK_METRICS,
-    clearly_better_methods,
-    click_verdicts,
-    compare_clicks,
-)
-from dien_batch.evaluation.clicks._report import describe_clicks
-from dien_batch.evaluation.lists._baselines import Baselines
-from dien_batch.evaluation.lists._comparison import (
+    METHODS,
     METRICS,
     NEW_ITEMS,
-    compare_lists,
-    distinct_methods,
+    click_verdicts,
+    describe_clicks,
+    describe_lists,
+    describe_period,
     verdicts,
 )
-from dien_batch.evaluation.lists._report import describe_lists
+from dien_batch.evaluation.lists._baselines import Baselines

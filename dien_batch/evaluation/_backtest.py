@@ -1,4 +1,4 @@
-"""`backtest`: judging a model on what happened after its training, and the verdict."""
+"""`backtest`: evaluating a model on what happened after its training, and the verdict."""
 
 import logging
 from collections.abc import Iterable, Mapping
@@ -21,24 +21,19 @@ from dien_batch.options import (
 )
 from dien_batch.output import OutputFile
 from dien_batch.scoring import Bundle, Hardware
-from dien_batch.tables import Table, open_given, time_as_text
+from dien_batch.tables import Table, open_given
 
-_OF_LISTS = (
-    "truth",
-    "available",
-    "exclude",
-    "lists",
-    *(name for name in ListOptions.model_fields if name != "context"),
-)
+_LIST_RULES = [name for name in ListOptions.model_fields if name != "context"]
+_LIST_FLAGS = "truth", "available", "exclude", "lists", *_LIST_RULES
+_CLICK_FLAGS = "group_by", "by", "ignore_time", "negative_rate"
 _TABLES = "histories", "samples", "truth", "users", "items", "available", "exclude", "lists"
-_TITLE = b"<title>DIEN backtest"
-_OF_CLICKS = "group_by", "by", "ignore_time", "negative_rate"
+_REPORT_TITLE = b"<title>DIEN backtest"
 _log = logging.getLogger(__name__)
 
 
 @with_keywords(*BACKTEST_FLAGS)
-def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
-    """Judge a bundle beside simple baselines. Each argument is the flag of `dien-batch backtest`
+def backtest(model: PathLike, **given: Any) -> dict[str, Any]:
+    """Compare a bundle with simple baselines. Each argument is the flag of `dien-batch backtest`
     that has its name.
 
     Returns:
@@ -46,68 +41,64 @@ def backtest(model: PathLike, **flags: Any) -> dict[str, Any]:
         then has the reasons. "passed" is true if they can, unless the model is clearly worse than
         another method, which "worse_than" then names.
     """
-    own = read_flags(BacktestOptions, flags)
-    _refuse_unused(flags, has_samples=own.samples is not None)
-    if own.scored_every is not None and own.truth is not None:
+    flags = read_flags(BacktestOptions, given)
+    _refuse_unused(given, has_samples=flags.samples is not None)
+    if flags.scored_every is not None and flags.truth is not None:
         raise DienError(
             "--truth judges one list for each user. Drop --scored-every, or give --as-of."
         )
-    tables = {role: open_given(getattr(own, role), role) for role in _TABLES}
-    own = own.model_copy(update=tables)
-    page = None if own.report is None else _report_file(own.report, tables.values())
-    given = {"model": model, "against": own.against}
-    bundles = {name: Bundle.load(Location.parse(x)) for name, x in given.items() if x is not None}
+    tables = {role: open_given(getattr(flags, role), role) for role in _TABLES}
+    flags = flags.model_copy(update=tables)
+    report = None if flags.report is None else _report_file(flags.report, tables.values())
+    paths = {"model": model, "against": flags.against}
+    bundles = {name: Bundle.load(Location.parse(x)) for name, x in paths.items() if x is not None}
+
+    job = {name: value for name, value in given.items() if name not in _CLICK_FLAGS}
     # Both models read the same tables, so both get the first one's names for the columns.
-    columns = bundles["model"].encoders.spec.columns.updated(flags["columns"] or {}, "--column")
-    shared = {name: value for name, value in flags.items() if name not in _OF_CLICKS}
-    shared["columns"] = columns.model_dump(exclude_none=True)
+    columns = bundles["model"].encoders.spec.columns.updated(given["columns"] or {}, "--column")
+    job["columns"] = columns.model_dump(exclude_none=True)
     # With --top-users, a -k that was given is refused as the job refuses --top-k.
-    shared["top_k"] = None if flags["top_users"] and own.k == BacktestOptions().k else own.k
-    setup = Setup(
-        bundles,
-        read_flags(Options, shared),
-        Hardware(**dict(read_flags(Devices, flags))),
-        tables["users"],
-        None if own.until is None else str(time_as_text(own.until)),
-        own.scored_every,
-    )
-    found = (backtest_lists if own.samples is None else backtest_clicks)(setup, own)
+    job["top_k"] = None if given["top_users"] and flags.k == BacktestOptions().k else flags.k
+    options, hardware = read_flags(Options, job), Hardware(**dict(read_flags(Devices, given)))
+    setup = Setup(bundles, options, hardware, flags)
+    found = (backtest_lists if flags.samples is None else backtest_clicks)(setup, flags)
 
     leaks = [f"The answers have been seen, so the figures are too good. {x}" for x in found.leaks]
-    reasons = leaks + found.doubts
+    warnings = leaks + found.problems
     result = {
-        "passed": not reasons and not found.worse_than,
+        "passed": not warnings and not found.worse_than,
         "worse_than": found.worse_than,
-        "trusted": not reasons,
+        "trusted": not warnings,
         "seen_answers": bool(leaks),
-        "warnings": reasons,
-        "as_of": setup.options.as_of,
+        "warnings": warnings,
+        "as_of": options.as_of,
         "until": setup.until_text,
         **found.figures,
     }
-    if page:
-        page.write_bytes(found.render(result).encode())
-    for reason in reasons:
-        _log.warning("WARNING: %s", reason)
+    if report:
+        report.write_bytes(found.render(result).encode())
+    for warning in warnings:
+        _log.warning("WARNING: %s", warning)
     return result
 
 
-def _refuse_unused(flags: Mapping[str, Any], has_samples: bool) -> None:
-    """A flag of the other kind of backtest would change nothing, against what its user expects."""
+def _refuse_unused(given: Mapping[str, Any], has_samples: bool) -> None:
+    """Refuse the flags of the other kind of backtest, which would silently have no effect."""
     declared = flags_of(*BACKTEST_FLAGS)
-    for name in _OF_LISTS if has_samples else _OF_CLICKS:
-        value, default = flags[name], declared[name].default
+    for name in _LIST_FLAGS if has_samples else _CLICK_FLAGS:
+        value, default = given[name], declared[name].default
         if value is not None and (default is None or value != default):
             fix = "lists. Drop it, or --samples" if has_samples else "clicks. Give --samples"
             raise DienError(f"{declared[name].spellings[0]} is for a backtest of {fix}.")
 
 
 def _report_file(where: PathLike, inputs: Iterable[Table | None]) -> OutputFile:
-    """It replaces an earlier report without being asked, and so nothing else."""
+    """A report overwrites without asking, so it may only overwrite an earlier report."""
     file = Location.parse(where)
     if not file.name.lower().endswith((".html", ".htm")):
         raise DienError(f"{file} cannot be the report. Give --report a file that ends in .html.")
-    (page := OutputFile(file, overwrite=True, flag="--report")).check(inputs)
-    if file.exists() and (earlier := file.read_bytes()) and _TITLE not in earlier:
+    report = OutputFile(file, overwrite=True, flag="--report")
+    report.check(inputs)
+    if file.exists() and (earlier := file.read_bytes()) and _REPORT_TITLE not in earlier:
         raise DienError(f"{file} exists, and is no backtest's report. Choose another --report.")
-    return page
+    return report

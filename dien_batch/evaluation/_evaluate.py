@@ -1,4 +1,4 @@
-"""Judging a scored table that has labels."""
+"""`evaluate`: the metrics of a scored table that has labels."""
 
 import logging
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ from dien_batch.tables import (
     ParquetTable,
     Vocabulary,
     canonical_ids,
-    find_column,
+    flag_column,
     number_values,
     read_labels,
     read_summary,
@@ -42,7 +42,7 @@ def evaluate(
     source = ParquetTable.open(scored, "scored")
     keys = "user_id", "label", "score"
     user, label, score = (
-        require_column(source.schema, getattr(names, key), key, "scored") for key in keys
+        require_column(source.schema, getattr(names, x), x, "scored") for x in keys
     )
     if not pa.types.is_floating(source.schema.field(score).type):
         raise DienError(
@@ -51,13 +51,7 @@ def evaluate(
 
     options = summary.get("options", {})
     group_by = group_by or options.get("group_by")
-    group = group_by and find_column(source.schema, group_by)
-    if group_by and not group:
-        raise DienError(
-            f"--group-by names {group_by!r}, but the table has only "
-            f"{', '.join(source.schema.names)}. Name one of those."
-        )
-
+    group = group_by and flag_column(source.schema, group_by, "--group-by", "scored")
     table = source.select([user, label, score, group or user]).read()
     groups = number_values(table[group], group) if group else np.ones(len(table), np.int64)
     rows = pa.table(

@@ -1,8 +1,8 @@
-"""A small sample of a model's training data, as hashes, so that a backtest can recognize them.
+"""A small sample of a model's training data, as hashes, so that a backtest can detect leaks.
 
-An event's fingerprint stands for "this user, whose log begins with that event, took this item for
-the n-th time". With n, a repeat purchase is another event. With the first event, n is never
-compared between logs that reach back to different times.
+An event's fingerprint hashes its user, that user's first event, its item, and how often the user
+had the item before. So a repeat purchase is another event, and those counts are never compared
+between logs that start at different times. Models store the hashes, so they must not change.
 """
 
 from collections.abc import Iterable, Sequence
@@ -20,17 +20,13 @@ from dien_batch.tables import (
     scramble,
 )
 
-ENOUGH = 5
-"""Fewer matches may be chance."""
-_USERS = _SAMPLES = 400
-_BITS = 40  # too few to work an event back from, and enough that hardly any two are equal by chance
+MIN_MATCHES = 5  # fewer may be chance
+_USERS = _SAMPLES = 400  # how many hashes of each kind a model stores
+_BITS = 40  # too few to recover an event from, and enough that collisions are rare
 
 
 def event_fingerprints(histories: Histories) -> list[int]:
-    """Of some users' latest events, which are the ones that a test would hold out.
-
-    Runs and bundles store these, so the hash must stay as it is.
-    """
+    """For some users' latest events, which are the ones that a test would hold out."""
     users = _some_users(histories, _USERS)
     latest = histories.starts[users + 1] - 1
     items = histories.items.decode(histories.events[latest])
@@ -40,21 +36,21 @@ def event_fingerprints(histories: Histories) -> list[int]:
 def next_fingerprints(
     histories: Histories, users: Indices, items: pa.Array, ends: Indices
 ) -> np.ndarray:
-    """[rows]: of each user taking an item after their events up to `ends`. Each has an event.
+    """[rows]: for the event in which each user has the item next, after a history up to `ends`.
 
-    Equal rows stand for taking the item again and again.
+    Every user must have an event. Equal rows stand for successive repeats of the item.
     """
     pairs = Vocabulary.encoding(items)[1] * histories.users.size + users
     order = np.argsort(pairs, kind="stable")
-    times_taken = histories.sightings(users, histories.items.encode(items), ends)[0]
-    times_taken[order] += positions_in_groups(pairs[order])
+    repeats = histories.sightings(users, histories.items.encode(items), ends)[0]
+    repeats[order] += positions_in_groups(pairs[order])
     firsts = histories.starts[users]
     times = histories.times.take(firsts).floats() if histories.times else np.zeros(len(users))
     parts = [
         hash_ids(histories.items.decode(histories.events[firsts])),
         np.floor(times).astype(np.float64).view(np.uint64),
         hash_ids(items),
-        times_taken.astype(np.uint64),
+        repeats.astype(np.uint64),
     ]
     hashes = hash_ids(histories.users.decode(users))
     for part in parts:
@@ -72,7 +68,7 @@ def recognized_events(trained_on: Sequence[int], histories: Histories) -> Indice
 
 
 def sample_fingerprints(parts: Iterable[tuple[pa.Array, pa.Array, np.ndarray]]) -> list[int]:
-    """Of some impressions, from their users, items and first labels. Stored with the events'."""
+    """The smallest hashes of some impressions, from each part's users, items and first labels."""
     smallest = [_sample_hashes(*part)[:_SAMPLES].copy() for part in parts]
     return np.unique(np.concatenate(smallest))[:_SAMPLES].tolist()
 
@@ -82,16 +78,16 @@ def share_trained_on(
 ) -> float | None:
     """About what share of these impressions a model was trained on, if that can be told.
 
-    Training kept its smallest hashes, so it met one that is as small only if it kept it.
+    Training stored all its hashes below some value, so only those below it can be tested.
     """
     kept = [value for value in trained_on if value >> _BITS]
     hashes = _sample_hashes(users, items, labels)
     tested = hashes[hashes <= max(kept)] if len(kept) >= _SAMPLES else hashes
-    return float(np.isin(tested, kept).mean()) if kept and len(tested) >= ENOUGH else None
+    return float(np.isin(tested, kept).mean()) if kept and len(tested) >= MIN_MATCHES else None
 
 
 def _sample_hashes(users: pa.Array, items: pa.Array, labels: np.ndarray) -> np.ndarray:
-    """Sorted and distinct. One more bit tells them from those of events."""
+    """Sorted and distinct. One more bit tells them from the events' hashes, in the same list."""
     hashes = scramble(
         scramble(scramble(hash_ids(users)) ^ hash_ids(items)) ^ labels.astype(np.uint64)
     )
@@ -104,5 +100,5 @@ def _some_users(histories: Histories, count: int) -> Indices:
 
 
 def hash_sample(ids: pa.Array, count: int) -> Indices:
-    """The places of so many ids. Training and the backtests get the same ones, in any order."""
+    """The positions of the `count` ids with the smallest hashes, so row order plays no part."""
     return np.argsort(scramble(hash_ids(ids)), kind="stable")[:count]

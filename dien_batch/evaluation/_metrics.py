@@ -28,7 +28,7 @@ def probability_metrics(labels: NDArray[np.bool_], scores: np.ndarray) -> Metric
 def calibration_curve(
     labels: np.ndarray, scores: np.ndarray, weights: np.ndarray | None = None, bins: int = 10
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The mean score, the positive rate and the share of the weight in equally full bins."""
+    """The mean score, the positive rate and the share of the weight in bins of equal weight."""
     weights = np.ones(len(scores)) if weights is None else weights
     edges = np.quantile(scores, np.arange(1, bins) / bins, weights=weights, method="inverted_cdf")
     bin_of = np.searchsorted(edges, scores)
@@ -45,8 +45,8 @@ def log_losses(labels: NDArray[np.bool_], scores: np.ndarray) -> np.ndarray:
     return -np.log(np.where(labels, scores, 1 - scores).clip(min=np.finfo(np.float64).eps))
 
 
-def pair_shares(labels: NDArray[np.bool_], scores: np.ndarray, groups: Indices) -> np.ndarray:
-    """[rows]: the share of the row's pairs that the scores put in the right order.
+def row_aucs(labels: NDArray[np.bool_], scores: np.ndarray, groups: Indices) -> np.ndarray:
+    """[rows]: the share of the row's pairs that the scores order correctly.
 
     A pair is a positive and a negative of one group, and a tie counts half. So the mean over a
     group's rows is its AUC. NaN in a group that has only one label.
@@ -70,7 +70,7 @@ def ranking_metrics(
     users: Indices, labels: NDArray[np.bool_], scores: np.ndarray, k: int
 ) -> Metrics:
     """Means over users. scikit-learn has these only for one user, or for lists of one length."""
-    aucs = np.bincount(users, pair_shares(labels, scores, users)) / np.bincount(users)
+    aucs = np.bincount(users, row_aucs(labels, scores, users)) / np.bincount(users)
     # Among equal scores the positives come last, so a constant score earns no hits.
     order = np.lexsort((labels, -scores, users))
     users, labels = users[order], labels[order]

@@ -1,14 +1,15 @@
-"""Queries: a user at an as-of time, and the items that they went on to interact with."""
+"""When jobs run, and their queries: a user, an as-of time, and the items that came next."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from dien_batch.replay import Log
 from dien_batch.retrieval import ItemStatistics, Pairs
-from dien_batch.tables import Floats, Indices, expand_groups, group_starts
+from dien_batch.tables import Floats, Indices, Times, Timing, expand_groups, group_starts
 
 
 @dataclass(frozen=True)
@@ -17,11 +18,11 @@ class Queries:
 
     users: Indices
     ends: Indices
-    """Where the user's history ends, among the log's events."""
+    """The position among the log's events at which the user's history ends."""
     as_of: np.ndarray
     """The time that the list is for, or NO_AS_OF."""
     cut_offs: np.ndarray
-    """When the counts that it is made from were refreshed."""
+    """When the counts that the list is made from were last refreshed."""
     targets: Pairs
     """Each query's distinct items."""
     weights: np.ndarray
@@ -37,15 +38,15 @@ class Queries:
         choose: Callable[[Indices], Indices] = lambda users: users,
         weights: Floats | None = None,
     ) -> "Queries":
-        """At each cut-off, for the users with a history who come within the `period` after it.
+        """At each cut-off, for the users with a history who have an event in the next `period`.
 
         Args:
             choose: from those users, the ones who get a query.
-            weights: [events]
+            weights: [events]: how much each counts as a target.
         """
         histories, parts = log.histories, [np.empty(0, np.int64)]
         for cut_off in cut_offs:
-            users = visitors(log, cut_off, min(cut_off + period, until))
+            users = active_users(log, cut_off, min(cut_off + period, until))
             parts.append(choose(users[log.times[histories.starts[users]] < cut_off]))
         users, times = np.concatenate(parts), np.repeat(cut_offs, list(map(len, parts[1:])))
         ends = histories.ends_before(users, log.as_times(times)) if len(users) else users
@@ -85,7 +86,7 @@ class Queries:
         return np.bincount(self.targets.rows, minlength=len(self))
 
     def without_seen(self, log: Log) -> "Queries":
-        """Without the targets that no list of unseen items could hold. Some may then have none."""
+        """Drop the targets that are in their user's history. A query may then have none."""
         rows, items = self.targets
         is_new = ~log.histories.has_seen(self.users[rows], items, self.ends[rows])
         return replace(self, targets=self.targets.where(is_new), weights=self.weights[is_new])
@@ -93,7 +94,7 @@ class Queries:
     def replay(
         self, statistics: ItemStatistics, log: Log
     ) -> Iterator[tuple[ItemStatistics, Indices]]:
-        """In the order of time: what was known at each cut-off, and the numbers of its queries."""
+        """In time order: the statistics refreshed up to each cut-off, and its queries' numbers."""
         parts = split_by(self.cut_offs) if len(self) else []
         cut_offs = (self.cut_offs[rows[0]] for rows in parts)
         return zip(statistics.replay(log, cut_offs), parts, strict=True)
@@ -109,11 +110,30 @@ class Queries:
         return Queries(*own, targets, join("weights"))
 
 
-def visitors(log: Log, start: float, stop: float) -> Indices:
+def active_users(log: Log, start: float, stop: float) -> Indices:
     """The users who have a counted event from `start` up to `stop`."""
     events = log.events
     within = slice(*events.times.searchsorted(log.known_at(np.array([start, stop]))))
     return np.unique(log.histories.owners[events.positions[within]])
+
+
+def unit_in_seconds(times: Times, timing: Timing | None) -> float | None:
+    """The unit of `times.floats()`. None if the times only give an order, as positions do."""
+    unit = timing.seconds_per_unit if timing else None
+    return unit if times.are_numbers else 1
+
+
+def period_starts(times: Times, period: float, timing: Timing | None) -> Times:
+    """Round times down to their period. Periods count from 1970, in UTC if the times have a zone.
+
+    The period is in seconds, or a plain number if the times only give an order.
+    """
+    if times.are_numbers:
+        values, length = times.values.to_numpy(), period / (unit_in_seconds(times, timing) or 1)
+        length = max(round(length), 1) if values.dtype.kind == "i" else length
+        return Times(times.name, pa.chunked_array([values // length * length]))
+    seconds = (times.floats() // period * period).astype(np.int64)
+    return Times(times.name, pa.chunked_array([seconds], pa.timestamp("s", times.zone)))
 
 
 def refresh_times(times: np.ndarray, day: float, most: int) -> np.ndarray:
@@ -134,7 +154,7 @@ def split_by(keys: np.ndarray) -> list[Indices]:
 
 
 def joined_lists(parts: Iterable[tuple[Indices, Pairs]]) -> Pairs:
-    """From the numbers of some queries, each with lists for just those, the lists of all."""
+    """Join the lists of several parts. Each part is some queries' numbers, and lists for those."""
     return Pairs.merge([Pairs(rows[lists.rows], lists.items) for rows, lists in parts])
 
 
@@ -147,7 +167,7 @@ def _targets(
     if histories.positive is not None:
         rows, events = (each[histories.positive[events]] for each in (rows, events))
     keys = rows * histories.items.size + histories.events[events]
-    own = np.ones(len(events), np.float32) if weights is None else weights[events]
-    order = np.lexsort((-own, keys))
+    weights = np.ones(len(events), np.float32) if weights is None else weights[events]
+    order = np.lexsort((-weights, keys))
     best = order[group_starts(keys[order])]
-    return Pairs(rows[best], histories.events[events[best]]), own[best]
+    return Pairs(rows[best], histories.events[events[best]]), weights[best]

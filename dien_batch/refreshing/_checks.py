@@ -1,6 +1,7 @@
-"""Wrong counts would stay wrong, so `refresh` refuses a log that is not the model's."""
+"""Wrong counts would stay wrong, so `refresh` refuses a log that is not like the model's."""
 
-from collections.abc import Iterator
+import logging
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from dien_batch._errors import DienError
 from dien_batch.options import RefreshLimits
 from dien_batch.replay import Counters, Log
 from dien_batch.scoring import (
+    Bundle,
     Counts,
     Measure,
     check_inputs,
@@ -17,28 +19,59 @@ from dien_batch.scoring import (
     count_mix,
     unknown_values,
 )
-from dien_batch.tables import UNKNOWN, Encoders, EventColumns, Histories, example_ids
+from dien_batch.tables import (
+    UNKNOWN,
+    Catalog,
+    Clock,
+    Encoders,
+    EventColumns,
+    Histories,
+    Timing,
+    example_ids,
+)
 
-_ENOUGH_EVENTS = 50  # to tell a fault from chance
-_LATEST_ITEMS, _LATEST_USERS = 100, 20
+
+@dataclass(frozen=True)
+class RefreshThresholds:
+    min_events: int = 50  # to tell a fault from chance
+    latest_items: int = 100  # `check_latest_items` reads back until it has this many items
+    latest_users: int = 20  # and this many users, so that no single order decides
+    few_new_items: int = 10  # so few may rightly all have feature values that are new
+    min_pair_weight: float = 1e-5  # a co-occurrence that has decayed below this is dropped
+
+
+THRESHOLDS = RefreshThresholds()
 _OUTCOME = "Cannot refresh"
+_log = logging.getLogger(__name__)
 
 
 def check_log(
     encoders: Encoders,
     before: Counters,
-    histories: Histories,
+    log: Log,
     sampled: Histories,
     layout: EventColumns,
-    log: Log,
     limits: RefreshLimits,
 ) -> None:
-    """`log` holds the `histories`, the latest events. `sampled` has all those of some users."""
+    """`log` has the latest events of all users, and `sampled` all the events of some users."""
+    histories, measures, usual = log.histories, [], encoders.seen.unknown_rates
     count_log(counts := Counts(), encoders, histories, layout, sampled)
-    check_inputs(_measures(encoders, before, histories, counts, log), limits, _OUTCOME)
+    if (skipped := histories.skipped) > THRESHOLDS.min_events:
+        measures.append(Measure("skipped_events", skipped, skipped + len(histories.events)))
+    is_new = log.times + log.recipe.resolution > before.last_counted
+    if encoders.event and np.count_nonzero(is_new) >= THRESHOLDS.min_events:
+        # Only what is counted: a few hours may rightly differ from training in, say, the device.
+        actions = [encoders.event_columns[action.field] for action in encoders.spec.actions]
+        label = encoders.label_of_events
+        names = [label] if label else [*actions, *encoders.spec.recipe.target_weights]
+        count_mix(counts, encoders, encoders.encode_events(histories)["features"][is_new], names)
+        counts.users_with_events = len(np.unique(histories.owners[is_new]))
+    measures += [*unknown_values(counts, usual), *compare_log(counts, usual)]
+    check_inputs(measures, limits, _OUTCOME)
+
     events = log.events
-    is_counted = events.item_ids.translation_to(before.items) != UNKNOWN
-    if len(events.times) >= _ENOUGH_EVENTS and not is_counted[events.items].any():
+    was_counted = events.item_ids.translation_to(before.items)[events.items] > 0
+    if len(was_counted) >= THRESHOLDS.min_events and not was_counted.any():
         raise DienError(
             f"The events have the items {example_ids(events.item_ids.ids)}, and none that the "
             f"bundle has counted, such as {example_ids(before.items.ids)}. Spell ids as in "
@@ -47,12 +80,13 @@ def check_log(
 
 
 def check_not_stalled(
-    encoders: Encoders, latest: float, as_of: float, limits: RefreshLimits
+    encoders: Encoders, timing: Timing, latest: float, as_of: float, limits: RefreshLimits
 ) -> None:
-    """Where items live for hours or days, counts that end two jobs early are of dead ones."""
-    timing, recipe = encoders.spec.timing, encoders.spec.recipe
-    assert timing
-    limit = None
+    """Refuse a log that ends long before --as-of: 30 days by default.
+
+    For short-lived items it is a day or two periods, since older counts are of expired items.
+    """
+    recipe, limit = encoders.spec.recipe, None
     if encoders.seen.items_last is False and timing.seconds_per_unit:
         limit = (max(DAY, 2 * encoders.spec.scored_every, recipe.silence) + recipe.resolution) / DAY
     dates = {"latest event": timing.show(latest), "--as-of": timing.show(as_of)}
@@ -61,44 +95,43 @@ def check_not_stalled(
 
 
 def check_latest_items(encoders: Encoders, log: Log, as_of: float, limits: RefreshLimits) -> None:
-    """A refresh makes any id known, so only here does it show that all have changed their spelling.
+    """Unless items are short-lived, some of the latest events' items must be known from training.
 
-    In a steady catalog, some of the latest events' items are ones that training saw.
+    A refresh makes any id known, so scoring would not notice that all ids are spelled anew.
     """
     events = log.events.between(-np.inf, as_of)
     if not (encoders.seen.items_last and len(events.times)):
         return
-    # As far back as it takes to have many items and users, so that no one order decides.
     wanted = [
-        (events.items, min(_LATEST_ITEMS, max(encoders.embedded_items // 2, 1))),
-        (log.histories.owners[events.positions], _LATEST_USERS),
+        (events.items, min(THRESHOLDS.latest_items, max(encoders.embedded_items // 2, 1))),
+        (log.histories.owners[events.positions], THRESHOLDS.latest_users),
     ]
     back = max(np.sort(np.unique(x[::-1], return_index=True)[1])[:count][-1] for x, count in wanted)
     ids = events.item_ids.decode(np.unique(events.items[events.times >= events.times[-1 - back]]))
     items = encoders.items.encode(ids)
-    is_new = (items == UNKNOWN) | (items >= encoders.embedded_items)
-    examples = {
-        "those": example_ids(ids.filter(is_new)),
-        "the model's": example_ids(encoders.items.ids),
-    }
-    measure = Measure("new_items", int(is_new.sum()), len(ids), examples=examples)
-    check_inputs([measure], limits, _OUTCOME)
+    new = ids.filter((items == UNKNOWN) | (items >= encoders.embedded_items))
+    examples = {"those": example_ids(new), "the model's": example_ids(encoders.items.ids)}
+    check_inputs([Measure("new_items", len(new), len(ids), examples=examples)], limits, _OUTCOME)
 
 
-def _measures(
-    encoders: Encoders, before: Counters, histories: Histories, counts: Counts, log: Log
-) -> Iterator[Measure]:
-    if histories.skipped > _ENOUGH_EVENTS:
-        yield Measure(
-            "skipped_events", histories.skipped, histories.skipped + len(histories.events)
+def check_new_items(new: Catalog) -> None:
+    count, described = len(new.items.ids), int(new.is_described.sum())
+    _log.info(
+        f"{count:,} items of the items table are new, and {described:,} have a known feature."
+    )
+    if count > THRESHOLDS.few_new_items and not described:
+        raise DienError(
+            f"None of the {count:,} new items, such as {example_ids(new.items.ids)}, has a feature "
+            "value that the model knows. Spell the values as in training, or leave --items out."
         )
-    is_new = log.times + log.recipe.resolution > before.last_counted
-    if encoders.event and np.count_nonzero(is_new) >= _ENOUGH_EVENTS:
-        # A few hours may rightly differ from training in any other feature, such as the device.
-        actions = [encoders.event_columns[action.field] for action in encoders.spec.actions]
-        label = encoders.label_of_events
-        names = [label] if label else [*actions, *encoders.spec.recipe.target_weights]
-        count_mix(counts, encoders, encoders.encode_events(histories)["features"][is_new], names)
-        counts.users_with_events = len(np.unique(histories.owners[is_new]))
-    yield from unknown_values(counts, encoders.seen.unknown_rates)
-    yield from compare_log(counts, encoders.seen.unknown_rates)
+
+
+def check_same_zone(bundle: Bundle, histories: Histories) -> None:
+    """Times without a zone are read as they stand. Given one later, they would all move."""
+    zone, latest = histories.times and histories.times.zone, bundle.manifest.latest_event
+    trained = latest and Clock().parse(latest, "the bundle's latest event")
+    if trained and not (trained.are_numbers or trained.zone) and zone not in (None, "UTC"):
+        raise DienError(
+            f"Training read times without a zone, and these are in {zone}, so some events would "
+            "count twice or never. Give the times as in training, or train with --time-zone."
+        )

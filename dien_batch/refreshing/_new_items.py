@@ -1,6 +1,5 @@
 """Giving items that are new since the export a vector from their features, inside the graph."""
 
-import logging
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +10,7 @@ from dien_batch._config import ITEM_LENGTH, Columns
 from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch._mapping import to_npy, view_npy
+from dien_batch.refreshing._checks import check_new_items
 from dien_batch.scoring import Bundle, Graph, ItemEncoder
 from dien_batch.tables import (
     UNKNOWN,
@@ -20,16 +20,12 @@ from dien_batch.tables import (
     KeyedTable,
     Table,
     Vocabulary,
-    example_ids,
     item_values,
 )
 
-_FEW_ITEMS = 10  # so few may all have values that are new
-_log = logging.getLogger(__name__)
-
 
 def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
-    """The items of the table that the graph has no row for get one. The others stay as they are."""
+    """Give an embedding to each item of the table that has none. Known items stay as they are."""
     encoders, retriever, encoder = bundle.encoders, bundle.retriever, bundle.item_encoder
     if encoder is None or retriever is None:
         raise DienError(
@@ -38,16 +34,16 @@ def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
         )
     table, embedded = KeyedTable.of_items(source, columns, encoder.fields), encoders.embedded_items
     values = item_values(encoder.fields, table.ids, table.rows, encoders.item_values)
-    encoders = replace(encoders, item_values=values)  # for the rules, so of the known items too
+    encoders = replace(encoders, item_values=values)  # the rules read these, also of known items
     known = encoders.items.encode(table.ids)
     is_new = pa.array((known == UNKNOWN) | (known >= embedded))
     table = replace(table, ids=table.ids.filter(is_new), rows=table.rows.filter(is_new))
     new = Catalog.build(encoder.fields, table, None)
-    _check(new)
+    check_new_items(new)
     if new.items.size == 1:
         return replace(bundle, encoders=encoders)
 
-    # The network's items come first, and those that are known by their counts alone last.
+    # The items with an embedding come first, and the cold items, known only by their counts, last.
     ids = pa.concat_arrays([encoders.items.ids[: embedded - 1], new.items.ids])
     catalog = Vocabulary(Vocabulary(ids).extended(encoders.items.ids)[0].ids)
     places, features = np.arange(embedded, len(ids) + 1), []
@@ -67,29 +63,16 @@ def with_new_items(bundle: Bundle, source: Table, columns: Columns) -> Bundle:
         counts = retriever.statistics.counts[places]
         searched = retriever.vectors.extended(vectors / ITEM_LENGTH, counts)
         retriever = replace(retriever, vectors=searched)
-    return _with_rows(replace(bundle, encoders=encoders, retriever=retriever), vectors)
-
-
-def _check(new: Catalog) -> None:
-    count, described = len(new.items.ids), int(new.is_described.sum())
-    _log.info(
-        f"{count:,} items of the items table are new, and {described:,} have a known feature."
-    )
-    if count > _FEW_ITEMS and not described:
-        raise DienError(
-            f"None of the {count:,} new items, such as {example_ids(new.items.ids)}, has a feature "
-            "value that the model knows. Spell the values as in training, or leave --items out."
-        )
+    return _with_embeddings(replace(bundle, encoders=encoders, retriever=retriever), vectors)
 
 
 def _vectors(encoder: ItemEncoder, new: Catalog) -> Floats:
     """[items, width]: what the network's `ItemEmbedding` gives for items without a learned id."""
     by_field = []
     for number, (table, codes) in enumerate(zip(encoder.tables, new.codes, strict=True)):
-        if number in new.vectors:
-            by_field.append(
-                np.where(codes, new.vectors[number].astype(np.float32) @ table[1:], table[0])
-            )
+        if number in new.vectors:  # a pretrained vector, whose table is a projection
+            projected = new.vectors[number].astype(np.float32) @ table[1:]
+            by_field.append(np.where(codes, projected, table[0]))
         else:
             by_field.append(_mean(table, codes))
     if not encoder.adds_fields:
@@ -99,14 +82,17 @@ def _vectors(encoder: ItemEncoder, new: Catalog) -> Floats:
 
 
 def _mean(table: Floats, codes: Indices) -> Floats:
-    """Zeros pad a list, except in the first slot, where an empty list is the unknown entry."""
+    """[items, width]: the mean over each list of codes. Zeros are padding, unless it is empty."""
     is_used = (codes != UNKNOWN) | (np.arange(codes.shape[1]) == 0)
     total = sum(table[own] * used[:, None] for own, used in zip(codes.T, is_used.T, strict=True))
     return total / is_used.sum(axis=1, keepdims=True, dtype=np.float32)
 
 
-def _with_rows(bundle: Bundle, rows: Floats) -> Bundle:
-    """With these rows after those of the table of items, in the graph and in each of its parts."""
+def _with_embeddings(bundle: Bundle, rows: Floats) -> Bundle:
+    """Append rows to the item embedding table, in the ONNX graph and in each of its fused parts.
+
+    A large table is an external file, whose offset, length and checksum the graph records.
+    """
     files, graph = dict(bundle.graph.files), onnx.load_from_string(bundle.graph.model).graph
     name = next(
         x.input[0] for x in graph.node if x.op_type == "Gather" and x.input[1] == "candidates"

@@ -12,7 +12,13 @@ from dien_batch._storage import Location, PathLike
 from dien_batch.manifests import Origin, SourceTable, Step
 from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, read_flags, with_keywords
 from dien_batch.output import writing_model
-from dien_batch.refreshing._checks import check_latest_items, check_log, check_not_stalled
+from dien_batch.refreshing._checks import (
+    THRESHOLDS,
+    check_latest_items,
+    check_log,
+    check_not_stalled,
+    check_same_zone,
+)
 from dien_batch.replay import Counters, Log, log_end
 from dien_batch.retrieval import ItemStatistics, cooccurrence_reach
 from dien_batch.scoring import Bundle, BundleManifest
@@ -25,7 +31,7 @@ from dien_batch.tables import (
     Histories,
     Scratch,
     Table,
-    Times,
+    Timing,
     are_placeholders,
     canonical_ids,
     empty_table,
@@ -36,8 +42,6 @@ from dien_batch.tables import (
     time_as_text,
 )
 
-_ENOUGH_EVENTS = 50  # to tell a fault from chance
-_LEAST_PAIR = 1e-5
 _log = logging.getLogger(__name__)
 
 
@@ -51,74 +55,69 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
     options = read_flags(RefreshOptions, flags)
     tables = open_table(options.events, "events"), open_given(options.items, "items")
     with writing_model(BundleManifest, Location.parse(output), options.overwrite, tables) as writer:
-        refreshed, added = _refreshed(Location.parse(bundle), *tables, options, flags)
+        refreshed, added = _refreshed(Location.parse(bundle), *tables, flags)
         writer.publish(refreshed.to_files())
     return added
 
 
 def _refreshed(
-    source: Location,
-    table: Table,
-    items: Table | None,
-    options: RefreshOptions,
-    flags: dict[str, Any],
+    source: Location, events: Table, items: Table | None, flags: dict[str, Any]
 ) -> tuple[Bundle, int]:
     reading, limits = read_flags(ReadOptions, flags), read_flags(RefreshLimits, flags)
-    model = Bundle.load(source)
-    if not model.can_refresh:
+    bundle = Bundle.load(source)
+    columns = bundle.encoders.spec.columns.updated(reading.columns, "--column")
+    if items and bundle.can_refresh:
+        from dien_batch.refreshing._new_items import with_new_items  # only this needs onnx
+
+        bundle = with_new_items(bundle, items, columns)
+    encoders, retriever, timing = bundle.encoders, bundle.retriever, bundle.encoders.spec.timing
+    if not (bundle.can_refresh and timing and retriever and (old := retriever.statistics.counters)):
         raise DienError(
             f"{source} has no counters to refresh. Train a model of the default preset, on events "
             "that have times, and export it."
         )
-    columns = model.encoders.spec.columns.updated(reading.columns, "--column")
-    if items:
-        from dien_batch.refreshing._new_items import with_new_items  # only this needs onnx
-
-        model = with_new_items(model, items, columns)
-    encoders, retriever = model.encoders, model.retriever
-    assert retriever
-    timing = encoders.spec.timing
-    assert timing
-    statistics, before = retriever.statistics, retriever.statistics.counters
-    assert before
 
     clock = encoders.spec.clock(reading.time_unit, reading.time_zone)
-    layout = encoders.layout(table.schema, columns, table.role)
-    as_of = (
-        None if options.as_of is None else clock.parse(str(time_as_text(options.as_of)), "--as-of")
-    )
-    histories, sampled, first = _read_since(
-        table.select(layout.names), layout, clock, encoders, before
-    )
-    log = Log.for_model(histories, encoders, Scratch())
-    watermark = _watermark(encoders, before, log, as_of, limits)
-    check_log(encoders, before, histories, sampled, layout, log, limits)
-    _require_same_zone(model, histories)
-
-    encoders = with_admitted_items(encoders, before, log, watermark)
-    refreshed = _keeping_pairs(statistics.reindexed(encoders.items), log, watermark, first)
-    retriever = retriever.with_statistics(refreshed, encoders)
-    assert refreshed.counters
+    layout = encoders.layout(events.schema, columns, events.role)
+    text = time_as_text(flags["as_of"])
+    as_of = None if text is None else clock.parse(str(text), "--as-of")
+    latest, sampled, whole_since = _read_latest(events, layout, clock, encoders, timing, old)
+    log = Log.for_model(latest, encoders, Scratch())
+    watermark = float(timing.read(as_of)[0]) if as_of else _end_of_log(log, old)
+    if watermark < old.watermark:
+        raise DienError(
+            f"The bundle has counted events up to {timing.show(old.watermark)}, which is "
+            "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
+        )
+    if as_of:
+        last_event = log.events.between(-np.inf, watermark).times.max(initial=old.last_counted)
+        check_not_stalled(encoders, timing, last_event, watermark, limits)
+    check_log(encoders, old, log, sampled, layout, limits)
+    check_same_zone(bundle, latest)
+    encoders = with_admitted_items(encoders, old, log, watermark)
     check_latest_items(encoders, log, watermark, limits)
-    added = refreshed.counters.events - before.events
-    admitted = f"{encoders.items.size - statistics.catalog.size:,} items enter by their counts."
+
+    statistics = retriever.statistics.reindexed(encoders.items)
+    statistics = _advanced(statistics, log, watermark, whole_since)
+    assert statistics.counters
+    added = statistics.counters.events - old.events
+    admitted = f"Added {encoders.items.size - bundle.encoders.items.size:,} items to the catalog."
     if not ranks_cold_items(encoders):
-        admitted = "To admit new items by their counts, train the model again."
+        admitted = "This model cannot rank new items by their counts. For that, train it again."
     _log.info(f"Counted {added:,} more events, up to {timing.show(watermark)}. {admitted}")
-    used = histories.times and histories.times.take(
-        np.flatnonzero(log.known_at(log.times) <= watermark)
-    )
-    tables = {"events": SourceTable.of(table, used)}
+
+    used = latest.times and latest.times.take(np.flatnonzero(log.known_at(log.times) <= watermark))
+    tables = {"events": SourceTable.of(events, used)}
     tables |= {"items": SourceTable.of(items)} if items else {}
-    step = Step(command="refresh", made_from=Origin.of(source, model.manifest), tables=tables)
-    manifest = model.manifest.model_copy(
-        update={"provenance": model.manifest.provenance.then(step)}
-    )
-    return replace(model, manifest=manifest, encoders=encoders, retriever=retriever), added
+    step = Step(command="refresh", made_from=Origin.of(source, bundle.manifest), tables=tables)
+    provenance = bundle.manifest.provenance.then(step)
+    manifest = bundle.manifest.model_copy(update={"provenance": provenance})
+    retriever = retriever.with_statistics(statistics, encoders)
+    return replace(bundle, manifest=manifest, encoders=encoders, retriever=retriever), added
 
 
 def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of: float) -> Encoders:
-    """With the items whose first event a refresh up to `as_of` counts, be it a late one."""
+    """Add the items of the new events up to `as_of` to the catalog, and those of late events."""
     if not ranks_cold_items(encoders):
         return encoders
     events = log.events.between(counters.last_closed, as_of)
@@ -129,53 +128,60 @@ def with_admitted_items(encoders: Encoders, counters: Counters, log: Log, as_of:
     return encoders.with_cold_items(ids.filter(~are_placeholders(ids, encoders.items.decode(real))))
 
 
-def _keeping_pairs(
-    statistics: ItemStatistics, log: Log, as_of: float, first: float
+def _advanced(
+    statistics: ItemStatistics, log: Log, as_of: float, whole_since: float
 ) -> ItemStatistics:
-    """The statistics at `as_of`. A log that starts too late or ends too early to count the
-    co-occurrence anew adds to the bundle's own, for the items that have new events.
+    """The statistics at `as_of`. The counters are exact from the last counted event's day on.
+
+    Co-occurrence is recounted from the last `cooccurrence_reach`. If the log does not cover that,
+    it is estimated: each pair gets the larger of its decayed old weight and its new one.
     """
     refreshed, counters, recipe = statistics.at(log, as_of), statistics.counters, log.recipe
     assert counters
-    since = as_of - cooccurrence_reach(recipe) + recipe.silence
-    needed = max(since, counters.first.min() + recipe.day)
-    is_whole = first <= needed and log.end >= counters.last_counted
-    if statistics.cooccurrence is None or not recipe.pair_half_life or is_whole:
+    reach = cooccurrence_reach(recipe)
+    needed_since = max(as_of - reach + recipe.silence, counters.first.min() + recipe.day)
+    is_covered = whole_since <= needed_since and log.end >= counters.last_counted
+    if statistics.cooccurrence is None or not recipe.pair_half_life or is_covered:
         return refreshed
     _log.info(
         f"Lists follow each user more closely if --events has the last "
-        f"{cooccurrence_reach(recipe) / recipe.day:g} days or more, and not only the latest."
+        f"{reach / recipe.day:g} days or more, and not only the latest."
     )
-    left = 2 ** ((counters.watermark - as_of) / recipe.pair_half_life)
     assert refreshed.counters
     assert refreshed.cooccurrence is not None
     old, new = (x.read(statistics.catalog.ids).latest for x in (counters, refreshed.counters))
-    added = refreshed.cooccurrence * np.append(False, new > old)
-    pairs = (statistics.cooccurrence * np.float32(left)).maximum(added)
-    pairs.data[pairs.data < _LEAST_PAIR] = 0
+    added = refreshed.cooccurrence * np.append(False, new > old)  # of items with a new event
+    left = np.float32(2 ** ((counters.watermark - as_of) / recipe.pair_half_life))
+    pairs = (statistics.cooccurrence * left).maximum(added)
+    pairs.data[pairs.data < THRESHOLDS.min_pair_weight] = 0
     pairs.eliminate_zeros()
     return replace(refreshed, cooccurrence=pairs)
 
 
-def _read_since(
-    table: Table, layout: EventColumns, clock: Clock, encoders: Encoders, counters: Counters
+def _read_latest(
+    table: Table,
+    layout: EventColumns,
+    clock: Clock,
+    encoders: Encoders,
+    timing: Timing,
+    counters: Counters,
 ) -> tuple[Histories, Histories, float]:
-    """The events that a refresh can still need; all those of the users that training may have
-    sampled; and the time from which the table has all events.
+    """Stream the table, and keep only what a refresh needs.
 
-    Much older events, as of a wrong clock, do not make it a long log.
+    Returns:
+        The events of the last days; all the events of the users in training's sample; and the time
+        from which the table has all events. A few much older strays do not move that time.
     """
     if layout.time is None:
         raise DienError("The events have no times to count them by. Give each its timestamp.")
-    timing, recipe, older = encoders.spec.timing, encoders.spec.recipe, 0
-    assert timing
+    table, recipe, older = table.select(layout.names), encoders.spec.recipe, 0
     start = min(counters.open_since, counters.watermark - cooccurrence_reach(recipe))
-    start, parts = (start // recipe.day - 1) * recipe.day, [plain_table(empty_table(table.schema))]
+    start = (start // recipe.day - 1) * recipe.day
 
     def count_older(times: np.ndarray) -> int:
         return int(np.count_nonzero((times >= recipe.start) & (times < start)))
 
-    sampled = [*parts]
+    latest, sampled = ([plain_table(empty_table(table.schema))] for _ in range(2))
     for batch in map(plain_table, table.batches()):
         users = canonical_ids(batch[layout.user], layout.user)
         sampled.append(batch.filter(may_be_sampled(encoders.seen.event_sample, users)))
@@ -185,8 +191,8 @@ def _read_since(
             known = timing.read(replace(times, values=times.values.drop_null()))
             is_old[is_old] = known < start
             batch, older = batch.filter(~is_old), older + count_older(known)
-        parts.append(batch)
-    histories = Histories.read(pa.concat_tables(parts), layout, clock)
+        latest.append(batch)
+    histories = Histories.read(pa.concat_tables(latest), layout, clock)
     assert histories.times
     known = timing.read(histories.times)
     first = known[known >= start].min(initial=np.inf)
@@ -196,41 +202,17 @@ def _read_since(
             f"events only start at {timing.show(first)}, so any in between would never count. "
             "Give the events from that last one's day on, or the whole log."
         )
-    first = -np.inf if older + count_older(known) > _ENOUGH_EVENTS else first
-    return histories, Histories.read(pa.concat_tables(sampled), layout, clock), first
+    whole_since = -np.inf if older + count_older(known) > THRESHOLDS.min_events else first
+    return histories, Histories.read(pa.concat_tables(sampled), layout, clock), whole_since
 
 
-def _watermark(
-    encoders: Encoders, counters: Counters, log: Log, as_of: Times | None, limits: RefreshLimits
-) -> float:
-    timing = encoders.spec.timing
-    assert timing
-    if as_of is None:
-        times = np.append(counters.watermark, log.events.between(counters.watermark, np.inf).times)
-        end = log_end(times, log.recipe.silence, counters.events + len(times))
-        if strays := np.count_nonzero(times > end):
-            _log.warning(
-                f"Left out {strays:,} events that come long after all others, as those of a wrong "
-                "clock do. If they are real, --as-of or a later refresh counts them."
-            )
-        return end
-    watermark = float(timing.read(as_of)[0])
-    if watermark < counters.watermark:
-        raise DienError(
-            f"The bundle has counted events up to {timing.show(counters.watermark)}, which is "
-            "after --as-of, and counts cannot be taken back. Give a later time or an older bundle."
+def _end_of_log(log: Log, counters: Counters) -> float:
+    """The watermark without --as-of. Strays are left for a later refresh."""
+    times = np.append(counters.watermark, log.events.between(counters.watermark, np.inf).times)
+    end = log_end(times, log.recipe.silence, counters.events + len(times))
+    if strays := np.count_nonzero(times > end):
+        _log.warning(
+            f"Left out {strays:,} events that come long after all others, as those of a wrong "
+            "clock do. If they are real, --as-of or a later refresh counts them."
         )
-    latest = log.events.between(-np.inf, watermark).times.max(initial=counters.last_counted)
-    check_not_stalled(encoders, latest, watermark, limits)
-    return watermark
-
-
-def _require_same_zone(model: Bundle, histories: Histories) -> None:
-    """Times without a zone are read as they stand. Given one later, they would all move."""
-    zone, latest = histories.times and histories.times.zone, model.manifest.latest_event
-    trained = latest and Clock().parse(latest, "the bundle's latest event")
-    if trained and not (trained.are_numbers or trained.zone) and zone not in (None, "UTC"):
-        raise DienError(
-            f"Training read times without a zone, and these are in {zone}, so some events would "
-            "count twice or never. Give the times as in training, or train with --time-zone."
-        )
+    return end

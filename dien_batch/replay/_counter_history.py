@@ -25,12 +25,12 @@ class CounterHistory:
     def replay(
         cls, recipe: Recipe, events: CountedEvents, period: float, scratch: Scratch
     ) -> "CounterHistory":
-        """It is exact at each multiple of `period`, or at any time if that is 0."""
+        """The result is exact at each multiple of `period`, or at any time if that is 0."""
         as_one_item = events._replace(items=np.broadcast_to(0, len(events.items)))
         return cls(*(_Snapshots.take(recipe, x, period, scratch) for x in (events, as_one_item)))
 
     def read(self, items: Indices, watermarks: np.ndarray) -> Reading:
-        """[rows] each: an item, and the time of the refresh that the row is to meet."""
+        """Both are [rows]: an item, and the time of the refresh whose counts the row gets."""
         counts, first, latest = self.of_items.at(items, watermarks)
         totals, _, _ = self.of_all.at(np.zeros_like(items), watermarks)
         return Reading(counts, totals, first, latest, watermarks)
@@ -44,9 +44,9 @@ class _Snapshots:
     counts: Floats
     """[snapshots, half-lives, 1 + actions]"""
     index: np.ndarray
-    """[snapshots]: item + time * 1j, sorted. NumPy orders complex numbers as pairs."""
+    """[snapshots]: item + time * 1j, sorted. NumPy sorts complex numbers as (real, imaginary)."""
     keys: Indices
-    """[snapshots]: in the same order, the item and the snapshot's row of `counts`."""
+    """[snapshots]: in the order of `index`, item << _ROW_BITS | the snapshot's row of `counts`."""
     first: np.ndarray
     """[items]: the time of each one's first event."""
 

@@ -1,11 +1,12 @@
 """Decayed counters: each item's events, by action and half-life, as they stand at one time.
 
 That time is the *watermark*. An event that is one half-life older than it counts a half. So
-counters move on by one multiplication, those of different events add up, and their size follows the
+counters advance by one multiplication, those of different events add up, and their size follows the
 catalog and not the log.
 
-A log fills in out of order, and a sum cannot tell which events it has. So the share of each *open*
-day, the latest event's and the seven before, is also kept apart. A refresh replaces it.
+Events reach a log late, labels change, and a sum cannot tell which events it holds. So the counts
+of each *open* day, the latest event's and the seven before it, are also kept apart, and a refresh
+recounts those days. No event counts twice. Earlier days are closed until the next training.
 """
 
 import json
@@ -29,12 +30,12 @@ class Reading(NamedTuple):
     """The counters of some items. `totals` and `watermarks` may have one entry for them all."""
 
     counts: Floats
-    """[items, half-lives, 1 + actions]. The last half-life is for ever."""
+    """[items, half-lives, 1 + actions]. The last half-life is infinite."""
     totals: Floats
     """The same, summed over the whole catalog."""
     first: np.ndarray
     latest: np.ndarray
-    """With `first`, the times of each item's events; infinite if it has none."""
+    """[items], like `first`: the time of an item's first and latest event, or infinite if none."""
     watermarks: np.ndarray
 
 
@@ -48,9 +49,9 @@ class Counters:
     counts: Floats
     first: np.ndarray
     latest: np.ndarray
-    """With `counts` and `first`, as in a `Reading`, for each of `items.ids`."""
+    """`counts`, `first` and `latest` are as in a `Reading`, with a row for each of `items.ids`."""
     days: Mapping[float, "Counters"] = field(default_factory=dict)
-    """Those of each open day that has an event, by its number."""
+    """The counters of each open day that has an event, by the day's number."""
 
     @classmethod
     def count(cls, recipe: Recipe, events: CountedEvents, watermark: float) -> "Counters":
@@ -61,13 +62,14 @@ class Counters:
             sums = decayed_sums(recipe, some, items, np.full(len(items), watermark))
             return cls(recipe, watermark, Vocabulary(some.item_ids.decode(items)), *sums)
 
-        total, days = of(events := events.between(-np.inf, watermark)), {}
+        events = events.between(-np.inf, watermark)
+        total, days = of(events), {}
         for day, own in _by_day(recipe, events.between(total.last_closed, watermark)):
             days[day] = total if len(own.times) == len(events.times) else of(own)
         return replace(total, days=days)
 
     def advanced(self, events: CountedEvents, watermark: float) -> "Counters":
-        """At a later watermark. An open day is counted anew, unless `events` have less of it."""
+        """At a later watermark. An open day is recounted, unless `events` hold only part of it."""
         repeated = _by_day(self.recipe, events.between(self.last_closed, self.last_counted))
         counted = {day: counters.events for day, counters in self.days.items()}
         whole = {day: own for day, own in repeated if len(own.times) >= counted.get(day, 0)}
@@ -89,7 +91,7 @@ class Counters:
 
     @property
     def last_counted(self) -> float:
-        """The latest event's time. A log that lagged may yet bring more before the watermark."""
+        """The latest event's time. It is before the watermark if the log lagged."""
         return float(self.latest.max(initial=-np.inf))
 
     @property
@@ -97,8 +99,7 @@ class Counters:
         """The start of the first open day, among the times of `CountedEvents`."""
         if len(self.latest) == 0:
             return -np.inf
-        day = _days(self.recipe, self.last_counted) - _OPEN_DAYS
-        return _day_start(self.recipe, day)
+        return _day_start(self.recipe, _day_number(self.recipe, self.last_counted) - _OPEN_DAYS)
 
     @property
     def last_closed(self) -> float:
@@ -144,28 +145,29 @@ class Counters:
             return None
         (total,) = _from_arrow(files[_FILE], recipe)
         days = _from_arrow(files[_DAYS_FILE], recipe) if _DAYS_FILE in files else []
-        return replace(total, days={float(_days(recipe, x.last_counted)): x for x in days})
+        return replace(total, days={float(_day_number(recipe, x.last_counted)): x for x in days})
 
 
 def decayed_sums(
     recipe: Recipe, log: CountedEvents, items: Indices, watermarks: np.ndarray
 ) -> tuple[Floats, np.ndarray, np.ndarray]:
-    """The `counts`, `first` and `latest` of a `Reading`.
+    """The `counts`, `first` and `latest` of a `Reading`, for each item at its own watermark.
 
     A *stop* is a distinct pair of an item and a watermark. Each event is added to the next stop
-    of its item, and each stop then to those after it.
+    of its item, and each stop then to that item's later stops.
     """
     grid, slots = np.unique(watermarks, return_inverse=True)
-    stops, places = np.unique(items * (len(grid) + 1) + slots, return_inverse=True)
-    stop_items, stop_times = stops // (len(grid) + 1), grid[stops % (len(grid) + 1)]
+    stride = len(grid) + 1  # a stop's key is item * stride + its watermark's place in the grid
+    stops, places = np.unique(items * stride + slots, return_inverse=True)
+    stop_items, stop_times = stops // stride, grid[stops % stride]
     sums = np.zeros((len(recipe.half_lives) + 1, log.values.shape[1], len(stops)))
     first, latest = np.full(len(stops), np.inf), np.full(len(stops), -np.inf)
-    for _, own, _, times, values in log.parts():
-        following = np.searchsorted(stops, own * (len(grid) + 1) + grid.searchsorted(times))
-        events = np.flatnonzero(np.append(stop_items, -1)[following] == own)
-        following, times = following[events], times[events]
+    for part in log.parts():
+        following = stops.searchsorted(part.items * stride + grid.searchsorted(part.times))
+        events = np.flatnonzero(np.append(stop_items, -1)[following] == part.items)
+        following, times = following[events], part.times[events]
         left = decay(recipe, stop_times[following] - times)[..., 0].astype(np.float64)
-        for action, has_it in enumerate(values[events].T):
+        for action, has_it in enumerate(part.values[events].T):
             for half_life, weights in enumerate(left[has_it].T):
                 np.add.at(sums[half_life, action], following[has_it], weights)
         np.minimum.at(first, following, times)
@@ -184,12 +186,12 @@ def decayed_sums(
 
 
 def decay(recipe: Recipe, ages: np.ndarray | float) -> Floats:
-    """[..., half-lives, 1]: what is left of a count after so long."""
+    """[..., half-lives, 1]: what is left of a count at each age, 2 ** (-age / half-life)."""
     rates = np.append(1 / np.array(recipe.half_lives), 0)
     return np.exp2(-np.multiply.outer(ages, rates)).astype(np.float32)[..., None]
 
 
-def _days(recipe: Recipe, times: np.ndarray | float) -> np.ndarray:
+def _day_number(recipe: Recipe, times: np.ndarray | float) -> np.ndarray:
     """The number of the day on which each time of `CountedEvents` was logged."""
     return np.floor_divide(times - recipe.resolution, recipe.day)
 
@@ -197,7 +199,7 @@ def _days(recipe: Recipe, times: np.ndarray | float) -> np.ndarray:
 def _by_day(recipe: Recipe, events: CountedEvents) -> Iterator[tuple[float, CountedEvents]]:
     """The number of each day that has an event, and its events. Nothing is copied."""
     while len(events.times):
-        day = float(_days(recipe, events.times[0]))
+        day = float(_day_number(recipe, events.times[0]))
         stop = max(events.times.searchsorted(_day_start(recipe, day + 1)), 1)
         yield day, events.where(slice(stop))
         events = events.where(slice(stop, None))

@@ -37,16 +37,16 @@ SESSION_PAUSE = 1800
 
 
 class CountedEvents(NamedTuple):
-    """The events that count, in the order of time."""
+    """The events that count, in time order. Each array is [events]."""
 
     item_ids: Vocabulary
     items: Indices
     positions: Indices
-    """Among the events of the histories."""
+    """Each one's position among the events of the histories."""
     times: np.ndarray
-    """By when each had surely happened. A job at that time or later knows it."""
+    """When each became known, by `Log.known_at`. A job at that time or later counts it."""
     values: np.ndarray
-    """[events, 1 + actions]: true, and then whether the event has each action."""
+    """[events, 1 + actions]: a column of True, and then whether the event has each action."""
 
     def where(self, chosen: np.ndarray | slice) -> "CountedEvents":
         return CountedEvents(self.item_ids, *(each[chosen] for each in self[1:]))
@@ -62,7 +62,7 @@ class CountedEvents(NamedTuple):
 
 @dataclass(frozen=True)
 class Log:
-    """It is read a shard at a time, and whatever grows with its events goes to `scratch`."""
+    """Histories with their recipe. Arrays as long as the log are built by shard, in `scratch`."""
 
     histories: Histories
     times: np.ndarray
@@ -77,7 +77,7 @@ class Log:
 
     @classmethod
     def for_model(cls, histories: Histories, encoders: Encoders, scratch: Scratch) -> "Log":
-        """As training read its own. The histories have the columns of `Encoders.layout`."""
+        """Read as the model's training log was. The histories have `Encoders.layout`'s columns."""
         histories = with_positives(histories, encoders.spec.recipe.target_weights, scratch)
         actions = None
         if encoders.spec.actions:
@@ -88,10 +88,11 @@ class Log:
 
     @property
     def has_clock(self) -> bool:
-        return is_of_a_clock(self.histories.times, self.timing)
+        return are_clock_times(self.histories.times, self.timing)
 
     @property
     def spans(self) -> list[slice]:
+        """The events of each shard."""
         return shard_spans(self.histories.starts)
 
     @cached_property
@@ -154,11 +155,12 @@ class Log:
         return float(self.events.times[-1]) if len(self.events.times) else 0.0
 
     def known_at(self, times: np.ndarray) -> np.ndarray:
+        """By when an event had surely happened. One with only a date is known at the day's end."""
         resolution = self.recipe.resolution
         return times + resolution if resolution else np.nextafter(times, np.inf)
 
     def as_times(self, times: np.ndarray) -> Times:
-        """Times on the log's scale, in the form of its own column."""
+        """The inverse of `read_times`: floats as values of the type of the log's time column."""
         own = self.histories.times
         assert own
         if own.are_numbers:
@@ -176,23 +178,23 @@ class Log:
         return is_first
 
 
-def is_of_a_clock(times: Times | None, timing: Timing | None) -> bool:
+def are_clock_times(times: Times | None, timing: Timing | None) -> bool:
     """Whether the times tell hours and days, and not just an order."""
     return bool(times and (not times.are_numbers or (timing and timing.seconds_per_unit)))
 
 
 def read_times(times: Times | None, count: int, timing: Timing | None, to: Scratch) -> np.ndarray:
-    """[count]: in seconds, or as plain numbers if they are no clock's. 0 if there are none."""
+    """As floats: seconds, or plain numbers without a clock. Without times, `count` zeros."""
     if times is None:
         return np.broadcast_to(0.0, count)
     return to.array(map(timing.read if timing else Times.floats, time_parts(times)))
 
 
 def within_caps(recipe: Recipe, users: Indices, items: Indices, times: np.ndarray) -> Mask:
-    """Who counts how much: a user's first so many events of each day, and of each item that day.
+    """[events], sorted by user and time: whether each is within its user's daily caps.
 
-    So a bot weighs no more than a keen user. No later event, and no other day, changes whether an
-    event counts, which is why training and `refresh` agree. The events are by user and time.
+    Only a user's first events of each day count, in all and with each item, so a bot weighs no more
+    than a heavy user. Later events and other days play no part, so training and `refresh` agree.
     """
     user_days = number_user_days(users, times, recipe.day)
     allowed = positions_in_groups(user_days) < recipe.daily_events
@@ -218,7 +220,7 @@ def earlier_repeats(groups: Indices, items: Indices) -> Indices:
 def with_positives(
     histories: _Histories, settings: Mapping[str, Mapping[str, float]], scratch: Scratch
 ) -> _Histories:
-    """Marks the events that `target_weights` leaves a weight above 0."""
+    """Mark as positives the events to which `target_weights` gives a weight above 0."""
     if not settings:
         return histories
     weights = event_weights(histories, settings, scratch)
@@ -235,10 +237,8 @@ def event_weights(
         weights = np.ones(part.stop - part.start, np.float32)
         for name, by_value in settings.items():
             column = extras[feature_column(extras.schema, name, "events")][part]
-            named = Vocabulary(
-                feature_categories(pa.chunked_array([list(by_value)], "string"), name)
-            )
-            codes = look_up(named, feature_categories(column, name))
+            values = feature_categories(pa.chunked_array([list(by_value)], "string"), name)
+            codes = look_up(Vocabulary(values), feature_categories(column, name))
             weights *= np.array([1, *by_value.values()], np.float32)[codes]
         return weights
 

@@ -19,7 +19,7 @@ from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.cli import main
 from dien_batch.evaluation import event_fingerprints, verdicts
-from dien_batch.evaluation._intervals import Estimate, share_interval
+from dien_batch.evaluation._intervals import Estimate, wilson_interval
 from dien_batch.evaluation.lists import _methods
 from dien_batch.scoring import Bundle
 from dien_batch.tables import Clock, EventColumns, Histories
@@ -438,9 +438,9 @@ def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path
 def test_intervals_cover_the_true_mean_95_times_in_100():
     rng = np.random.default_rng(0)
     for estimate, values in [
-        (share_interval, rng.random((400, 200)) < 0.1),
+        (wilson_interval, rng.random((400, 200)) < 0.1),
         (
-            lambda row: Estimate.of_mean(row, np.arange(200)).interval(0, 1),
+            lambda row: Estimate.of_ratio(row, np.ones(200), np.arange(200)).interval(0, 1),
             rng.random((400, 200)) * 0.2,
         ),
     ]:

@@ -16,7 +16,7 @@ from dien_batch import DienError
 from dien_batch._config import CLICK_DEFAULT, DAY, PRESETS
 from dien_batch._storage import Location
 from dien_batch.replay import Log, log_end
-from dien_batch.replay._end import usual_pause
+from dien_batch.replay._end import fit_silence
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores
 from dien_batch.tables import Clock, Scratch, to_arrow
@@ -297,5 +297,5 @@ def test_a_log_that_tapers_off_keeps_its_last_events():
 
 
 def test_one_outage_does_not_lengthen_the_usual_pause():
-    times = np.arange(0, 10 * 86400, 60.0)
-    assert usual_pause(np.delete(times, np.s_[9000:9500]), 86400) == 60
+    times = np.arange(0, 10 * 86400, 2400.0)
+    assert fit_silence(np.delete(times, np.s_[150:165]), 86400) == 2 * 2400

@@ -6,144 +6,135 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dien_batch._config import DAY
 from dien_batch._errors import DienError
-from dien_batch.evaluation._period import period_of, period_starts, seconds_per_unit
-from dien_batch.evaluation._queries import split_by
-from dien_batch.evaluation._setup import Judgement, Setup
-from dien_batch.evaluation.clicks._figures import clearly_better_methods, compare_clicks
-from dien_batch.evaluation.clicks._importance import permutation_importance
-from dien_batch.evaluation.clicks._impressions import LabelledRows
-from dien_batch.evaluation.clicks._replay import Replay
-from dien_batch.evaluation.clicks._report import render_clicks
-from dien_batch.evaluation.clicks._trust import find_doubts, find_leaks, find_missing_negatives
+from dien_batch.evaluation._checks import click_leaks, click_problems, missing_negatives
+from dien_batch.evaluation._comparison import clearly_better_methods, compare_clicks
+from dien_batch.evaluation._queries import period_starts, split_by, unit_in_seconds
+from dien_batch.evaluation._report import render_clicks
+from dien_batch.evaluation._setup import Judgement, Setup, truth_period
+from dien_batch.evaluation.clicks._data import LabelledRows
+from dien_batch.evaluation.clicks._scores import ClickScores
 from dien_batch.options import BacktestOptions
 from dien_batch.scoring import skipped_events
-from dien_batch.tables import (
-    Floats,
-    Indices,
-    Mask,
-    Table,
-    Times,
-    Timing,
-    open_table,
-    plain_table,
-    read_labels,
-)
+from dien_batch.tables import Floats, Indices, Mask, Table, Times, Timing, plain_table, read_labels
 
-_HOUR, _DAY = 3600, 86_400
-_SPANS, _MAX_SPANS = (_HOUR, _DAY, 7 * _DAY, 30 * _DAY, 365 * _DAY), 48
+_SPANS = DAY // 24, DAY, 7 * DAY, 30 * DAY, 365 * DAY
+_MAX_SPANS = 48  # `by_time` takes the shortest span that gives no more rows than this
 
 
-def backtest_clicks(setup: Setup, own: BacktestOptions) -> Judgement:
+def backtest_clicks(setup: Setup, flags: BacktestOptions) -> Judgement:
+    _check_flags(setup, flags)
+    log = _log_table(setup, flags)
+    samples = LabelledRows(flags.samples, setup, flags)
+    requests = samples.requests(flags.group_by) if flags.group_by else None
+    segments = samples.segments(flags.by) if flags.by else {}
+
+    events, labels = plain_table(log.read()), setup.encoders.spec.labels
+    scored = {name: ClickScores(name, setup, events, samples) for name in setup.bundles}
+    model, scores = scored["model"], {}
+    for name, each in scored.items():  # of the model's first label, or else of their own first
+        same_label = each.of_label(labels[0]) if labels else None
+        scores[name] = each.probabilities[:, 0] if same_label is None else same_label
+    if model.rates is not None:
+        scores["rates"] = model.rates
+
+    def compare(rows: Indices | Mask, labels: Mask, scores: Mapping[str, Floats]) -> dict[str, Any]:
+        """`labels` are those of all the samples, and `scores` only those of `rows`."""
+        groups = None if requests is None else requests[rows]
+        users, weights = samples.users[rows], samples.weights[rows]
+        return compare_clicks(labels[rows], scores, users, groups, weights)
+
+    def figures(rows: Indices | Mask) -> dict[str, Any]:
+        return compare(rows, samples.labels, {name: each[rows] for name, each in scores.items()})
+
+    further = {}
+    for label in labels[1:]:
+        if (column := samples.column(label)) is not None:
+            values = read_labels(column, label)
+            rows = values.is_valid().to_numpy()
+            found = {name: each.of_label(label) for name, each in scored.items()}
+            own = {name: each[rows] for name, each in found.items() if each is not None}
+            further[label] = compare(rows, values.fill_null(False).to_numpy(), own)
+
+    # Permutation importance: the model's metrics minus those with one input shuffled.
+    shuffled = {"model": scores["model"][model.kept], **model.shuffled()}
+    gains = compare(model.kept, samples.labels, shuffled)["differences"]
+    importance = dict(sorted(gains.items(), key=lambda pair: pair[1]["log_loss"]["mean"]))
+
+    timing = setup.encoders.spec.timing or Timing.fit(model.histories, setup.clock)
+    result: dict[str, Any] = {
+        "truth_period": truth_period(samples.times, timing),
+        "scored_every": samples.period,
+        "group_by": flags.group_by,
+        "negative_rate": flags.negative_rate or 1,
+        "users_with_truth": samples.users_with_truth,
+        "rows_skipped": samples.skipped,
+        **figures(np.arange(len(model.rows))),
+        "new_items": figures(model.rows.items >= setup.encoders.items.size),
+        "new_users": figures(model.rows.lengths == 0),
+        "by_time": {start: figures(rows) for start, rows in _spans(samples.times, timing).items()},
+        "by_column": flags.by,
+        "by": {value: figures(rows) for value, rows in segments.items()},
+        "labels": further,
+        "worth": {"rows": len(model.kept), "features": importance},
+    }
+    skipped = skipped_events(model.histories, log, model.layout)
+    problems = list(click_problems(setup, samples, scored, skipped))
+    if flags.negative_rate is None and not problems:
+        problems = list(missing_negatives(setup, result))
+    return Judgement(
+        result,
+        worse_than=clearly_better_methods(result),
+        leaks=list(click_leaks(setup, samples, scored)),
+        problems=problems,
+        render=lambda whole: render_clicks(whole, samples, scores),
+    )
+
+
+def _check_flags(setup: Setup, flags: BacktestOptions) -> None:
     for name, bundle in setup.bundles.items():
         if bundle.encoders.spec.task == "next_item":
             raise DienError(
                 f"--{name} gives the chance of being a user's next item, and not of a click. Judge "
                 "its lists with --as-of or --truth, or train a click model with --samples."
             )
-    if own.negative_rate == 0:
+    if flags.negative_rate == 0:
         raise DienError("--negative-rate is the share of the negatives kept. Give one above 0.")
-    samples, encoders = open_table(own.samples, "samples"), setup.model.encoders
-    has_no_clock = encoders.spec.timing and not encoders.spec.timing.seconds_per_unit
-    if setup.scored_every and setup.period and has_no_clock:
+    timing = setup.encoders.spec.timing
+    if setup.config.training.period and timing and not timing.seconds_per_unit:
         raise DienError(
             "--scored-every needs a model whose times are readings of a clock. Drop it."
         )
-    log = _log_table(samples, setup, own)
-    shown = LabelledRows.read(samples, setup, own)
-    groups, by = shown.groups(own.group_by), shown.parts_by(own.by, setup.columns.user_id)
-
-    events = plain_table(log.read())
-    replays = {x: Replay.run(x, setup, events, shown, own.ignore_time) for x in setup.bundles}
-    model = replays["model"]
-    scores = _first_scores(replays)
-
-    def figures(
-        rows: Indices | Mask, labels: Mask = shown.labels, scores: Mapping[str, Floats] = scores
-    ) -> dict[str, Any]:
-        chosen = {name: each[rows] for name, each in scores.items()}
-        within = None if groups is None else groups[rows]
-        return compare_clicks(labels[rows], chosen, shown.users[rows], within, shown.weights[rows])
-
-    further = {}
-    for label in encoders.spec.labels[1:]:
-        if (column := shown.column(label)) is not None:
-            values = read_labels(column, label)
-            given = {name: replay.of_label(label) for name, replay in replays.items()}
-            further[label] = figures(
-                values.is_valid().to_numpy(),
-                values.fill_null(False).to_numpy(),
-                {name: each for name, each in given.items() if each is not None},
-            )
-
-    timing = encoders.spec.timing or Timing.fit(model.histories, setup.clock)
-    result: dict[str, Any] = {
-        "truth_period": period_of(shown.times, timing),
-        "scored_every": None if own.ignore_time else setup.period,
-        "group_by": own.group_by,
-        "negative_rate": own.negative_rate or 1,
-        "users_with_truth": shown.users_with_truth,
-        "rows_skipped": shown.skipped,
-        **figures(np.arange(len(shown))),
-        "new_items": figures(model.rows.items >= encoders.items.size),
-        "new_users": figures(model.rows.lengths == 0),
-        "by_time": {start: figures(rows) for start, rows in _spans(shown.times, timing).items()},
-        "by_column": own.by,
-        "by": {value: figures(rows) for value, rows in by.items()},
-        "labels": further,
-        "worth": permutation_importance(model, shown, groups),
-    }
-    unusable = shown.unusable, skipped_events(model.histories, log, model.layout)
-    doubts = setup.doubt_skipped(*unusable) + find_doubts(setup, shown, replays)
-    for name, replay in replays.items():
-        doubts += setup.doubt_log(name, replay.histories, replay.layout)
-    if own.negative_rate is None and not doubts:
-        doubts = find_missing_negatives(setup, shown, result)
-    return Judgement(
-        result,
-        worse_than=clearly_better_methods(result),
-        leaks=find_leaks(setup, shown, replays, own.ignore_time),
-        doubts=doubts,
-        render=lambda whole: render_clicks(whole, shown, scores),
-    )
 
 
-def _log_table(samples: Table, setup: Setup, own: BacktestOptions) -> Table:
+def _log_table(setup: Setup, flags: BacktestOptions) -> Table:
     """The histories; or else the samples, for a model whose training took them as its log."""
-    encoders, models = setup.model.encoders, [each.encoders for each in setup.bundles.values()]
-    has_labels = set(encoders.spec.labels[:1]) & set(encoders.event_columns)
-    if own.histories is not None:
-        table = open_table(own.histories, "histories")
-    elif not (has_labels or encoders.spec.filters_clicks):
-        raise DienError("--model was trained with a table of events. Give it as --histories.")
-    elif own.ignore_time:
-        raise DienError("With --ignore-time each sample would see its own label. Give --histories.")
-    elif (own.negative_rate or 1) < 1 and not all(each.spec.reads_only_clicks for each in models):
-        raise DienError(
-            "With few negatives, the samples are not the log that a job counts from. Give that "
-            "log as --histories."
-        )
-    else:
-        table = samples
+    encoders, models = setup.encoders, [each.encoders for each in setup.bundles.values()]
+    table = flags.samples if flags.histories is None else flags.histories
+    if flags.histories is None:
+        events_have_labels = set(encoders.spec.labels[:1]) & set(encoders.event_columns)
+        if not (events_have_labels or encoders.spec.filters_clicks):
+            raise DienError("--model was trained with a table of events. Give it as --histories.")
+        if flags.ignore_time:
+            raise DienError(
+                "With --ignore-time each sample would see its own label. Give --histories."
+            )
+        if (flags.negative_rate or 1) < 1 and not all(x.spec.reads_only_clicks for x in models):
+            raise DienError(
+                "With few negatives, the samples are not the log that a job counts from. Give that "
+                "log as --histories."
+            )
     layouts = [each.layout(table.schema, setup.columns, table.role) for each in models]
     return table.select([name for layout in layouts for name in layout.names])
 
 
-def _first_scores(replays: Mapping[str, Replay]) -> dict[str, Floats]:
-    """Each method's probabilities of the model's first label."""
-    scores, model = {}, replays["model"]
-    for name, replay in replays.items():
-        named = [replay.of_label(label) for label in model.engine.encoders.spec.labels[:1]]
-        scores[name] = named[0] if named and named[0] is not None else replay.probabilities[:, 0]
-    return scores if model.rates is None else scores | {"rates": model.rates}
-
-
 def _spans(times: Times | None, timing: Timing | None) -> dict[str, Indices]:
-    """The rows of each hour, day or longer span, by its start. Without a clock, of each tenth."""
+    """The rows of each hour, day or longer span, by its start. Without real times, by decile."""
     if times is None:
         return {}
     numbers = times.floats()
-    if unit := seconds_per_unit(times, timing):
+    if unit := unit_in_seconds(times, timing):
         span = next((x for x in _SPANS if np.ptp(numbers) * unit <= x * _MAX_SPANS), _SPANS[-1])
         starts = period_starts(times, span, timing)
     else:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from dien_batch.evaluation._queries import Queries
+from dien_batch.evaluation._queries import Queries, unit_in_seconds
 from dien_batch.replay import Log
 from dien_batch.retrieval import (
     Cap,
@@ -27,15 +27,31 @@ from dien_batch.retrieval import (
 )
 from dien_batch.tables import Floats, Indices, Vocabulary, expand_groups
 
-_FITTED_CUT_OFFS, _FITTED_QUERIES = 8, 2000
-_DECAYS, _POPULAR_WEIGHTS = (0.9, 0.5, 0.8, 0.95, 0.99, 1.0), (0.3, 0.01, 1.0)
-_ITEMS_OF_A_VALUE = 100
+_FITTED_CUT_OFFS, _FITTED_QUERIES = 8, 2000  # the validation lists that each setting is tried on
 _NO_VALUE = 1e-12  # below any that a source gives
 
 
 @dataclass(frozen=True)
+class BaselineGrid:
+    """The settings that are tried. The first wins a tie. A half-life is an index into the
+    counters' half-lives, where -1 is no decay and -2 is the longest.
+    """
+
+    decays: tuple[float, ...] = (0.9, 0.5, 0.8, 0.95, 0.99, 1.0)  # for each basket or day since
+    popular_weights: tuple[float, ...] = (0.3, 0.01, 1.0)  # the most that popularity adds
+    affinity_half_lives: tuple[int, ...] = (-1, -2, -4, -6)  # not all, as each feature tries each
+    items_per_value: int = 100  # `affinity` lists only the most popular items of a feature value
+
+
+_GRID = BaselineGrid()
+
+
+@dataclass(frozen=True)
 class Baselines:
-    """A half-life is given by its place among the counters'. The last is for ever."""
+    """They are `popular`, by all events; `trending`, by decayed counts; `affinity`, popular items
+    that share a feature value with the user's; `frequent` and `recent`, the user's own items by
+    decayed count and by recency; and `covisitation` with the user's latest items.
+    """
 
     item_features: Sequence[Indices]
     settings: Mapping[str, Any]
@@ -52,17 +68,18 @@ class Baselines:
         k: int,
         exclude_seen: bool,
     ) -> "Baselines":
-        """By their lists of `k` for the last few of the recipe's periods `before` a time, or
-        without one, for some users' last events.
+        """Choose each setting by NDCG at `k`, on the last few periods `before` a time.
+
+        Without a time, on some users' last events.
         """
-        own: list[Any] = list(product(_DECAYS, _POPULAR_WEIGHTS, [None]))
+        frequent: list[Any] = list(product(_GRID.decays, _GRID.popular_weights, [None]))
         if times := log.histories.times:
-            unit = log.timing.seconds_per_unit if log.timing and times.are_numbers else None
-            own += product(_DECAYS[:-1], _POPULAR_WEIGHTS[:1], [log.recipe.day / (unit or 1)])
-        grid: dict[str, Sequence[Any]] = {  # the first wins a draw
+            day = log.recipe.day / (unit_in_seconds(times, log.timing) or 1)
+            frequent += product(_GRID.decays[:-1], _GRID.popular_weights[:1], [day])
+        grid: dict[str, Sequence[Any]] = {
             "trending": range(-2, -len(log.recipe.half_lives) - 2, -1),
-            "affinity": list(product(range(len(item_features)), (-1, -2, -4, -6))),
-            "frequent": own[: 1 if exclude_seen else None],
+            "affinity": list(product(range(len(item_features)), _GRID.affinity_half_lives)),
+            "frequent": frequent[: 1 if exclude_seen else None],  # seen items are all that it has
         }
         log = replace(log, recipe=log.recipe.model_copy(update={"pair_half_life": None}))
         (log, queries), totals = _validation(log, before), Counter[tuple[str, Any]]()
@@ -95,7 +112,7 @@ class Baselines:
     def values(self, statistics: ItemStatistics, query: Query) -> tuple[Pairs, dict[str, Floats]]:
         """For audiences: all allowed pairs, and each method's value of them, which is never 0.
 
-        To "active" they are all alike, so that only how much a user takes is left to rank by.
+        "active" values all pairs alike, so it ranks users by their activity alone.
         """
         assert query.eligible is not None
         items = np.flatnonzero(query.eligible)
@@ -119,7 +136,7 @@ class Baselines:
         makers = {
             "trending": lambda half_life: Popular.of(counts[:, half_life], query),
             "affinity": lambda x: Favorites.of(
-                self.item_features[x[0]], counts[:, x[1]], _ITEMS_OF_A_VALUE
+                self.item_features[x[0]], counts[:, x[1]], _GRID.items_per_value
             ),
             "frequent": lambda x: Frequent(counts[:, -2], *x),
         }
@@ -127,13 +144,13 @@ class Baselines:
 
 
 def _decayed_counts(statistics: ItemStatistics) -> Floats:
-    """[items, half-lives]"""
+    """[items, half-lives], by index of the catalog."""
     assert statistics.counters
     return np.pad(statistics.counters.read(statistics.catalog.ids).counts[..., 0], [(1, 0), (0, 0)])
 
 
 def _validation(log: Log, before: float | None) -> tuple[Log, Queries]:
-    """The queries, and the log that their counts come from."""
+    """A log whose counts do not hold the answers, and the queries to fit the settings on."""
     if before is None:
         starts = log.histories.starts
         latest = np.flatnonzero(np.diff(starts) > 1)
