@@ -2,6 +2,9 @@
 
 python export/score_bundle.py BUNDLE --history a b c --candidates d e --feature country=FR
 python export/score_bundle.py BUNDLE --history a b --times 60 90 --event action=view,buy ...
+
+It follows the contract in export/README.md, which defines every input and signal. It shares no
+code with dien-batch, so the tests also use it as an independent check of the job's scores.
 """
 
 import argparse
@@ -23,7 +26,7 @@ import pyarrow.parquet as pq
 
 Manifest = Mapping[str, Any]
 Signals = dict[str, list[Any]]
-"""By name, the columns of each. A column has a value for each candidate, or one for all."""
+"""Each signal's columns, by name. A column has a value for each candidate, or one for all."""
 
 # A manifest of format 2 does not name its signals. Its graph takes those of these that apply.
 SIGNALS_OF_FORMAT_2 = (
@@ -34,17 +37,17 @@ SIGNALS_OF_FORMAT_2 = (
 
 @dataclass
 class History:
-    """One user's events before the moment of scoring, oldest first. It has no tiebreak."""
+    """One user's events before the as-of time, oldest first. Give tied events in their order."""
 
     items: Sequence[str]
     times: Sequence[float] = ()
     """In seconds, or as in training if the manifest's `seconds_per_unit` is null."""
     features: Mapping[str, Sequence[str]] = field(default_factory=dict)
-    moment: float | None = None
+    as_of: float | None = None
 
     @property
     def as_of_or_latest(self) -> float:
-        return max(self.times, default=-np.inf) if self.moment is None else self.moment
+        return max(self.times, default=-np.inf) if self.as_of is None else self.as_of
 
 
 def score(
@@ -66,13 +69,14 @@ def score(
         require_names(history.features, [*fields, *({"name": x} for x in weighted)], "--event")
     if history.times and len(history.times) != len(history.items):
         raise SystemExit("Give one of --times for each item of --history.")
-    if history.times and history.moment is not None and history.moment <= max(history.times):
+    if history.times and history.as_of is not None and history.as_of <= max(history.times):
         raise SystemExit("--as-of must be after every event. Leave the later events out.")
 
-    if manifest.get("usual_wait") is not None and history.times and history.moment is None:
+    if manifest.get("usual_wait") is not None and history.times and history.as_of is None:
+        # Some older bundles assume an as-of time if none is given.
         watermark = watermark_of(open_counters(bundle))
         later = history.times[-1] + manifest["usual_wait"]
-        history = replace(history, moment=watermark if history.times[-1] < watermark else later)
+        history = replace(history, as_of=watermark if history.times[-1] < watermark else later)
     steps = encode_steps(bundle, manifest, history)
     length = min(len(history.items), manifest["max_history"])
     inputs = {
@@ -99,7 +103,7 @@ def score(
         columns = [column for name in names for column in signals[name]]
         inputs["signals"] = np.column_stack(np.broadcast_arrays(*columns)).astype(np.float32)[None]
 
-    # ONNX Runtime follows no link to external data, and DVC or a cache may make each file one.
+    # ONNX Runtime refuses external data that is a symbolic link, as DVC or a cache may make it.
     options, files = onnxruntime.SessionOptions(), sorted(bundle.glob("embedding-*.npy"))
     if tables := [np.memmap(file, np.uint8, "r") for file in files]:
         options.add_external_initializers_from_files_in_memory(
@@ -130,11 +134,11 @@ def encode_steps(bundle: Path, manifest: Manifest, history: History) -> dict[str
     if timing := manifest.get("timing"):
         times, edges = np.array(history.times or missing, float), timing["edges"]
         steps["gaps"] = buckets(np.diff(times, prepend=np.nan), edges)
-        if history.moment is None:
+        if history.as_of is None:
             ages = buckets(times[-1:] - times, edges)
             steps["ages"] = np.where(ages == 0, 0, ages + len(edges) + 1)
         else:
-            steps["ages"] = buckets(history.moment - times, edges)
+            steps["ages"] = buckets(history.as_of - times, edges)
     return steps
 
 
@@ -145,66 +149,20 @@ def next_item_signals(
     steps: Mapping[str, np.ndarray],
     ids: Sequence[str],
 ) -> Signals:
-    """Every signal that the bundle has the files for. The manifest says which its graph takes."""
-    candidates, newest_first = item_indices(bundle, ids), item_indices(bundle, history.items)[::-1]
-    ages = np.arange(len(newest_first))  # in baskets
+    """Every signal that the bundle has the files for. The manifest says which its graph takes.
+
+    Here and in the functions that it calls, events are ordered newest first.
+    """
+    candidates, events = item_indices(bundle, ids), item_indices(bundle, history.items)[::-1]
+    ages = np.arange(len(events))  # how many baskets came after each event's
     if manifest.get("basket_size", 1) > 1 and history.times:
         ages = np.unique(-np.array(history.times[::-1]), return_inverse=True)[1]
-    sizes = np.bincount(ages)[ages]
-    is_read = (np.arange(len(ages)) < 1000) & positives(manifest, history)[::-1]
-    items = pq.read_table(bundle / "popularity.parquet")
+    same = (candidates[:, None] == events) & (events != 0)
+    is_read = (np.arange(len(events)) < 1000) & positives(manifest, history)[::-1]
 
-    def related(name: str, baskets: int, decay: float) -> tuple[np.ndarray, np.ndarray]:
-        """[items]: the sum of the weights from the user's items, and of those from all items."""
-        pairs = pq.read_table(bundle / f"{name}.parquet")
-        sources, targets, weights = (column.to_numpy() for column in pairs.columns)
-        shares = is_read * (ages < baskets) * decay**ages / sizes**0.5
-        own = np.bincount(newest_first, shares, len(items))[sources]
-        for_user, for_all = (np.bincount(targets, x, len(items)) for x in (own * weights, weights))
-        return for_user, for_all
-
-    same = (candidates[:, None] == newest_first) & (newest_first != 0)
-    seen, sightings = same.any(axis=1), same & (same.cumsum(axis=1) <= 32)
-    age = (same & (same.cumsum(axis=1) == 1)) @ ages
-    baskets, events = len(set(ages)), len(ages)
-    since = (sightings * (ages + 1)).max(axis=1, initial=0)
-    frequency = [sightings @ decay**ages for decay in (0.5, 0.8, 0.95)]
-    frequency += [same.sum(axis=1) / (baskets + 1), sightings.sum(axis=1) / (since + 1)]
-    signals: Signals = {
-        "covisitation": [np.log1p(100 * related("covisitation", 16, 0.6)[0][candidates])],
-        "transition": [np.log1p(100 * related("transitions", 4, 0.3)[0][candidates])],
-        "seen": [seen],
-        "times_seen": [np.log1p(same.sum(axis=1))],
-        "age": [np.log1p(age)],
-        "is_latest": [seen & (age == 0)],
-        "history_length": [np.log1p(min(events, manifest["max_history"]))],
-        "frequency": list(np.log1p(frequency)),
-        "habits": [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)],
-        "seen_as": [],
-        "favorites": [],
-    }
-    for name, column in [("popularity", "count"), ("recent_popularity", "recent_count")]:
-        smoothed = items[column].to_numpy().astype(float) + 1
-        signals[name] = [np.log(smoothed / smoothed.sum())[candidates]]
-    for name in {"is_trained", "is_described", "repeat_lift"} & set(items.column_names):
-        signals[name] = [items[name].to_numpy()[candidates]]
-    for number, spec in enumerate(manifest.get("event_fields", [])):
-        values = pq.read_metadata(bundle / f"event-{number}.parquet").num_rows
-        values = len(spec["edges"]) + 1 if spec["kind"] == "number" else values
-        for value in range(1, values + 1) if values <= 16 else ():
-            matching = sightings & (steps["events"][::-1, number] == value)
-            signals["seen_as"].append(np.log1p(matching.sum(axis=1)))
-    weights = is_read * (ages < 100) * 0.9**ages
-    for shared in shared_values(bundle, candidates, newest_first):
-        signals["favorites"].append(np.log1p(100 * shared @ weights / (weights.sum() or 1)))
-    if (bundle / "cooccurrence.parquet").is_file():
-        own, usual = related("cooccurrence", 30, 0.95)
-        ratio = (own / (own.sum() or 1) + 0.001) / (usual / (usual.sum() or 1) + 0.001)
-        columns = np.log1p(1000 * own), np.log(ratio) * own.any() * (np.arange(len(own)) > 0)
-        signals["cooccurrence"] = [column[candidates] for column in columns]
-    if (bundle / "tastes.parquet").is_file():
-        tastes = related("tastes", 50, 0.9)[0]
-        signals["taste"] = [np.log1p(30 * tastes[candidates] / (tastes.max() or 1))]
+    signals = popularity_signals(bundle, candidates)
+    signals |= similarity_signals(bundle, candidates, events, ages, is_read)
+    signals |= repeat_signals(bundle, manifest, history, steps, same, ages)
     if manifest.get("timing"):
         signals |= time_signals(manifest, history, same)
     if (bundle / "counters.arrow").is_file():
@@ -213,13 +171,96 @@ def next_item_signals(
     return signals
 
 
+def popularity_signals(bundle: Path, candidates: np.ndarray) -> Signals:
+    """What `popularity.parquet` says about each candidate."""
+    items, signals = pq.read_table(bundle / "popularity.parquet"), {}
+    for name, column in [("popularity", "count"), ("recent_popularity", "recent_count")]:
+        smoothed = items[column].to_numpy().astype(float) + 1
+        signals[name] = [np.log(smoothed / smoothed.sum())[candidates]]
+    for name in {"is_trained", "is_described", "repeat_lift"} & set(items.column_names):
+        signals[name] = [items[name].to_numpy()[candidates]]
+    return signals
+
+
+def similarity_signals(
+    bundle: Path, candidates: np.ndarray, events: np.ndarray, ages: np.ndarray, is_read: np.ndarray
+) -> Signals:
+    """How related each candidate is to the items of those `events` for which `is_read` is true."""
+    item_count = pq.read_metadata(bundle / "popularity.parquet").num_rows
+    basket_sizes = np.bincount(ages)[ages]
+
+    def related(name: str, baskets: int, decay: float) -> tuple[np.ndarray, np.ndarray]:
+        """[items]: the sum of the weights from the user's items, and of those from all items."""
+        pairs = pq.read_table(bundle / f"{name}.parquet")
+        sources, targets, weights = (column.to_numpy() for column in pairs.columns)
+        shares = is_read * (ages < baskets) * decay**ages / basket_sizes**0.5
+        own = np.bincount(events, shares, item_count)[sources] * weights
+        return np.bincount(targets, own, item_count), np.bincount(targets, weights, item_count)
+
+    weights = is_read * (ages < 100) * 0.9**ages
+    signals: Signals = {
+        "covisitation": [np.log1p(100 * related("covisitation", 16, 0.6)[0][candidates])],
+        "transition": [np.log1p(100 * related("transitions", 4, 0.3)[0][candidates])],
+        "favorites": [
+            np.log1p(100 * shared @ weights / (weights.sum() or 1))
+            for shared in shared_values(bundle, candidates, events)
+        ],
+    }
+    if (bundle / "cooccurrence.parquet").is_file():
+        own, overall = related("cooccurrence", 30, 0.95)
+        ratio = (own / (own.sum() or 1) + 0.001) / (overall / (overall.sum() or 1) + 0.001)
+        columns = np.log1p(1000 * own), np.log(ratio) * own.any() * (np.arange(len(own)) > 0)
+        signals["cooccurrence"] = [column[candidates] for column in columns]
+    if (bundle / "tastes.parquet").is_file():  # only in older bundles
+        cosines = related("tastes", 50, 0.9)[0]
+        signals["taste"] = [np.log1p(30 * cosines[candidates] / (cosines.max() or 1))]
+    return signals
+
+
+def repeat_signals(
+    bundle: Path,
+    manifest: Manifest,
+    history: History,
+    steps: Mapping[str, np.ndarray],
+    same: np.ndarray,
+    ages: np.ndarray,
+) -> Signals:
+    """From the user's own events with each candidate, which `same` [candidates, events] marks."""
+    seen, ranks = same.any(axis=1), same.cumsum(axis=1)
+    repeats, latest_age = same & (ranks <= 32), (same & (ranks == 1)) @ ages
+    baskets, events = len(set(ages)), len(ages)
+    since = (repeats * (ages + 1)).max(axis=1, initial=0)
+    frequency = [repeats @ decay**ages for decay in (0.5, 0.8, 0.95)]
+    frequency += [same.sum(axis=1) / (baskets + 1), repeats.sum(axis=1) / (since + 1)]
+    seen_as = []
+    for number, spec in enumerate(manifest.get("event_fields", [])):
+        values = pq.read_metadata(bundle / f"event-{number}.parquet").num_rows
+        values = len(spec["edges"]) + 1 if spec["kind"] == "number" else values
+        for value in range(1, values + 1) if values <= 16 else ():
+            matching = repeats & (steps["events"][::-1, number] == value)
+            seen_as.append(np.log1p(matching.sum(axis=1)))
+    return {
+        "seen": [seen],
+        "times_seen": [np.log1p(same.sum(axis=1))],
+        "age": [np.log1p(latest_age)],
+        "is_latest": [seen & (latest_age == 0)],
+        "history_length": [np.log1p(min(events, manifest["max_history"]))],
+        "frequency": list(np.log1p(frequency)),
+        "seen_as": seen_as,
+        # Only in older bundles:
+        "habits": [*np.log1p([baskets, events]), (events - len(set(history.items))) / (events + 1)],
+    }
+
+
 def positives(manifest: Manifest, history: History) -> np.ndarray:
     """[events]: false for those with a target weight of 0, such as dislikes."""
     is_positive = np.ones(len(history.items), bool)
     for name, weights in manifest.get("recipe", {}).get("target_weights", {}).items():
-        unwanted = [spelled(value) for value, weight in weights.items() if weight == 0]
+        unwanted = [stored_text(value) for value, weight in weights.items() if weight == 0]
         if name in history.features:
-            is_positive &= ~np.isin([spelled(value) for value in history.features[name]], unwanted)
+            is_positive &= ~np.isin(
+                [stored_text(value) for value in history.features[name]], unwanted
+            )
     return is_positive
 
 
@@ -234,23 +275,27 @@ def shared_values(bundle: Path, candidates: np.ndarray, events: np.ndarray) -> l
 
 
 def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Signals:
-    """`same` [candidates, events] marks the candidates' own events, the newest first."""
+    """How long ago the user had each candidate. A *lapse* is an event's age in typical gaps."""
     typical_gap, times = manifest["timing"]["typical_gap"], np.array(history.times[::-1])
-    lapses, wait, has_moment = np.arange(len(history.items), dtype=float), 0.0, False
+    lapses, wait, has_as_of = np.arange(len(history.items), dtype=float), 0.0, False
     if history.times:
         lapses = (times[0] - times) / typical_gap
-        if history.moment is not None:
-            wait, has_moment = (history.moment - times[0]) / typical_gap, True
+        if history.as_of is not None:
+            wait, has_as_of = (history.as_of - times[0]) / typical_gap, True
     lapses, ranks = lapses + wait, same.cumsum(axis=1)
-    sightings, latest = same & (ranks <= 32), (same & (ranks == 1)) @ lapses
-    earliest = (sightings * lapses).max(axis=1, initial=0)
-    rhythm = (earliest - latest) / (sightings.sum(axis=1) - 1).clip(min=1)
+    repeats, latest = same & (ranks <= 32), (same & (ranks == 1)) @ lapses
+    earliest = (repeats * lapses).max(axis=1, initial=0)
+    mean_interval = (earliest - latest) / (repeats.sum(axis=1) - 1).clip(min=1)
     signals: Signals = {
         "time_since_seen": [np.log1p(latest)],
-        "recency": [np.log(np.where(same.any(axis=1), sightings @ (1 + lapses) ** -0.7, 1))],
-        "has_moment": [has_moment],
+        "recency": [np.log(np.where(same.any(axis=1), repeats @ (1 + lapses) ** -0.7, 1))],
+        "has_moment": [has_as_of],
         "wait": [np.log1p(wait)],
-        "overdue": [rhythm > 0, (rhythm > 0) * (np.log1p(latest) - np.log1p(rhythm))],
+        # Only in older bundles:
+        "overdue": [
+            mean_interval > 0,
+            (mean_interval > 0) * (np.log1p(latest) - np.log1p(mean_interval)),
+        ],
     }
     if recipe := manifest.get("recipe"):
         days = times // recipe["day"] if history.times else np.arange(len(lapses))
@@ -267,7 +312,7 @@ def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Sign
 def trend_signals(bundle: Path, ids: Sequence[str | None], as_of: float) -> Signals:
     """What a next-item model reads from the counters."""
     counters = open_counters(bundle)
-    half_lives = counting_of(counters)["half_lives"]
+    half_lives = counting_settings(counters)["half_lives"]
     counts, totals, has_events, ages = read_counters(counters, pa.array(ids, pa.string()))
     counts, totals, ages = counts[..., 0], totals[:, 0], has_events * np.array(ages)
     distance = abs(as_of - watermark_of(counters)) if np.isfinite(as_of) else 0
@@ -278,6 +323,7 @@ def trend_signals(bundle: Path, ids: Sequence[str | None], as_of: float) -> Sign
         "decayed_shares": list(np.log((counts + 0.1) / (totals + 1)).T),
         "event_ages": list(np.log1p(ages / half_lives[0])),
         "counts_distance": [np.log1p(distance / half_lives[0])],
+        # Only in older bundles:
         "is_new": [~has_events],
         "trend": list(np.log((counts[:, :-1] + 1) / (expected + 1)).T),
         "launch": list(1 / (1 + ages / [[half_lives[-1]], [half_lives[0]]])),
@@ -291,7 +337,7 @@ def click_signals(
     steps: Mapping[str, np.ndarray],
     ids: Sequence[str],
 ) -> Signals:
-    """As `next_item_signals`."""
+    """Every signal of a click model. The manifest says which its graph takes."""
     events = len(history.items)
     usual = np.array([action["usual_rate"] for action in manifest["actions"]])
     actions = np.zeros((events, len(usual)))
@@ -304,14 +350,14 @@ def click_signals(
     indices = item_indices(bundle, ids), item_indices(bundle, history.items)
     for shared in [same, *shared_values(bundle, *indices)]:
         count = shared.sum(axis=1)
-        lately = ((shared > 0) * np.arange(events, 0, -1) ** -0.5).max(axis=1, initial=0)
+        closeness = ((shared > 0) * np.arange(events, 0, -1) ** -0.5).max(axis=1, initial=0)
         rates = lift(shared @ actions, count[:, None], usual * np.exp(own), 4)
-        signals["matches"] += [np.log1p(count), lately, *rates.T]
+        signals["matches"] += [np.log1p(count), closeness, *rates.T]
     if not manifest["timing"]:
         return signals
 
     counters, recipe = open_counters(bundle), manifest.get("recipe")
-    day = recipe["day"] if recipe else counting_of(counters)["period"]
+    day = recipe["day"] if recipe else counting_settings(counters)["period"]
     as_of, times = history.as_of_or_latest, np.array(history.times)
     signals["user_activity"] = [np.log1p(np.sum(times >= as_of - span)) for span in (day, 7 * day)]
     if recipe:
@@ -321,7 +367,7 @@ def click_signals(
         average = recipe["daily_pace"] * longest / day / np.log(2) * filled
         pace = (np.sum(0.5 ** (ages[-1000:] / longest)) + 2) / (average + 2)
         signals["user_pace"] = [np.log(pace)]
-    is_usable = history.moment is None or history.moment >= watermark_of(counters)
+    is_usable = history.as_of is None or history.as_of >= watermark_of(counters)
     for name, columns in counter_signals(counters, day, ids, as_of).items():
         signals[name] = [is_usable * column for column in columns]
     return signals
@@ -350,12 +396,12 @@ def open_counters(bundle: Path) -> pa.Table:
     return pa.ipc.open_file(bundle / "counters.arrow").read_all()
 
 
-def counting_of(counters: pa.Table) -> Manifest:
+def counting_settings(counters: pa.Table) -> Manifest:
     return json.loads(counters.schema.metadata[b"counting"])
 
 
 def read_counters(counters: pa.Table, ids: pa.Array) -> tuple[Any, Any, Any, Any]:
-    """The items' counts, the totals, which items have events, and their first and latest's ages."""
+    """The items' counts, the totals, which items have events, and ages of first and last events."""
     flat = pc.list_flatten(counters["counts"], recursive=True).to_numpy().astype(float)
     everything = flat.reshape(len(counters), counters["counts"].type.list_size, -1)
     rows = pc.index_in(ids.cast(counters["id"].type), counters["id"])
@@ -371,11 +417,12 @@ def watermark_of(counters: pa.Table) -> float:
 
 
 def lift(hits: Any, events: Any, usual: Any, prior_events: int) -> Any:
+    """The log of a rate over its `usual` value, smoothed towards 0."""
     return np.log((hits / usual + prior_events) / (events + prior_events))
 
 
 def item_indices(bundle: Path, ids: Sequence[str]) -> np.ndarray:
-    """In the bundle's statistics. Cold items follow those that the graph has a row for."""
+    """Each id's index in the statistics, where cold items follow those that the graph knows."""
     indices = look_up(bundle / "items.parquet", ids)
     if (bundle / "cold-items.parquet").is_file():
         cold = look_up(bundle / "cold-items.parquet", ids)
@@ -395,7 +442,7 @@ def encode(
 ) -> np.ndarray:
     if spec["kind"] == "number":
         return buckets(np.array(values, float), spec["edges"])
-    codes = look_up(vocabulary_file, [spelled(value) for value in values])
+    codes = look_up(vocabulary_file, [stored_text(value) for value in values])
     if unknown := {value for value, code in zip(values, codes, strict=True) if value and not code}:
         print(f"The network does not know the {spec['name']} {sorted(unknown)}.", file=sys.stderr)
     return codes
@@ -409,8 +456,8 @@ def encode_slots(spec: Mapping[str, Any], vocabulary_file: Path, value: str) -> 
     return (known + [0] * spec["slots"])[: spec["slots"]]
 
 
-def spelled(value: str | None) -> Any:
-    """A bundle spells booleans as 1 and 0."""
+def stored_text(value: str | None) -> Any:
+    """A value as a bundle stores it, where booleans are 1 and 0."""
     return {"true": "1", "false": "0"}.get(str(value).lower(), value)
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from dien_batch._storage import Location
+from dien_batch.model import Dice
 from dien_batch.model._auxiliary import MLPLoss
-from dien_batch.model._head import Dice
 from dien_batch.nn import AUGRU
-from dien_batch.runs._run import Run
+from dien_batch.runs import Run
 from dien_batch.scoring.engines._devices import open_session
 from dien_batch.tables.columns._ids import canonical_ids
 from dien_batch.tables.columns._vocabulary import Vocabulary

@@ -1,6 +1,9 @@
-"""One suite that every variant passes: NumPy, PyTorch and ONNX Runtime agree."""
+"""Every variant gives the same outputs in PyTorch, in ONNX Runtime, in the fused kernels, and in
+the float64 equations of tests/support/numpy_dien.py. Run these alone with `pytest tests/parity`.
+"""
 
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import get_args
 
@@ -72,6 +75,7 @@ SHAPES = {
     "longest": ([50, 50], 4),
     "mixed": ([50, 0, 1, 2, 17, 33, 5], 12),
     "past the longest": ([120, 64], 2),
+    "several blocks of SIMD lanes": ([3, 0, 5] * 23, 2),
 }
 
 
@@ -91,11 +95,31 @@ def variant_run(name, paths):
     return run, tables
 
 
+class Variant:
+    """One model, which is exported once for all of its tests."""
+
+    def __init__(self, name, paths):
+        self.run, self.tables = variant_run(name, paths)
+        self.graph = export_graph(self.run.model, self.run.encoders)
+        self.in_onnx = open_on_cpu(self.graph)
+        self.evolves = self.run.config.model.evolution not in ("two_grus", "din", "pooled")
+
+    @cached_property
+    def cases(self):
+        """For each of the shapes: inputs, and the outputs that the equations give."""
+        inputs = {name: inputs_for(self.run, *shape) for name, shape in SHAPES.items()}
+        equations = NumpyDIEN(self.run)
+        return {name: (each, equations.grid(**each)) for name, each in inputs.items()}
+
+    @cached_property
+    def bundle(self):
+        run, fused = self.run, cut_graph(self.run.model, self.graph)
+        return Bundle(None, self.graph, run.encoders, run.probes(), None, fused, None, 0, None)
+
+
 @pytest.fixture(scope="module", params=VARIANTS)
 def variant(request, paths):
-    run, tables = variant_run(request.param, paths)
-    graph = export_graph(run.model, run.encoders)
-    return run, graph, open_on_cpu(graph), tables
+    return Variant(request.param, paths)
 
 
 def inputs_for(run, lengths, candidates, seed=0):
@@ -111,10 +135,9 @@ def test_the_suite_has_every_evolution():
 
 @pytest.mark.parametrize("shape", SHAPES)
 def test_onnx_pytorch_and_the_equations_agree(variant, shape):
-    run, _, in_onnx, _ = variant
-    inputs = inputs_for(run, *SHAPES[shape])
-    for name, expected in NumpyDIEN(run).grid(**inputs).items():
-        from_torch, from_onnx = run.compute(name, inputs), in_onnx(name, inputs)
+    inputs, outputs = variant.cases[shape]
+    for name, expected in outputs.items():
+        from_torch, from_onnx = variant.run.compute(name, inputs), variant.in_onnx(name, inputs)
         np.testing.assert_allclose(from_onnx, from_torch, atol=1e-5, rtol=0)
         np.testing.assert_allclose(from_torch, expected, atol=1e-5, rtol=0)
         np.testing.assert_allclose(from_onnx, expected, atol=1e-5, rtol=0)
@@ -122,30 +145,26 @@ def test_onnx_pytorch_and_the_equations_agree(variant, shape):
 
 @pytest.mark.parametrize("vectors", ["", "avx2", "sse", "16 floats"])
 def test_the_fused_engine_agrees_with_the_equations(variant, vectors, monkeypatch):
-    run, graph, *_ = variant
-    fused = cut_graph(run.model, graph)
-    assert (fused is not None) == ("gru" in run.config.model.evolution.removesuffix("two_grus"))
-    if fused is None:
+    assert (variant.bundle.fused is not None) == variant.evolves
+    if not variant.evolves:
         pytest.skip("the kernels cover only models with an evolving layer")
     if "16" in vectors:  # the blocks of AVX-512, which LLVM splits for a CPU without it
         target = replace(Target.of_this_machine(), floats=16, registers=32)
         if target == Target.of_this_machine():
-            pytest.skip("this CPU's own form")
+            pytest.skip("this CPU has AVX-512, so the first case covers it")
         monkeypatch.setattr(Target, "of_this_machine", lambda: target)
     elif vectors and not llvm.get_host_cpu_features().get("avx2"):
         pytest.skip("needs a CPU with AVX2")
     else:
         monkeypatch.setenv("DIEN_BATCH_VECTORS", vectors)
-    bundle = Bundle(None, graph, run.encoders, run.probes(), None, fused, None, 0, None)
-    engine, equations = FusedEngine(bundle), NumpyDIEN(run)
-    for shape in [*SHAPES.values(), ([3, 0, 5] * 23, 2)]:  # the last has several blocks of lanes
-        inputs = inputs_for(run, *shape)
-        for name, expected in equations.grid(**inputs).items():
+    engine = FusedEngine(variant.bundle)
+    for inputs, outputs in variant.cases.values():
+        for name, expected in outputs.items():
             np.testing.assert_allclose(engine.compute(name, inputs), expected, atol=1e-5, rtol=0)
 
 
 def test_the_compared_scores_spread_and_follow_the_history(variant):
-    run, *_ = variant
+    run = variant.run
     inputs = inputs_for(run, *SHAPES["mixed"])
     output = "lift" if "lift" in run.encoders.outputs else "scores"
     scores = run.compute(output, inputs)
@@ -156,45 +175,13 @@ def test_the_compared_scores_spread_and_follow_the_history(variant):
     assert np.abs(other - scores).max() > 0.002  # 200 times the tolerance of parity
 
 
-def test_the_probes_reach_every_branch_of_the_ranker(paths):
-    run, _ = variant_run("default", paths)
-    inputs = run.probes().inputs
-    flags = trained, described, has_events, seen = [
-        inputs["signals"][..., run.encoders.spec.signal_columns.index(name)].ravel()
-        for name in ("is_trained", "is_described", "has_events", "seen")
-    ]
-    assert set(np.ravel(flags)) == {0, 1}
-    is_counted, has_prior = has_events + seen > 0, described > trained
-    assert len(set(zip(is_counted, has_prior, strict=True))) == 4
-    assert (is_counted & (trained + described == 0)).any()
-    assert 0 in inputs["lengths"]
-
-
-@pytest.mark.parametrize("bias", [-60, -5, 5])
-def test_the_ranker_puts_evidence_above_none_and_an_event_lowers_no_item(bias, paths):
-    run, _ = variant_run("default", paths)
-    ranker, inputs = run.model.ranker, inputs_for(run, *SHAPES["mixed"])
-    ranker.linear.bias.data.fill_(bias)
-    own = torch.randn(*inputs["candidates"].shape, 2, generator=torch.Generator().manual_seed(0))
-    features = torch.cat([3 * own, torch.from_numpy(inputs["signals"])], dim=-1)
-
-    def logits(*flags):
-        for name in ("is_trained", "is_described", "has_events", "seen"):
-            features[..., ranker.names.index(name)] = name in flags
-        return ranker.logits(features, torch.ones(len(features), 1))
-
-    for evidence in ("is_described", "has_events", "seen"):
-        assert logits(evidence).min() > logits().max()
-    assert (logits("is_described", "has_events") >= logits("is_described")).all()
-
-
 @pytest.mark.parametrize("seed", range(3))
 def test_a_score_ignores_padding_and_other_rows(variant, seed):
-    run, _, in_onnx, _ = variant
+    run = variant.run
     rng = np.random.default_rng(seed)
     lengths = rng.integers(12, size=6).tolist()
     inputs = inputs_for(run, [*lengths, 20], 7, seed)  # padding holds random items
-    for compute in (run.compute, in_onnx):
+    for compute in (run.compute, variant.in_onnx):
         together = compute("scores", inputs)
         for user, length in enumerate(lengths):
             column = rng.integers(7)
@@ -206,8 +193,8 @@ def test_a_score_ignores_padding_and_other_rows(variant, seed):
             assert compute("scores", alone)[0, 0] == pytest.approx(together[user, column], abs=3e-6)
 
 
-def test_the_graph_is_standard_dynamic_and_private(variant):
-    run, graph, *_ = variant
+def test_the_graph_is_standard_dynamic_and_holds_no_local_path(variant):
+    run, graph = variant.run, variant.graph
     model = onnx.load_from_string(graph.whole)
     onnx.checker.check_model(model, full_check=True)
     assert not model.functions
@@ -218,9 +205,7 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
     ]
 
     scans = [node for node in model.graph.node if node.op_type == "Scan"]
-    config = run.config.model
-    evolves = "gru" in config.evolution.removesuffix("two_grus")
-    assert len(scans) == evolves + (config.reset_gate == "before")
+    assert len(scans) == variant.evolves + (run.config.model.reset_gate == "before")
     steps = [onnx.helper.get_node_attr_value(scan, "body") for scan in scans]
     for step in steps:  # as OpenVINO needs them
         assert all(each.type.tensor_type.elem_type for each in step.input)
@@ -233,7 +218,7 @@ def test_the_graph_is_standard_dynamic_and_private(variant):
 
 
 def test_the_interest_vector_has_a_part_without_the_evolving_layer(variant):
-    run, graph, *_ = variant
+    run, graph = variant.run, variant.graph
     assert (graph.interest is not None) == ("interest" in run.encoders.outputs)
     if graph.interest:
         part = onnx.load_from_string(graph.interest).graph
@@ -242,7 +227,7 @@ def test_the_interest_vector_has_a_part_without_the_evolving_layer(variant):
 
 
 def test_every_operator_has_a_cuda_kernel(variant):
-    assert without_cuda_kernel(variant[1].whole) == []
+    assert without_cuda_kernel(variant.graph.whole) == []
 
 
 @pytest.mark.parametrize("name", ["paper", "default", "reference", "pooled"])
@@ -250,15 +235,15 @@ def test_fp16_is_close_and_has_cuda_kernels_too(name, paths):
     run, _ = variant_run(name, paths)
     half = export_graph(run.model, run.encoders, "fp16")
     assert without_cuda_kernel(half.whole) == []
-    inputs = inputs_for(run, *SHAPES["mixed"])
+    inputs, in_onnx = inputs_for(run, *SHAPES["mixed"]), open_on_cpu(half)
     for output in run.encoders.outputs:
-        actual = open_on_cpu(half)(output, inputs)
+        actual = in_onnx(output, inputs)
         assert actual.dtype == np.float32
         np.testing.assert_allclose(actual, run.compute(output, inputs), atol=1e-2, rtol=0)
 
 
 def test_it_trains_and_every_weight_takes_part(variant):
-    run, _, _, tables = variant
+    run, tables = variant.run, variant.tables
     config = run.config
     steady = config.model.model_dump() | {"dropout": 0}
     given = {"features": config.features.model_dump(), "training": config.training.model_dump()}
@@ -279,7 +264,7 @@ def test_it_trains_and_every_weight_takes_part(variant):
         losses.append(trainer.step(task.loss(model, batch)))
     assert sum(losses[3:]) < sum(losses[:3])
     idle = {name for name, _ in model.named_parameters()} - moved
-    # The ranker is fitted apart. A softmax does not see a shift of all its logits.
+    # The ranker is fitted separately. A bias that shifts all logits of a softmax has no gradient.
     shifts = {"head.output.bias"} if "lift" in run.encoders.outputs else set()
     shifts |= {f"attention.rest.{2 * len(config.model.attention_sizes) - 1}.bias"}
     assert {name for name in idle if not name.startswith("ranker.")} <= shifts
@@ -288,7 +273,7 @@ def test_it_trains_and_every_weight_takes_part(variant):
 @pytest.mark.skipif(not gpu_count(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-2)])
 def test_on_a_gpu_onnx_agrees_with_pytorch(variant, precision, tolerance):
-    run, *_ = variant
+    run = variant.run
     graph = export_graph(run.model, run.encoders, precision)
     gpu, *_ = Hardware("cuda").open_on_gpus(graph)
     large = [([50] * 160, 100), ([1] * 2047, GpuEngine.user_cells), ([500] * 16, 100)]

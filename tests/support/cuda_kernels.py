@@ -5,8 +5,8 @@ commit 008eeb96, for opset 18 and the four types that a graph of ours may hold. 
 is not listed here counts as having no kernel: look it up there before adding it.
 Clip, Erf, Flatten, LayerNormalization, LessOrEqual, Max, Min and Scan are from the symbols of
 release 1.32's CUDA provider.
-Two have one, but are left out: cuDNN refuses BatchNormalization from 65,536 rows, and Loop makes
-the host wait in each step.
+Two operators have a kernel but are left out: cuDNN refuses BatchNormalization from 65,536
+rows, and Loop makes the host wait in each step.
 """
 
 import onnx

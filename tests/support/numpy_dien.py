@@ -15,27 +15,24 @@ def prelu(x, alpha):
     return np.where(x > 0, x, alpha * x)
 
 
-def factor(logits):
+def bounded_exp(logits):
     return np.exp(3 * np.tanh(logits / 3))
 
 
 class NumpyDIEN:
+    """As in the paper, e is the behaviors' vectors, h the interest states and a the attention."""
+
     def __init__(self, run):
         self.config = run.config.model
         self.codes, self.vectors = run.catalog.codes, run.catalog.vectors
-        self.next_item, self.labels = (
-            run.encoders.spec.task == "next_item",
-            len(run.encoders.spec.labels) or 1,
-        )
-        self.basket_size, self.signals = (
-            run.encoders.spec.basket_size,
-            run.encoders.spec.signal_columns,
-        )
+        spec = run.encoders.spec
+        self.next_item, self.labels = spec.task == "next_item", len(spec.labels) or 1
+        self.basket_size, self.signals = spec.basket_size, spec.signal_columns
         self.similarity = self.next_item or self.config.similarity
         self.w = {name: value.double().numpy() for name, value in run.model.state_dict().items()}
 
     def grid(self, history, lengths, candidates, profile=None, context=None, signals=None, **steps):
-        """`steps` may have events, gaps and ages."""
+        """Every output of the model, by name. `steps` may have events, gaps and ages."""
         scores, lift = np.zeros((*candidates.shape, self.labels)), np.zeros(candidates.shape)
         count = min(self.config.evolution_steps or history.shape[1], history.shape[1])
         attention = np.zeros((*candidates.shape, count))
@@ -85,6 +82,7 @@ class NumpyDIEN:
         return self.w["ages.of_wait"][ages[-1] if len(ages) else 0]
 
     def logit(self, e, added, h, target, others, ages):
+        """The head's logits for one target, and the attention."""
         similarity = np.array([x @ target / 4 for x in e])
         bias = similarity if self.similarity else 0
         if ages is not None:
@@ -111,9 +109,9 @@ class NumpyDIEN:
         if e:
             weights = 1 / (np.arange(len(e))[::-1] + self.basket_size)
             if "interest.weigh_event.weight" in self.w:
-                weights *= factor(np.array(added) @ self.w["interest.weigh_event.weight"][0])
+                weights *= bounded_exp(np.array(added) @ self.w["interest.weigh_event.weight"][0])
             if ages is not None:
-                weights *= factor(self.w["ages.of_step"][ages, 0])
+                weights *= bounded_exp(self.w["ages.of_step"][ages, 0])
                 vector += self.linear("interest.of_wait", self.wait(ages))
             vector += weights @ e / (weights.sum() + 1e-4) + self.linear("interest.project", h[-1])
         if profile:
@@ -164,6 +162,7 @@ class NumpyDIEN:
         return self.w[f"{name}.weight"] @ x + self.w.get(f"{name}.bias", 0)
 
     def gates(self, from_input, h, recurrent, recurrent_bias):
+        """The update gate u and the proposed state c of one GRU step."""
         (x_r, x_u, x_c), (u_r, u_u, u_c) = np.split(from_input, 3), np.split(recurrent, 3)
         b_r, b_u, b_c = np.split(recurrent_bias, 3)
         r = sigmoid(x_r + u_r @ h + b_r)
@@ -173,9 +172,8 @@ class NumpyDIEN:
         return u, np.tanh(x_c + u_c @ (r * h) + b_c)
 
     def layer_norm(self, name, x):
-        return (x - x.mean()) / np.sqrt(x.var() + 1e-5) * self.w[f"{name}.weight"] + self.w[
-            f"{name}.bias"
-        ]
+        normalized = (x - x.mean()) / np.sqrt(x.var() + 1e-5)
+        return normalized * self.w[f"{name}.weight"] + self.w[f"{name}.bias"]
 
     def extract(self, sequence):
         if "block.project.weight" not in self.w:
