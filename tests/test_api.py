@@ -67,7 +67,7 @@ def test_the_templates_metadata_is_made_from_the_flags():
     assert stored == made, "Run: python beam_jobs/template.py metadata > beam_jobs/metadata.json"
 
 
-def test_the_transform_in_a_pipeline_of_ones_own(bundle, scorer, shop):
+def test_the_transform_scores_inside_a_users_own_pipeline(bundle, scorer, shop):
     candidates = shop["candidates"]
     candidates = replace(candidates, item_id=[[None, *candidates["item_id"].to_pylist()[1:]]])
     options = dien_batch.Options(top_k=3)

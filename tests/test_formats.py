@@ -8,9 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import dien_batch
+from dien_batch.manifests import BundleManifest, RunManifest
 from dien_batch.retrieval import Retriever
-from dien_batch.runs._run import RunManifest
-from dien_batch.scoring.bundle._bundle import BundleManifest
 from dien_batch.tables.parquet import _scored
 
 from helpers import ROOT, assert_same_scores, cli, refusal, scores_by_row, write
@@ -36,10 +35,8 @@ def test_a_stored_model_gives_the_scores_that_it_gave(stored, kind, tmp_path):
 def test_a_stored_run_exports_and_a_stored_table_is_replaced(stored, tmp_path):
     dien_batch.export(stored / "run", tmp_path / "bundle")
     output = shutil.copytree(stored / "scored", tmp_path / "out")
-    assert (
-        dien_batch.evaluate(output)["rows"]
-        == pq.read_metadata(inputs(stored)["candidates"]).num_rows
-    )
+    candidates = pq.read_metadata(inputs(stored)["candidates"])
+    assert dien_batch.evaluate(output)["rows"] == candidates.num_rows
     cli("score", **inputs(stored), model=tmp_path / "bundle", output=output, overwrite=True)
     assert_same_scores(output, stored / "scored", 1e-5)
 

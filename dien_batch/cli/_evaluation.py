@@ -107,13 +107,13 @@ def _show_user_segments(result: Mapping[str, Any]) -> None:
     from dien_batch.evaluation import METHODS, NEW_ITEMS
 
     show(
-        "  Events are the median listed item's, before the first cut-off. "
-        f"The median item that users took has {result['truth_median_events']:,.0f}."
+        "  The column events is how many events the median listed item had before the first "
+        f"cut-off. For the items that users chose, it is {result['truth_median_events']:,.0f}."
     )
     if missing := result["methods"]["model"]["users_without_list"]:
         show(f"  {missing:,} lists are empty under the rules, and count as misses.")
     if unknown := 1 - result["share_with_history"]:
-        show(f"  {unknown:.1%} of those who came had no history yet, and are not judged.")
+        show(f"  {unknown:.1%} of the active users had no history yet, and are not evaluated.")
 
     segments = {f"{span} events": x for span, x in result["by_history_length"].items()}
     segments |= {NEW_ITEMS[key]: x for key, x in result["new_items"].items() if x["users"]}

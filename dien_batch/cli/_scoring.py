@@ -61,7 +61,7 @@ def _run_job(function: str, flags: dict[str, Any]) -> None:
     try:
         summary = getattr(dien_batch, function)(**flags)
     except KeyboardInterrupt:
-        show("\nStopped. A local or Dask job goes on with the same command.", err=True)
+        show("\nStopped. Run the same command again to resume a local or Dask job.", err=True)
         # Python's usual exit would abort, since Beam's threads are still inside ONNX Runtime.
         os._exit(128 + signal.SIGINT)
     if summary is None:  # the job was submitted, and is not waited for

@@ -87,7 +87,7 @@ class AtomicDataset:
             events = pa.concat_tables(parts.values(), promote_options="default")
         except pa.ArrowException as error:
             raise DienError(
-                f"The .inter files of {self.folder} differ: {error}. Mend one."
+                f"The .inter files of {self.folder} differ: {error}. Fix one."
             ) from error
         # RecBole orders events that share a time by their place in the file.
         added = {"line": pa.array(np.arange(len(events)))}
@@ -98,7 +98,7 @@ class AtomicDataset:
         for name, column in added.items():
             if name in events.column_names:
                 raise DienError(
-                    f"{self.name}.inter has a field {name!r}, a name we need. Rename it."
+                    f"{self.name}.inter has a field {name!r}, a reserved name. Rename it."
                 )
             events = events.append_column(name, column)
 
@@ -129,7 +129,7 @@ class AtomicDataset:
             try:
                 columns[name] = self._parse(column, kind)
             except pa.ArrowInvalid as error:
-                problem = f"Field {name!r} of {file} is no {kind}: {error}."
+                problem = f"Field {name!r} of {file} is not a {kind}: {error}."
                 if self._is_loaded(name, file.suffix[1:]):
                     raise DienError(f"{problem} Fix the value or the type.") from error
                 _log.warning("%s RecBole does not load it, so it is kept as text.", problem)

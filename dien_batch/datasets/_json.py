@@ -47,10 +47,12 @@ def convert_json(sources: Sequence[str], output: OutputFile, explode: str | None
         lists = [".".join(path) for path, leaf in leaves.items() if isinstance(leaf, list)]
         if explode and explode not in lists:
             hint = did_you_mean(explode, lists)
-            raise DienError(f"--explode names {explode!r}, which is no list in these files.{hint}")
+            raise DienError(
+                f"--explode names {explode!r}, which is not a list in these files.{hint}"
+            )
         write_rows(_tables(files, leaves, explode), output)
         if lists and not explode:
-            _log.info(f"For a row for each entry of a list, give --explode {' or '.join(lists)}.")
+            _log.info(f"To write a row per entry of a list, give --explode {' or '.join(lists)}.")
     except duckdb.Error as error:
         cause = str(error).partition("\n")[0].rpartition("Error: ")[2].rstrip(". ")
         raise DienError(

@@ -38,8 +38,8 @@ def info(path: PathLike) -> dict[str, Any]:
     summary = _summary_of_file(place) if place.is_file() else read_summary(place)
     if not summary:
         raise DienError(
-            f"{place} is no run, bundle or scored table. Give what `dien-batch train`, `export`, "
-            "`refresh`, `score`, `predict`, `related` or `vectors` wrote, and not a "
+            f"{place} is not a run, a bundle or a scored table. Give what `dien-batch train`, "
+            "`export`, `refresh`, `score`, `predict`, `related` or `vectors` wrote, and not a "
             "folder of several."
         )
     facts = {key: summary.get(key) for key in _SUMMARY_KEYS}

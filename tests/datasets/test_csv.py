@@ -13,7 +13,7 @@ import pytest
 from click.testing import CliRunner
 
 from dien_batch._storage import Location
-from dien_batch.cli._main import main
+from dien_batch.cli import main
 from dien_batch.datasets.csv import _convert, _records
 
 from helpers import cli, refusal
@@ -62,7 +62,8 @@ SAVED = {
 }
 
 
-def flags(folder, data, name="in.csv"):
+def prepare(folder, data, name="in.csv"):
+    """Save the data as a file, and return the command that converts it."""
     (folder / name).write_bytes(data if isinstance(data, bytes) else data.encode())
     return "prepare", "csv", folder / name, "--output", folder / "out.parquet"
 
@@ -71,14 +72,26 @@ def written(folder):
     return pq.read_table(folder / "out.parquet").to_pydict()
 
 
+def converted(folder, data, *words, **values):
+    cli(*prepare(folder, data), *words, **values, overwrite=True)
+    return written(folder)
+
+
+def column_file(name, values, separator="\t"):
+    """The text of a file with a column of keys, and then this column."""
+    return "".join(
+        f"{n}{separator}{value}\n" for n, value in zip("kabcd", [name, *values], strict=False)
+    )
+
+
 @pytest.mark.parametrize("form", SAVED)
-def test_a_file_as_people_save_it(form, tmp_path):
-    cli(*flags(tmp_path, SAVED[form]))
+def test_every_dialect_gives_the_same_table(form, tmp_path):
+    cli(*prepare(tmp_path, SAVED[form]))
     assert written(tmp_path) == TABLE
 
 
-def test_a_packed_file(tmp_path):
-    cli(*flags(tmp_path, gzip.compress(CLEAN.encode()), "in.csv.gz"))
+def test_a_compressed_file_gives_the_same_table(tmp_path):
+    cli(*prepare(tmp_path, gzip.compress(CLEAN.encode()), "in.csv.gz"))
     assert written(tmp_path) == TABLE
 
 
@@ -93,10 +106,10 @@ def test_a_packed_file(tmp_path):
         ("\n".join([HEADER, *ROWS, *["1,2"] * 11]), "--skip-bad-lines", {"skip_bad_lines": True}),
     ],
 )
-def test_a_message_names_the_flag_that_mends_it(data, message, fix, tmp_path):
-    assert message in refusal(*flags(tmp_path, data))
+def test_a_message_names_the_flag_that_fixes_it(data, message, fix, tmp_path):
+    assert message in refusal(*prepare(tmp_path, data))
     assert not (tmp_path / "out.parquet").exists()
-    cli(*flags(tmp_path, data), **fix)
+    cli(*prepare(tmp_path, data), **fix)
     assert written(tmp_path) == TABLE
 
 
@@ -118,61 +131,50 @@ def test_a_message_names_the_flag_that_mends_it(data, message, fix, tmp_path):
 def test_numbers_are_asked_about_only_if_they_have_two_readings(values, expected, tmp_path):
     text = "id\tn\n" + "".join(f"a\t{value}\n" for value in values)
     if expected is None:
-        assert "--decimal" in refusal(*flags(tmp_path, text))
+        assert "--decimal" in refusal(*prepare(tmp_path, text))
     else:
         assert converted(tmp_path, text)["n"] == expected
 
 
 def test_dates_that_can_be_read_in_two_ways_are_not_guessed(tmp_path):
-    command = flags(tmp_path, dates("03/01/2024", "01/02/2024"))
+    command = prepare(tmp_path, dates("03/01/2024", "01/02/2024"))
     assert "day or the month first" in refusal(*command)
     cli(*command, date_format="%d/%m/%Y")
     assert written(tmp_path)["timestamp"][0] == datetime(2024, 1, 3, 12, 30)
 
 
 def test_names_replace_a_header(tmp_path):
-    cli(*flags(tmp_path, CLEAN.replace(HEADER, "Kunde,Artikel,Zeit,Preis,Notiz")), names=HEADER)
+    cli(*prepare(tmp_path, CLEAN.replace(HEADER, "Kunde,Artikel,Zeit,Preis,Notiz")), names=HEADER)
     assert written(tmp_path) == TABLE
 
 
 def test_bad_lines_are_counted_and_shown(tmp_path):
-    shown = cli(*flags(tmp_path, CLEAN + "1,2,3,4,5,6\n1,2")).output
+    shown = cli(*prepare(tmp_path, CLEAN + "1,2,3,4,5,6\n1,2")).output
     assert "Left out 2 bad lines" in shown
     assert "line 6, missing columns: '1,2'" in shown
     assert written(tmp_path) == TABLE
 
 
 def test_an_open_quote_never_swallows_rows(tmp_path):
-    assert "quote" in refusal(*flags(tmp_path, CLEAN.replace("née", '"née')))
+    assert "quote" in refusal(*prepare(tmp_path, CLEAN.replace("née", '"née')))
 
 
 def test_any_text_is_a_name(tmp_path):
     name = "price.x'); DROP TABLE texts; --"
-    cli(*flags(tmp_path, CLEAN.replace("note", name)))
+    cli(*prepare(tmp_path, CLEAN.replace("note", name)))
     assert written(tmp_path)[name] == TABLE["note"]
 
 
 def test_the_message_for_a_csv_names_the_command(tmp_path):
-    flags(tmp_path, CLEAN)
+    prepare(tmp_path, CLEAN)
     message = refusal("train", events=tmp_path / "in.csv", output=tmp_path / "run")
     assert "dien-batch prepare csv" in message
 
 
 def test_a_spreadsheets_count_of_days_is_named(tmp_path):
-    result = cli(*flags(tmp_path, "user_id,item_id,timestamp\n1,2,45456.25\n1,3,45457\n"))
+    result = cli(*prepare(tmp_path, "user_id,item_id,timestamp\n1,2,45456.25\n1,3,45457\n"))
     assert "45456.25 looks like a spreadsheet's count of days" in result.output
     assert written(tmp_path)["timestamp"] == [45456.25, 45457]
-
-
-def converted(folder, data, *words, **values):
-    cli(*flags(folder, data), *words, **values, overwrite=True)
-    return written(folder)
-
-
-def column_file(name, values, separator="\t"):
-    return "".join(
-        f"{n}{separator}{value}\n" for n, value in zip("kabcd", [name, *values], strict=False)
-    )
 
 
 @pytest.mark.parametrize(
@@ -187,9 +189,9 @@ def column_file(name, values, separator="\t"):
         ('1\t"27\\"\twide"\t3\n2\t\\N\t4', {"escape": "\\"}, ['27"\twide', None]),
     ],
 )
-def test_quotes_that_could_lose_a_row_are_a_question(text, fix, titles, tmp_path):
+def test_quotes_that_could_lose_a_row_are_refused_until_a_flag_decides(text, fix, titles, tmp_path):
     text = "item_id\ttitle\tprice\n" + text
-    message = refusal(*flags(tmp_path, text))
+    message = refusal(*prepare(tmp_path, text))
     assert "quote in line 2 " in message
     assert f"--{next(iter(fix))}" in message
     assert converted(tmp_path, text, **fix)["title"] == titles
@@ -200,7 +202,7 @@ def test_prose_may_span_lines_and_blocks(tmp_path, monkeypatch):
     review = 'Good, cheap, "small"\n\nand, above all, red'
     row = '"' + review.replace('"', '""') + '"'
     text = "item_id,review\n" + "".join(f"{n},{row}\n" for n in range(300)) + "9,a,b,c\n"
-    shown = cli(*flags(tmp_path, text)).output
+    shown = cli(*prepare(tmp_path, text)).output
     assert written(tmp_path)["review"] == [review] * 300
     assert "Read 902 lines of 1 file: 300 rows, 1 of headers and titles, 600 inside" in shown
     assert "line 902, too many columns" in shown
@@ -266,25 +268,25 @@ def test_a_column_keeps_what_its_values_say(name, values, given, expected, tmp_p
         pytest.param("a" * 4_000_000, {}, "characters", id="a long line"),
     ],
 )
-def test_what_cannot_be_read_surely_is_refused(text, given, message, tmp_path):
-    assert message in refusal(*flags(tmp_path, text), **given)
+def test_what_cannot_be_read_with_certainty_is_refused(text, given, message, tmp_path):
+    assert message in refusal(*prepare(tmp_path, text), **given)
     assert not (tmp_path / "out.parquet").exists()
 
 
 def test_nanoseconds_survive(tmp_path):
-    cli(*flags(tmp_path, column_file("time", ["1970-01-01 00:00:01.000000002"])))
+    cli(*prepare(tmp_path, column_file("time", ["1970-01-01 00:00:01.000000002"])))
     assert pq.read_table(tmp_path / "out.parquet")["time"][0].value == 10**9 + 2
 
 
 def test_the_date_that_does_not_fit_is_the_one_named(tmp_path):
     text = column_file("date", ["30/01/2024", "31/01/2024", "soon"])
-    assert "such as 'soon'" in cli(*flags(tmp_path, text)).output
+    assert "such as 'soon'" in cli(*prepare(tmp_path, text)).output
 
 
 @pytest.mark.parametrize("line", ["3,1.5", "3,Pan, big,1.5", "3,Pan,2,", "Total,,6.5"])
-def test_a_line_whose_values_may_have_moved_is_no_row(line, tmp_path):
+def test_a_line_whose_values_may_have_moved_is_left_out(line, tmp_path):
     text = f"item_id,title,price\n1,Cup,2.5\n2,Mug,\n{line}\n4,Pot,4\n"
-    assert "Left out 1 bad line" in cli(*flags(tmp_path, text)).output
+    assert "Left out 1 bad line" in cli(*prepare(tmp_path, text)).output
     assert written(tmp_path)["item_id"] == ["1", "2", "4"]
 
 
@@ -315,7 +317,7 @@ def test_short_lines_are_padded_when_asked(tmp_path):
         ("Report\n1,2\n3,4\n", "a,b", {"a": [1, 3], "b": [2, 4]}),
     ],
 )
-def test_where_the_table_starts(text, names, expected, tmp_path):
+def test_titles_and_headers_are_told_from_rows(text, names, expected, tmp_path):
     assert converted(tmp_path, text, names=names) == expected
 
 
@@ -326,7 +328,7 @@ def put(folder, files):
     return folder
 
 
-def test_a_folder_a_glob_and_several_files(tmp_path):
+def test_a_folder_a_glob_and_several_files_give_one_table_in_order(tmp_path):
     files = {
         "day=1/part-2.csv": "id,n\na,1\n",
         "day=1/part-10.csv": "n;id\n2;b\n",
@@ -353,14 +355,14 @@ def test_a_folder_a_glob_and_several_files(tmp_path):
         ({"_temporary/0/b.csv": "id,n\n"}, None, "_temporary"),
     ],
 )
-def test_files_that_do_not_make_one_table(other, names, message, tmp_path):
+def test_files_that_do_not_make_one_table_are_refused(other, names, message, tmp_path):
     put(tmp_path / "in", {"a.csv": "id,n\na,1\n", **other})
     given = {"names": names, "output": tmp_path / "out.parquet", "overwrite": True}
     assert message in refusal("prepare", "csv", tmp_path / "in", **given)
 
 
-def test_a_packed_file_that_is_cut_off(tmp_path):
-    assert "whole" in refusal(*flags(tmp_path, gzip.compress(CLEAN.encode())[:-9], "in.csv.gz"))
+def test_a_truncated_compressed_file_is_refused(tmp_path):
+    assert "whole" in refusal(*prepare(tmp_path, gzip.compress(CLEAN.encode())[:-9], "in.csv.gz"))
 
 
 def test_rows_keep_their_order_and_the_last_one_has_a_say_in_the_type(tmp_path, monkeypatch):
@@ -371,9 +373,9 @@ def test_rows_keep_their_order_and_the_last_one_has_a_say_in_the_type(tmp_path, 
     assert pq.read_metadata(tmp_path / "out.parquet").num_row_groups > 3
 
 
-def test_a_latin_1_file_name(tmp_path):
+def test_a_latin_1_file_name_works_for_an_input_and_is_refused_for_the_output(tmp_path):
     name = os.fsdecode(b"caf\xe9.csv")
-    cli(*flags(tmp_path, CLEAN, name))
+    cli(*prepare(tmp_path, CLEAN, name))
     assert written(tmp_path) == TABLE
     assert "UTF-8" in refusal("prepare", "csv", tmp_path / name, output=tmp_path / f"{name}.pq")
 
@@ -388,7 +390,7 @@ def test_the_temporary_folder_never_shows_a_copy_and_ctrl_c_ends_quietly(tmp_pat
 
     monkeypatch.setattr(_convert, "typed", interrupt)
     result = CliRunner().invoke(
-        main, list(map(str, flags(tmp_path, CLEAN))), catch_exceptions=False
+        main, list(map(str, prepare(tmp_path, CLEAN))), catch_exceptions=False
     )
     assert result.output.endswith("Aborted!\n")
     assert not (tmp_path / "out.parquet").exists()
@@ -400,7 +402,7 @@ def test_sigterm_leaves_no_part_of_the_output(tmp_path, monkeypatch):
         signal.raise_signal(signal.SIGTERM)
 
     monkeypatch.setattr(Location, "move_to", stop)
-    result = CliRunner().invoke(main, list(map(str, flags(tmp_path, CLEAN))))
+    result = CliRunner().invoke(main, list(map(str, prepare(tmp_path, CLEAN))))
     assert result.exit_code == 143
     assert not [*tmp_path.glob(".dien-*"), *tmp_path.glob("*.parquet")]
 
@@ -411,6 +413,6 @@ def test_a_full_disk_is_named(tmp_path, monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     monkeypatch.setattr(tempfile, "TemporaryFile", Full)
-    message = refusal(*flags(tmp_path, CLEAN))
+    message = refusal(*prepare(tmp_path, CLEAN))
     assert "No space" in message
     assert "TMPDIR" in message

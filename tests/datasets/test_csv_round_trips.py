@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from click.testing import CliRunner
 
-from dien_batch.cli._main import main
+from dien_batch.cli import main
 
 from helpers import flags
 
@@ -60,7 +60,7 @@ def with_polars(table, separator, quote_all, escape):
 
 
 def random_file(rng, write):
-    """A table, its file, the flags that describe that, and the kinds of lines put in."""
+    """A table, its file, the flags that describe that, and the kinds of bad lines put in."""
     rows = rng.randint(5, 25)
     names = ["user_id", *rng.sample(list(VALUES), rng.randint(2, 5))]
     table = {"user_id": [str(n) for n in range(rows)]}
@@ -92,6 +92,7 @@ def random_file(rng, write):
 
 
 def check(seed, write, folder):
+    """Assert that one random file is read exactly, or refused for cause. True if it was read."""
     rng = random.Random(seed)
     table, data, given, damage = random_file(rng, write)
     (folder / "in.csv").write_bytes(data)

@@ -1,4 +1,4 @@
-"""`prepare json`: what analytics tools export, as tables that the other commands read."""
+"""`prepare json`: the exports of analytics tools become tables that the other commands read."""
 
 import gzip
 import json

@@ -22,12 +22,12 @@ class KilledError(Exception):
 
 
 def before_write(patch, number, action):
-    """From the write of that number on, first call `action` with whether it is that very one."""
+    """Call `action` before write `number` with True, and before each later write with False."""
     calls, begun = count(1), []
 
     def watched(real):
         def write(place, *arguments):
-            # Trying whether a folder can be written changes nothing in it.
+            # The probe of `require_writable` changes nothing, so it does not count.
             is_probe = place.name.endswith(".tmp") and not arguments and not begun
             if place.exists() and not is_probe and (call := next(calls)) >= number:
                 begun.append(call)
@@ -47,7 +47,7 @@ def kill(_):
 
 
 def each_kill(command, place, earlier):
-    """Yield once after each kill. The last run is not killed."""
+    """Kill the command at its first write, its second and so on, and yield after each kill."""
     for number in count(1):
         restore(place, earlier)
         with pytest.MonkeyPatch.context() as patch:
@@ -63,7 +63,7 @@ def each_kill(command, place, earlier):
 
 
 def is_over(folder):
-    """A kill may come after all work, but before the empty folder of the claim is removed."""
+    """Whether the command had finished when it was killed, but for removing an empty folder."""
     return not list(folder.glob("*unfinished/job.json")) and any(folder.glob("[!._]*"))
 
 
@@ -76,7 +76,7 @@ def restore(place, earlier):
 
 
 def forbid_swaps(patch):
-    """A folder is then replaced in place, as in an object store."""
+    """Make hard links fail, so that a folder is replaced in place, as in an object store."""
 
     def link(*_):
         raise OSError(errno.EXDEV, "as across a mount point")

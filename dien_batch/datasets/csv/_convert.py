@@ -100,7 +100,7 @@ def _check_names(names: list[str], options: CsvOptions) -> None:
         for name in given:
             if name not in names:
                 hint = did_you_mean(name, names)
-                raise DienError(f"{flag} names {name!r}, which is no column.{hint}")
+                raise DienError(f"{flag} names {name!r}, which is not a column.{hint}")
 
 
 def _report(counts: LineCounts, files: int, skip_bad_lines: bool) -> None:

@@ -133,6 +133,6 @@ def columns_of(cells: pa.ListArray, width: int) -> list[pa.Array]:
 
 def quote_error(file: Path, line: int, problem: str) -> DienError:
     return DienError(
-        f"A quote in line {line:,} of {file} {problem}. Mend it, or give --quote none if quotes "
+        f"A quote in line {line:,} of {file} {problem}. Fix it, or give --quote none if quotes "
         "are plain characters there, or --escape '\\' if a backslash escapes them."
     )

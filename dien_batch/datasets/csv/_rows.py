@@ -61,10 +61,8 @@ def read_rows(
             raise DienError(f"{file} holds JSON. Convert it with `dien-batch prepare json`.")
         separator = (options.separator or "").replace("\\t", "\t")
         separator = separator or _infer_separator(block, options.column_names)
-        quote, escape = (
-            "" if options.quote == "none" else options.quote or '"',
-            options.escape or "",
-        )
+        quote = "" if options.quote == "none" else options.quote or '"'
+        escape = options.escape or ""
         blocks = read_records(block, source, file, separator, quote, escape, 1 + skipped)
         blocks = map(_trimmed, blocks)
         first = next(blocks, None)
@@ -192,9 +190,9 @@ class _Layout:
             row = records.cells[i].as_py()
             if list(filter(None, row)) != words.to_pylist():
                 raise DienError(
-                    f"Line {records.lines[i]:,} of {self.file} is another header than its first: "
-                    f"{_shown(row, self.separator)}. If files were joined, give them one by one. "
-                    "If the first line is no header, give --names."
+                    f"Line {records.lines[i]:,} of {self.file} is another header, which differs "
+                    f"from the first: {_shown(row, self.separator)}. If files were joined, give "
+                    "them one by one. If the first line is not a header, give --names."
                 )
         return is_header
 
@@ -204,7 +202,9 @@ class _Layout:
         if is_bad.any():
             is_escaped = sum_by_record(cells, pc.ends_with(cells.values, "\\")) > 0
             for i in np.flatnonzero(is_bad & (is_multiline | is_escaped))[:1]:
-                raise quote_error(self.file, records.lines[i], "leaves it the wrong columns")
+                raise quote_error(
+                    self.file, records.lines[i], "gives the line the wrong number of columns"
+                )
         if is_multiline.any() and not self.trusts_quotes:
             marks = np.asarray(pc.count_substring(cells.values, self.separator))
             if not self.is_spaced:  # then a comma with a space after it is prose
@@ -259,7 +259,7 @@ def _find_header(rows: Sequence[_Row], options: CsvOptions, file: Path) -> tuple
     elif _has_values(row):
         raise DienError(
             f"{file} starts with values, not with a header: {_shown(row, ',')}. Name its columns, "
-            "as in --names user_id,item_id,timestamp, or pass over a title with --skip-lines."
+            "as in --names user_id,item_id,timestamp, or skip a title with --skip-lines."
         )
     if options.skip_lines is None and below and below[0] != row and _is_header(below[0], below[1:]):
         raise DienError(

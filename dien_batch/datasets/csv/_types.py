@@ -38,7 +38,7 @@ _DATES = (
 _CLOCKS = (" %H:%M:%S", "", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p", "T%H:%M:%S")
 _LIKE_A_DATE = r"(\d{1,4}[-/. ]\w{1,9}[-/. ]|\pL{3,9} \d\d?, )\d{1,4}([T ]\d\d?:.*)?"
 _SAMPLE_ROWS = 100
-Step = Callable[[pa.Array], pa.Array]
+_Transform = Callable[[pa.Array], pa.Array]
 _log = logging.getLogger(__name__)
 
 
@@ -48,9 +48,9 @@ class TextColumn:
 
     cells: pq.ParquetFile
     name: str
-    steps: tuple[Step, ...] = ()
+    steps: tuple[_Transform, ...] = ()
 
-    def then(self, *steps: Step) -> "TextColumn":
+    def then(self, *steps: _Transform) -> "TextColumn":
         return replace(self, steps=self.steps + steps)
 
     def read(self, group: int) -> pa.DictionaryArray:
@@ -66,7 +66,7 @@ class TextColumn:
         groups = range(self.cells.num_row_groups)
         return (self.read(group).dictionary.drop_null() for group in groups)
 
-    def first(self, test: Step) -> str | None:
+    def first(self, test: _Transform) -> str | None:
         """The first value in the whole column that passes the test."""
         found = (values.filter(test(values)) for values in self.parts())
         return next((values[0].as_py() for values in found if len(values)), None)
@@ -81,7 +81,7 @@ class TextColumn:
     def sample(self) -> pa.Array:
         return next(filter(len, self.parts()), pa.array([], pa.string()))[:_SAMPLE_ROWS]
 
-    def usually(self, test: Step) -> bool:
+    def usually(self, test: _Transform) -> bool:
         """Whether most of the first few distinct values pass the test."""
         return 2 * test(self.sample).true_count > len(self.sample)
 
@@ -141,8 +141,8 @@ def _numbers(column: TextColumn, options: CsvOptions, has_semicolons: bool) -> T
 
     if other := column.first_unlike(f"{_NUMBER}|\\d+" if is_stated else _NUMBER):
         if is_stated:
-            raise DienError(f"--number names {column.name!r}, which holds {other!r}. Mend it.")
-        column.stays_text(f"{other!r} is not written as a number is.")
+            raise DienError(f"--number names {column.name!r}, which holds {other!r}. Fix it.")
+        column.stays_text(f"{other!r} is not a number.")
         return None
     if not column.first_unlike(_WHOLE) and (whole := _cast(column, pa.int64())):
         return whole
@@ -233,8 +233,8 @@ def _times(column: TextColumn, date_format: str | None) -> TextColumn | None:
         values = dict.fromkeys(misfits.values() or [str(column.sample[0])])
         examples = " and ".join(map(repr, values))
         column.stays_text(
-            f"no one format fits all its dates, such as {examples}. "
-            "Mend them, or give one such as --date-format '%d/%m/%y'."
+            f"no single format fits all its dates, such as {examples}. "
+            "Fix them, or give one such as --date-format '%d/%m/%y'."
         )
     return None
 
@@ -277,9 +277,9 @@ def _null_if_in(words: Sequence[str], values: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(words)), None, values)
 
 
-def _like(pattern: str) -> Step:
+def _like(pattern: str) -> _Transform:
     return partial(pc.match_substring_regex, pattern=f"^(?:{pattern})$")
 
 
-def _replacing(pattern: str, replacement: str) -> Step:
+def _replacing(pattern: str, replacement: str) -> _Transform:
     return partial(pc.replace_substring_regex, pattern=pattern, replacement=replacement)

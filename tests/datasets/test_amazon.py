@@ -1,4 +1,4 @@
-"""`prepare`, on generated files in the layouts of the public data sets."""
+"""`prepare amazon`, on generated files in the layout of each edition."""
 
 import gzip
 import json
@@ -8,9 +8,6 @@ import pyarrow.parquet as pq
 import pytest
 
 from helpers import cli, refusal
-
-RATINGS = [(user, 1 + n % 3, 1 + n % 5, 10**9 + n) for user in (1, 2) for n in range(20)]
-TITLES = ["Amélie, la (2001)", 'Say "When" (1999)', "Undated"]
 
 
 def amazon_files(folder, suffix=""):
@@ -37,7 +34,7 @@ def rows(file):
 
 
 @pytest.mark.parametrize("suffix", ["", ".gz"])
-def test_amazon_holds_out_each_last_review_among_unseen_items(suffix, tmp_path):
+def test_each_last_review_is_held_out_among_unseen_items(suffix, tmp_path):
     files, reviews = amazon_files(tmp_path, suffix)
     cli("prepare", "amazon", **files, negatives=9, output=tmp_path / "out")
     pairs = {(r["reviewerID"], r["asin"]): r["unixReviewTime"] for r in reviews}
@@ -52,7 +49,7 @@ def test_amazon_holds_out_each_last_review_among_unseen_items(suffix, tmp_path):
     assert "--overwrite" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
 
 
-def test_amazon_for_ranking_keeps_one_days_reviews_in_file_order(tmp_path):
+def test_ranking_keeps_one_days_reviews_in_file_order(tmp_path):
     files, reviews = amazon_files(tmp_path)
     lines = (json.dumps({**review, "unixReviewTime": 10**9}) for review in reviews)
     files["reviews"].write_text("\n".join(lines))
@@ -72,73 +69,11 @@ def test_amazon_for_ranking_keeps_one_days_reviews_in_file_order(tmp_path):
     assert (product["asin"], "c", ["Acme", "b", "c"]) in rows(tmp_path / "out" / "items.parquet")
 
 
-def test_amazon_metadata_is_never_run(tmp_path):
+def test_metadata_is_never_run(tmp_path):
     files, _ = amazon_files(tmp_path)
     files["metadata"].write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")
     assert "line 1" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
     assert not (tmp_path / "ran").exists()
-
-
-def lines(records, separator):
-    return "".join(separator.join(map(str, record)) + "\n" for record in records)
-
-
-def movielens_files(layout):
-    movies = [(n, title, "Action|Comedy") for n, title in enumerate(TITLES, start=1)]
-    if layout == "latest":
-        quoted = [(n, '"' + title.replace('"', '""') + '"', genres) for n, title, genres in movies]
-        return "utf-8-sig", {
-            "ratings.csv": "userId,movieId,rating,timestamp\r\n" + lines(RATINGS, ","),
-            "movies.csv": "movieId,title,genres\n" + lines(quoted, ","),
-        }
-    if layout == "1m":
-        return "latin-1", {
-            "ratings.dat": lines(RATINGS, "::"),
-            "movies.dat": lines(movies, "::"),
-            "users.dat": "1::F::25::10::48067\n2::M::56::16::70072-123\n",
-        }
-    genres = [int(n in (1, 5)) for n in range(19)]
-    return "latin-1", {
-        "u.data": lines(RATINGS, "\t"),
-        "u.item": lines([(n, title, "", "", "", *genres) for n, title, _ in movies], "|"),
-        "u.user": "1|25|F|writer|48067\n2|56|M|other|T8H1N\n",
-    }
-
-
-@pytest.mark.parametrize("layout", ["latest", "1m", "100k"])
-def test_movielens(layout, tmp_path):
-    encoding, files = movielens_files(layout)
-    for name, text in files.items():
-        (tmp_path / name).write_text(text, encoding=encoding)
-    out = tmp_path / "out"
-    cli("prepare", "movielens", tmp_path, output=out)
-    years = [2001, 1999, None]
-    assert rows(out / "items.parquet") == [
-        (n + 1, ["Action", "Comedy"], years[n]) for n in range(3)
-    ]
-    samples, held_out = rows(out / "samples.parquet"), rows(out / "candidates.parquet")
-    assert (len(samples), len(held_out)) == (36, 4)
-    assert max(row[2] for row in samples) < min(row[2] for row in held_out)
-    assert rows(out / "events.parquet") == [row[:3] for row in samples if row[3]]
-    assert sum(row[3] for row in samples + held_out) == 16
-    if layout != "latest":
-        assert pq.read_table(out / "users.parquet")["age"].to_pylist() == [25, 56]
-
-
-def test_times_in_milliseconds_are_refused(tmp_path):
-    for name, text in movielens_files("100k")[1].items():
-        (tmp_path / name).write_text(text.replace("\t1000000", "\t1000000000"), encoding="latin-1")
-    assert "in seconds" in refusal("prepare", "movielens", tmp_path, output=tmp_path / "out")
-
-    files, reviews = amazon_files(tmp_path)
-    late = [{**review, "unixReviewTime": 10**12} for review in reviews]
-    files["reviews"].write_text("\n".join(map(json.dumps, late)))
-    assert "in seconds" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
-    assert not list(tmp_path.glob("out/*"))
-
-
-def test_another_folder_is_explained(tmp_path):
-    assert "ratings.csv" in refusal("prepare", "movielens", tmp_path, output=tmp_path / "out")
 
 
 def test_the_papers_protocol_has_one_target_and_one_negative_a_user(tmp_path):
@@ -154,7 +89,7 @@ def test_the_papers_protocol_has_one_target_and_one_negative_a_user(tmp_path):
 
 
 @pytest.mark.parametrize("year", [2014, 2018, 2023])
-def test_amazon_in_each_edition(year, tmp_path):
+def test_each_edition_gives_the_same_events(year, tmp_path):
     files, reviews = amazon_files(tmp_path)
     cli("prepare", "amazon", **files, output=tmp_path / "2014")
     key, path = {
@@ -173,3 +108,11 @@ def test_amazon_in_each_edition(year, tmp_path):
     cli("prepare", "amazon", **files, output=tmp_path / "out")
     assert rows(tmp_path / "out" / "events.parquet") == rows(tmp_path / "2014" / "events.parquet")
     assert set(dict(rows(tmp_path / "out" / "items.parquet")).values()) == {"Kites"}
+
+
+def test_times_in_milliseconds_are_refused(tmp_path):
+    files, reviews = amazon_files(tmp_path)
+    late = [{**review, "unixReviewTime": 10**12} for review in reviews]
+    files["reviews"].write_text("\n".join(map(json.dumps, late)))
+    assert "in seconds" in refusal("prepare", "amazon", **files, output=tmp_path / "out")
+    assert not list(tmp_path.glob("out/*"))
