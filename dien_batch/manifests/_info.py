@@ -24,7 +24,7 @@ _SUMMARY_KEYS = [
 def info(path: PathLike) -> dict[str, Any]:
     """What `dien-batch info --json` prints about a run, a bundle or a scored table.
 
-    A value is None where an earlier release did not record it. docs/info.md lists the keys.
+    A value is None where an earlier release did not record it. docs/output.md lists the keys.
     """
     place = Location.parse(path)
     if not place.exists():
