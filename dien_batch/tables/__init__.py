@@ -64,7 +64,6 @@ from dien_batch.tables.encoding._inputs import (
     Arrays,
     Input,
     Shape,
-    declare_inputs,
     encode_inputs,
     random_inputs,
     split_inputs,

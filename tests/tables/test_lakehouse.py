@@ -83,15 +83,23 @@ def worn_iceberg(rows, name, folder, catalog):
     return folder / "shop" / name
 
 
+@pytest.fixture(scope="module")
+def plain(bundle, paths, tmp_path_factory):
+    """The counts and the scores of a job over plain Parquet files."""
+    output = tmp_path_factory.mktemp("plain") / "out"
+    tables = {"candidates": paths["candidates"], "histories": paths["events"]}
+    summary = dien_batch.score(model=bundle, **tables, output=output, device="cpu")
+    return summary["counts"], scores_by_row(output).tolist()
+
+
 @pytest.mark.parametrize("worn", [worn_delta, worn_iceberg])
 def test_after_every_kind_of_change_the_scores_are_those_of_plain_parquet(
-    worn, job, shop, catalog, tmp_path
+    worn, job, plain, shop, catalog, tmp_path
 ):
     tables = {"candidates": shop["candidates"], "histories": shop["events"]}
     tables = {role: worn(rows, role, tmp_path, catalog) for role, rows in tables.items()}
-    plain = dien_batch.score(**job | {"output": tmp_path / "plain"})
-    assert dien_batch.score(**job | tables)["counts"] == plain["counts"]
-    assert scores_by_row(job["output"]).tolist() == scores_by_row(tmp_path / "plain").tolist()
+    counts = dien_batch.score(**job | tables)["counts"]
+    assert (counts, scores_by_row(job["output"]).tolist()) == plain
     assert set(pq.read_table(job["output"])["note"].to_pylist()) == {None, "new"}
 
 

@@ -89,9 +89,9 @@ class Encoders:
     def inputs(self) -> list[Input]:
         return declare_inputs(
             self.embedded_items,
-            [each.size for each in self.profile for _ in range(each.spec.slots)],
-            [each.size for each in self.context],
-            [each.size for each in self.event],
+            tuple(each.size for each in self.profile for _ in range(each.spec.slots)),
+            tuple(each.size for each in self.context),
+            tuple(each.size for each in self.event),
             self.spec.timing,
             len(self.spec.signal_columns),
         )

@@ -1,6 +1,6 @@
 """The model's inputs and outputs, declared once. Everything that feeds the model reads this."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,21 +61,21 @@ class Input:
 
 def declare_inputs(
     items: int,
-    profile: Sequence[int],
-    context: Sequence[int],
-    event: Sequence[int] = (),
-    timing: Timing | None = None,
-    signals: int = 0,
+    profile: tuple[int, ...],
+    context: tuple[int, ...],
+    event: tuple[int, ...],
+    timing: Timing | None,
+    signals: int,
 ) -> list[Input]:
     """The inputs of a model, from the sizes of its catalog and of each of its fields."""
     inputs = [
         Input("history", _OF_STEPS, lambda rows: rows.events["item"], items),
         Input("lengths", (USERS,), lambda rows: rows.lengths),
         Input("candidates", _OF_PAIRS, lambda rows: rows.items, items),
-        Input("profile", (USERS, len(profile)), lambda rows: rows.profile, tuple(profile)),
-        Input("context", (*_OF_PAIRS, len(context)), lambda rows: rows.context, tuple(context)),
+        Input("profile", (USERS, len(profile)), lambda rows: rows.profile, profile),
+        Input("context", (*_OF_PAIRS, len(context)), lambda rows: rows.context, context),
         Input("signals", (*_OF_PAIRS, signals), lambda rows: rows.signals, dtype="float32"),
-        Input("events", (*_OF_STEPS, len(event)), lambda rows: rows.events["features"], (*event,)),
+        Input("events", (*_OF_STEPS, len(event)), lambda rows: rows.events["features"], event),
     ]
     if timing:
 

@@ -21,10 +21,6 @@ from dien_batch.tables.encoding._spec import Action, FeatureSpec
 from dien_batch.tables.events._timing import Timing
 
 _GROUPS = "profile", "context", "event"
-_SPEC_KEYS = (
-    *("task", "timing", "signals", "actions", "labels", "scored_every"),
-    *("basket_size", "reads_only_clicks", "recipe"),
-)
 _ITEMS, _RETIRED, _COLD = "items.parquet", "retired-items.npy", "cold-items.parquet"
 _ITEM_TYPE, _ITEM_VALUES = "item-type.parquet", "item-values.parquet"
 _EVENT_SAMPLE = "event-sample.npy"
@@ -50,6 +46,10 @@ class Description(Settings):
     has_comeback: bool
     reads_only_clicks: bool = False
     recipe: Recipe
+
+
+# The keys that are stored under the names that they have in `FeatureSpec`.
+_SPEC_KEYS = [key for key in Description.model_fields if key in FeatureSpec.__dataclass_fields__]
 
 
 def describe_encoders(encoders: Encoders) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Iceberg tables, through `pyiceberg`."""
+"""Reads the metadata of an Iceberg table, through `pyiceberg`."""
 
 import re
 from collections import defaultdict
@@ -14,10 +14,15 @@ import pyarrow.parquet as pq
 
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.tables.lakehouse._snapshot import FIELD_ID, DataFile, Snapshot, mark, require_extra
+from dien_batch.tables.lakehouse._snapshot import (
+    FIELD_ID,
+    DataFile,
+    Snapshot,
+    metadata_of,
+    require_extra,
+)
 
 if TYPE_CHECKING:
-    from pyiceberg.io import FileIO
     from pyiceberg.table import StaticTable
 
 _SCHEME = "iceberg://"
@@ -28,7 +33,7 @@ _NAME_IT = f"Name it as {_SCHEME}CATALOG/NAMESPACE.TABLE, or give its current me
 
 
 def table_location(name: PathLike) -> Location:
-    """Of any table. For iceberg://CATALOG/NAMESPACE.TABLE, that of its current metadata file."""
+    """Parses any table's path. iceberg://CATALOG/NAMESPACE.TABLE gives its metadata file."""
     if not (isinstance(name, str) and name.startswith(_SCHEME)):
         return Location.parse(name)
     catalog, _, table = name.removeprefix(_SCHEME).partition("/")
@@ -40,7 +45,7 @@ def table_location(name: PathLike) -> Location:
 
 
 def iceberg_snapshot(location: Location) -> Snapshot | None:
-    """That of a metadata file, or the latest in a table's folder. None for any other path."""
+    """The snapshot of a metadata file, or the latest in a table's folder. None for other paths."""
     file = location if _METADATA.fullmatch(location.name) else _latest(location)
     if file is None:
         return None
@@ -56,7 +61,7 @@ def iceberg_snapshot(location: Location) -> Snapshot | None:
                 f"the files in {root}. Give that folder, or rewrite the table's paths."
             )
         columns = schema_to_pyarrow(table.schema())
-        # Files that were added as they are have no ids. The table notes their columns' names.
+        # Imported files have no field ids. The table's name mapping gives their columns' names.
         names, mapped = defaultdict(list), list(table.name_mapping() or ())
         for field in mapped:
             names[str(field.field_id)] = field.names
@@ -69,16 +74,17 @@ def iceberg_snapshot(location: Location) -> Snapshot | None:
 
 
 def require_no_data_file(parquet: pq.ParquetFile, file: Location) -> None:
-    """Refuse a file that was written for an Iceberg table. Its metadata may lie anywhere.
+    """Refuses a file that was written for an Iceberg table, whose metadata may lie anywhere.
 
-    Iceberg's Java writer notes its schema. The others only give each column an id. So do the
-    writers of Protobuf and Thrift, which have notes of their own, and Arrow's of before 2021.
+    Iceberg's Java writer puts its schema in the footer. Its other writers only give each column a
+    field id. So do the writers of Protobuf and Thrift, which add footer keys of their own, and so
+    did Arrow before 2021.
     """
-    notes = set(parquet.metadata.metadata or ())
-    has_ids = all(mark(field, FIELD_ID) for field in parquet.schema_arrow)
+    keys = set(parquet.metadata.metadata or ())
+    has_ids = all(metadata_of(field, FIELD_ID) for field in parquet.schema_arrow)
     writer = parquet.metadata.created_by or ""
-    is_terse = notes <= {b"ARROW:schema"} and not writer.startswith("parquet-cpp version")
-    if b"iceberg.schema" in notes or (has_ids and (is_terse or "trino" in writer)):
+    is_bare = keys <= {b"ARROW:schema"} and not writer.startswith("parquet-cpp version")
+    if b"iceberg.schema" in keys or (has_ids and (is_bare or "trino" in writer)):
         raise DienError(
             f"{file} is a data file of an Iceberg table, and only the table knows which of its "
             f"rows were deleted. {_NAME_IT} If it is an export, drop its field ids, as reading "
@@ -99,6 +105,7 @@ def _using_iceberg(table: object, fix: str) -> Iterator[None]:
 
 
 def _latest(root: Location) -> Location | None:
+    """The newest metadata file of a table's folder, if the folder leaves no doubt about it."""
     folder = root / "metadata"
     entries = [] if root.is_file() or folder.is_file() else folder.entries()
     files = [(int(m[1] or 0), x) for x in entries if (m := _METADATA.fullmatch(x.base_name))]
@@ -113,28 +120,22 @@ def _latest(root: Location) -> Location | None:
 
 def _open(file: Location) -> "StaticTable":
     from pyiceberg.catalog.noop import NoopCatalog
+    from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
     from pyiceberg.table import StaticTable
     from pyiceberg.table.metadata import TableMetadataUtil
+
+    class OurFileIO(PyArrowFileIO):
+        """Opens the manifests with the credentials of the data, and not the table's properties."""
+
+        def new_input(self, location: str) -> PyArrowFile:
+            manifest = Location.parse(location)
+            return PyArrowFile(location, manifest.path, manifest.filesystem)
 
     text = file.read_bytes()
     if text.startswith(b"\x1f\x8b"):
         text = pa.input_stream(pa.py_buffer(text), "gzip").read()
     metadata = TableMetadataUtil.parse_raw(text.decode())
-    return StaticTable((file.name,), metadata, str(file), _file_io(), NoopCatalog("none"))
-
-
-def _file_io() -> "FileIO":
-    """The manifests are read as the data will be, and not as the table's properties say."""
-    from pyiceberg.io.pyarrow import PyArrowFile, PyArrowFileIO
-
-    class Files(PyArrowFileIO):
-        """Opens a table's files as we open any other, with the same credentials."""
-
-        def new_input(self, location: str) -> PyArrowFile:
-            file = Location.parse(location)
-            return PyArrowFile(location, file.path, file.filesystem)
-
-    return Files()
+    return StaticTable((file.name,), metadata, str(file), OurFileIO(), NoopCatalog("none"))
 
 
 def _files(table: "StaticTable", columns: pa.Schema) -> Iterator[DataFile]:
@@ -176,7 +177,7 @@ def _scalar(value: object, dtype: pa.DataType) -> pa.Scalar:
 
 
 def _deleted_rows(path: str) -> dict[str, np.ndarray]:
-    """What a file of position deletes says, for each data file."""
+    """Reads a file of position deletes: the deleted row numbers of each data file."""
     file = Location.parse(path)
     with file.filesystem.open_input_file(file.path) as source:
         rows = pq.read_table(source, columns=["file_path", "pos"])
@@ -185,5 +186,6 @@ def _deleted_rows(path: str) -> dict[str, np.ndarray]:
 
 
 def _is_same(names: dict[str, list[str]], column: pa.Field, stored: pa.Field) -> bool:
-    wanted, found = mark(column, FIELD_ID), mark(stored, FIELD_ID)
-    return wanted == found if found else stored.name in names[str(wanted)]
+    """`Snapshot.is_same`: by field id, or by the table's name mapping if the file has no ids."""
+    wanted, found = metadata_of(column, FIELD_ID), metadata_of(stored, FIELD_ID)
+    return wanted == found if found else stored.name in names[wanted]

@@ -1,1 +1,1 @@
-"""Finding a table's files and reading them, or taking a table from memory."""
+"""Finds a table's files and reads them, or takes a table from memory."""

@@ -1,4 +1,4 @@
-"""Tables that are already in memory, where files would do too."""
+"""Tables in memory, and `open_table`, which takes either one of those or a path."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -21,7 +21,7 @@ _NOT_CONVERTIBLE = (pa.ArrowException, TypeError, ValueError, OverflowError)
 
 
 def to_arrow(table: TableLike, role: str) -> pa.Table:
-    """All of its columns. `open_table` converts only those that are selected."""
+    """Converts all of a table's columns. `open_table` converts only those that are selected."""
     with _explained(table, role):
         arrow = pa.table(_with_index_as_columns(table))
     _require_distinct(arrow.column_names, role)
@@ -31,11 +31,11 @@ def to_arrow(table: TableLike, role: str) -> pa.Table:
 
 @dataclass(frozen=True)
 class MemoryTable:
-    """A table in memory that is read as a `ParquetTable` is."""
+    """A table in memory, with the methods of a `ParquetTable`."""
 
     role: str
     source: pa.Table | TableLike
-    """Or a pandas DataFrame, which waits: a column that is never read may hold anything."""
+    """A pandas DataFrame is converted only when read, so that unused columns may hold anything."""
 
     @cached_property
     def schema(self) -> pa.Schema:
@@ -69,18 +69,17 @@ class MemoryTable:
     def batches(self) -> Iterator[pa.Table]:
         yield self.table
 
-    def head(self) -> pa.Table:
-        return self.table
-
     def read(self) -> pa.Table:
         return self.table
+
+    head = read
 
 
 Table = ParquetTable | MemoryTable
 
 
 def open_table(source: TableLike, role: str) -> Table:
-    """From a path, or from a table in memory. One that is open already only takes the role."""
+    """Opens a path or a table in memory. A table that is already open only gets the role."""
     if isinstance(source, Table):
         return source if source.role == role else replace(source, role=role)
     if isinstance(source, str | os.PathLike):
@@ -105,7 +104,7 @@ def _with_index_as_columns(table: TableLike) -> TableLike:
 
 
 def _type_of(column: TableLike) -> pa.DataType:
-    """Of a pandas column, without converting it. Null if it has none."""
+    """The Arrow type of a pandas column, found without converting it. Null if it has none."""
     with suppress(*_NOT_CONVERTIBLE):
         if column.dtype == object:
             return pa.infer_type(column.to_numpy(), from_pandas=True)

@@ -1,4 +1,4 @@
-"""The marks that the scoring job leaves in its output folder."""
+"""The files that the scoring job writes beside its scores, and the reader of its summary."""
 
 import json
 from typing import Any
@@ -11,7 +11,7 @@ SUCCESS = "_SUCCESS"
 SUMMARY = "_summary.json"
 REJECTED = "_rejected"
 SUMMARY_KEY = b"dien_batch.summary"
-"""In the footer of the file that `predict` writes."""
+"""The summary's key in the footer of the single file that `predict` writes."""
 WORK = "_unfinished"
 
 

@@ -1,4 +1,4 @@
-"""Reading a part of one Parquet file, in the schema of its whole table."""
+"""Reads a part of one Parquet file, in the schema of its whole table."""
 
 import base64
 import zlib
@@ -18,30 +18,36 @@ from pyarrow import fs
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 from dien_batch.tables.columns._schemas import find_column
-from dien_batch.tables.columns._types import is_bytes, map_children
-from dien_batch.tables.parquet._drift import as_common
+from dien_batch.tables.columns._types import (
+    cast_column,
+    is_bytes,
+    is_text,
+    plain_column,
+    whole_numbers,
+)
 
 _BATCH_ROWS = 16_384
 _BATCH_BYTES = 32 << 20
-_SMALL_CHUNK = 1024
+_SMALL_CHUNK = 1024  # bytes; the dictionary of a smaller column chunk is not worth reading
 
 
 @dataclass(frozen=True)
 class Split:
-    """Consecutive row groups of one file."""
+    """Consecutive row groups of one file. The job sends splits to its workers as JSON."""
 
     file: Location
     version: tuple[int, int]
-    """Of the file whose footer was read."""
+    """The file's size and time when its footer was read."""
     partition: dict[str, str | None]
+    """The values of the columns that are the same in all its rows, as text."""
+    names: dict[str, str] | None
+    """The file's name for each of the table's columns, if a Delta or Iceberg log maps them."""
     row_groups: tuple[int, int]
     """The first, and the one after the last."""
     first_row: int
     rows: int
     nbytes: int
-    """Uncompressed, by the footer."""
-    names: dict[str, str] | None
-    """What the file calls the table's columns, where a log says so."""
+    """The uncompressed size, by the footer."""
     deleted: str
     """Which of its `rows` are no longer in the table, from `pack_deleted`."""
 
@@ -49,37 +55,36 @@ class Split:
         """The columns of `schema`, in batches of bounded size however large a row group is."""
         self._require_unchanged()
         with open_parquet(self.file) as parquet:
-            own_schema = parquet.schema_arrow
-            find = partial(find_column, own_schema) if self.names is None else self.names.get
-            found = {name: find(name) for name in schema.names}
-            stored = {name: own for name, own in found.items() if own is not None}
-            indexes = range_indexes(parquet)
-            row, deleted = self.first_row, _unpack_deleted(self.deleted)
+            find = (
+                partial(find_column, parquet.schema_arrow) if self.names is None else self.names.get
+            )
+            stored = {name: own for name in schema.names if (own := find(name)) is not None}
+            indexes, deleted, done = range_indexes(parquet), _unpack_deleted(self.deleted), 0
             for batch in self._batches(parquet, list(stored.values())):
                 columns = []
                 for field in schema:
                     if field.name in stored:
                         column = batch[stored[field.name]]
                     elif field.name in indexes:
-                        index = indexes[field.name][row : row + len(batch)]
+                        index = indexes[field.name][self.first_row + done :][: len(batch)]
                         column = pa.array(np.arange(index.start, index.stop, index.step))
                     else:
                         column = pa.repeat(self._constant(field), len(batch))
-                    columns.append(
-                        column if column.type == field.type else self._cast(column, field)
-                    )
+                    columns.append(self._cast(column, field))
                 table = pa.table(columns, schema=schema)
                 if deleted is not None:
-                    table = table.filter(~deleted[row - self.first_row :][: len(batch)])
-                row += len(batch)
+                    table = table.filter(~deleted[done : done + len(batch)])
+                done += len(batch)
                 if len(table):
                     yield table
         self._require_unchanged()
 
     def _constant(self, field: pa.Field) -> pa.Scalar:
+        """The value of a column that the file lacks: its partition's, or null."""
         text = self.partition.get(field.name)
-        is_encoded = text is not None and self.names is not None and is_bytes(field.type)
-        return pa.scalar(bytes.fromhex(text or "") if is_encoded else text)
+        if text is not None and self.names is not None and is_bytes(field.type):
+            return pa.scalar(bytes.fromhex(text))  # from `as_text`
+        return pa.scalar(text)
 
     def _batches(self, parquet: pq.ParquetFile, names: list[str]) -> Iterator[pa.RecordBatch]:
         # Some writers leave empty row groups that Arrow cannot decode.
@@ -107,15 +112,26 @@ class Split:
             )
 
 
-def constant_as_text(value: pa.Scalar) -> str | None:
-    """A value from a table's log, for `Split.partition`. Bytes need not be UTF-8."""
+def as_common(column: pa.Array, dtype: pa.DataType) -> pa.Array:
+    """Casts a file's column to the type that its table has for all files."""
+    if column.type == dtype:
+        return column
+    if pa.types.is_floating(column.type) and is_text(dtype):  # the id 1e15 is not the text "1e+15"
+        column = pc.if_else(pc.is_nan(column), None, column)
+        return pc.coalesce(whole_numbers(column).cast(dtype), column.cast(dtype))
+    is_coded = pa.types.is_dictionary(column.type) and pa.types.is_dictionary(dtype)
+    return cast_column(column if is_coded else plain_column(column), dtype)
+
+
+def as_text(value: pa.Scalar) -> str | None:
+    """A value from a table's log, for `Split.partition`. Bytes become hexadecimal."""
     if value.is_valid and is_bytes(value.type):
         return value.as_py().hex()
     return value.cast(pa.string()).as_py()
 
 
 def pack_deleted(deleted: np.ndarray | None, first_row: int, rows: int) -> str:
-    """A bit for each row of a split, as short text, since splits are stored as JSON."""
+    """A bit for each row of a split that says whether it is deleted, compressed to short text."""
     if deleted is None:
         return ""
     bits = np.isin(np.arange(first_row, first_row + rows), deleted)
@@ -130,7 +146,7 @@ def _unpack_deleted(text: str) -> np.ndarray | None:
 
 @contextmanager
 def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
-    """Open a file for streaming, and put its name on anything that goes wrong with it."""
+    """Opens a file for streaming, and adds its name and a fix to any error."""
     try:
         with file.filesystem.open_input_file(file.path) as source:
             if source.read(4) != b"PAR1":
@@ -156,56 +172,8 @@ def open_parquet(file: Location, **options: object) -> Iterator[pq.ParquetFile]:
 
 
 def leaf_names(parquet: pq.ParquetFile) -> list[str]:
-    """For each of Parquet's own columns, the table's column that it is, or is nested in."""
+    """For each of Parquet's leaf columns, the name of the top-level column that holds it."""
     return [path[0] for path in parquet.reader.column_paths]
-
-
-def row_group_bounds(file: Location, column: pa.Field) -> pa.Array:
-    """[row groups x 2]: the least and greatest value of each, where it has no null.
-
-    Only for timestamps, dates and signed integers: a float's statistics leave NaN out.
-    """
-    dtype = column.type
-    is_exact = pa.types.is_timestamp(dtype) or pa.types.is_signed_integer(dtype)
-    with open_parquet(file) as parquet:
-        bounds: list[int | None] = [None] * 2 * parquet.num_row_groups
-        if not ((is_exact or dtype == pa.date32()) and column.name in leaf_names(parquet)):
-            return pa.nulls(len(bounds))
-        leaf = leaf_names(parquet).index(column.name)
-        for group in range(parquet.num_row_groups):
-            known = parquet.metadata.row_group(group).column(leaf).statistics
-            is_whole = known and known.has_min_max and known.null_count == 0
-            if is_whole and known.physical_type != "INT96":
-                bounds[2 * group : 2 * group + 2] = known.min_raw, known.max_raw
-    return pa.array(bounds, dtype)
-
-
-def file_schema(parquet: pq.ParquetFile) -> pa.Schema:
-    """As Arrow reads it, but with INT96 times in UTC: Spark and Hive store instants so."""
-    leaves = zip(leaf_names(parquet), parquet.schema, strict=True)
-    instants = {name for name, leaf in leaves if leaf.physical_type == "INT96"}
-    if instants and (written := (parquet.metadata.metadata or {}).get(b"ARROW:schema")):
-        # Arrow also writes times without a zone so, and then says that it did.
-        schema = pa.ipc.read_schema(pa.py_buffer(base64.b64decode(written)))
-        instants -= {field.name for field in schema if _in_utc(field.type) != field.type}
-    return pa.schema(
-        field.with_type((_in_utc if field.name in instants else _unpermuted)(field.type))
-        for field in parquet.schema_arrow
-    )
-
-
-def _unpermuted(dtype: pa.DataType) -> pa.DataType:
-    """Arrow cannot make an empty table with a tensor that states the order of its axes."""
-    if not isinstance(dtype, pa.FixedShapeTensorType):
-        return dtype
-    plain = pa.fixed_shape_tensor(dtype.value_type, dtype.shape, dtype.dim_names)
-    return plain if plain == dtype else dtype.storage_type
-
-
-def _in_utc(dtype: pa.DataType) -> pa.DataType:
-    if pa.types.is_timestamp(dtype):
-        return pa.timestamp(dtype.unit, dtype.tz or "UTC")
-    return map_children(dtype, _in_utc)
 
 
 def _decoded_row_bytes(
@@ -213,7 +181,7 @@ def _decoded_row_bytes(
 ) -> list[float]:
     """For each row group, about the most that a row of these columns takes in memory.
 
-    A footer does not tell, since a value is stored once however many rows have it.
+    The footer does not tell, since a dictionary stores a value once however many rows have it.
     """
     leaves = [leaf for leaf, name in enumerate(leaf_names(parquet)) if name in names]
     sizes = []
@@ -238,7 +206,7 @@ def _decoded_row_bytes(
 
 
 def _longest_entry(column: pa.Array) -> int:
-    """In the dictionary of a column that has one leaf, however deeply that is nested."""
+    """The bytes of the longest value in the dictionary of a column's one leaf, however nested."""
     if isinstance(column, pa.DictionaryArray):
         return pc.max(pc.binary_length(column.dictionary)).as_py() or 0
     if isinstance(column, pa.StructArray):
@@ -267,7 +235,7 @@ def range_indexes(parquet: pq.ParquetFile) -> dict[str, range]:
 
 
 def rechunk(tables: Iterable[pa.Table], max_rows: int, max_bytes: int) -> Iterator[pa.Table]:
-    """Join small tables until they reach either limit."""
+    """Joins small tables until they reach either limit."""
     held, rows, nbytes = [], 0, 0
     for table in tables:
         held.append(table)

@@ -1,1 +1,1 @@
-"""A log that is larger than memory: in files that are mapped, and worked on a shard at a time."""
+"""Keeps a log that is larger than memory in mapped files, and works on a shard at a time."""

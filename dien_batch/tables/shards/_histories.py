@@ -1,12 +1,13 @@
 """`Histories` whose events are on disk.
 
-A *shard* is the events of some consecutive users. Whatever `Histories` works out for all events is
-worked out here by each shard's own `Histories`, and joined on disk. So look-ups need not know.
+A *shard* is the events of some consecutive users. Each array that `Histories` computes over all
+events is computed here for one shard at a time, and joined on disk. Its look-ups work unchanged.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,31 +21,26 @@ from dien_batch.tables.columns._vocabulary import Indices, Mask, Vocabulary
 from dien_batch.tables.events._histories import Histories, PairIndex
 from dien_batch.tables.events._layout import EventColumns
 from dien_batch.tables.parquet._memory import Table
-from dien_batch.tables.shards._parts import (
-    parts,
-    sample_places,
-    sample_step,
-    shard_spans,
-    take_in_parts,
-)
+from dien_batch.tables.shards import _parts
 from dien_batch.tables.shards._scratch import Scratch, Spool
 from dien_batch.tables.shards._sorting import shard_tables
 
-_WHATEVER_THE_ITEMS = "owners", "baskets", "basket_starts", "repeats"
+# Cached arrays that stay valid when the items get other indices.
+_KEPT_ON_REINDEXING = "owners", "baskets", "basket_starts", "repeats"
 
 
 class Shard(NamedTuple):
-    """Its own users are numbered from 1, and its events from 0. Items are the whole log's."""
+    """In `own`, users are numbered from 1 and events from 0. Items keep the whole log's indices."""
 
     own: Histories
     span: slice
-    """Of its events in the whole log."""
+    """The positions of its events in the whole log."""
     users_before: int
 
 
 @dataclass(frozen=True)
 class ShardedHistories(Histories):
-    """Memory holds what there is for each user and item, and nothing for each event."""
+    """Only arrays with an entry for each user or item are in memory."""
 
     scratch: Scratch = field(kw_only=True)
 
@@ -52,21 +48,18 @@ class ShardedHistories(Histories):
     def of_table(
         cls, source: Table, layout: EventColumns, clock: Clock, until: Times | None, to: Scratch
     ) -> "ShardedHistories":
-        """As `Histories.read`, from a table of any size."""
+        """Like `Histories.read`, for a table of any size."""
         tables = shard_tables(source.before(layout.time, clock, until), layout, to)
         return cls.join((Histories.read(table, layout, clock, until) for table in tables), to)
 
     @classmethod
     def join(cls, shards: Iterable[Histories], scratch: Scratch) -> "ShardedHistories":
-        """From one shard or more, in the order of their users. Each has its own `items`."""
+        """Joins one shard or more, in the order of their users. Each may have its own `items`."""
         of_events, of_extras, of_items = Spool(scratch), Spool(scratch), Spool(scratch)
         users, sizes, skipped, items = [], [], 0, pa.array([], ID_TYPE)
         for shard in shards:
-            columns = {
-                "item": shard.events,
-                "time": shard.times and shard.times.values,
-                "tiebreak": shard.tiebreaks,
-            }
+            times = shard.times and shard.times.values
+            columns = {"item": shard.events, "time": times, "tiebreak": shard.tiebreaks}
             of_events.append(pa.table({name: x for name, x in columns.items() if x is not None}))
             of_extras.append(pa.table(shard.extras))
             of_items.append(pa.table({"id": shard.items.ids}))
@@ -98,48 +91,48 @@ class ShardedHistories(Histories):
 
     @cached_property
     def spans(self) -> list[slice]:
-        return shard_spans(self.starts)
+        return _parts.shard_spans(self.starts)
 
     def shards(self) -> Iterator[Shard]:
         for span in self.spans:
             first, stop = np.searchsorted(self.starts[1:], [span.start, span.stop]).tolist()
             starts = np.append(0, self.starts[first + 1 : stop + 2] - span.start)
-            own = self._of(Vocabulary(self.users.ids[first:stop]), starts, lambda x: x[span])  # noqa: B023
+            own = self._subset(Vocabulary(self.users.ids[first:stop]), starts, itemgetter(span))
             yield Shard(own, span, first)
 
     def collect(self, of_shard: Callable[[Shard], np.ndarray]) -> np.ndarray:
+        """Computes an array for each shard, and joins them on disk."""
         return self.scratch.array(map(of_shard, self.shards()))
 
     def sample(self) -> Histories:
-        """All the events of some users, in memory. Of a small log, they are all its users."""
-        users = np.arange(1, self.users.size, sample_step(len(self.events)))
+        """All the events of a sample of the users, in memory. A small log is taken whole."""
+        users = np.arange(1, self.users.size, _parts.sample_step(len(self.events)))
         sizes = np.diff(self.starts)[users]
         rows, steps = expand_groups(sizes)
         events = self.starts[users][rows] + steps
 
         def take(column: Any) -> Any:
             is_array = isinstance(column, np.ndarray)
-            return column[events] if is_array else take_in_parts(column, events)
+            return column[events] if is_array else _parts.take_in_parts(column, events)
 
-        return self._of(
-            Vocabulary(self.users.decode(users)), np.append([0, 0], sizes.cumsum()), take
-        )
+        starts = np.append([0, 0], sizes.cumsum())
+        return self._subset(Vocabulary(self.users.decode(users)), starts, take)
 
     def where(self, chosen: Mask) -> "ShardedHistories":
-        """Only the `chosen` events, of which each user must have one."""
+        """Keeps only the `chosen` events. Each user must have at least one of them."""
 
         def kept(shard: Shard) -> Histories:
             rows = np.flatnonzero(chosen[shard.span])
             starts = rows.searchsorted(shard.own.starts)
-            return self._of(shard.own.users, starts, lambda x: x[shard.span].take(rows))
+            return self._subset(shard.own.users, starts, lambda x: x[shard.span].take(rows))
 
         return self.join(map(kept, self.shards()), self.scratch)
 
     def indexed_by(self, catalog: Vocabulary) -> "ShardedHistories":
         items, indices = catalog.extended(self.items.ids)
-        events = self.scratch.array(indices[part - 1] for part in parts(self.events))
+        events = self.scratch.array(indices[part - 1] for part in _parts.parts(self.events))
         indexed = replace(self, items=items, events=events)
-        vars(indexed).update({x: vars(self)[x] for x in _WHATEVER_THE_ITEMS if x in vars(self)})
+        vars(indexed).update({x: vars(self)[x] for x in _KEPT_ON_REINDEXING if x in vars(self)})
         return indexed
 
     def ends_before(self, users: Indices, cutoffs: Times) -> Indices:
@@ -193,8 +186,8 @@ class ShardedHistories(Histories):
 
         return self.scratch.array(continued())
 
-    def _of(self, users: Vocabulary, starts: Indices, take: Callable[[Any], Any]) -> Histories:
-        """Some users, whose events `take` takes from a column."""
+    def _subset(self, users: Vocabulary, starts: Indices, take: Callable[[Any], Any]) -> Histories:
+        """The histories of some users. `take` selects their events from a column."""
         return Histories(
             users,
             self.items,
@@ -210,7 +203,7 @@ class ShardedHistories(Histories):
 
 
 def _join_times(shards: list[pa.ChunkedArray], name: str, scratch: Scratch) -> Times:
-    """As one array. Each shard has read its own, and from text one may have got a finer type."""
+    """Joins the shards' times. Those that were parsed from text may have different types."""
     shards = [times for times in shards if len(times)] or shards[:1]
     try:
         schemas = [pa.schema([("time", times.type)]) for times in shards]
@@ -223,6 +216,6 @@ def _join_times(shards: list[pa.ChunkedArray], name: str, scratch: Scratch) -> T
             "Convert them all to one."
         ) from error
     array = pa.Array.from_buffers(dtype, len(values), [None, pa.py_buffer(values.view(np.uint8))])
-    # Units may also differ from one shard to another, which none of them can see.
-    Clock().read(pa.chunked_array([array.take(sample_places(len(array)))]), name)
+    # Units may also differ between shards, which only a sample of all of them can show.
+    Clock().read(pa.chunked_array([array.take(_parts.sample_places(len(array)))]), name)
     return Times(name, pa.chunked_array([array]))

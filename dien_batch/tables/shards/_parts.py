@@ -1,4 +1,4 @@
-"""Long arrays, a part at a time. The size of a part bounds memory, and changes no result."""
+"""Works on long arrays a part at a time. A part's size bounds memory, and changes no result."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
@@ -12,11 +12,11 @@ from dien_batch.tables.columns._vocabulary import Indices
 
 SHARD_EVENTS = 1_000_000
 SAMPLE_EVENTS = 1_000_000
-"""What only describes a log, such as its typical gap, is taken from a sample of about so many."""
+"""Statistics that only describe a log, such as its typical gap, use about so many events."""
 
 
 def slices(count: int) -> list[slice]:
-    """At least one, so that even an empty array tells its type."""
+    """Cuts `count` rows into parts. There is always one, so that an empty array keeps its type."""
     return [slice(*x) for x in pairwise([*range(0, max(count, 1), SHARD_EVENTS), count])]
 
 
@@ -29,7 +29,7 @@ def time_parts(times: Times) -> list[Times]:
 
 
 def shard_spans(starts: Indices) -> list[slice]:
-    """As `slices`, but of whole users, each of whom has the rows `starts[u]:starts[u + 1]`."""
+    """Like `slices`, but cut only between users. User u has rows `starts[u]:starts[u + 1]`."""
     firsts = [part.start for part in slices(starts[-1])]
     cuts = np.unique(starts[np.searchsorted(starts, firsts, side="right") - 1])
     return [slice(*x) for x in pairwise([*cuts.tolist(), int(starts[-1])])]
@@ -63,19 +63,19 @@ def tally(
 
 
 def sample_step(count: int) -> int:
-    """One in so many of `count` events make a sample. It is 1 for a small log."""
+    """A sample of `count` events takes one in so many. It is 1 for a small log."""
     return count // SAMPLE_EVENTS + 1
 
 
 def sample_places(count: int) -> Indices:
-    """One from each step's stretch, but not the first: a log may have a rhythm of its own."""
+    """One random position in each step. Evenly spaced ones could match a period in the log."""
     step = sample_step(count)
     places = np.arange(0, count, step)
     return places + np.random.default_rng(0).integers(np.minimum(count - places, step))
 
 
 def take_in_parts(column: pa.ChunkedArray, positions: Indices) -> pa.ChunkedArray:
-    """`column.take`, which would first copy all the chunks into one."""
+    """Replaces `column.take`, which would first copy all the chunks into one."""
     order, spans = np.argsort(positions, kind="stable"), slices(len(column))
     cuts = np.searchsorted(positions[order], [span.start for span in spans[1:]])
     wanted = zip(spans, np.split(positions[order], cuts), strict=True)

@@ -1,4 +1,4 @@
-"""Where arrays go that are as long as a log.
+"""Temporary files for arrays that are as long as a log.
 
 They are written in parts, and read through a memory map. The files have no names, so the system
 frees each one with its last array, or with the process, however that ends.
@@ -24,14 +24,14 @@ class Scratch:
     """Joins parts into read-only arrays, without holding them in memory."""
 
     folder: str | None = None
-    """None keeps them in memory after all, for a caller whose log is there anyway."""
+    """With None the arrays stay in memory, which suits a log that is in memory anyway."""
 
     def array(self, parts: Iterable[np.ndarray]) -> np.ndarray:
         """`np.concatenate` of one part or more."""
         return self.arrays([part] for part in parts)[0]
 
     def arrays(self, parts: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
-        """Likewise for several, in one pass."""
+        """Like `array`, for several arrays whose parts are computed together."""
         arrays = self._writable(parts)
         for array in arrays:
             array.flags.writeable = False
@@ -41,10 +41,6 @@ class Scratch:
         (values,) = self._writable([part] for part in parts)
         values.sort()
         return values
-
-    def quantile(self, parts: Iterable[np.ndarray], shares: Any, method: Any = "linear") -> Any:
-        (values,) = self._writable([part] for part in parts)
-        return np.quantile(values, shares, method=method, overwrite_input=True)
 
     def _writable(self, parts: Iterable[Sequence[np.ndarray]]) -> list[np.ndarray]:
         files: list[_ScratchFile] = []
@@ -75,7 +71,7 @@ class Spool:
         self._offsets.append(self._offsets[-1] + self._file.write(sink.getvalue()))
 
     def tables(self) -> list[pa.Table]:
-        """Call it once, after the last table."""
+        """Maps all the tables. Call it once, after the last `append`."""
         data = pa.py_buffer(self._file.map())
         return [pa.ipc.open_stream(data[a:b]).read_all() for a, b in pairwise(self._offsets)]
 
@@ -89,7 +85,7 @@ def rows_between(runs: Iterable[pa.Table], key: str, low: int, high: int) -> Ite
 
 
 class _ScratchFile:
-    """Written once, and then mapped. A full disk shows in a write, and never through the map."""
+    """A file that is written once and then mapped, so a full disk is an error and not a crash."""
 
     def __init__(self, folder: str | None) -> None:
         self._folder, self._stream = folder, io.BytesIO()
@@ -99,7 +95,7 @@ class _ScratchFile:
 
     def __del__(self) -> None:
         if self._folder is not None:
-            with suppress(OSError):  # what is left to write is of no use by now
+            with suppress(OSError):  # closing flushes data that nobody needs any more
                 self._stream.close()
 
     def write(self, data: Any) -> int:

@@ -1,4 +1,4 @@
-"""From a table of events in any order to shards of users: a sample sort, on disk.
+"""Sorts a table of events in any order into shards of users, by a sample sort on disk.
 
 A sample of the ids tells where to cut the users into shards. Each chunk of the table is written in
 the order of its rows' shards, and each shard is then gathered from all the chunks.
@@ -21,12 +21,12 @@ from dien_batch.tables.shards import _parts
 from dien_batch.tables.shards._scratch import Scratch, Spool, rows_between
 
 _SAMPLED_EACH = 100  # ids for each shard, whose sizes then differ by about a tenth
-_EVENT_BYTES = 64  # a chunk of wider events has fewer
+_EVENT_BYTES = 64  # a chunk holds fewer events if they are larger than this
 _SHARD = "__shard__"
 
 
 def shard_tables(source: Table, layout: EventColumns, scratch: Scratch) -> Iterator[pa.Table]:
-    """One table or more, each with all the rows of some users. Those of later ones sort later."""
+    """One table or more, each with all the rows of some users. They come in the order of ids."""
     for column in source.schema:
         if pa.types.is_dictionary(plain_type(column.type)):  # Arrow cannot read these back
             raise DienError(
@@ -63,7 +63,7 @@ def chunks_of(source: Table, layout: EventColumns) -> Iterator[pa.Table]:
 
 
 def _first_users(source: Table, layout: EventColumns) -> pa.Array:
-    """Of each shard but the first."""
+    """The id of the first user of each shard but the first, chosen from a sample of the events."""
     keys = source.select([layout.user, layout.item] if layout.in_lists else [layout.user])
     step, rng = max(_parts.SHARD_EVENTS // _SAMPLED_EACH, 1), np.random.default_rng(0)
     sample = [pa.array([], ID_TYPE)]
