@@ -51,6 +51,7 @@ class Encoders:
         return self.items.size - self.cold_items
 
     def with_cold_items(self, ids: pa.Array) -> "Encoders":
+        """Adds any new `ids` to the catalog, with unknown features."""
         items = self.items.extended(ids)[0]
         added = items.size - self.items.size
         features = [np.pad(codes, [(0, added), (0, 0)]) for codes in self.item_features]
@@ -76,13 +77,13 @@ class Encoders:
             return clicks
         if self.spec.reads_only_clicks:
             return layout.expecting_clicks(schema, [columns.label, *CLICK_COLUMNS])
-        # Had training's events had unclicked rows, their label would be an event feature.
+        # Unclicked rows in training's log would have made the label an event feature.
         had_no_labels = self.spec.task == "click" and self.spec.signals and not self.event
         return layout.expecting_clicks(schema, [columns.label] if had_no_labels else [])
 
     @property
     def profile_starts(self) -> Indices:
-        """[fields + 1]: each field's first column in a profile. It is 0 if the field is unknown."""
+        """[fields + 1]: each field's first column in a profile, which holds 0 if unknown."""
         return np.cumsum([0, *(each.spec.slots for each in self.profile)])
 
     @property

@@ -144,8 +144,7 @@ class Histories:
     def with_untimed(self) -> tuple["Histories", Vocabulary]:
         """The same, but `has_seen` also knows the events without a time. Call it last.
 
-        Also returns the users that `has_seen` then takes: `users`, and then any who have only such
-        events.
+        Also returns the vocabulary of users for `has_seen`, which adds those with no timed event.
         """
         if self.untimed is None:
             return self, self.users
