@@ -52,8 +52,7 @@ from dien_batch.scoring.rules._item_features import available_with_model_feature
 from dien_batch.scoring.steps._candidates import check_catalog, in_groups, retrieves, users_by_store
 from dien_batch.scoring.steps._cohort import Cohort, history_layout, read_as_of
 from dien_batch.scoring.steps._line import Outcome, make_lists, score_cohort
-from dien_batch.scoring.steps._nested import as_asked
 from dien_batch.scoring.steps._rules import query_for
+from dien_batch.scoring.steps._score import activity
 from dien_batch.scoring.steps._select import list_numbers, merge_audiences
-from dien_batch.scoring.steps._vectors import item_vectors, require_vectors
-from dien_batch.scoring.steps._weigh import activity
+from dien_batch.scoring.steps._vectors import item_vectors

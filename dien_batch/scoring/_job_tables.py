@@ -82,12 +82,9 @@ class JobTables:
 
     @property
     def by_user(self) -> list[ParquetTable]:
-        """Those that are joined."""
-        return [
-            *filter(
-                None, [self.candidates, self.histories, self.users, self.exclude, self.for_users]
-            )
-        ]
+        """The tables that are shuffled by user."""
+        tables = self.candidates, self.histories, self.users, self.exclude, self.for_users
+        return [table for table in tables if table]
 
     @property
     def snapshots(self) -> dict[str, dict[str, Any]]:
@@ -109,9 +106,9 @@ class JobTables:
         options: Options,
         available: Available | None,
     ) -> dict[str, pa.Schema]:
-        """Take the first rows through all but the network; return the schemas that come out.
+        """Run the first rows through every step but the network, and return the output schemas.
 
-        Beside the outcomes', an audience has that of a bucket's "best", before they are merged.
+        They are by outcome. With --top-users, "best" is that of a bucket's rows before the merge.
         """
         rows = _DRY_RUN_ROWS if self.candidates else 1
         users, exclude, named = (
@@ -126,9 +123,8 @@ class JobTables:
         schemas: dict[str, pa.Schema] = {outcome: table.schema for outcome, table in tables}
         if options.top_users:
             schemas["best"] = schemas["scored"]
-            schemas["scored"] = merge_audiences(
-                [empty_table(schemas["best"])], cohort.columns, options
-            )[0].schema
+            merged, _ = merge_audiences([empty_table(schemas["best"])], cohort.columns, options)
+            schemas["scored"] = merged.schema
         if self.candidates is None:
             check_catalog(encoders, retriever, options, available)
         return schemas
@@ -168,10 +164,8 @@ def open_exclude(table: _AnyTable, columns: Columns) -> _AnyTable:
 
 
 def open_for_users(table: _AnyTable, columns: Columns) -> _AnyTable:
-    return cast(
-        _AnyTable,
-        table.select([require_column(table.schema, columns.user_id, "user_id", table.role)]),
-    )
+    user = require_column(table.schema, columns.user_id, "user_id", table.role)
+    return cast(_AnyTable, table.select([user]))
 
 
 def open_users(table: _AnyTable, encoders: Encoders, options: Options) -> _AnyTable | None:

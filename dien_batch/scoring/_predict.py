@@ -78,8 +78,9 @@ def predict_files(engine: Engine, request: Request, **of_model: object) -> Summa
 
 
 def _replaced(file: Location, schema: pa.Schema) -> Summary | None:
-    """What `predict` noted in the file's footer. One with other columns answered another question,
-    so only its number of rows is of interest.
+    """The summary in the footer of the file that is being replaced, for the checks to compare with.
+
+    If that file has other columns, its scores are not comparable, and only its rows are counted.
     """
     with suppress(OSError, ValueError), file.filesystem.open_input_file(file.path) as stream:
         earlier = pq.ParquetFile(stream)

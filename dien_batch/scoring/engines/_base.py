@@ -13,7 +13,7 @@ import numpy as np
 from dien_batch._errors import DienError
 from dien_batch.replay import Counters
 from dien_batch.retrieval import ItemStatistics, Retriever
-from dien_batch.scoring.engines._ranker import RankerAlone
+from dien_batch.scoring.engines._ranker import ScoreEstimator
 from dien_batch.signals import Retrieved, tells_unknown_items_apart, with_signals
 from dien_batch.tables import (
     CANDIDATES,
@@ -32,22 +32,25 @@ from dien_batch.tables import (
 
 
 class Engine(ABC):
-    """A model that is ready to score. A subclass says how to compute one call."""
+    """A model that is ready to score. A subclass implements `compute`.
+
+    Rows are packed into grids of [users, candidates], so that a user's history is processed once
+    for all of that user's candidates. One call computes one grid, and a cell is one of its rows.
+    """
 
     name: str
     device: str = "cpu"
-    """With `name`, for the summary alone."""
     max_cells: int
-    """How many users x candidates one call should hold."""
+    """The most users x candidates in one call."""
     max_cell_steps: int = sys.maxsize
-    """And how many users x candidates x steps."""
+    """The most users x candidates x history steps in one call."""
     user_cells: int = 1
-    """A user with fewer candidates counts as so many, for the memory that their history takes."""
+    """A user counts as at least this many cells, for the memory that their history takes."""
     lanes: int = 1
-    """How many users it takes at once."""
+    """How many users are computed side by side. A grid is best a multiple of this."""
     width_ratio: float = 1.2
     """Users whose candidate counts are within this ratio share a call, and are padded."""
-    ranker: RankerAlone | None = None
+    ranker: ScoreEstimator | None = None
 
     def __init__(self, encoders: Encoders, retriever: Retriever | None) -> None:
         self.encoders, self.retriever = encoders, retriever
@@ -69,7 +72,7 @@ class Engine(ABC):
         return engine
 
     def distinct(self, rows: Rows) -> tuple[Rows, Indices]:
-        """The rows that differ to this model, and each row's place among them."""
+        """The rows that are distinct to this model, and each row's index among them."""
         apart = tells_unknown_items_apart(self.encoders)
         return rows.distinct(sys.maxsize if apart else self.encoders.items.size)
 
@@ -82,7 +85,7 @@ class Engine(ABC):
         return with_signals(rows, histories, self.retriever.statistics, self.encoders, retrieved)
 
     def rates(self, rows: Rows, histories: Histories) -> Floats:
-        """[rows]: the probabilities of the baseline, for a model whose encoders have one."""
+        """[rows]: a click model's baseline, which is a logistic regression on the signals alone."""
         distinct, places = self.distinct(rows)
         *slopes, bias = self.encoders.seen.baseline
         logits = self.with_signals(distinct, histories).signals @ np.array(slopes) + bias
@@ -103,9 +106,9 @@ class Engine(ABC):
     def user_vectors(
         self, rows: Rows, histories: Histories, with_popularity: bool
     ) -> Floats | None:
-        """[rows, width]: what to search the items' vectors with, if the model has them.
+        """[rows, width]: the interest vectors to search the items with, if the model has them.
 
-        An item's vector ends in its popularity, and the last number here says whether that counts.
+        An item's vector ends in its popularity. The last element here is 1 to count that, or 0.
         """
         if self.retriever is None or self.retriever.vectors is None:
             return None

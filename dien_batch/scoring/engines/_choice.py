@@ -7,7 +7,7 @@ from dien_batch.scoring.bundle._bundle import Bundle
 from dien_batch.scoring.engines._base import Engine
 from dien_batch.scoring.engines._devices import Hardware
 from dien_batch.scoring.engines._onnx import CpuEngine, GpuEngine
-from dien_batch.scoring.engines._ranker import RankerAlone
+from dien_batch.scoring.engines._ranker import ScoreEstimator
 
 _log = logging.getLogger(__name__)
 
@@ -15,7 +15,7 @@ _log = logging.getLogger(__name__)
 def open_engine(bundle: Bundle, hardware: Hardware) -> Engine:
     """Any number of threads may use the engine at once."""
     engine = _choose(bundle, hardware)
-    engine.ranker = RankerAlone(bundle.graph)
+    engine.ranker = ScoreEstimator(bundle.graph)
     return engine
 
 

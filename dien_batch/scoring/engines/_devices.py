@@ -22,7 +22,7 @@ Device = Literal["auto", "cpu", "cuda"]
 EngineChoice = Literal["auto", "onnxruntime"]
 _CUDA = "CUDAExecutionProvider"
 _FATAL_ONLY = 4
-# It is for convolutions, and crashes on some fp16 graphs (microsoft/onnxruntime#28392).
+# This optimizer is for convolutions, and crashes on some fp16 graphs (microsoft/onnxruntime#28392).
 _SKIPPED_OPTIMIZERS = ["NchwcTransformer"]
 # What the calls of one process may take on a GPU. ONNX Runtime never gives memory back. These also
 # keep every tensor below the 2^31 elements that CUDA kernels can count.
@@ -40,7 +40,7 @@ class Hardware:
     engine: EngineChoice = "auto"
     """What runs a bundle on a CPU."""
     gpu_bytes: int = _WHOLE_BYTES + _INTEREST_BYTES
-    """For one process's calls on a card. Less, where many processes share it."""
+    """The GPU memory for one process's calls. It is less where many processes share a GPU."""
 
     def __post_init__(self) -> None:
         if self.device not in get_args(Device):
@@ -53,7 +53,7 @@ class Hardware:
         return self.device == "cuda"
 
     def count_gpus(self) -> int:
-        """The visible ones, if any are wanted."""
+        """The number of visible GPUs, or 0 if the CPU was asked for."""
         gpus = 0 if self.device == "cpu" else gpu_count()
         if not gpus and self.requires_gpu:
             raise DienError(
@@ -65,7 +65,7 @@ class Hardware:
         return gpus
 
     def open_on_gpus(self, graph: Graph) -> list[Compute]:
-        """One for each visible GPU; none if the CPU is to score."""
+        """The graph on each visible GPU. Empty if the CPU is to score."""
         return [self._open_on_gpu(graph, gpu) for gpu in range(self.count_gpus())]
 
     def _open_on_gpu(self, graph: Graph, gpu: int) -> Compute:
@@ -161,7 +161,7 @@ def open_session(
     graph: bytes, providers: Sequence[Any] = ("CPUExecutionProvider",)
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
-    # The operators are too small to share out, so cores are used by one call on each.
+    # The operators are too small to split over threads, so each core runs calls of its own.
     options.intra_op_num_threads = 1
     options.log_severity_level = _FATAL_ONLY
     # A session that is given bytes keeps them, which is a second copy of its weights.

@@ -10,7 +10,7 @@ from dien_batch.tables import Arrays, Floats
 
 
 class FusedEngine(Engine):
-    """Each call runs on the calling thread. It must first score the probe rows right."""
+    """Each call runs on the calling thread. The engine is checked on the probe rows first."""
 
     name = "fused"
 
@@ -32,7 +32,7 @@ class FusedEngine(Engine):
         interest = bundle.graph.interest  # a part for that output alone, which needs no kernel
         self._of_interest = [Part(open_session(interest))] if interest else self._stages
         self._tables = bundle.fused.tables(bundle.graph)
-        # A line this wide pays little for its history, which costs as much as three candidates.
+        # A history costs as much as three candidates, so at 256 candidates it hardly counts.
         self.lanes, self.max_cells = target.lanes, 256 * target.lanes
         if "extractor.W" not in weights:  # ONNX Runtime's states for a call should fit the cache
             self.user_cells = 256

@@ -1,4 +1,4 @@
-"""A bundle on ONNX Runtime, once it has proved on its probe rows that it scores right."""
+"""ONNX Runtime on the CPU or on GPUs. Each is checked on the probe rows first."""
 
 import logging
 import re

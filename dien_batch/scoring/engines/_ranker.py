@@ -1,4 +1,4 @@
-"""The last step of a model of lists by itself: a cheap estimate of scores, without the AUGRU."""
+"""A cheap estimate of a next-item model's scores: its ranker alone, without the AUGRU."""
 
 from functools import cached_property
 
@@ -11,8 +11,8 @@ from dien_batch.tables import Floats, Indices
 _ROWS_AT_ONCE = 2048  # so that the hidden layer stays in the cache
 
 
-class RankerAlone:
-    """It is cut from the graph on first use, and runs on the CPU whatever the engine is."""
+class ScoreEstimator:
+    """The ranker is cut from the graph on first use, and runs on the CPU whatever the engine."""
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
@@ -20,7 +20,7 @@ class RankerAlone:
     def estimate(
         self, affinities: Floats, signals: Floats, lengths: Indices, items: Indices
     ) -> Floats | None:
-        """[rows]: scores with a correction of 0. None if the ranker cannot run by itself."""
+        """[rows]: the scores if the AUGRU's head gave 0. None if the ranker cannot run alone."""
         if self._part is None:
             return None
         part, name, dtype, width = self._part
@@ -38,7 +38,7 @@ class RankerAlone:
 
     @cached_property
     def _part(self) -> tuple[Part, str, np.dtype, int] | None:
-        """With the name, type and width of its input: affinity, correction and signals."""
+        """The ranker, and the name, type and width of its input (affinity, logit, signals)."""
         import onnx
         from onnx.utils import Extractor
 

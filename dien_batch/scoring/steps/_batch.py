@@ -11,17 +11,18 @@ from dien_batch.tables import Rows
 
 @dataclass(frozen=True)
 class Batch:
-    """Encoded candidates, with what the steps have found out about each."""
+    """Encoded candidates, with the results of the steps so far."""
 
     rows: Rows
     given: pa.Table | None = None
-    """The same rows as the user gave them. None if the job made the candidates."""
+    """The same rows with the columns that the user gave. None if the job generated them."""
     schema: pa.Schema | None = None
-    """The types that `given` came in, which rows cannot always be taken from."""
+    """The original types of `given`, to restore on output. Arrow cannot `take` from all types."""
     results: dict[str, pa.Array] = field(default_factory=dict)
     """The output's new columns so far, by key: "score", then "rank" and "explanation"."""
     priority: np.ndarray | None = None
-    """What lists are ranked by, once the rows are scored. Before that, it is an estimate."""
+    """[rows]: what lists are ranked by. Retrieved rows may have an estimate before being scored."""
+    is_retrieved: bool = False
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -34,6 +35,7 @@ class Batch:
             self.schema,
             {key: column.take(chosen) for key, column in self.results.items()},
             None if self.priority is None else self.priority[chosen],
+            self.is_retrieved,
         )
 
     def with_result(self, key: str, column: pa.Array) -> "Batch":

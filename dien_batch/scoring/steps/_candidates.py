@@ -1,6 +1,6 @@
-"""Where candidates come from: given, retrieved, the user's own or all.
+"""Where candidates come from: a given table, retrieval, the user's own items, or all items.
 
-Each source gives one batch or more. The users of a batch that the job makes share a store.
+Each source yields at least one batch. In a generated batch, all users share one store.
 """
 
 import logging
@@ -28,8 +28,8 @@ from dien_batch.tables import Encoders, Indices, Rows, group_starts
 Candidates = Iterator[tuple[Batch, pa.Table | None]]
 """Batches to score, each with the rows that were rejected."""
 _BATCH_ROWS = 250_000
-_DEPTH_UNDER_CAPS = 5  # caps pass over many of the best items, so retrieve as for a longer list
-_DEEP_SHARE = 3  # --boost and --exclude bring up less likely items, which the sources know least
+_DEPTH_UNDER_CAPS = 5  # --max-per skips many of the best items, so retrieve for a longer list
+_DEEP_SHARE = 3  # --boost and --exclude bring up less likely items, so retrieve more of them
 _log = logging.getLogger(__name__)
 
 
@@ -59,16 +59,16 @@ def make_candidates(engine: Engine, cohort: Cohort, asked: Rows) -> Candidates:
 
 
 def users_by_store(cohort: Cohort, rows: Rows) -> list[Rows]:
-    """There is one part at least."""
+    """Split rows by their users' stores. There is always at least one part."""
     stores = cohort.stores(rows.users)
     order = np.argsort(stores, kind="stable")
     return [rows[part] for part in np.split(order, group_starts(stores[order])[1:])]
 
 
 def retrieves(retriever: Retriever | None, options: Options, items: int) -> bool:
-    """Whether a job without given candidates gathers some of the `items`, or else scores all.
+    """Whether a job without given candidates retrieves some of the `items`, or scores them all.
 
-    Only an interest vector finds what a model itself likes best. Counts alone miss most of it.
+    Retrieval needs interest vectors, since counts alone miss most of the model's best items.
     """
     if retriever is None or retriever.vectors is None or not options.top_k:
         return False
@@ -80,7 +80,7 @@ def retrieves(retriever: Retriever | None, options: Options, items: int) -> bool
 def check_catalog(
     encoders: Encoders, retriever: Retriever | None, options: Options, available: Available | None
 ) -> None:
-    """Once for a job without candidates: say what will keep its lists from being good."""
+    """Before a job without candidates, report anything that would make its lists poor."""
     if available:
         available.check_against(encoders.items)
     if retriever is None and options.top_k:
@@ -92,7 +92,7 @@ def check_catalog(
 
 
 def in_groups(users: Rows, candidates_each: int) -> Iterator[Rows]:
-    """A few users at a time, and one group at least."""
+    """Split users into groups whose candidates fill one batch. There is always at least one."""
     step = max(_BATCH_ROWS // max(candidates_each, 1), 1)
     for start in range(0, max(len(users), 1), step):
         yield users[np.arange(start, min(start + step, len(users)))]
@@ -130,7 +130,7 @@ def _own(cohort: Cohort, everybody: Rows) -> Iterator[Rows]:
 
 
 def _audiences(cohort: Cohort, users: Rows) -> Candidates:
-    """Every pair of a user and an available item. An unknown item would suit all users alike."""
+    """Every pair of a user and an available item. Unknown items cannot rank users: reject them."""
     if cohort.available is None:
         raise DienError("--top-users needs --candidates, or the items as --available.")
     items = cohort.encode_items(cohort.available.items.ids)

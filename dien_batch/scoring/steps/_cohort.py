@@ -1,4 +1,4 @@
-"""The first step: a set of users whose histories are all at hand, and the indices of their ids."""
+"""The first step: reading the tables of a set of users, and turning their ids into indices."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -47,10 +47,15 @@ from dien_batch.tables import (
 class Cohort:
     """The users who are scored together: one bucket of the Beam job, or everybody in `predict`.
 
-    Ids become indices here, once. `items` starts as the model's catalog, and gives each id that the
-    model does not know an index after it, so that such items stay apart until the model is called.
-    `users` starts as those of the histories, and grows likewise. Events from `--as-of` on are
-    left out here, so no later step can see or count one.
+    Events from `--as-of` on are left out here, so no later step can see or count one.
+
+    Attributes:
+        log: the history table's events, as they were read.
+        histories: those before `--as-of`, in order of user and time.
+        events: the model's inputs for each of those events, by name.
+        items: the model's vocabulary of items, extended by each unknown id that is met. Unknown
+            items thus stay distinct from each other until the model is called.
+        users: the vocabulary of the histories' users, extended in the same way.
     """
 
     def __init__(
@@ -77,10 +82,11 @@ class Cohort:
         self.log, self.layout = histories, histories.layout
         before, self._is_later = Histories.of(histories, self.clock, until=self._as_of)
         before = replace(before, has_baskets=encoders.spec.has_baskets)
-        read = {name.casefold() for name in before.extras}
-        weights = {
-            x: y for x, y in encoders.spec.recipe.target_weights.items() if x.casefold() in read
-        }
+        present, weights = (
+            set(map(str.casefold, before.extras)),
+            encoders.spec.recipe.target_weights,
+        )
+        weights = {name: weight for name, weight in weights.items() if name.casefold() in present}
         self.histories, self.users = with_positives(before, weights, Scratch()).with_untimed()
         self.items = self.histories.items
         self.events = encoders.encode_events(self.histories)
@@ -96,13 +102,12 @@ class Cohort:
         if for_users is not None:
             name = require_column(for_users.schema, self.columns.user_id, "user_id", "for_users")
             ids = canonical_ids(for_users[name], name)
-            self.named, self.user_type = (
-                self.encode_users(Vocabulary.of(ids).ids),
-                for_users[name].type,
-            )
+            self.named = self.encode_users(Vocabulary.of(ids).ids)
+            self.user_type = for_users[name].type
             self.counts.named_rows, self.counts.named_without_id = len(ids), ids.null_count
         self.counted_items: Vocabulary | None = None
-        """Those that the model knows by their counters, whether or not it was trained on them."""
+        """The items that the model has counters for, whether or not it was trained on them."""
+        # These are caches. An entry is computed again when its vocabulary has grown.
         self._translations: dict[Vocabulary, Indices] = {}
         self._features: dict[tuple[object, str], np.ndarray] = {}
         self._stores = np.empty(0, np.int64)
@@ -133,7 +138,7 @@ class Cohort:
 
     def translate(self, own: Vocabulary, indices: Indices, other: Vocabulary) -> Indices:
         """Indices of one vocabulary as those of another, or UNKNOWN."""
-        if len(self._translations.get(other, ())) < own.size:  # which has grown
+        if len(self._translations.get(other, ())) < own.size:
             self._translations[other] = own.translation_to(other)
         return self._translations[other][indices]
 
@@ -141,26 +146,26 @@ class Cohort:
         self, read: Callable[[Encoders, Vocabulary, str], np.ndarray], name: str
     ) -> np.ndarray:
         """[items.size]: what `read` makes of a feature of the model's items."""
-        if len(self._features.get((read, name), ())) < self.items.size:  # which has grown
+        if len(self._features.get((read, name), ())) < self.items.size:
             self._features[read, name] = read(self.encoders, self.items, name)
         return self._features[read, name]
 
     def stores(self, users: Indices) -> Indices:
-        """Each user's index among the stores of `available`, or UNKNOWN."""
+        """Each user's store (the value of --available-by) as an index, or UNKNOWN."""
         if self.available is None:
             return np.full(len(users), UNKNOWN)
-        if len(self._stores) < self.users.size:  # which has grown
+        if len(self._stores) < self.users.size:
             self._stores = self.available.stores_of(self.users, self.profiles)
         return self._stores[users]
 
     def offers(self, users: Indices, items: Indices) -> Indices:
-        """The offer of `available` that each user has for each item, or 0."""
+        """For each pair, the number of its row in --available, or 0 if it is not available."""
         assert self.available
         places = self.translate(self.items, items, self.available.items)
         return self.available.offers(self.stores(users), places)
 
     def stock(self, users: Indices) -> Stock:
-        """Of the model's items, those that the job may list for these users of one store."""
+        """Which of the model's items may be listed for these users, who share one store."""
         store, catalog = int(self.stores(users[:1]).sum()), self.encoders.items
         if self._stock is None or self._stock[0] != store:
             if self.available:
@@ -185,10 +190,10 @@ class Cohort:
         return self.histories.ends_before(np.arange(self.histories.users.size), self._since)
 
     def everybody(self) -> Indices:
-        """Those of `--for-users`, or else each user of the histories table, in order of id.
+        """The users to make lists for, in order of id: `--for-users`, or those of the histories.
 
-        Among the latter is one without a usable event, but not one whose events all come after
-        `--as-of`. With `--active-since`, only the active ones.
+        A user without a usable event is included, but not one whose events all come after
+        `--as-of`. With `--active-since`, only active users are.
         """
         if self._since:
             users = np.arange(self.histories.users.size) if self.named is None else self.named
@@ -227,7 +232,7 @@ class Cohort:
         )
 
     def _as_of_times(self, rows: int, times: Times | None) -> np.ndarray | None:
-        """Each row's moment of scoring is its cut-off: the earlier one, if it has two."""
+        """[rows]: the earlier of the row's own timestamp and `--as-of`, for a model of times."""
         timing = self.encoders.spec.timing
         if timing is None:
             return None
@@ -245,7 +250,7 @@ def _read_active_since(options: Options, clock: Clock, as_of: Times | None) -> T
 
 
 def history_columns(schema: pa.Schema, encoders: Encoders, options: Options) -> Columns:
-    """Histories may keep training's name for their times, if `--column` is for the candidates."""
+    """The histories' column names. A `--column timestamp=` may be for the candidates alone."""
     columns = encoders.spec.columns.updated(options.columns, "--column")
     trained = encoders.spec.columns.timestamp
     if find_column(schema, trained) and not find_column(schema, columns.timestamp):
@@ -282,7 +287,7 @@ def shared_context(encoders: Encoders, given: Mapping[str, str]) -> dict[str, in
 
 
 def _index_of(value: str, field: Field) -> int:
-    with suppress(DienError):  # which is about a column of text, where numbers are needed
+    with suppress(DienError):  # raised for text where the feature is a number
         if index := int(field.encode(pa.chunked_array([[value]]))[0, 0]):
             return index
     known = f"one such as {example_ids(field.values.ids, 10)}"
@@ -293,6 +298,6 @@ def _index_of(value: str, field: Field) -> int:
 
 
 def day_of(times: Times, choose: Callable[[pa.ChunkedArray], pa.Scalar]) -> float | None:
-    """One of the times in days since 1970. None if there is none, or it is no clock's reading."""
+    """The min or max of the times, in days since 1970. None if they are not real times."""
     chosen = pa.chunked_array([pa.repeat(choose(times.values), 1)]).drop_null()
     return float(Times(times.name, chosen).nanoseconds().sum()) / 86_400e9 or None

@@ -1,4 +1,4 @@
-"""The step that says what each score rests on: items of the history, or else other users."""
+"""--explain: for each row, the main reason for its score and the history's items behind it."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -27,15 +27,15 @@ from dien_batch.tables import (
 
 _REASONS = ("seen", "covisitation", "trending", "popular", "attention")
 _SEEN, _COVISITATION, _TRENDING, _POPULAR, _ATTENTION, _NO_REASON = range(6)
-_LEAST_GAIN = np.log(1.1)  # in logits
-_POPULAR_SHARE = 0.1  # of the items, by their recent events
-_TRENDING_RATIO = 2  # of an item's share of the recent events to its share of all
-_TREND_EVENTS, _LEAST_TRENDING = 200, 2  # recent events: of all items, and of the one
+_LEAST_GAIN = np.log(1.1)  # by which co-visitation must raise the logit to be the reason
+_POPULAR_SHARE = 0.1  # this share of the items, those with most recent events, is popular
+_TRENDING_RATIO = 2  # a trending item's share of recent events, over its share of all events
+_TREND_EVENTS, _LEAST_TRENDING = 200, 2  # recent events that a trend needs: in all, and of the item
 _NO_EVENT = -1
 
 
 class _Credits(NamedTuple):
-    """How much each of some events counts for a row."""
+    """Triples of a row, an event of its history, and that event's weight in the row's score."""
 
     rows: Indices
     events: Indices
@@ -45,7 +45,7 @@ class _Credits(NamedTuple):
 def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     """Add each row's "explanation", if the options ask for one.
 
-    It runs the model again, so that only the rows that are written pay for it.
+    It runs the model again on the selected rows, which costs less than explaining every candidate.
     """
     count = cohort.options.explain
     if not count:
@@ -65,11 +65,9 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
     chosen = by_row[(sizes.cumsum() - sizes)[places[owners]] + steps]
     events = pa.array(credits.events[chosen], mask=credits.events[chosen] == _NO_EVENT)
     items = pa.array(cohort.histories.events).take(events).fill_null(UNKNOWN).to_numpy()
+    item_type = cohort.layout.item_type(cohort.log.schema)
     fields = {
-        "item_id": restore_ids(
-            cohort.items.decode(items),
-            cohort.layout.item_type(cohort.log.schema),
-        ),
+        "item_id": restore_ids(cohort.items.decode(items), item_type),
         "weight": credits.weights[chosen],
         "reason": pa.array(_REASONS).take(reasons[places[owners]]),
     }
@@ -82,10 +80,10 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
 
 
 def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
-    """[rows]: the first of `_REASONS` that holds. They go from the plainest fact to the vaguest.
+    """[rows]: the first of `_REASONS` that holds. The most specific ones come first.
 
-    A fact about the user must also raise the score. So the model is asked with no signal of the
-    pair, then with co-visitation, then with all.
+    "seen" and "covisitation" must also raise the score. So the model is run three times: with no
+    signal about the pair of user and item, with co-visitation added, and with all signals.
     """
     if "covisitation" not in engine.encoders.spec.signals:
         return np.full(len(rows), _ATTENTION)
@@ -133,8 +131,8 @@ def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
 def _trending_and_popular(statistics: ItemStatistics) -> tuple[Mask, Mask]:
     """[items]: which are trending, and which are popular.
 
-    A trend is read at the shortest half-life that holds enough events to show one. The next shorter
-    one tells whether it is over.
+    A trend is read at the shortest half-life that has enough events. The next shorter half-life
+    shows whether it is already over.
     """
     counts = recent = latest = statistics.recent_counts
     if counters := statistics.counters:
@@ -148,7 +146,7 @@ def _trending_and_popular(statistics: ItemStatistics) -> tuple[Mask, Mask]:
 
 
 def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> Iterator[_Credits]:
-    """Of the rows that their history explains. All credits of a row come together."""
+    """For the rows whose reason is in their history. All credits of a row are in one part."""
     own = np.flatnonzero(reasons == _SEEN)
     row, events = cohort.histories.latest_sightings(
         rows.users[own], rows.items[own], rows.ends[own], 1
@@ -175,7 +173,7 @@ def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> It
 
 
 def _strongest(cohort: Cohort, credits: _Credits, count: int) -> _Credits:
-    """Each row's `count` items with most credit, as their latest event. The later wins a tie."""
+    """Each row's `count` items with most credit, each as its latest event. Later wins a tie."""
     if len(credits.rows) == 0:
         return credits
     keys = credits.rows * cohort.items.size + cohort.histories.events[credits.events]

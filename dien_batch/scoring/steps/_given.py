@@ -26,8 +26,9 @@ from dien_batch.tables import (
 )
 
 _ROLE = "candidates"
-_SAMPLE_ROWS = 100
-_NEAR_DAYS = 365
+# To find a time column under another name, this many of its values are read. They count as times
+# if their median is within this many days of the histories.
+_SAMPLE_ROWS, _NEAR_DAYS = 100, 365
 
 
 def read_candidates(cohort: Cohort, given: pa.Table) -> tuple[Batch, pa.Table]:
@@ -92,10 +93,10 @@ def _other_time_column(cohort: Cohort, table: pa.Table) -> str | None:
     has_labels = find_column(table.schema, columns.label)
     rows = np.arange(0, len(table), len(table) // _SAMPLE_ROWS + 1)
     for name in (name for name in table.column_names if name.casefold() not in known):
-        with suppress(DienError):  # most columns are no times
+        with suppress(DienError):  # most columns do not hold times
             read = cohort.clock.read(table[name].take(rows), name)
             days = Times(name, read.values.drop_null()).nanoseconds() / 86_400e9
-            # One time for all of tonight's rows, such as a folder's date, only names the run.
+            # Without labels, one value in all rows (such as a folder's date) only names the run.
             if len(days) and (has_labels or np.ptp(days) > 0):
                 is_near = max((first or 0) - _NEAR_DAYS, 0) < np.median(days) < last + _NEAR_DAYS
                 if is_near and days[days > 0].min() <= last:

@@ -10,8 +10,8 @@ from dien_batch.options import Options
 from dien_batch.tables import find_column, plain_table
 
 
-def as_asked(lists: pa.Table, columns: Columns, options: Options) -> pa.Table:
-    """From ranked rows, list by list."""
+def nest_if_asked(lists: pa.Table, columns: Columns, options: Options) -> pa.Table:
+    """`lists` has a row for each entry, in order of list and rank."""
     if not options.nested:
         return lists
     keys = [columns.item_id if options.top_users else columns.user_id, options.group_by]

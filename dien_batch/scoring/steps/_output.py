@@ -1,4 +1,4 @@
-"""The last step: indices become ids again, in a table."""
+"""The last step: a batch becomes an Arrow table, with ids in place of indices."""
 
 import re
 
@@ -25,18 +25,18 @@ def to_table(cohort: Cohort, batch: Batch) -> pa.Table:
 
 
 def rejected_pairs(cohort: Cohort, rows: Rows, reason: str) -> pa.Table:
-    """Of candidates that the job made."""
+    """The table of rejected rows, for candidates that the job generated."""
     return _pairs(cohort, rows).append_column("reason", pa.repeat(reason, len(rows)))
 
 
 def user_ids(cohort: Cohort, rows: Rows) -> pa.Array:
-    """In the type of `--for-users`, or else of the histories."""
+    """The rows' user ids, in the type that `--for-users` has, or else the histories."""
     users, places = np.unique(rows.users, return_inverse=True)
     return restore_ids(cohort.users.decode(users), cohort.user_type).take(places)
 
 
 def score_keys(encoders: Encoders) -> list[str]:
-    """Of `Batch.results`, one for each label."""
+    """The keys in `Batch.results` of the scores, one for each label."""
     return ["score", *(f"score_{label}" for label in encoders.spec.labels[1:])]
 
 
@@ -46,7 +46,7 @@ def _name(columns: Columns, key: str) -> str:
 
 
 def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
-    """What the output calls the given columns. None is written over.
+    """The given columns' names in the output. Raises if a result would overwrite one.
 
     Candidates with a score and a rank are another model's lists, whose results stay beside the new
     ones as `previous_score` and so on.
@@ -71,7 +71,7 @@ def _kept_names(cohort: Cohort, schema: pa.Schema) -> list[str]:
 
 
 def _pairs(cohort: Cohort, rows: Rows) -> pa.Table:
-    # All items that may be listed decide the type, so that it is the same in every bucket.
+    # The type is chosen from all items that may be listed, so that it is the same in every bucket.
     if cohort.options.top_users and cohort.available:
         items = cohort.available.items.restored(cohort.available.id_type)
         items = items.take(cohort.translate(cohort.items, rows.items, cohort.available.items) - 1)

@@ -11,7 +11,7 @@ from dien_batch.tables import Rows
 
 
 def _unavailable(cohort: Cohort, given: bool) -> Drops | None:
-    if not (cohort.available and given):  # the job makes no such candidates
+    if not (cohort.available and given):  # generated candidates are always available
         return None
     return lambda users, items, ends: cohort.offers(users, items) == 0
 
@@ -63,8 +63,8 @@ RULES: dict[str, Callable[[Cohort, bool], Drops | None]] = {
     "not_seen": _not_seen,
     "no_history": _no_history,
 }
-"""In their order, under the names of `DROPPED`. Each gives its test, or None if it does not apply;
-`given` is whether the candidates are the user's own."""
+"""The rules in the order that they apply, under the names of `DROPPED`. Each is told whether the
+candidates were given. It returns a test that is true for the rows to drop, or None if it is off."""
 
 
 def apply_rules(cohort: Cohort, batch: Batch) -> Batch:
@@ -77,7 +77,7 @@ def apply_rules(cohort: Cohort, batch: Batch) -> Batch:
 
 
 def query_for(cohort: Cohort, rows: Rows) -> Query:
-    """What to retrieve items with, for these rows' users and histories. They share a store."""
+    """The retrieval query for these rows' users, who share one store."""
     options, stock = cohort.options, cohort.stock(rows.users)
     return Query(
         cohort.histories,
@@ -95,8 +95,8 @@ def query_for(cohort: Cohort, rows: Rows) -> Query:
 def is_strict_audience(cohort: Cohort, given: bool) -> bool:
     """Whether `--top-users` leaves out unknown items, and users without history.
 
-    Their scores say nothing about the pair, and may still be the highest. Only a click model's
-    given rows stay, since each of those has a click rate of its own.
+    Their scores say nothing about the pair, and may still be the highest. The exception is a click
+    model with given candidates, whose score is a click probability for any row.
     """
     return bool(cohort.options.top_users) and (
         cohort.encoders.spec.task == "next_item" or not given

@@ -13,7 +13,7 @@ from dien_batch.scoring.accounting._counts import Counts
 from dien_batch.scoring.rules._item_features import capped_values
 from dien_batch.scoring.steps._batch import Batch
 from dien_batch.scoring.steps._cohort import Cohort
-from dien_batch.scoring.steps._nested import as_asked
+from dien_batch.scoring.steps._nested import nest_if_asked
 from dien_batch.tables import (
     Indices,
     Rows,
@@ -30,22 +30,26 @@ PRIORITY = "dien_batch.priority"
 
 
 def select(cohort: Cohort, batches: Iterable[Batch]) -> Iterator[Batch]:
-    """All lists as one batch, holding few rows meanwhile. Without lists, the batches pass."""
+    """Yield all lists as one batch. Without --top-k or --top-users, yield the batches as they are.
+
+    To bound memory, each batch is cut to its own best rows as it arrives.
+    """
     options, counts, held = cohort.options, cohort.counts, list[Batch]()
+    is_final = True  # whether `held` is a single batch that is already ranked
     for batch in batches:
         if options.top_users:
             both = Batch.concat([*held, best_rows(cohort, batch, counts)])
             held = [best_rows(cohort, both, counts)]
         elif options.max_per and batch.given is not None:
-            held.append(batch)  # what a cap passes over depends on all rows of the list
+            held.append(batch)  # which rows a cap skips depends on all rows of the list
+            is_final = False
         elif options.top_k:
-            held.append(best_rows(cohort, batch, counts))  # a list's best are among each batch's
+            held.append(best_rows(cohort, batch, counts))
+            is_final = len(held) == 1
         else:
             yield batch
-    if len(held) == 1 and "rank" in held[0].results:
-        yield held[0]
-    elif held:
-        yield best_rows(cohort, Batch.concat(held), counts)
+    if held:
+        yield held[0] if is_final else best_rows(cohort, Batch.concat(held), counts)
 
 
 def best_rows(cohort: Cohort, batch: Batch, counts: Counts) -> Batch:
@@ -83,11 +87,11 @@ def merge_audiences(
     assert best is not None
     counts.add_written(best[columns.score].to_numpy())
     counts.short_lists = count_short(ranks.to_numpy(), k, None)
-    return as_asked(best.drop_columns(PRIORITY), columns, options), counts
+    return nest_if_asked(best.drop_columns(PRIORITY), columns, options), counts
 
 
 def list_keys(cohort: Cohort, batch: Batch) -> pa.Table:
-    """A row for each user's list that a batch has candidates for."""
+    """The user, and the --group-by value if any, of each list that has candidates in a batch."""
     if batch.given is None or not cohort.options.group_by:
         return pa.table({"user": np.flatnonzero(np.bincount(batch.rows.users))})
     firsts = np.unique(_list_numbers(cohort, batch), return_index=True)[1]
@@ -101,7 +105,7 @@ def count_lists(keys: pa.Table) -> int:
 
 
 def count_short(ranks: np.ndarray, k: int, lists: int | None) -> int:
-    """Of a number of `lists`, or else of those that have a row."""
+    """How many lists have fewer than k rows. Give `lists` so that empty ones count too."""
     return int((np.sum(ranks == 1) if lists is None else lists) - np.sum(ranks == k))
 
 
@@ -116,7 +120,7 @@ def _best(
 ) -> tuple[Indices, pa.Array]:
     """The rows to keep and their ranks. Equal scores go by `ties`, and then by their order.
 
-    `ties` also tells a list's members apart. Of the rows of one member, only the best is listed.
+    `ties` identifies each row's item (or user). One that is twice in a list keeps its best row.
     """
     keys = pa.table({"list": lists, "score": scores, "tie": ties})
     directions = [("list", "ascending"), ("score", "descending"), ("tie", "ascending")]
@@ -133,7 +137,7 @@ def _best(
 
 
 def list_numbers(rows: Rows, users: Indices | None = None) -> Indices:
-    """Of candidates that the job made. In a backtest, a user has a list for each history."""
+    """[rows]: a number for each generated list. In a backtest, a user has one for each history."""
     return (rows.users if users is None else users) * (len(rows.events["item"]) + 1) + rows.ends
 
 

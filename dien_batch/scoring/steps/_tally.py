@@ -1,4 +1,4 @@
-"""Counting what enters and leaves the line of steps, for the summary and the checks."""
+"""Counting what enters and leaves the scoring steps, for the summary and the checks."""
 
 from collections.abc import Sequence
 
@@ -23,6 +23,7 @@ from dien_batch.tables import (
     UNKNOWN,
     Field,
     Indices,
+    Rows,
     encode_profiles,
     example_ids,
     find_column,
@@ -30,12 +31,12 @@ from dien_batch.tables import (
 )
 
 _RULES = {*ListOptions.model_fields, "top_k", "group_by", "nested"}
-_SEARCHED_ROWS = 1000  # for examples
-_SEVERAL_USERS = 5
+_SEARCHED_ROWS = 1000  # how far to look for the examples that a message shows
+_MISSED_USERS = 5  # an item was missed if it has this many more recent users than were counted
 
 
 class Tally:
-    """Fills `cohort.counts`, but for the dropped rows, which the steps count."""
+    """Fills in `cohort.counts`, except for the dropped rows, which each step counts itself."""
 
     def __init__(self, cohort: Cohort, counters: Counters | None, is_given: bool) -> None:
         self._cohort, self._counts = cohort, cohort.counts
@@ -50,19 +51,19 @@ class Tally:
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)
         rules |= {"candidates": is_given, "available": cohort.available is not None}
         rules |= {"exclude": cohort.exclusions is not None, "for_users": cohort.named is not None}
-        rules |= {"active_since": bool(cohort.options.active_since)}  # its time moves every night
+        rules |= {"active_since": bool(cohort.options.active_since)}  # its value changes nightly
         self._counts.rules = sorted(k if v is True else f"{k}={v}" for k, v in rules.items() if v)
-        # The rules may leave a user no candidate, who is then still one of the job's.
+        # A user whom the rules leave without candidates still counts as one of the job's users.
         self._everybody = np.empty(0, np.int64) if is_given else cohort.everybody()
         self._asked = [self._everybody]
         self._lists: list[pa.Table] = []
         self._rejected: list[pa.Table] = []
-        # For each user of the histories, where the events that any of their rows sees end.
+        # [users]: the end of the events that any row of that user has in its history.
         starts = cohort.histories.starts
         self._reach = np.array(starts[:-1] if is_given else starts[1:])
         self._has_cutoffs = False
 
-    def read(self, batch: Batch, rejected: pa.Table | None) -> Batch:
+    def count_input(self, batch: Batch, rejected: pa.Table | None) -> None:
         cohort, counts, rows = self._cohort, self._counts, batch.rows
         counts.rows_read += len(rows)
         if rejected is not None:
@@ -86,10 +87,8 @@ class Tally:
         if cohort.available and batch.given is not None:
             sides = {"candidates": cohort.items.decode(rows.items[:_SEARCHED_ROWS])}
             self._add_examples("unavailable", sides | {"available": cohort.available.items.ids})
-        return batch
 
-    def write(self, batch: Batch) -> pa.Table:
-        """Count a batch of the result. Returns the rows that were rejected since the last one."""
+    def count_output(self, batch: Batch) -> None:
         options = self._cohort.options
         self._counts.add_written(batch.results["score"].to_numpy())
         if k := options.top_k or options.top_users:
@@ -97,13 +96,14 @@ class Tally:
             if options.top_k and batch.given is None:
                 lists = len(self._everybody)
             self._counts.short_lists = count_short(batch.results["rank"].to_numpy(), k, lists)
+
+    def take_rejected(self, like: Rows) -> pa.Table:
+        """The rows that were rejected since the last call, or an empty table of their columns."""
         rejected, self._rejected = self._rejected, []
-        return pa.concat_tables(
-            rejected or [rejected_pairs(self._cohort, batch.rows[np.arange(0)], "")]
-        )
+        return pa.concat_tables(rejected or [rejected_pairs(self._cohort, like[np.arange(0)], "")])
 
     def finish(self) -> None:
-        """After the last batch, since one user may be in several."""
+        """Count users and events after the last batch, since one user may be in several."""
         self._count_users(np.flatnonzero(np.bincount(np.concatenate(self._asked))))
         self._count_events()
         self._count_missed_events()
@@ -122,9 +122,8 @@ class Tally:
         if cohort.named is not None:
             counts.forms_of_known = count_forms(histories.users.ids)
             counts.forms_of_cold = count_forms(cohort.users.decode(cold))
-            users = np.setdiff1d(
-                users, cold, assume_unique=True
-            )  # a new one may well have no profile
+            # A named user without events may well have no profile either.
+            users = np.setdiff1d(users, cold, assume_unique=True)
 
         profiles = encode_profiles(cohort.encoders.profile, cohort.profiles, cohort.users)
         counts.add_values(
@@ -151,17 +150,13 @@ class Tally:
         cohort, counts, pairs = self._cohort, self._counts, self._cohort.exclusions
         if pairs is None:
             return
-        counts.exclude_totals["rows"], counts.exclude_matches["rows"] = (
-            pairs.rows,
-            pairs.usable_rows,
-        )
+        counts.exclude_totals["rows"] = pairs.rows
+        counts.exclude_matches["rows"] = pairs.usable_rows
         for side in ("users", "items"):
             ids, known = getattr(pairs, side).ids, getattr(cohort, side)
             unknown = ids.filter(known.encode(ids) == UNKNOWN)
-            counts.exclude_totals[side], counts.exclude_matches[side] = (
-                len(ids),
-                len(ids) - len(unknown),
-            )
+            counts.exclude_totals[side] = len(ids)
+            counts.exclude_matches[side] = len(ids) - len(unknown)
             others = known.decode(np.arange(1, min(known.size, 4)))
             self._add_examples(f"exclude {side}", {"those": unknown, "the job's": others})
 
@@ -194,7 +189,10 @@ class Tally:
             self._find_unknown_values("event", encoders.event, pa.table(histories.extras))
 
     def _count_missed_events(self) -> None:
-        """Where items live for hours, lists from a bundle that was not refreshed are useless."""
+        """Count the events of items that became popular after the bundle's counts end.
+
+        Where items live for hours, many such events mean that a refresh was skipped.
+        """
         cohort, histories = self._cohort, self._cohort.histories
         if not (self._counters and cohort.encoders.spec.timing and histories.times):
             return
@@ -202,7 +200,7 @@ class Tally:
         items, places = np.unique(histories.events[is_later], return_inverse=True)
         users = np.bincount(Pairs(histories.owners[is_later], places).distinct().items)
         counted = self._counters.read(histories.items.decode(items)).counts[:, -1, 0]
-        is_missed = users >= counted + _SEVERAL_USERS
+        is_missed = users >= counted + _MISSED_USERS
         self._counts.uncounted_events = len(places)
         self._counts.missed_events = int(np.count_nonzero(is_missed[places]))
 
