@@ -1,17 +1,17 @@
-"""Joining and scoring one bucket of users, with a model that each process loads once."""
+"""What is done to a bucket before and after the shuffle, by the job and by `ScoreCandidates`."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-import apache_beam as beam
 import pyarrow as pa
+from apache_beam.metrics import Metrics
 from apache_beam.utils.shared import Shared
 
-from dien_batch._errors import DienError
+from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.pipeline._pieces import Piece, by_role
 from dien_batch.pipeline._shuffle import Pieces, Shuffle
+from dien_batch.pipeline.sinks import Part
 from dien_batch.scoring import (
     Available,
     Bundle,
@@ -23,6 +23,7 @@ from dien_batch.scoring import (
     Options,
     Outcome,
     history_layout,
+    merge_audiences,
     open_engine,
     read_as_of,
     score_cohort,
@@ -37,15 +38,14 @@ from dien_batch.tables import (
     without_views,
 )
 
-MAX_BUCKET_EVENTS = 10_000_000
-# Above a planned bucket's size, so that only a very heavy user's candidates are cut in chunks.
-_CHUNK_ROWS = 1_250_000
-_CHUNK_BYTES = 256 << 20
+# This is above a planned bucket's size, so only a very heavy user's candidates come in chunks.
+_CHUNK_ROWS, _CHUNK_BYTES = 1_250_000, 256 << 20
+_MERGE_ROWS, _MERGE_BYTES = 500_000, 64 << 20
 
 
 @dataclass(frozen=True)
 class SharedModel:
-    """Travels in the job graph in place of the bundle, which workers fetch themselves."""
+    """Stands for the bundle in the job graph. Each worker process loads the bundle once."""
 
     bundle: Location
     manifest: BundleManifest
@@ -58,6 +58,29 @@ class SharedModel:
         )
 
 
+@dataclass
+class ScoredBucket:
+    """A bucket's result. Rows are scored as `parts` is read, and only then is `counts` final."""
+
+    counts: Counts
+    tables: Iterable[tuple[Outcome, pa.Table]]
+    awaits_merge: bool = False
+    """With --top-users, the scored rows are only this bucket's best, and go on to `merge_best`."""
+
+    def parts(self) -> Iterator[tuple[Part, pa.Table]]:
+        for outcome, table in self.tables:
+            if len(table):
+                yield "best" if self.awaits_merge and outcome == "scored" else outcome, table
+        if self.awaits_merge:
+            self.counts = self.counts.before_merging()
+        report_counters(self.counts)
+
+
+def report_counters(counts: Counts) -> None:
+    for name, value in counts.totals().items():
+        Metrics.counter("dien_batch", name).inc(value)
+
+
 def make_pieces(
     table: pa.Table,
     role: str,
@@ -66,35 +89,23 @@ def make_pieces(
     shuffle: Shuffle,
     position: tuple[int, int],
 ) -> Pieces:
-    """Histories go as runs of item indices, and without what --as-of rules out."""
+    """Split a chunk of an input table by the buckets of its users.
+
+    Histories are made smaller first: rows from --as-of on are dropped, item ids become indices,
+    and each user's events become one row.
+    """
     if role != "histories":
         name = encoders.spec.columns.updated(options.columns, "--column").user_id
         user = require_column(table.schema, name, "user_id", role)
         return shuffle.split(table, user, role, position)
-    layout, (clock, as_of) = (
-        history_layout(table.schema, encoders, options),
-        read_as_of(encoders, options),
-    )
+    layout = history_layout(table.schema, encoders, options)
+    clock, as_of = read_as_of(encoders, options)
     rows, table = len(table), without_views(table.select(dict.fromkeys(layout.names)))
     if as_of and layout.time:
         is_later = is_ruled_out(table[layout.time], clock, as_of, is_whole=False)
         table = table.filter(~is_later) if is_later.any() else table
-    runs = Events.read(table, layout, encoders.items).by_user().pack(encoders.items)
-    return shuffle.split(runs, "user", role, position, later_rows=rows - len(table))
-
-
-def group_pieces(
-    pieces: beam.PCollection, step: Callable[[], AbstractContextManager[None]]
-) -> beam.PCollection:
-    """The join: all pieces of a bucket together, once no bucket has proved too large."""
-    # Empty, but the grouping waits for it. For a side input, Dask would read all tables again.
-    checked = (
-        pieces
-        | "CountEvents" >> beam.MapTuple(lambda key, piece: (key[1], piece.events))
-        | "SumEvents" >> beam.CombinePerKey(sum)
-        | "CheckSizes" >> beam.FlatMap(_check_size, step)
-    )
-    return (pieces, checked) | "AwaitCheck" >> beam.Flatten() | "GroupByBucket" >> beam.GroupByKey()
+    packed = Events.read(table, layout, encoders.items).by_user().pack(encoders.items)
+    return shuffle.split(packed, "user", role, position, later_rows=rows - len(table))
 
 
 def score_bucket(
@@ -103,10 +114,11 @@ def score_bucket(
     schemas: Mapping[str, pa.Schema],
     pieces: Iterable[Piece],
     available: Available | None,
-) -> tuple[Counts, Iterator[tuple[Outcome, pa.Table]]]:
-    """The bucket's tables, and counts that are whole once the tables have been read.
+) -> ScoredBucket:
+    """Join a bucket's pieces and score them. Histories are held whole; candidates are streamed.
 
-    `schemas` has each table that was given. Histories are held whole; candidates stream past.
+    Args:
+        schemas: of each table that the job was given, since a bucket may have no row of one.
     """
     own, encoders = by_role(pieces), engine.encoders
 
@@ -117,28 +129,28 @@ def score_bucket(
     if "histories" in own:
         layout = history_layout(schemas["histories"], encoders, options)
         histories = Events.unpack(histories, layout, schemas["histories"], encoders.items)
-    users, exclude, named = (
+    users, exclude, for_users = (
         pa.concat_tables(tables(role)) if role in schemas else None
         for role in ("users", "exclude", "for_users")
     )
-    cohort = Cohort(encoders, options, histories, users, available, exclude, named)
+    cohort = Cohort(encoders, options, histories, users, available, exclude, for_users)
     cohort.counts.add_later(sum(piece.later_rows for piece in own.get("histories", ())))
-    chunks = (
-        rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)
-        if "candidates" in schemas
-        else None
-    )
-    return cohort.counts, score_cohort(engine, cohort, chunks, bool(options.top_users))
+    candidates = None
+    if "candidates" in schemas:
+        candidates = rechunk(tables("candidates"), _CHUNK_ROWS, _CHUNK_BYTES)
+    awaits_merge = bool(options.top_users)
+    scored = score_cohort(engine, cohort, candidates, awaits_merge)
+    return ScoredBucket(cohort.counts, scored, awaits_merge)
 
 
-def _check_size(
-    element: tuple[int, int], step: Callable[[], AbstractContextManager[None]]
-) -> Pieces:
-    with step():
-        if element[1] > MAX_BUCKET_EVENTS:
-            raise DienError(
-                f"One bucket of users has {element[1]:,} events, and the limit is "
-                f"{MAX_BUCKET_EVENTS:,}. If one user has most of them, remove bots and placeholder "
-                "ids from the histories. If not, give more --buckets."
-            )
-    return ()
+def split_best(best: pa.Table, columns: Columns, shuffle: Shuffle, bucket: int) -> Pieces:
+    """For --top-users: split a bucket's best rows by the buckets of their items."""
+    item = require_column(best.schema, columns.item_id, "item_id", "scored")
+    return shuffle.split(best, item, "scored", (bucket, 0))
+
+
+def merge_best(pieces: Iterable[Piece], columns: Columns, options: Options) -> ScoredBucket:
+    """For --top-users: keep each item's best users among the best of all buckets."""
+    chunks = rechunk(map(Piece.table, by_role(pieces)["scored"]), _MERGE_ROWS, _MERGE_BYTES)
+    table, counts = merge_audiences(chunks, columns, options)
+    return ScoredBucket(counts, [("scored", table)])

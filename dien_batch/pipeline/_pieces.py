@@ -1,4 +1,4 @@
-"""What crosses Beam's shuffle: Arrow batches, or where on disk they lie."""
+"""What crosses Beam's shuffle: serialized Arrow batches, or references to them on disk."""
 
 import uuid
 from collections.abc import Iterable
@@ -23,16 +23,17 @@ class _Spilled:
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows of one chunk of one table that go the same way."""
+    """The rows of one chunk of one table that go to the same bucket, or range of buckets."""
 
     role: str
+    """Which table: "candidates", "histories" and so on."""
     position: tuple[int, int]
     """The number of the read, and of the chunk in it. The shuffle loses order; this restores it."""
     payload: bytes | _Spilled
     """Arrow IPC. A pickled slice would carry its whole table along."""
     events: int = 0
     later_rows: int = 0
-    """Left out of the chunk, since --as-of rules them out. One of its pieces accounts for them."""
+    """The rows of the chunk that --as-of dropped. One of the chunk's pieces carries the count."""
 
     def table(self) -> pa.Table:
         data = self.payload
@@ -43,7 +44,7 @@ class Piece:
 
 
 def by_role(pieces: Iterable[Piece]) -> dict[str, list[Piece]]:
-    """Each table's pieces in order, and once: a runner that retries may deliver one twice."""
+    """Each table's pieces in order, without the duplicates that a runner's retries deliver."""
     distinct = {(piece.role, piece.position): piece for piece in pieces}
     tables: dict[str, list[Piece]] = {}
     for role, position in sorted(distinct):

@@ -1,4 +1,4 @@
-"""Everything that is decided, and checked, before the pipeline starts."""
+"""What is decided before the pipeline starts: schemas, buckets, and the shares of the reading."""
 
 import json
 import math
@@ -7,39 +7,74 @@ from importlib.metadata import version
 from typing import Any
 
 import pyarrow as pa
+from pydantic import TypeAdapter
 
+from dien_batch._config import Columns
+from dien_batch._errors import DienError
 from dien_batch._formats import checksum
 from dien_batch.options import VectorOptions
-from dien_batch.scoring import Bundle, Hardware, JobTables, Options, retrieves
-from dien_batch.tables import EventColumns, ParquetTable, plain_table
+from dien_batch.scoring import Bundle, Counts, Hardware, JobTables, Options, retrieves
+from dien_batch.tables import EventColumns, ParquetTable, Split, plain_table
 
-# Each bucket becomes a file, so the largest jobs take larger buckets.
+READ_ROWS, READ_BYTES = 500_000, 64 << 20
+# The input rows of a bucket. Each bucket becomes a file, so a job that would have more than
+# _FEW_BUCKETS takes larger ones, up to the second number.
 _BUCKET_ROWS = (250_000, 1_000_000)
 _FEW_BUCKETS = 1024
 _BUCKET_BYTES = 128 << 20
-_WORTH_A_WORKER = 5_000
-_CATALOG_BUCKET_ROWS = 20_000_000
+_BUCKET_GENERATED_ROWS = 20_000_000  # they are made a batch at a time, so this only bounds the time
+_ROWS_WORTH_A_WORKER = 5_000
+_EVENTS_PER_USER = 10  # a cautious guess, since the users have not been counted yet
+
+
+@dataclass(frozen=True)
+class Read:
+    """One worker's share of the reading: a part of a large file, or several small files."""
+
+    role: str
+    splits: list[Split]
+
+
+READS = TypeAdapter(list[Read])
+
+
+def list_reads(inputs: JobTables) -> list[Read]:
+    reads: list[Read] = []
+    for table in inputs.by_user:
+        rows = math.inf  # each table begins a read of its own
+        for split in table.splits(READ_ROWS):
+            if rows + split.rows > READ_ROWS:
+                reads.append(Read(table.role, []))
+                rows = 0
+            reads[-1].splits.append(split)
+            rows += split.rows
+    return reads
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A job's schemas, its expected rows and its number of buckets."""
+    """What a job reads and writes, and in how many buckets. Dicts are by the tables' roles."""
 
+    options: Options
+    columns: Columns
     input_schemas: dict[str, pa.Schema]
     output_schemas: dict[str, pa.Schema]
     input_rows: dict[str, int]
-    """By the files' footers: what the job must account for."""
+    """According to the files' footers. The job must account for every one."""
     later_rows: int
-    """Of the histories: those that --as-of rules out unread."""
+    """The rows of the histories that --as-of rules out without reading them."""
+    has_available: bool
     nbytes: int
-    """An estimate of all inputs in memory."""
+    """An estimate of the inputs' size in memory."""
     buckets: int
-    item_groups: int
-    """Of the shuffle by item, which only --top-users has."""
+    item_buckets: int
+    """For the shuffle by item, which only --top-users has."""
     snapshots: dict[str, dict[str, Any]]
-    """Of the inputs that are Delta or Iceberg tables."""
+    """The versions of the inputs that are Delta or Iceberg tables."""
+    provenance: dict[str, object]
+    """What the summary says about the bundle and the tables."""
     fingerprint: str
-    """Equal for two jobs only if the finished parts of one serve the other."""
+    """Equal for two jobs only if one can reuse the parts that the other has staged."""
 
     @classmethod
     def make(
@@ -55,18 +90,14 @@ class Plan:
         output_schemas = inputs.dry_run(bundle.encoders, bundle.retriever, options, available)
         sizes = [_estimate(table, inputs) for table in inputs.by_user]
         rows, nbytes = map(sum, zip(*sizes, strict=True))
-        items, ranked = len((available or bundle.encoders).items.ids), 0
+        items = len((available or bundle.encoders).items.ids)
+        generated = 0
         if inputs.candidates is None:
-            each = items
-            if bundle.retriever and options.top_k and retrieves(bundle.retriever, options, items):
-                each = bundle.retriever.candidates_each(options.top_k)
-            elif isinstance(options, VectorOptions):
-                each = 1
-            elif options.only_seen and options.top_k:
-                each = 10
-            # The number of users is not known yet; ten events each is a cautious guess.
-            ranked = (inputs.for_users.rows if inputs.for_users else math.ceil(rows / 10)) * each
-        buckets = buckets or _bucket_count(rows, nbytes, ranked, workers)
+            users = (
+                inputs.for_users.rows if inputs.for_users else math.ceil(rows / _EVENTS_PER_USER)
+            )
+            generated = users * _candidates_per_user(bundle, options, items)
+        buckets = buckets or _bucket_count(rows, nbytes, generated, workers)
         pairs = inputs.candidates.rows if inputs.candidates else rows * items
         best_rows = min(buckets * items * (options.top_users or 0), pairs)
         job = {
@@ -78,28 +109,53 @@ class Plan:
             "buckets": buckets,
         }
         return cls(
-            {table.role: table.schema for table in inputs.by_user},
-            output_schemas,
-            {table.role: table.rows for table in inputs.by_user},
-            inputs.histories.later_rows,
-            nbytes,
-            buckets,
-            min(math.ceil(best_rows / _BUCKET_ROWS[0]), buckets),
-            inputs.snapshots,
-            checksum(json.dumps(job, sort_keys=True).encode()),
+            options=options,
+            columns=inputs.columns,
+            input_schemas={table.role: table.schema for table in inputs.by_user},
+            output_schemas=output_schemas,
+            input_rows={table.role: table.rows for table in inputs.by_user},
+            later_rows=inputs.histories.later_rows,
+            has_available=available is not None,
+            nbytes=nbytes,
+            buckets=buckets,
+            item_buckets=min(math.ceil(best_rows / _BUCKET_ROWS[0]), buckets),
+            snapshots=inputs.snapshots,
+            provenance=bundle.in_a_summary() | {"tables": inputs.describe()},
+            fingerprint=checksum(json.dumps(job, sort_keys=True).encode()),
         )
 
-    def writing(self, schema: pa.Schema) -> "Plan":
-        """With the scored rows in the types that the output holds."""
+    def with_output_schema(self, schema: pa.Schema) -> "Plan":
         return replace(
             self,
             output_schemas={**self.output_schemas, "scored": schema},
             fingerprint=checksum(f"{self.fingerprint} as {schema}".encode()),
         )
 
+    def require_all_rows(self, counts: Counts) -> None:
+        arrived = {
+            "candidates": counts.rows_read,
+            "histories": counts.history_rows,
+            "for_users": counts.named_rows,
+            "exclude": counts.exclude_totals["rows"],
+        }
+        for role, read in arrived.items():
+            if read != (expected := self.input_rows.get(role, read)):
+                raise DienError(
+                    f"The {role} table had {expected:,} rows when the job started, but {read:,} "
+                    "arrived, so nothing was published. Run again once its files stop changing."
+                )
+
+
+def _candidates_per_user(bundle: Bundle, options: Options, items: int) -> int:
+    if bundle.retriever and options.top_k and retrieves(bundle.retriever, options, items):
+        return bundle.retriever.candidates_each(options.top_k)
+    if isinstance(options, VectorOptions):
+        return 1
+    return _EVENTS_PER_USER if options.only_seen and options.top_k else items
+
 
 def _estimate(table: ParquetTable, inputs: JobTables) -> tuple[int, int]:
-    """Rows (events, for lists), and bytes in memory. Footers tell only the encoded size."""
+    """A table's rows (for histories, events) and its bytes in memory, judged by its first rows."""
     head, rows = plain_table(table.head()), table.rows
     head_rows = len(head)
     if table is inputs.histories:
@@ -109,12 +165,11 @@ def _estimate(table: ParquetTable, inputs: JobTables) -> tuple[int, int]:
     return rows, max(head.nbytes * rows // max(head_rows, 1), stored)
 
 
-def _bucket_count(rows: int, nbytes: int, ranked: int, workers: int) -> int:
+def _bucket_count(rows: int, nbytes: int, generated: int, workers: int) -> int:
     smallest, largest = _BUCKET_ROWS
     bucket_rows = min(max(rows / _FEW_BUCKETS, smallest), largest)
-    needed = max(
-        rows / bucket_rows, nbytes / _BUCKET_BYTES, min(ranked / _CATALOG_BUCKET_ROWS, _FEW_BUCKETS)
-    )
-    busy = max(min(workers, (rows + ranked) // _WORTH_A_WORKER), 1)
+    for_generated = min(generated / _BUCKET_GENERATED_ROWS, _FEW_BUCKETS)
+    needed = max(rows / bucket_rows, nbytes / _BUCKET_BYTES, for_generated)
+    busy = max(min(workers, (rows + generated) // _ROWS_WORTH_A_WORKER), 1)
     # A multiple of the workers, so that none stands idle at the end.
     return busy * max(math.ceil(needed / busy), 1)

@@ -1,4 +1,4 @@
-"""The scoring step alone, for people's own pipelines."""
+"""`ScoreCandidates`: the shuffle and the scoring step, for use in other Beam pipelines."""
 
 import secrets
 import time
@@ -12,9 +12,16 @@ import pyarrow as pa
 from dien_batch._config import Columns
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
-from dien_batch.pipeline._buckets import SharedModel, make_pieces
-from dien_batch.pipeline._graph import Loaded, Scored, ScoringGraph
-from dien_batch.pipeline._shuffle import Pieces
+from dien_batch.pipeline._buckets import (
+    ScoredBucket,
+    SharedModel,
+    make_pieces,
+    merge_best,
+    score_bucket,
+    split_best,
+)
+from dien_batch.pipeline._pieces import Piece
+from dien_batch.pipeline._shuffle import GroupByBucket, Key, Pieces, Shuffle
 from dien_batch.scoring import (
     Available,
     BundleManifest,
@@ -29,7 +36,7 @@ from dien_batch.tables import with_types, with_wide_codes
 
 _ROLES = {"candidates", "histories", "users", "available", "exclude", "for_users"}
 _Result = tuple[int, str, Any]
-"""A bucket's number with one of its parts, or with its "counts"."""
+"""A bucket's number, a kind ("scored", "rejected", "best" or "counts"), and a table or counts."""
 
 
 class ScoreCandidates(beam.PTransform):
@@ -60,7 +67,7 @@ class ScoreCandidates(beam.PTransform):
         folder = Location.parse(bundle)
         hardware = Hardware(device, allow_tf32, engine)
         self._model = SharedModel(folder, BundleManifest.read(folder), hardware)
-        self._options, self._buckets = options or Options(), buckets
+        self._options, self._shuffle = options or Options(), Shuffle(buckets)
 
     def expand(self, tables: Any) -> Any:  # Beam warns about any hint for a dict of collections
         if not isinstance(tables, Mapping) or "histories" not in tables or set(tables) - _ROLES:
@@ -71,20 +78,16 @@ class ScoreCandidates(beam.PTransform):
                 "checks of ScoreCandidates. Write the tables as Parquet and call dien_batch.score "
                 'with beam_options=["--runner=DaskRunner"], or choose another runner.'
             )
-        self._options.require_tables(tables.get("users"), tables.get("available"))
-        columns = self._model.manifest.columns.updated(self._options.columns, "columns")
+        model, options, shuffle = self._model, self._options, self._shuffle
+        options.require_tables(tables.get("users"), tables.get("available"))
+        columns = model.manifest.columns.updated(options.columns, "columns")
         tables, available = {role: _checked(x, role) for role, x in tables.items()}, None
         if "available" in tables:
             available = beam.pvalue.AsSingleton(
                 tables.pop("available")
                 | "Gather available" >> beam.combiners.ToList()
-                | "Read available" >> beam.Map(_read_available, columns, self._options)
+                | "Read available" >> beam.Map(_read_available, columns, options)
             )
-        graph = _InMemory(self._model, columns, self._options, self._buckets, self._buckets)
-        pieces = [
-            collection | f"Split {role}" >> beam.FlatMap(_split, role, graph)
-            for role, collection in tables.items()
-        ]
         # A bucket may get no row of a table, and must still know its columns.
         schemas = {
             role: beam.pvalue.AsSingleton(
@@ -94,34 +97,66 @@ class ScoreCandidates(beam.PTransform):
             )
             for role, collection in tables.items()
         }
-        results = graph.score(pieces | beam.Flatten(), available=available, **schemas)
+        pieces = [
+            collection | f"Split {role}" >> beam.FlatMap(_split, role, model, options, shuffle)
+            for role, collection in tables.items()
+        ]
+        results = (
+            pieces
+            | beam.Flatten()
+            | "ShuffleByUser" >> GroupByBucket(shuffle)
+            | "Score" >> beam.ParDo(_Score(model, options), available=available, **schemas)
+        )
+        if options.top_users:  # an item's best users come from all buckets
+            merged = (
+                results
+                | "SplitBest" >> beam.FlatMap(_split_best, columns, shuffle)
+                | "ShuffleByItem" >> GroupByBucket(shuffle)
+                | "MergeBest" >> beam.FlatMap(_merge_best, columns, options)
+            )
+            results = (results, merged) | "AllResults" >> beam.Flatten()
         _ = (
             results
             | "Take counts" >> beam.FlatMapTuple(lambda _, kind, x: [x] if kind == "counts" else [])
             | "Sum counts" >> beam.CombineGlobally(lambda counts: sum(counts, Counts()))
-            | "Check" >> beam.Map(check_call, self._options, self._model.manifest.unknown_rates)
+            | "Check" >> beam.Map(check_call, options, model.manifest.unknown_rates)
         )
-        given = dict.fromkeys(["scored", "rejected"], schemas.get("candidates"))
-        given |= {"scored": None} if self._options.nested else {}  # its columns are now lists
-        return {x: results | f"Take {x}" >> beam.FlatMap(_take, x, y) for x, y in given.items()}
+        # Given columns get their types back, unless --nested has made lists of them.
+        given = schemas.get("candidates")
+        types = {"scored": None if options.nested else given, "rejected": given}
+        return {x: results | f"Take {x}" >> beam.FlatMap(_take, x, types[x]) for x in types}
 
 
-class _InMemory(ScoringGraph):
-    """Gives each bucket's tables to the pipeline."""
+class _Score(beam.DoFn):
+    def __init__(self, model: SharedModel, options: Options) -> None:
+        self._model, self._options = model, options
 
-    def load(self, available: Available | None = None, **schemas: pa.Schema | None) -> Loaded:
+    def process(
+        self, element: tuple[Key, Iterable[Piece]], available: Available | None, **schemas: Any
+    ) -> Iterator[_Result]:
         for role, schema in schemas.items():
             if schema is None:
                 raise DienError(f"The {role} collection is empty. Give at least an empty table.")
-        return Loaded(self.model.acquire(), schemas, available)
+        # The DoFn keeps a reference, since Beam drops a shared object that nothing refers to.
+        engine = self._engine = self._model.acquire()
+        key, pieces = element
+        yield from _results(key, score_bucket(engine, self._options, schemas, pieces, available))
 
-    def results(self, scored: Scored) -> Iterator[_Result]:
-        yield from ((scored.bucket, part, table) for part, table in scored.parts())
-        yield scored.bucket, "counts", scored.counts
 
-    def best(self, result: _Result) -> tuple[int, pa.Table] | None:
-        bucket, part, table = result
-        return (bucket, table) if part == "best" else None
+def _results(key: Key, scored: ScoredBucket) -> Iterator[_Result]:
+    yield from ((key[1], part, table) for part, table in scored.parts())
+    yield key[1], "counts", scored.counts
+
+
+def _split_best(result: _Result, columns: Columns, shuffle: Shuffle) -> Pieces:
+    bucket, kind, table = result
+    return split_best(table, columns, shuffle, bucket) if kind == "best" else ()
+
+
+def _merge_best(
+    element: tuple[Key, Iterable[Piece]], columns: Columns, options: Options
+) -> Iterator[_Result]:
+    return _results(element[0], merge_best(element[1], columns, options))
 
 
 def _checked(collection: beam.PCollection, role: str) -> beam.PCollection:
@@ -155,14 +190,13 @@ def _read_available(tables: list[Any], columns: Columns, options: Options) -> Av
     return Available.read(pa.concat_tables(map(pa.table, tables)), columns, options)
 
 
-def _split(table: pa.Table | pa.RecordBatch, role: str, graph: ScoringGraph) -> Pieces:
-    """The tables have no numbers, so they are ordered as they come. Where the shuffle has several
-    blocks, a table's first row picks one.
+def _split(table: Any, role: str, model: SharedModel, options: Options, shuffle: Shuffle) -> Pieces:
+    """A collection's tables are not numbered, so a table's position is the time of its arrival.
+    In a shuffle of several rounds, a hash of its first row chooses its block.
     """
-    shuffle, encoders = graph.by_user, graph.model.acquire().encoders
-    number = zlib.crc32(str(table.slice(0, 1)).encode()) % graph.buckets
+    number = zlib.crc32(str(table.slice(0, 1)).encode()) % shuffle.buckets
     position = number - number % shuffle.fan_out, time.time_ns() << 64 | secrets.randbits(64)
-    return make_pieces(pa.table(table), role, encoders, graph.options, shuffle, position)
+    return make_pieces(pa.table(table), role, model.acquire().encoders, options, shuffle, position)
 
 
 def _only_schema(schemas: Iterable[pa.Schema | None], role: str) -> pa.Schema | None:

@@ -14,8 +14,8 @@ from itertools import count
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from cached_models import cache_models
 from deltalake import DeltaTable
-from without_beam import skip_beam
 from writes import WRITES, before_write, each_kill, forbid_swaps, is_over, restore
 
 import dien_batch
@@ -98,7 +98,7 @@ class Scored:
 
     def __init__(self, patch, bundle, users):
         self.bundle, self.users = bundle, users
-        skip_beam(patch)
+        cache_models(patch)
 
     def write(self, place, version, table, overwrite):
         flags = {"top_k": version, "overwrite": overwrite, "output_format": self.output_format}

@@ -9,13 +9,13 @@ from itertools import count
 
 import pyarrow as pa
 import pytest
-from without_beam import skip_beam
+from cached_models import cache_models
 
 import dien_batch
 from dien_batch import _storage
 from dien_batch._storage import Location
 from dien_batch.onnx_export import _export
-from dien_batch.pipeline import _job
+from dien_batch.pipeline import _launch
 from dien_batch.pipeline.sinks import ParquetFolder, Staging, _parquet
 
 from cloud import BUCKET, json_api, names, read_remote, upload, uploaded_job
@@ -48,7 +48,7 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
         "_summary.json",
     }
 
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     assert "--overwrite" in refusal("score", **remote)
     assert names(remote["output"]) == first
     cli("score", **remote, overwrite=True, top_k=1)
@@ -62,7 +62,7 @@ def test_a_job_runs_is_refused_and_overwrites(remote, root, shop, clean, tmp_pat
 )
 def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
     real, calls, remote["buckets"] = getattr(owner, step), count(1), 3
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
 
     def fail_in_the_middle(*arguments):
         if next(calls) > 2 or step == "commit":
@@ -74,7 +74,7 @@ def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
         assert "connection was lost" in refusal("score", **remote)
     assert all(name.startswith("_unfinished/") for name in names(remote["output"]))
 
-    monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
+    monkeypatch.setattr(_launch, "_SPILL_BYTES", 0)
     cli("score", **remote)
     assert_same_scores(read_remote(remote["output"]), clean)
     assert remote_summary(remote)["reused_buckets"] >= 2
@@ -84,7 +84,7 @@ def test_a_rerun_finishes_a_failed_job(remote, clean, monkeypatch, owner, step):
 def test_a_job_that_stops_among_the_parts_loses_no_earlier_one(remote, monkeypatch):
     folder = upload(ROOT / "tests/formats/2/scored", remote["output"])
     before, rows = names(folder), len(read_remote(folder))
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
 
     def die(*arguments, add_parts=_parquet.in_parallel):
         add_parts(*arguments)
@@ -103,7 +103,7 @@ def test_a_job_that_stops_among_the_parts_loses_no_earlier_one(remote, monkeypat
 
 
 def test_partitions_globs_and_odd_names(remote, root, shop, clean, tmp_path, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     events = shop["events"]
     write(tmp_path / "e" / "day=1", **{"a b#1%20": events[:100]})
     write(tmp_path / "e" / "day=2", rest=events[100:])

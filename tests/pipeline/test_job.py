@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch import ScoreCandidates
-from dien_batch.pipeline import _buckets, _job, _plan, _reads, _shuffle, _stages
+from dien_batch.pipeline import _buckets, _job, _launch, _plan, _shuffle
 from dien_batch.scoring import Engine
 
 from helpers import (
@@ -77,11 +77,11 @@ def test_a_score_ignores_other_rows_row_order_and_file_splits(
     rng = np.random.default_rng(seed)
     monkeypatch.setattr(_plan, "_BUCKET_ROWS", (int(rng.integers(50, 900)),) * 2)
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", int(rng.integers(20, 500)))
-    monkeypatch.setattr(_job, "_SPILL_BYTES", seed % 2 * 10**9)
+    monkeypatch.setattr(_launch, "_SPILL_BYTES", seed % 2 * 10**9)
     monkeypatch.setattr(_shuffle, "MAX_FAN_OUT", 2 + seed // 2)
     cells = int(rng.integers(5, 200))
     monkeypatch.setattr(Engine, "cells_of_a_call", lambda *_: cells)
-    for module in (_reads, _stages):
+    for module in (_plan, _job):
         monkeypatch.setattr(module, "READ_ROWS", int(rng.integers(30, 400)))
 
     kept = rng.permutation(len(clean))[: rng.integers(50, len(clean))]
@@ -211,14 +211,14 @@ def test_limits_can_be_tightened(job):
 
 
 def test_too_many_events_are_refused_before_any_scoring(job, monkeypatch, many_buckets):
-    monkeypatch.setattr(_buckets, "MAX_BUCKET_EVENTS", 60)
+    monkeypatch.setattr(_shuffle, "MAX_BUCKET_EVENTS", 60)
     assert "the limit is 60" in refusal("score", **job)
     assert not list(job["output"].rglob("*.scored"))
 
 
 def test_a_lost_piece_stops_the_job(job, monkeypatch, many_buckets):
-    whole = _stages.make_pieces
-    monkeypatch.setattr(_stages, "make_pieces", lambda *args: list(whole(*args))[1:])
+    whole = _job.make_pieces
+    monkeypatch.setattr(_job, "make_pieces", lambda *args: list(whole(*args))[1:])
     assert "arrived, so nothing was published" in refusal("score", **job)
 
 
@@ -320,13 +320,13 @@ runpy.run_path(sys.argv[0], run_name="__main__")
 
 
 def test_a_file_that_changes_under_the_job_fails_it_by_name(job, shop, tmp_path, monkeypatch):
-    file, real = write(tmp_path, c=shop["candidates"])["c"], _job.list_reads
+    file, real = write(tmp_path, c=shop["candidates"])["c"], _launch.list_reads
 
     def list_and_replace(inputs):
         write(tmp_path, c=pa.concat_tables([shop["candidates"]] * 2))
         return real(inputs)
 
-    monkeypatch.setattr(_job, "list_reads", list_and_replace)
+    monkeypatch.setattr(_launch, "list_reads", list_and_replace)
     assert f"{file} was changed" in refusal("score", **{**job, "candidates": file})
 
 

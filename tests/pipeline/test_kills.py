@@ -9,13 +9,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from without_beam import skip_beam
+from cached_models import cache_models
 from writes import before_write, each_kill, forbid_swaps, is_over
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline import _job, _stages
+from dien_batch.pipeline import _job, _launch
 from dien_batch.runs import Run
 
 from helpers import assert_same_scores, refusal, summary, visible
@@ -56,8 +56,8 @@ def test_train(overwrite, plain_model, shop, tmp_path, quick_training, caplog):
 def small_job(request, job, monkeypatch, tmp_path):
     if request.param == "in place":
         forbid_swaps(monkeypatch)
-    monkeypatch.setattr(_job, "_SPILL_BYTES", 0)
-    skip_beam(monkeypatch)
+    monkeypatch.setattr(_launch, "_SPILL_BYTES", 0)
+    cache_models(monkeypatch)
     return {**job, "buckets": 2, "output": tmp_path / "disk" / "out"}
 
 
@@ -138,7 +138,7 @@ def _is_finished(folder):
 
 
 def test_a_twin_of_the_publishing_step_changes_nothing(small_job, clean, monkeypatch):
-    real, folder = _stages.Publish.process, small_job["output"]
+    real, folder = _job.Publish.process, small_job["output"]
     for number in count(1):
         twins = []
 
@@ -149,7 +149,7 @@ def test_a_twin_of_the_publishing_step_changes_nothing(small_job, clean, monkeyp
                 )
                 real(step, receipts)
 
-        monkeypatch.setattr(_stages.Publish, "process", with_a_twin)
+        monkeypatch.setattr(_job.Publish, "process", with_a_twin)
         dien_batch.score(**small_job, overwrite=True)
         assert_same_scores(folder, clean)
         assert (folder / "_SUCCESS").exists()

@@ -13,8 +13,8 @@ import pytest
 from killer import score_until
 
 from dien_batch import Options
-from dien_batch.pipeline import _graph, _stages
-from dien_batch.pipeline._writers import Writers
+from dien_batch.pipeline import _job
+from dien_batch.pipeline.sinks import Writers
 
 from helpers import (
     ROOT,
@@ -161,7 +161,7 @@ def test_parts_are_reused_after_a_failed_dofn_only_if_nothing_changed(
     plainly = {"compression": "none", "use_dictionary": False}
     pq.write_table(shop["candidates"], file, **plainly)
     before = file.stat()
-    fail_on_call(monkeypatch, _graph, "score_bucket", 3, RuntimeError("once"))
+    fail_on_call(monkeypatch, _job, "score_bucket", 3, RuntimeError("once"))
     with pytest.raises(RuntimeError, match="once"):
         cli("score", ONE_WORKER, **job)
     assert visible(job["output"]) == {}
@@ -181,7 +181,7 @@ def test_parts_are_reused_after_a_failed_dofn_only_if_nothing_changed(
 @pytest.mark.parametrize("receipts_seen", [True, False])
 def test_repeated_bundles_change_nothing(receipts_seen, job, clean, monkeypatch):
     if not receipts_seen:  # as when two attempts at a bucket run at once
-        monkeypatch.setattr(_stages.Staging, "earlier_receipt", lambda *_: None)
+        monkeypatch.setattr(_job.Staging, "earlier_receipt", lambda *_: None)
     cli("score", "--direct_runner_bundle_repeat=2", **job)
     assert_finished(job["output"], clean)
     assert summary(job["output"])["counts"]["rows_written"] == pq.read_table(job["output"]).num_rows
@@ -189,7 +189,7 @@ def test_repeated_bundles_change_nothing(receipts_seen, job, clean, monkeypatch)
 
 @pytest.mark.parametrize("step", ["ListReads", "Publish"])
 def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step, tmp_path):
-    real, later = getattr(_stages, step).process, {}
+    real, later = getattr(_job, step).process, {}
 
     def wait_in_a_queue(*arguments):
         monkeypatch.undo()
@@ -197,7 +197,7 @@ def test_a_job_that_was_overtaken_spares_the_later_result(job, monkeypatch, step
         later.update(visible(job["output"]))
         return real(*arguments)
 
-    monkeypatch.setattr(getattr(_stages, step), "process", lambda self, x: wait_in_a_queue(self, x))
+    monkeypatch.setattr(getattr(_job, step), "process", lambda self, x: wait_in_a_queue(self, x))
     assert "A later job has taken over" in refusal("score", **job)
     assert "_SUCCESS" in later
     assert visible(job["output"]) == later

@@ -14,7 +14,7 @@ from deltalake import DeltaTable, WriterProperties, write_deltalake
 import dien_batch
 from dien_batch._config import Columns
 from dien_batch._storage import Location
-from dien_batch.pipeline import _buckets, _plan, _reads, _shuffle
+from dien_batch.pipeline import _buckets, _plan, _shuffle
 from dien_batch.pipeline._pieces import Piece, by_role
 from dien_batch.pipeline._shuffle import Shuffle
 from dien_batch.scoring import Bundle
@@ -230,7 +230,7 @@ def test_a_tiebreak_may_be_a_uuid_or_all_missing(kind, job, shop, scorer, tmp_pa
 def test_a_file_in_a_finer_unit_is_refused_and_not_taken_for_later(
     job, shop, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(_reads, "READ_ROWS", 1)  # so that no chunk has both units
+    monkeypatch.setattr(_plan, "READ_ROWS", 1)  # so that no chunk has both units
     seconds = shop["events"]["timestamp"].cast(pa.int64()).to_numpy() // 10**6
     files = {
         name: replace(shop["events"], timestamp=pa.array(seconds * scale, pa.timestamp("ms")))

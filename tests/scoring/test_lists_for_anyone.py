@@ -15,10 +15,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from apache_beam.testing.util import assert_that
+from cached_models import cache_models
 from deltalake import DeltaTable
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from without_beam import skip_beam
 
 import dien_batch
 from dien_batch import DienError, Options, Scorer
@@ -123,7 +123,7 @@ def test_the_vectors_rank_as_retrieval_does(
     named = write(folder, for_users={"user_id": [3, 7, *NEW]}) if is_named else {}
     dien_batch.vectors(rich["bundle"], folder / "items")
     with pytest.MonkeyPatch.context() as patch:
-        skip_beam(patch)
+        cache_models(patch)
         dien_batch.vectors(
             rich["bundle"], folder / "users", histories=rich["events"], buckets=3, **rules, **named
         )
@@ -249,7 +249,7 @@ def test_named_users_in_a_pipeline_of_ones_own(rich, lister, events):
 def test_new_users_trip_no_check_and_respelled_ones_do(
     ids, is_refused, rich, tmp_path, monkeypatch
 ):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     job = {"model": rich["bundle"], "histories": rich["events"], "top_k": 2, "buckets": 4}
     job |= write(tmp_path, for_users={"user_id": [*ids, None, ids[0]]}) | {
         "output": tmp_path / "out"

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dien_batch import DienError, Options, Scorer
-from dien_batch.pipeline import _buckets, _stages
+from dien_batch.pipeline import _buckets, _job
 from dien_batch.replay import Log
 from dien_batch.retrieval import Retriever
 from dien_batch.runs import TorchEngine
@@ -77,7 +77,7 @@ def test_one_heavy_user_is_ranked_in_chunks(job, scorer, shop, tmp_path, monkeyp
     items[items == items[0]] = 999
     heavy = pa.table({"row": range(5000), "user_id": [1] * 5000, "item_id": items})
     write(tmp_path / "c", **{f"part{i}": heavy[i * 500 : (i + 1) * 500] for i in range(10)})
-    monkeypatch.setattr(_stages, "READ_ROWS", 500)
+    monkeypatch.setattr(_job, "READ_ROWS", 500)
     monkeypatch.setattr(_buckets, "_CHUNK_ROWS", 500)
     sizes, real = [], _steps.score
     monkeypatch.setattr(_steps, "score", lambda *args: sizes.append(len(args[-1])) or real(*args))

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 import dien_batch
 from dien_batch import DienError, Options
 from dien_batch._storage import Location
-from dien_batch.pipeline import _buckets, _reads, _shuffle, _stages
+from dien_batch.pipeline import _buckets, _job, _plan, _shuffle
 from dien_batch.retrieval import Cap, walk_lists
 from dien_batch.scoring import DROPPED, Bundle, Cohort, activity
 from dien_batch.scoring.steps import _candidates
@@ -197,8 +197,8 @@ def test_the_job_applies_them_for_any_buckets_and_row_order(
     with pytest.MonkeyPatch.context() as patch:
         for module, name in [
             (_buckets, "_CHUNK_ROWS"),
-            (_reads, "READ_ROWS"),
-            (_stages, "READ_ROWS"),
+            (_plan, "READ_ROWS"),
+            (_job, "READ_ROWS"),
         ]:
             patch.setattr(module, name, 10)
         patch.setattr(_shuffle, "MAX_FAN_OUT", 3)

@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, Reschedule, Status, get_worker
 from killer import PROCESSES
 
-from dien_batch.pipeline import _buckets, _graph, _stages
+from dien_batch.pipeline import _buckets, _job, _shuffle
 from dien_batch.tables import Split
 
 PATIENCE = 120  # only a failing test waits this long
@@ -96,7 +96,7 @@ def watch(log):
 
     before(Split, "read", lambda split, _: note("read", split.file.name))
     before(_buckets, "open_engine", lambda *_: note("model"))
-    before(_graph, "score_bucket", note_bucket)
+    before(_job, "score_bucket", note_bucket)
 
 
 def before(owner, name, action):
@@ -119,7 +119,7 @@ def leave_a_bucket_to_the_other(log):
             worker.loop.add_callback(setattr, worker, "status", Status.paused)
             raise Reschedule
 
-    before(_graph, "score_bucket", hand_back)
+    before(_job, "score_bucket", hand_back)
 
 
 def is_first(mark):
@@ -132,7 +132,7 @@ def is_first(mark):
 
 def die_once_after(step, mark):
     """Of all workers, the first to finish this step of the output is killed."""
-    real = getattr(_stages.Staging, step)
+    real = getattr(_job.Staging, step)
 
     def fatal(*arguments):
         result = real(*arguments)
@@ -140,7 +140,7 @@ def die_once_after(step, mark):
             os.kill(os.getpid(), signal.SIGKILL)
         return result
 
-    patch.setattr(_stages.Staging, step, fatal)
+    patch.setattr(_job.Staging, step, fatal)
 
 
 def stall_after_one_bucket(mark, release):
@@ -149,11 +149,11 @@ def stall_after_one_bucket(mark, release):
             wait_for(release.exists)
             raise RuntimeError("nobody waits for this bucket any more")
 
-    before(_stages.Staging, "confirm", stall)
+    before(_job.Staging, "confirm", stall)
 
 
 def limit_events(limit):
-    patch.setattr(_buckets, "MAX_BUCKET_EVENTS", limit)
+    patch.setattr(_shuffle, "MAX_BUCKET_EVENTS", limit)
 
 
 def hide_package(folder):

@@ -7,7 +7,7 @@ from itertools import count
 
 from dien_batch._storage import Location
 from dien_batch.cli._main import main
-from dien_batch.pipeline import _job, _plan
+from dien_batch.pipeline import _launch, _plan
 
 # Importing Beam takes longer than the job, so the processes are forks of one that has done so.
 PROCESSES = multiprocessing.get_context("forkserver")
@@ -43,6 +43,6 @@ def _score(when, piece, signal, words, errors):
         return write
 
     os.dup2(os.open(errors, os.O_WRONLY | os.O_CREAT), 2)
-    _plan._BUCKET_ROWS, _job._SPILL_BYTES = (200, 200), 0
+    _plan._BUCKET_ROWS, _launch._SPILL_BYTES = (200, 200), 0
     Location.move_to, Location.copy_to = watched(Location.move_to), watched(Location.copy_to)
     main(["score", *words])

@@ -43,7 +43,7 @@ def before_write(patch, number, action):
 
 def kill(_):
     """Nothing is written or cleaned up from here on, as after a real kill."""
-    raise KilledError
+    raise KilledError("killed")  # Beam keeps the type only of an error that has a message
 
 
 def each_kill(command, place, earlier):

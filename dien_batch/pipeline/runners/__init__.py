@@ -1,5 +1,4 @@
 """Where the job runs: one `Runner` for each kind of Beam runner."""
 
 from dien_batch.pipeline.runners._base import Runner
-
-__all__ = ["Runner"]
+from dien_batch.pipeline.runners._choice import choose_runner

@@ -1,4 +1,4 @@
-"""What the job asks of a runner, and how a user's error in a worker stays one message."""
+"""What the launcher asks of a runner. A user's error in a worker is raised as one message."""
 
 import logging
 import re
@@ -19,14 +19,14 @@ from dien_batch.scoring import Hardware
 
 # Beam hands back a step's error only as the text of a traceback, with the step's name appended.
 _WORKER_ERROR = re.compile(r"(?:DienError|OSError): (.*?)(?: \[while running .*)?$", re.MULTILINE)
-_SHOWN_CHARACTERS = 1000  # of a service's message, whose end has the cause
+_SHOWN_CHARACTERS = 1000  # from the end of a service's message, where the cause is
 
 
 class Runner:
     """Where a job runs, and on what."""
 
     workers: int
-    """How many buckets it takes to keep all of them busy."""
+    """How many buckets it takes to keep all workers busy."""
     is_on_this_machine = False
     is_in_this_process = False
     waits = True
@@ -41,33 +41,21 @@ class Runner:
         setup = self.options.view_as(SetupOptions)
         setup.save_main_session = bool(setup.save_main_session)
 
-    @staticmethod
-    def from_flags(
-        flags: Sequence[str], own_flags: Sequence[str], hardware: Hardware, gpu: str | None
-    ) -> "Runner":
-        """The one that Beam's flags ask for. `own_flags` are the job's, to suggest for a typo."""
-        from dien_batch.pipeline.runners._flags import choose_runner
-
-        return choose_runner(flags, own_flags, hardware, gpu)
-
     def require_reachable(self, place: Location) -> None:
-        """Refuse, by its name alone, a place that the workers will not reach."""
+        """Refuse a path or URI of a kind that the workers cannot reach."""
 
     def require_shared(self, places: Sequence[Location]) -> None:
-        """Where workers are already running, ask whether they see these."""
+        """If workers are already running, check that they see these places."""
 
-    def fit_workers(self, bundle_bytes: int) -> None:
-        """Where the job chooses its machines, choose such as hold the model."""
-
-    def install(self, versions: Mapping[str, str]) -> None:
-        """Where the job sets up its workers, give them these libraries too."""
+    def prepare_workers(self, libraries: Mapping[str, str], bundle_bytes: int) -> None:
+        """If the job sets up its workers, give them these libraries and memory for the bundle."""
 
     def partitions(self, buckets: int) -> int:
         """How many elements to start from. Most runners divide the work themselves."""
         return 1
 
     def spills(self, is_large: bool) -> bool:
-        """Whether to shuffle references to files, for a runner that shuffles in memory."""
+        """Whether the shuffle must spill to files, because the runner would hold it in memory."""
         return False
 
     @contextmanager
@@ -95,7 +83,7 @@ class Runner:
 
 
 def failed_job(error: Exception) -> DienError:
-    """For a job that its service has ended, as for lack of quota."""
+    """The error for a job that its service has ended, for example for lack of quota."""
     if message := _WORKER_ERROR.search(str(error)):
         return DienError(message[1])
     cause = " ".join(str(error).replace(", Error:", ".").split())[-_SHOWN_CHARACTERS:].rstrip(".")

@@ -29,9 +29,10 @@ from dien_batch.pipeline.runners._remote import package_sources
 from dien_batch.scoring import Hardware, cpu_cores, gpu_count
 
 _TIMEOUT_SECONDS = 30
-# Their objects travel as pickles.
+# Their objects are sent as pickles, so every process must have the same versions.
 _PACKAGES = "dien-batch", "apache-beam"
-# Two commits may share a version. And a process that outlived an upgrade reports the new one.
+# The code is compared too: two commits may share a version, and a process that was started before
+# an upgrade reports the new version while it runs the old code.
 _CODE = checksum(b"".join(package_sources().values()))[:12]
 
 
@@ -59,7 +60,7 @@ class DaskRunner(Runner):
         return True
 
     def partitions(self, buckets: int) -> int:
-        """For the reading; the join doubles them. Each one more adds many tasks to a shuffle."""
+        """The join doubles this number. Keep it low, since each adds many tasks to a shuffle."""
         return self._dask.npartitions or min(2 * self._threads, buckets)
 
     def require_shared(self, places: Sequence[Location]) -> None:
@@ -148,8 +149,8 @@ def _checked_threads(options: DaskOptions) -> int:
 
 
 def _require_same_versions(client: Client) -> None:
-    """The scheduler too, since it unpickles the job."""
-    # Only the standard library's functions, which travel by name: ours may be missing there.
+    """On every worker, and on the scheduler, which also unpickles the job."""
+    # These are functions of the standard library, since dien_batch may be missing there.
     questions: dict[str, Callable[[], str]] = {"Python": sysconfig.get_python_version}
     questions |= {name: partial(version, name) for name in _PACKAGES}
     questions["dien-batch code"] = partial(resolve_name, f"{__name__}:_CODE")
@@ -193,7 +194,7 @@ def _local_cluster(processes: int, threads: int) -> Iterator[str]:
         silence_logs=logging.CRITICAL,
         **settings,
     ) as cluster:
-        # Near a memory limit a worker pauses until Dask frees some, and none of ours is Dask's.
+        # Near a memory limit a worker would pause until Dask frees memory, which it never can here.
         flags = settings | {"nworkers": processes, "nthreads": threads, "memory_limit": 0}
         command = [sys.executable, "-P", "-m", "dask", "worker", cluster.scheduler_address]
         command += [f"--{name.replace('_', '-')}={value}" for name, value in flags.items()]

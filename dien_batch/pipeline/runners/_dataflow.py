@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import apache_beam as beam
@@ -26,22 +26,24 @@ from dien_batch.pipeline.runners._dataflow_gpus import (
     is_prime,
     share_card,
 )
-from dien_batch.pipeline.runners._dataflow_image import require_same_beam
 from dien_batch.pipeline.runners._remote import RemoteRunner
 from dien_batch.scoring import Device, Hardware
 
-# Memory in GB. A process peaks at 3 to 4 times its bundle's size, and the rest is a margin.
+# A process's memory peaks at 3 to 4 times its bundle's size, and the rest is a margin.
 _BUNDLE_COPIES = 5
 _SYSTEM_GB = 1
 _BUCKET_GB = 1  # each vCPU scores one at a time
 _GB_PER_VCPU = {"standard": 4, "highmem": 8, "n1-standard": 3.75, "n1-highmem": 6.5, "highcpu": 1}
 _SMALLEST_DEFAULT = "n1-standard-1"
 _ROOMY = [f"n2-highmem-{vcpus}" for vcpus in (4, 8, 16, 32, 64)]
+DEFAULT_BEAM = "2.78.0"
+"""The version in beam_jobs/Dockerfile, unless BEAM_VERSION is given."""
+_BEAM_IN_NAME = re.compile(r"beam(?:[-_]?|_python[0-9.]+_sdk:)([0-9]+\.[0-9]+\.[0-9]+)")
 _log = logging.getLogger(__name__)
 
 
 class DataflowRunner(RemoteRunner):
-    """Google's service, whose workers' machines the job may choose."""
+    """Google Cloud Dataflow. The job chooses the workers' machines unless the user has."""
 
     def __init__(self, flags: Sequence[str], hardware: Hardware, gpu: str | None) -> None:
         super().__init__(flags, hardware)
@@ -63,7 +65,8 @@ class DataflowRunner(RemoteRunner):
                 "Keep it in Cloud Storage, and give its gs:// URI."
             )
 
-    def fit_workers(self, bundle_bytes: int) -> None:
+    def prepare_workers(self, libraries: Mapping[str, str], bundle_bytes: int) -> None:
+        super().prepare_workers(libraries, bundle_bytes)
         if self.hardware.requires_gpu:
             gpu_bytes = share_card(self.options, self._gpu, bundle_bytes)
             self.hardware = replace(self.hardware, gpu_bytes=gpu_bytes)
@@ -95,10 +98,10 @@ def _configure(options: PipelineOptions, device: Device) -> Device:
     for name in ("project", "region", "temp_location"):
         if not getattr(cloud, name):
             raise DienError(f"Dataflow needs --{name}. See docs/dataflow.md.")
-    if workers.sdk_container_image and options.view_as(SetupOptions).sdk_location == "default":
-        options.view_as(SetupOptions).sdk_location = "container"
     if workers.sdk_container_image:
         require_same_beam(workers.sdk_container_image)
+        if options.view_as(SetupOptions).sdk_location == "default":
+            options.view_as(SetupOptions).sdk_location = "container"
 
     if not accelerator(options):
         if device == "cuda":
@@ -111,8 +114,21 @@ def _configure(options: PipelineOptions, device: Device) -> Device:
     return "cuda"
 
 
+def require_same_beam(image: str) -> None:
+    """The image is too large to pull for this check, so its version is read from its name."""
+    named = _BEAM_IN_NAME.search(image)
+    if (named[1] if named else DEFAULT_BEAM) == beam.__version__:
+        return
+    has = f"has Beam {named[1]}" if named else f"is taken to have the default Beam {DEFAULT_BEAM}"
+    raise DienError(
+        f"This command has Beam {beam.__version__}, and the image {image} {has}. Dataflow needs "
+        f"them equal. Build it with --build-arg BEAM_VERSION={beam.__version__} and put "
+        f"beam-{beam.__version__} in its tag, or install the image's Beam here."
+    )
+
+
 def fit_workers(options: PipelineOptions, bundle_bytes: int) -> None:
-    """Give workers a shape that holds a bundle of this size. Each process loads its own."""
+    """Choose a machine type and a number of processes with memory for a bundle in each process."""
     workers, debug = options.view_as(WorkerOptions), options.view_as(DebugOptions)
     model_gb = _BUNDLE_COPIES * bundle_bytes / 1e9
     if _holds(_SMALLEST_DEFAULT, model_gb, one_process=False):

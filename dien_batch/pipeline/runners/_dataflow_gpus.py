@@ -36,8 +36,8 @@ _CARD_GB = {
     "nvidia-a100-80gb": 80,
     "nvidia-h100-80gb": 80,
 }
-_VCPUS = {"a2-highgpu-1g": 12, "a2-ultragpu-1g": 12, "a3-highgpu-1g": 26}  # other names tell
-_CUDA_GB, _LEAST_CALLS_GB = 1, 1  # of the card, for each process
+_VCPUS = {"a2-highgpu-1g": 12, "a2-ultragpu-1g": 12, "a3-highgpu-1g": 26}  # others say it
+_CUDA_GB, _LEAST_CALLS_GB = 1, 1  # GPU memory of each process: CUDA's, and the calls'
 _ONE_L4 = {f"g2-standard-{cores}" for cores in (4, 8, 12, 16, 32)}
 _TOO_OLD = ("nvidia-tesla-k80", "nvidia-tesla-p4", "nvidia-tesla-p100", "nvidia-tesla-v100")
 _SERVICE_OPTION, _HINT = "worker_accelerator=", "accelerator="
@@ -155,7 +155,7 @@ def share_card(options: PipelineOptions, ours: Gpu | None, bundle_bytes: int) ->
     cloud, debug = options.view_as(GoogleCloudOptions), options.view_as(DebugOptions)
     spare_gb = _card_gb_for_each_vcpu(options) - _CUDA_GB - bundle_bytes / 1e9
     may_share = not (_takes_hints(options) or debug.lookup_experiment(ONE_PROCESS))
-    # One process feeds any other card.
+    # Only an H100 needs several processes to keep it busy.
     if ours == Gpu("nvidia-h100-80gb") and may_share and spare_gb >= _LEAST_CALLS_GB:
         cloud.dataflow_service_options = [
             each.replace(_DRIVER, f"{_DRIVER};{_MPS}") for each in cloud.dataflow_service_options
@@ -173,7 +173,7 @@ def share_card(options: PipelineOptions, ours: Gpu | None, bundle_bytes: int) ->
 
 
 def _card_gb_for_each_vcpu(options: PipelineOptions) -> float:
-    """Endless for a card that is not known."""
+    """Infinite for a card that is not known."""
     machine = options.view_as(WorkerOptions).machine_type or ""
     named = re.search(r"(?:custom|standard|highmem|highcpu)-(\d+)", machine)
     vcpus = int(named[1]) if named else _VCPUS.get(machine, 1)
@@ -198,7 +198,7 @@ def _choose_machine(options: PipelineOptions, gpu: Gpu) -> None:
 
 
 def _configure_flex_start(options: PipelineOptions) -> None:
-    """Whatever the card."""
+    """Workers that come by Flex-start have no autoscaling and take no resource hints."""
     workers, cause = options.view_as(WorkerOptions), "These workers come by Flex-start, which"
     if _takes_hints(options):
         raise DienError(

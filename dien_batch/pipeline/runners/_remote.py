@@ -47,8 +47,8 @@ class RemoteRunner(Runner):
         machines = self.options.view_as(WorkerOptions)
         return 8 * (machines.max_num_workers or machines.num_workers or 2)
 
-    def install(self, versions: Mapping[str, str]) -> None:
-        self._libraries |= versions
+    def prepare_workers(self, libraries: Mapping[str, str], bundle_bytes: int) -> None:
+        self._libraries |= libraries
 
     @contextmanager
     def pipeline(self) -> Iterator[beam.Pipeline]:
@@ -78,7 +78,11 @@ def package_sources() -> dict[str, bytes]:
 
 
 def build_worker_wheel(folder: Path, with_requirements: bool, **pins: str) -> Path:
-    """The launcher's code. A user's image has the requirements, and its workers may be offline."""
+    """A wheel of the launcher's own code.
+
+    Args:
+        with_requirements: false for a custom image, which has them and may be offline.
+    """
     from wheel.wheelfile import WheelFile
 
     metadata = f"Metadata-Version: 2.1\nName: dien-batch\nVersion: {version('dien-batch')}\n"

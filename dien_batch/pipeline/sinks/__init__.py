@@ -7,9 +7,7 @@ from dien_batch.pipeline.sinks._base import Sink
 from dien_batch.pipeline.sinks._bigquery import BigQueryTable
 from dien_batch.pipeline.sinks._delta import DeltaOutput
 from dien_batch.pipeline.sinks._parquet import ParquetFolder
-from dien_batch.pipeline.sinks._staging import Part, Receipt, Staging
-
-__all__ = ["Part", "Receipt", "Sink", "Staging", "choose_sink"]
+from dien_batch.pipeline.sinks._staging import Part, Receipt, Staging, Writers
 
 
 def choose_sink(folder: Location, overwrite: bool, job: JobOptions, project: str | None) -> Sink:

@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Sink(OutputFolder):
-    """A scored table. It travels to the workers."""
+    """A kind of scored table. Workers get a copy, so it must be picklable."""
 
     @property
     def index(self) -> str:
@@ -37,11 +37,11 @@ class Sink(OutputFolder):
         return {}
 
     def fit(self, schema: pa.Schema) -> pa.Schema:
-        """The columns, in types that this output can hold. Refuse any others."""
+        """The schema in types that this output can hold. Raises for a column that it cannot."""
         return schema
 
     def cast(self, table: pa.Table, schema: pa.Schema) -> pa.Table:
-        """Scored rows in those types, and under those names."""
+        """Cast scored rows to the schema that `fit` returned."""
         for field, column in zip(schema, table.columns, strict=True):
             if column.null_count and not field.nullable:
                 raise DienError(
@@ -58,7 +58,7 @@ class Sink(OutputFolder):
 
     @abstractmethod
     def summary(self) -> Summary:
-        """That of the result which readers get now; empty if there is none."""
+        """The summary of the result that readers get now; empty if there is none."""
 
     @abstractmethod
     def publish(
@@ -67,7 +67,7 @@ class Sink(OutputFolder):
         """Make the staged parts the result. Readers get all of them, or none."""
 
     def replaced(self, new: Counts) -> Summary | None:
-        """What the checks compare the new result with."""
+        """The summary of the result that is being replaced, for the checks to compare with."""
         summary = self.summary()
         return summary if summary.get("format_version") == FORMAT_VERSION else None
 
@@ -92,7 +92,8 @@ class Sink(OutputFolder):
         """Refuse a folder that holds anything visible but files with such names."""
         names = [entry.base_name for entry in self.folder.entries()]
         others = [name for name in names if not any(kind.fullmatch(name) for kind in own)]
-        # Hidden names that would be misread or replaced. Beside our parts, a summary is ours too.
+        # Other hidden files may stay, but these would be misread or replaced. A summary that lies
+        # beside our own parts is taken to be ours.
         in_the_way = {DELTA_LOG, MODEL_WORK}
         if others == names and not self._stored_summary():
             in_the_way.add(SUMMARY)

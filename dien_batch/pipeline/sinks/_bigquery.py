@@ -42,7 +42,7 @@ class BigQueryTable(ParquetFolder):
     day: str
     """Such as "$20240131" for that day's partition; empty for the whole table."""
     job_project: str
-    """Runs the load job, and needs no rights in the table's project beyond the dataset."""
+    """The project that runs the load job, which need not be the table's."""
 
     @classmethod
     def parse(
@@ -81,7 +81,7 @@ class BigQueryTable(ParquetFolder):
             raise DienError(f"{self.target} already holds rows. Add --overwrite to replace them.")
 
     def replaced(self, new: Counts) -> Summary | None:
-        """The folder may be a new one each night. Then only the table's rows are known."""
+        """With a new folder each night there is no summary, only the table's number of rows."""
         return super().replaced(new) or {
             "counts": {"rows_written": self._rows()},
             "rules": new.rules,
@@ -118,7 +118,7 @@ class BigQueryTable(ParquetFolder):
                 return
 
     def _try_load(self, schema: pa.Schema) -> None:
-        """Have BigQuery judge the job before it starts: load no rows into a twin of the table."""
+        """Find BigQuery's objections before scoring, by loading no rows into an empty copy."""
         pq.write_table(empty_table(schema), file := io.BytesIO())
         twin = f"{self.dataset}.dien_batch_trial_{secrets.token_hex(8)}"
         with self._client() as client:
@@ -138,7 +138,7 @@ class BigQueryTable(ParquetFolder):
                     job_config=self._load_config(),
                 ).result()
             finally:
-                # Where making it was refused, so is this, and the first refusal says more.
+                # If creating the copy failed, so does this, and the first error says more.
                 with suppress(GoogleAPIError):
                     client.delete_table(twin)
 
@@ -171,7 +171,7 @@ class BigQueryTable(ParquetFolder):
         config.parquet_options = bigquery.ParquetOptions.from_api_repr(
             {"enableListInference": True}
         )
-        # For a table that exists, it would have to repeat the clustering and the expiry.
+        # Only for a new table: for an existing one, the clustering and expiry would be needed too.
         if self.day and not self._find(self.table):
             config.time_partitioning = bigquery.TimePartitioning("DAY")
         return config
@@ -210,7 +210,7 @@ class BigQueryTable(ParquetFolder):
 
 
 def _twin_of(table: "bigquery.Table", name: str) -> "bigquery.Table":
-    """An empty table of the same shape. Policies would need rights of their own."""
+    """An empty table with the same columns, without policies, which need further rights."""
     from google.cloud import bigquery
 
     def without_policies(entries: dict[str, Any]) -> dict[str, Any]:

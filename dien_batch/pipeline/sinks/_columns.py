@@ -1,4 +1,4 @@
-"""The names and types of columns that BigQuery and Delta hold, whatever their values."""
+"""Mapping Arrow's column types to those that BigQuery and Delta can hold."""
 
 import re
 from collections.abc import Callable
@@ -33,7 +33,7 @@ def for_bigquery(field: pa.Field) -> pa.Field:
         )
     if field.type == pa.uint64():
         return field.with_type(_UINT64)
-    if pa.types.is_timestamp(field.type) and field.type.unit == "ns":  # it would load integers
+    if pa.types.is_timestamp(field.type) and field.type.unit == "ns":  # BigQuery loads integers
         return field.with_type(pa.timestamp("us", field.type.tz))
     return _inside(field, for_bigquery)
 
@@ -59,7 +59,7 @@ def for_delta(field: pa.Field) -> pa.Field:
 
 
 def _inside(field: pa.Field, change: Callable[[pa.Field], pa.Field]) -> pa.Field:
-    """With what a struct, a map, a dictionary or any kind of list holds changed."""
+    """Apply `change` to the fields inside a struct, a map, a dictionary or a list."""
     dtype = field.type
     if pa.types.is_struct(dtype):
         dtype = pa.struct(map(change, dtype))

@@ -44,7 +44,7 @@ class DeltaOutput(Sink):
         with using_delta(self.folder):
             from deltalake import Schema
 
-            # As a new table would have them. The library refuses names that differ in case.
+            # These are the types of a new table. This also refuses names that differ only in case.
             schema = pa.schema(Schema.from_arrow(_bare(schema)).to_arrow())
         if table := self._open():
             self._require_replaceable(table)
@@ -59,9 +59,10 @@ class DeltaOutput(Sink):
         return None if self.summary().get("token") in (None, claim.token) else "a result"
 
     def summary(self) -> Summary:
-        """Others may have committed since, to compact the table, and old commits expire.
+        """From our latest commit, or from the copy beside the log once that commit has expired.
 
-        The library's own history is empty if the path holds `#` or `?`.
+        Others may have committed since, to compact the table. The log is read directly, because
+        the library's history is empty if the path holds `#` or `?`.
         """
         commits = self._commits()
         for commit in reversed(commits):
@@ -83,7 +84,8 @@ class DeltaOutput(Sink):
 
         staging.require()
         added = [action for action in in_parallel(add, parts) if action]
-        # The commit fails if any other has come since this, and a later job claims before its own.
+        # The commit fails if another one follows this opening, and a later job claims the output
+        # before it commits. So a job that was overtaken cannot commit over the later one.
         table = self._open()
         staging.require()
         if not self.has_published(staging):
@@ -99,7 +101,7 @@ class DeltaOutput(Sink):
                 raise DienOSError(
                     f"The table's last commit stands, but lacks its summary. {error}"
                 ) from error
-        if claim.is_anothers():  # asked after the listing, so no listed file is a later job's
+        if claim.is_anothers():  # checked after the listing, so no listed file is a later job's
             return
         for entry in rejected:
             if (match := _PART.fullmatch(entry.base_name)) and match[1] != summary.get("attempt"):

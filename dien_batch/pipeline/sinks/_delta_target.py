@@ -1,4 +1,4 @@
-"""What a Delta table that exists asks of the job that is to replace its rows."""
+"""Checking that the job can replace the rows of an existing Delta table."""
 
 import json
 import re
@@ -15,7 +15,7 @@ from dien_batch.tables import DELTA_LOG, is_list, is_text
 if TYPE_CHECKING:
     from deltalake import DeltaTable
 
-# Each of these asks more of a writer than to list its files.
+# The job only adds and removes files, so it cannot honor these settings.
 _OF_TABLE = re.compile(r"delta\.(appendOnly=true|columnMapping\.mode=(name|id)|constraints\.)")
 _OF_COLUMN = re.compile(r"delta\.(invariants|generationExpression|identity)")
 _FIX = "Change the table, or choose another --output."
@@ -57,7 +57,7 @@ def in_target_types(given: pa.Schema, table: "DeltaTable", folder: Location) -> 
 
 
 def _holds(target: pa.DataType, given: pa.DataType) -> bool:
-    """Whether a cast keeps each value, or else fails."""
+    """Whether a cast from `given` to `target` is safe: it keeps each value or raises an error."""
     if is_list(target) and is_list(given):
         return _holds(target.value_type, given.value_type)
     if pa.types.is_struct(target) and pa.types.is_struct(given):
@@ -72,7 +72,7 @@ def _holds(target: pa.DataType, given: pa.DataType) -> bool:
 
 
 def _try_commit(table: "DeltaTable", folder: Location) -> None:
-    """Have the library judge the table's features: commit to an empty one that has the same."""
+    """Find out whether deltalake supports the table's features, by committing to an empty copy."""
     from deltalake import DeltaTable
     from deltalake.exceptions import DeltaError
 

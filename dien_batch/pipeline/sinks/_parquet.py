@@ -1,12 +1,12 @@
 """A folder of Parquet parts, which opens as the earlier table, as the new one, or not at all.
 
-1. Add a file that is named like a part and is no Parquet, so that readers fail.
+1. Add a barrier: a file that is named like a part but is not Parquet, so that readers fail.
 2. Add the new parts beside the earlier ones.
 3. Replace `_summary.json`. That commits: the summary's token says which parts are the table.
-4. Delete the other parts and the file of step 1, and write `_SUCCESS`.
+4. Delete the other parts and the barrier, and write `_SUCCESS`.
 
-After a stop, step 4 alone leaves one whole table. On a disk, all four happen in a hidden twin of
-the folder, so that no reader meets the file of step 1.
+Wherever a job is stopped, running step 4 leaves one whole table. On a local disk, all four steps
+happen in a hidden copy of the folder that is then swapped in, so no reader meets the barrier.
 """
 
 import json
@@ -65,7 +65,7 @@ class ParquetFolder(Sink):
     def settle(self, folder: Location, claim: Claim) -> None:
         """Step 4: keep the table that the summary describes."""
         (parts, barriers), summary = _files(folder), (folder / SUMMARY).read_json()
-        if claim.is_anothers():  # asked after the listing, so that no listed file is a later job's
+        if claim.is_anothers():  # checked after the listing, so no listed file is a later job's
             return
         for barrier, new in barriers.items():
             is_committed = summary.get("token") == new

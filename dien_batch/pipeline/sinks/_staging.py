@@ -1,4 +1,4 @@
-"""The parts that a job has scored, which wait beside its claim where readers do not look.
+"""Scored parts wait in a hidden folder of the output until the job publishes them.
 
 _unfinished/TOKEN.snapshots     the versions of Delta and Iceberg tables that the job reads
 _unfinished/attempt-ID/         that attempt's list of reads, its shuffle, and its summary
@@ -7,23 +7,23 @@ _unfinished/00003-TOKEN.json    its receipt, written last
 """
 
 import json
+import threading
 import time
-from collections.abc import Iterable
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dien_batch._storage import Location
 from dien_batch.output import Claim
-from dien_batch.pipeline._writers import Writers, writers_of
 from dien_batch.scoring import Counts, Outcome
-from dien_batch.tables import WORK
+from dien_batch.tables import WORK, with_types
 
 Part = Outcome | Literal["best"]
-_PINNED_SECONDS = 12 * 3600  # so that the next night's job is no rerun of this night's
+_PINNED_SECONDS = 12 * 3600  # after that, the same command counts as the next night's job
 
 
 @dataclass(frozen=True)
@@ -35,24 +35,70 @@ class Receipt:
     engine: str
     parts: list[Part]
     stored_counts: str
-    """As JSON, a tenth of their size as objects: the last step holds every bucket's."""
+    """As JSON, which takes a tenth of the memory. The last step holds those of all buckets."""
     reused: bool = False
+
+    @classmethod
+    def of(
+        cls, bucket: int, device: str, engine: str, parts: list[Part], counts: Counts
+    ) -> "Receipt":
+        return cls(bucket, device, engine, parts, json.dumps(vars(counts)))
 
     @property
     def counts(self) -> Counts:
         return Counts.from_json(json.loads(self.stored_counts))
 
 
+class Writers:
+    """The threads of this process that write for one attempt.
+
+    After Ctrl-C or one thread's error, Beam leaves the other threads running. The launcher stops
+    them through this object before it cleans up.
+    """
+
+    _by_attempt: ClassVar[dict[str, "Writers"]] = {}
+
+    def __init__(self) -> None:
+        self.stopped, self._active, self._change = False, 0, threading.Condition()
+
+    @classmethod
+    def of(cls, attempt: str) -> "Writers":
+        """Beam gives each thread its own copy of a DoFn, so they look this object up by name."""
+        return cls._by_attempt.setdefault(attempt, cls())
+
+    def require_running(self) -> None:
+        if self.stopped:
+            raise InterruptedError("The job was stopped.")
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        with self._change:
+            self.require_running()
+            self._active += 1
+        try:
+            yield
+        finally:
+            with self._change:
+                self._active -= 1
+                self._change.notify_all()
+
+    def stop(self) -> None:
+        """Wait for the writes in progress, and allow no more."""
+        with self._change:
+            self.stopped = True
+            self._change.wait_for(lambda: not self._active)
+
+
 @dataclass(frozen=True)
 class Staging(Claim):
-    """A claim on a table. Its token is in the name of each part."""
+    """A job's claim on its output, with the parts that it has staged under its token."""
 
     @property
     def writers(self) -> Writers:
-        return writers_of(self.attempt)
+        return Writers.of(self.attempt)
 
     def pin(self, snapshots: dict[str, dict[str, Any]]) -> None:
-        """Note what the job reads, for a rerun."""
+        """Record the versions of the tables that the job reads, so that a rerun reads the same."""
         file = self.folder / f"{self.token}.snapshots"
         if snapshots and not file.exists():
             pins = {"fingerprint": self.fingerprint, "time": time.time(), "snapshots": snapshots}
@@ -64,7 +110,7 @@ class Staging(Claim):
 
     @staticmethod
     def pinned(output: Location) -> tuple[str, dict[str, dict[str, Any]]]:
-        """The fingerprint and the snapshots of a job on this output that began lately."""
+        """The fingerprint and the snapshots of a recent unfinished job on this output, if any."""
         token = Claim.stored(output / WORK).get("token")
         pins = (output / WORK / f"{token}.snapshots").read_json() if token else {}
         is_recent = time.time() - pins.get("time", 0) < _PINNED_SECONDS
@@ -87,6 +133,10 @@ class Staging(Claim):
                 files.close()
         return list(parts)
 
+    def read(self, bucket: int, part: Part, schema: pa.Schema) -> pa.Table:
+        data = pa.BufferReader(self.file(bucket, part).read_bytes())
+        return with_types(pq.read_table(data, page_checksum_verification=True), schema)
+
     def confirm(self, receipt: Receipt) -> None:
         stored = json.dumps(vars(receipt))
         with self.writers.writing():
@@ -104,7 +154,7 @@ class Staging(Claim):
 
 
 def _writer(stream: pa.NativeFile, schema: pa.Schema) -> pq.ParquetWriter:
-    # Scores hardly repeat, and the search for a dictionary of them takes most of the writing.
+    # Scores hardly repeat, and trying to build a dictionary of them would take most of the time.
     repeating = [field.name for field in schema if not pa.types.is_floating(field.type)]
     return pq.ParquetWriter(
         stream, schema, compression="zstd", use_dictionary=repeating, write_page_checksum=True

@@ -10,7 +10,7 @@ from apache_beam.runners.dask.dask_runner import DaskRunner
 from loopback import isolated
 
 from dien_batch import DienError, ScoreCandidates
-from dien_batch.pipeline.runners import _dask, _flags
+from dien_batch.pipeline.runners import _choice, _dask
 from dien_batch.scoring import Hardware
 
 from helpers import ROOT, refusal
@@ -37,7 +37,7 @@ def test_on_clusters_where_only_loopback_exists(bundle, tmp_path):
 
 
 def test_without_dask_the_extra_is_named(job, monkeypatch):
-    monkeypatch.setattr(_flags, "find_spec", lambda _: None)
+    monkeypatch.setattr(_choice, "find_spec", lambda _: None)
     assert "dien-batch[dask]" in refusal("score", "--runner=DaskRunner", **job)
 
 

@@ -27,8 +27,8 @@ from packaging.utils import canonicalize_name
 
 from dien_batch import DienError
 from dien_batch.cli._scoring import score
-from dien_batch.pipeline import _reads
-from dien_batch.pipeline.runners import _dataflow, _dataflow_image
+from dien_batch.pipeline import _plan
+from dien_batch.pipeline.runners import _dataflow
 from dien_batch.pipeline.runners._remote import build_worker_wheel
 from dien_batch.scoring import Hardware
 from dien_batch.scoring.engines import _devices
@@ -157,7 +157,7 @@ def planned(given, gpu, megabytes=1):
     """The runner, as it is just before it submits."""
     words = ["--project=p", "--region=r", "--temp_location=t", f"--sdk_container_image={IMAGE}"]
     runner = _dataflow.DataflowRunner([*words, *given.split()], Hardware(), gpu)
-    runner.fit_workers(megabytes * 10**6)
+    runner.prepare_workers({}, megabytes * 10**6)
     return runner
 
 
@@ -267,7 +267,7 @@ def test_the_graph_holds_neither_the_bundle_nor_the_files(
     size = staged(dataflow, "pipeline.pb").stat().st_size
     assert size + len(json.dumps(dataflow.requests[0])) < 200_000
 
-    monkeypatch.setattr(_reads, "READ_ROWS", 1)
+    monkeypatch.setattr(_plan, "READ_ROWS", 1)
     write(tmp_path / "many", **{f"{row}": shop["candidates"][row : row + 1] for row in range(12)})
     submit(dataflow, gcs_job, candidates=upload(tmp_path / "many", gcs_job["output"] + "-many"))
     assert staged(dataflow, "pipeline.pb").stat().st_size < size + 300
@@ -347,10 +347,10 @@ def test_a_job_that_the_service_fails_is_one_message(dataflow, gcs_job):
 
 
 def test_another_beam_than_the_images_default_must_be_named_in_its_tag(monkeypatch):
-    monkeypatch.setattr(_dataflow_image.beam, "__version__", "2.99.0")
-    _dataflow_image.require_same_beam(f"{IMAGE}-beam-2.99.0")
+    monkeypatch.setattr(_dataflow.beam, "__version__", "2.99.0")
+    _dataflow.require_same_beam(f"{IMAGE}-beam-2.99.0")
     with pytest.raises(DienError, match=r"BEAM_VERSION=2\.99\.0"):
-        _dataflow_image.require_same_beam(IMAGE)
+        _dataflow.require_same_beam(IMAGE)
 
 
 def test_the_template_takes_its_parameters_and_writes_the_job(
@@ -376,7 +376,7 @@ def test_the_template_and_the_image_follow_the_code():
     options = [option.opts[0] for option in score.params if isinstance(option, click.Option)]
     assert listed == {name[2:].replace("-", "_") for name in options} | {"sdk_container_image"}
     beam = re.search(r"ARG BEAM_VERSION=(\S+)", image := (JOBS / "Dockerfile").read_text())[1]
-    assert beam == _dataflow_image.DEFAULT_BEAM
+    assert beam == _dataflow.DEFAULT_BEAM
     assert '"apache-beam[gcp]==${BEAM_VERSION}"' in image
     runtime = re.search(r"onnxruntime-gpu==\S+", (JOBS / "cuda13-constraints.txt").read_text())[0]
     assert {f"apache-beam=={beam}", runtime} < set((ROOT / "constraints.txt").read_text().split())

@@ -11,8 +11,8 @@ import pytest
 from loopback import isolated
 
 from dien_batch import DienError
-from dien_batch.pipeline.runners import Runner
-from dien_batch.scoring import Hardware
+from dien_batch.options import Options, Request
+from dien_batch.pipeline.runners import choose_runner
 
 from helpers import LAUNCHER, assert_same_scores, flags, summary
 
@@ -50,9 +50,7 @@ def test_it_publishes_through_a_shared_disk_and_says_so_if_there_is_none(job, cl
 
 def test_a_job_servers_flags_pass_and_a_typo_in_ours_does_not():
     def runner(*words):
-        return Runner.from_flags(
-            ["--runner=FlinkRunner", *words], ["--top-k", "--overwrite"], Hardware(), None
-        )
+        return choose_runner(["--runner=FlinkRunner", *words], [Request, Options], {"gpu": None})
 
     theirs = "--max_bundle_size", "4", "--execution_mode_for_batch=BATCH_FORCED", "--fasterCopy"
     assert (

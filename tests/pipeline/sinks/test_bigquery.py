@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from without_beam import skip_beam
+from cached_models import cache_models
 
 from dien_batch._storage import Location
 from dien_batch.pipeline.sinks import BigQueryTable
@@ -70,7 +70,7 @@ def bigquery(monkeypatch):
 )
 def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode, monkeypatch):
     if overwrite:
-        skip_beam(monkeypatch)
+        cache_models(monkeypatch)
     there, load = [], BigQueryTable._load
     monkeypatch.setattr(
         BigQueryTable, "_load", lambda *x: (there.extend(names(gcs_job["output"])), load(*x))
@@ -101,7 +101,7 @@ def test_one_load_job_takes_exactly_the_parts(gcs_job, bigquery, overwrite, mode
 
 
 def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
 
     def die(*arguments, load=BigQueryTable._load):
         load(*arguments)
@@ -117,7 +117,7 @@ def test_a_retry_does_not_load_again(gcs_job, bigquery, monkeypatch):
 
 
 def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     bigquery.fail = True
     assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE)
     assert "_SUCCESS" not in names(gcs_job["output"])
@@ -127,7 +127,7 @@ def test_a_failed_load_is_tried_again_without_scoring_again(gcs_job, bigquery, m
 
 
 def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
     before, bigquery.fail = names(gcs_job["output"]), True
     assert "bad schema" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
@@ -135,14 +135,14 @@ def test_a_failed_load_leaves_the_earlier_folder(gcs_job, bigquery, monkeypatch)
 
 
 def test_a_few_rows_do_not_replace_many_through_a_new_folder(gcs_job, bigquery, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     bigquery.tables["scores"] = {"numRows": 100_000}
     assert "would be lost" in refusal("score", **gcs_job, bigquery_table=TABLE, overwrite=True)
     assert bigquery.jobs == {}
 
 
 def test_a_day_is_loaded_beside_the_others(gcs_job, bigquery, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     cli("score", **gcs_job, bigquery_table=f"{TABLE}$20240130")
     bigquery.tables["scores"] = {"numRows": 100_000, "timePartitioning": {"type": "DAY"}}
     gcs_job["output"] += "-next"
@@ -177,7 +177,7 @@ SCORE_AS_TEXT = {"name": "score", "type": "STRING", "policyTags": {"names": ["se
     ],
 )
 def test_faults_are_found_before_any_work(gcs_job, bigquery, name, table, message, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     bigquery.tables["scores"] = table
     assert message in refusal("score", **gcs_job, bigquery_table=name)
     assert names(gcs_job["output"]) == []
@@ -217,7 +217,7 @@ def test_types_that_bigquery_lacks_keep_their_values(gcs_job, bigquery, shop, tm
 
 
 def test_a_time_is_never_rounded(gcs_job, bigquery, shop, tmp_path, monkeypatch):
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     job = with_columns(gcs_job, shop, tmp_path, 1_700_000_000_123_456_789)
     assert "Round it" in refusal("score", **job, bigquery_table=TABLE)
     assert "_SUCCESS" not in names(job["output"])
@@ -233,7 +233,7 @@ def test_a_publish_that_fails_is_repaired_without_a_launcher(
     def forbidden(*_):
         raise PermissionError(403)
 
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     folder = upload(ROOT / "tests/formats/2/scored", gcs_job["output"])
     before, rows = names(folder), len(read_remote(folder))
     monkeypatch.setattr(BigQueryTable, "claimed", lambda _, claim, **__: nullcontext(claim.take()))

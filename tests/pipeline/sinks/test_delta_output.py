@@ -8,14 +8,14 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from cached_models import cache_models
 from deltalake import DeltaTable, Field, Schema, write_deltalake
-from without_beam import skip_beam
 from writes import WRITES, KilledError, each_kill, is_over
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._storage import Location
-from dien_batch.pipeline import _stages
+from dien_batch.pipeline import _job
 from dien_batch.pipeline.sinks._delta import DeltaOutput
 from dien_batch.tables import plain_table, using_delta
 
@@ -27,7 +27,7 @@ from lakehouse import commit
 @pytest.fixture
 def job(job, shop, tmp_path, monkeypatch):
     """With one row to reject. The commit counts as one of the job's writes."""
-    skip_beam(monkeypatch)
+    cache_models(monkeypatch)
     monkeypatch.setitem(WRITES, DeltaOutput, ["_commit"])
     monkeypatch.setattr(DeltaOutput, "name", "commit", raising=False)
     monkeypatch.setattr(DeltaOutput, "exists", lambda _: True, raising=False)
@@ -203,7 +203,7 @@ def test_only_a_rerun_reads_the_earlier_snapshot(since, job, shop, tmp_path, mon
     log = job["histories"] = tmp_path / "log"
     write_deltalake(log, shop["events"])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_stages.Publish, "process", _killed)
+        patch.setattr(_job.Publish, "process", _killed)
         with pytest.raises(KilledError):
             dien_batch.score(**job)
     if since == "a refusal":
@@ -265,7 +265,7 @@ def test_a_table_that_cannot_take_the_result_is_refused_before_any_scoring(
     if feature:
         protocol = {"minReaderVersion": 1, "minWriterVersion": 7, "writerFeatures": [feature]}
         commit(job["output"], {"protocol": protocol})
-    monkeypatch.setattr(_stages.ReadPieces, "process", _killed)
+    monkeypatch.setattr(_job.ReadPieces, "process", _killed)
     with pytest.raises(DienError, match=cause):
         dien_batch.score(**job)
 

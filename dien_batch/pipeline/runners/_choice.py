@@ -3,12 +3,15 @@
 import argparse
 import difflib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
+from typing import Any
 
 from apache_beam.options.pipeline_options import PipelineOptions
 
+from dien_batch._config import Settings
 from dien_batch._errors import DienError, did_you_mean
+from dien_batch.options import Devices, flags_of, read_flags
 from dien_batch.pipeline.runners._base import Runner
 from dien_batch.pipeline.runners._dataflow import DataflowRunner
 from dien_batch.pipeline.runners._local import LocalRunner
@@ -16,12 +19,22 @@ from dien_batch.pipeline.runners._remote import RemoteRunner
 from dien_batch.scoring import Hardware
 
 _LOCAL = "direct", "switchingdirect", "fnapi"
-_NEARLY = 0.85
+_TYPO_SIMILARITY = 0.85
 
 
 def choose_runner(
-    flags: Sequence[str], own_flags: Sequence[str], hardware: Hardware, gpu: str | None
+    flags: Sequence[str], groups: Sequence[type[Settings]], own: Mapping[str, Any]
 ) -> Runner:
+    """The runner that Beam's `flags` name.
+
+    Args:
+        groups: declare the command's own flags, which are suggested for a typo.
+        own: the values of those flags.
+    """
+    if isinstance(flags, str | Mapping):
+        raise DienError('beam_options must be a list of flags, such as ["--runner=DirectRunner"].')
+    hardware, gpu = Hardware(**dict(read_flags(Devices, own))), own["gpu"]
+    own_flags = ["--model", "--output", *(x.spellings[0] for x in flags_of(*groups).values())]
     name = _runner_name(flags)
     kind: type[Runner] = LocalRunner if name in _LOCAL else RemoteRunner
     if name == "dask":
@@ -84,13 +97,13 @@ def _refuse_unknown(flags: Sequence[str], own_flags: Sequence[str], has_job_serv
 def _without_server_flags(words: list[str], own_flags: Sequence[str]) -> list[str]:
     """A job server, such as Flink's, has flags that Beam learns of only when it submits the job.
 
-    They have no hyphen inside, as most of ours do, and are not spelled nearly as one of ours.
+    So a flag passes as the server's if it has no hyphen inside and is no near miss of one of ours.
     """
     others, takes_value = [], False
     for word in words:
         name, has_value, _ = word.partition("=")
         is_theirs = bool(re.fullmatch(r"--\w+", name)) and not difflib.get_close_matches(
-            name.replace("_", "-"), own_flags, cutoff=_NEARLY
+            name.replace("_", "-"), own_flags, cutoff=_TYPO_SIMILARITY
         )
         if not (is_theirs or (takes_value and not word.startswith("--"))):
             others.append(word)
