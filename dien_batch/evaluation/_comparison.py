@@ -74,6 +74,8 @@ def compare_clicks(
 ) -> dict[str, Any]:
     """Each method's click metrics, and the first method's minus each other's.
 
+    `calibration` is the predicted clicks over the observed ones, so 1 is right.
+
     Args:
         labels: [rows]: 0 or 1.
         scores: each method's probabilities [rows], the model's first.

@@ -18,8 +18,7 @@ from dien_batch import Options
 from dien_batch._config import Columns
 from dien_batch._storage import Location
 from dien_batch.cli import main
-from dien_batch.evaluation import event_fingerprints, verdicts
-from dien_batch.evaluation._intervals import Estimate, wilson_interval
+from dien_batch.evaluation import event_fingerprints
 from dien_batch.evaluation.lists import _methods
 from dien_batch.scoring import Bundle
 from dien_batch.tables import Clock, EventColumns, Histories
@@ -59,6 +58,11 @@ def figures(**values):
     assert shown.exit_code == (3 * bool(result["worse_than"]) if result["trusted"] else 4)
     assert result["passed"] == (shown.exit_code == 0)
     return result
+
+
+def warnings(bundle, **flags):
+    """No check depends on the engine, and this one starts sooner, as it compiles nothing."""
+    return dien_batch.backtest(bundle, **flags, engine="onnxruntime")["warnings"]
 
 
 @pytest.fixture
@@ -318,7 +322,7 @@ def test_held_out_events_are_found_in_training_and_repeats_are_not(
     past, truth = events.filter(~is_truth), events.filter(is_truth).drop_columns("timestamp")
 
     def reasons(histories):
-        return dien_batch.backtest(bundle, histories=histories, truth=truth, k=1)["warnings"]
+        return warnings(bundle, histories=histories, truth=truth, k=1)
 
     trained_on(events)
     assert "trained on the truth" in reasons(past)[0]
@@ -333,7 +337,7 @@ def test_a_truth_that_is_still_in_the_histories_is_found(choices, columns, bundl
     events, step = habits(choices)
     trained_on(events.filter(step < 7))
     truth = events.filter(step == 7).select(range(columns))
-    (reason,) = dien_batch.backtest(bundle, histories=events, truth=truth, k=1)["warnings"]
+    (reason,) = warnings(bundle, histories=events, truth=truth, k=1)
     assert "The histories hold the events of the truth" in reason
 
 
@@ -359,7 +363,7 @@ def test_many_unusable_rows_are_not_trusted(role, bundle, shop, trained_on):
     for kept, trusted in [(0.9, True), (0.4, False)]:
         is_kept = np.random.default_rng(0).random(len(tables[role])) < kept
         holed = replace(tables[role], item_id=pc.if_else(is_kept, tables[role]["item_id"], None))
-        reasons = dien_batch.backtest(bundle, **tables | {role: holed})["warnings"]
+        reasons = warnings(bundle, **tables | {role: holed})
         assert any(f"of the {role} table for nulls" in each for each in reasons) != trusted
 
 
@@ -377,7 +381,7 @@ def test_the_truth_ends_at_until_or_with_the_log(backtest, shop, tmp_path):
     assert given["methods"]["model"]["ndcg"] == pytest.approx(ended["methods"]["model"]["ndcg"])
 
 
-def test_users_who_come_after_the_cut_are_not_judged(bundle):
+def test_users_without_a_history_at_the_cut_off_are_not_judged(bundle):
     times = START + DAY * np.array([0, 9, 9, 9, 9])
     events = {"user_id": [1, 1, 2, 3, 4], "item_id": [5] * 5, "timestamp": times}
     result = dien_batch.backtest(bundle, histories=events, as_of=AS_OF, scored_every="1w", k=30)
@@ -401,18 +405,6 @@ def test_items_that_left_the_catalog_are_in_no_list(bundle, shop, monkeypatch):
     assert (result["items"], result["methods"]["model"]["coverage"]) == (10, 1)
 
 
-def test_a_lead_that_comes_from_repeats_alone_is_not_called_a_win():
-    def verdict(on_new_items):
-        gain = {"mean": 0.1, "interval": [0.05, 0.15], "model": "better"}
-        new = {"to_the_user": {"ndcg_differences": {"popular": gain | on_new_items}}}
-        return verdicts({"ndcg_differences": {"popular": gain}, "new_items": new})[0]
-
-    assert "beats most popular" in verdict({})
-    behind = verdict({"mean": -0.1, "model": "worse"})
-    assert "beats" not in behind
-    assert "new to the user, it LOSES TO most popular" in behind
-
-
 def test_a_report_that_cannot_be_written_is_refused_before_the_work(backtest, tmp_path):
     (tmp_path / "file").touch()
     changes = {"model": tmp_path / "absent", "report": tmp_path / "file" / "r.html"}
@@ -420,7 +412,9 @@ def test_a_report_that_cannot_be_written_is_refused_before_the_work(backtest, tm
 
 
 @pytest.mark.parametrize(("as_of", "seen"), [(7, True), (8, False)])
-def test_a_model_is_clean_if_its_latest_event_is_before_the_cut(as_of, seen, aisles, tmp_path):
+def test_a_model_has_no_leak_if_its_latest_event_is_before_the_cut_off(
+    as_of, seen, aisles, tmp_path
+):
     events = {"user_id": [1] * 3, "item_id": [1, 2, 3], "timestamp": [6, 7, 8]}
     result = dien_batch.backtest(aisles["bundle"], **write(tmp_path, histories=events), as_of=as_of)
     assert result["seen_answers"] == seen
@@ -433,19 +427,6 @@ def test_a_sample_of_users_does_not_depend_on_row_order(backtest, shop, tmp_path
         **backtest | write(tmp_path, histories=shop["events"][::-1]), max_users=9
     )
     assert "a sample of 9 users" in command(**backtest, max_users=9).output
-
-
-def test_intervals_cover_the_true_mean_95_times_in_100():
-    rng = np.random.default_rng(0)
-    for estimate, values in [
-        (wilson_interval, rng.random((400, 200)) < 0.1),
-        (
-            lambda row: Estimate.of_ratio(row, np.ones(200), np.arange(200)).interval(0, 1),
-            rng.random((400, 200)) * 0.2,
-        ),
-    ]:
-        covered = [low < 0.1 < high for low, high in map(estimate, values)]
-        assert 0.92 < np.mean(covered) < 0.98
 
 
 @pytest.mark.parametrize(

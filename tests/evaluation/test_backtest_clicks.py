@@ -1,4 +1,4 @@
-"""`backtest --samples`: its figures against those made by hand, the gate, leaks and the report."""
+"""`backtest --samples`: its figures against the job's own, the gate, leaks and the report."""
 
 import dataclasses
 import json
@@ -70,11 +70,16 @@ def result(model, feed):
     return dien_batch.backtest(model, samples=feed, as_of=AS_OF, by="device")
 
 
+def backtest(model, **flags):
+    """No check depends on the engine, and this one starts sooner, as it compiles nothing."""
+    return dien_batch.backtest(model, **flags, engine="onnxruntime")
+
+
 def command(**values):
     return CliRunner().invoke(main, ["backtest", *flags(**values)], catch_exceptions=False)
 
 
-def test_the_figures_are_those_of_refreshing_and_scoring_by_hand(result, model, feed, tmp_path):
+def test_the_figures_are_those_of_a_refresh_and_a_job_in_each_period(result, model, feed, tmp_path):
     starts, parts = [AS_OF, *(FIRST + DAY * np.arange(7, 10))], []
     for start, end in pairwise(starts):
         dien_batch.refresh(model, tmp_path / "new", events=feed, as_of=start, overwrite=True)
@@ -107,9 +112,8 @@ def test_the_figures_are_those_of_refreshing_and_scoring_by_hand(result, model, 
 @pytest.mark.parametrize("unit", ["us", "ns"])
 def test_times_with_a_zone_give_the_same_figures(unit, result, model, feed):
     zoned = replace(feed, timestamp=feed["timestamp"].cast(pa.timestamp(unit, "UTC")))
-    figures = dien_batch.backtest(model, samples=zoned, as_of=AS_OF, time_zone="UTC")["methods"][
-        "model"
-    ]
+    found = dien_batch.backtest(model, samples=zoned, as_of=AS_OF, time_zone="UTC")
+    figures = found["methods"]["model"]
     assert figures["log_loss"] == pytest.approx(result["methods"]["model"]["log_loss"])
 
 
@@ -143,7 +147,7 @@ def test_each_event_is_counted_in_one_refresh(model, feed, monkeypatch):
         return advanced(counters, log, watermark)
 
     monkeypatch.setattr(Counters, "advanced", watched)
-    dien_batch.backtest(model, samples=feed, as_of=AS_OF, max_users=5)
+    backtest(model, samples=feed, as_of=AS_OF, max_users=5)
     events = len(feed.filter(TIME < FIRST + 8 * DAY))
     assert 0.99 * events < sum(sizes) <= events  # a few repeats are over the cap
 
@@ -156,8 +160,8 @@ def test_the_gate_fails_only_a_worse_model(model, feed, tmp_path, quick_training
     assert worse.exit_code == 3
     assert "The model LOSES TO --against: log loss" in worse.stdout
     assert "counted rates" not in worse.stdout
-    assert dien_batch.backtest(model, against=bundle, **tables)["passed"]
-    same = dien_batch.backtest(model, against=model, **tables)
+    assert backtest(model, against=bundle, **tables)["passed"]
+    same = backtest(model, against=model, **tables)
     assert (same["passed"], same["differences"]["against"]["auc"]["mean"]) == (True, 0)
 
 
@@ -170,20 +174,20 @@ def test_a_model_that_has_seen_the_samples_is_not_trusted(model, feed, tmp_path)
 def test_a_run_records_enough_to_know_its_samples_without_their_times(model, feed):
     for rows, seen in [(feed.filter(TIME < AS_OF), True), (feed.filter(TIME >= AS_OF), False)]:
         tables = {"samples": rows.drop_columns("timestamp"), "histories": feed[:300]}
-        assert dien_batch.backtest(model, **tables, ignore_time=True)["seen_answers"] == seen
+        assert backtest(model, **tables, ignore_time=True)["seen_answers"] == seen
 
 
 def test_sampled_negatives_are_not_trusted_until_their_rate_is_given(result, model, feed):
     is_kept = feed["label"].to_numpy() | (np.random.default_rng(0).random(len(feed)) < 0.3)
     tables = {"samples": feed.filter(is_kept), "histories": feed, "as_of": AS_OF}
-    (reason,) = dien_batch.backtest(model, **tables)["warnings"]
+    (reason,) = backtest(model, **tables)["warnings"]
     assert "--negative-rate" in reason
-    weighted = dien_batch.backtest(model, **tables, negative_rate=0.3)
+    weighted = backtest(model, **tables, negative_rate=0.3)
     assert weighted["trusted"]
     for key in ("calibration", "log_loss"):
         expected = result["methods"]["model"][key]
         assert weighted["methods"]["model"][key] == pytest.approx(expected, rel=0.06)
-    assert dien_batch.backtest(model, **tables, negative_rate=1, max_users=30)["trusted"]
+    assert backtest(model, **tables, negative_rate=1, max_users=30)["trusted"]
 
 
 @pytest.mark.parametrize(
@@ -199,15 +203,14 @@ def test_many_unusable_rows_are_not_trusted(role, column, share, trusted, model,
     is_lost = np.random.default_rng(0).random(len(feed)) < share
     holed = replace(feed, **{column: pc.if_else(is_lost, None, feed[column])})
     tables = {"samples": feed, "histories": feed, role: holed}
-    found = dien_batch.backtest(model, **tables, as_of=FIRST + 8 * DAY, max_users=20)
-    assert [f"of the {role} table for nulls" in x for x in found["warnings"]] == [True] * (
-        not trusted
-    )
+    found = backtest(model, **tables, as_of=FIRST + 8 * DAY, max_users=20)
+    is_about_nulls = [f"of the {role} table for nulls" in x for x in found["warnings"]]
+    assert is_about_nulls == ([] if trusted else [True])
 
 
 def test_a_bundle_refreshed_past_the_samples_is_not_trusted(model, feed, tmp_path):
     dien_batch.refresh(model, tmp_path / "new", events=feed)
-    (reason,) = dien_batch.backtest(tmp_path / "new", samples=feed, as_of=AS_OF)["warnings"]
+    (reason,) = backtest(tmp_path / "new", samples=feed, as_of=AS_OF)["warnings"]
     assert "before `refresh`" in reason
 
 
@@ -225,7 +228,7 @@ def test_a_bundle_refreshed_past_the_samples_is_not_trusted(model, feed, tmp_pat
 )
 def test_samples_that_say_nothing_of_a_model_are_not_trusted(change, cause, bundle, feed):
     clicks = feed.filter(pc.field("label"))
-    result = dien_batch.backtest(bundle, samples=change(feed[-300:]), histories=clicks)
+    result = backtest(bundle, samples=change(feed[-300:]), histories=clicks)
     assert (result["passed"], len(result["warnings"])) == (False, 1)
     assert cause in result["warnings"][0]
 
@@ -236,7 +239,7 @@ def test_without_times_the_histories_must_be_earlier(bundle, feed):
     def reasons(events):
         lists = events.group_by("user_id").aggregate([("item_id", "list")])
         histories = lists.rename_columns(["user_id", "history"])
-        return dien_batch.backtest(bundle, samples=samples, histories=histories, ignore_time=True)
+        return backtest(bundle, samples=samples, histories=histories, ignore_time=True)
 
     assert reasons(clicks[:200])["warnings"] == []
     assert "in its history for 100%" in reasons(samples.filter(pc.field("label")))["warnings"][0]
@@ -263,7 +266,7 @@ def test_fingerprints_tell_held_out_samples_from_training_ones(bundle, monkeypat
 
         monkeypatch.setattr(Bundle, "load", load)
         tables = {"samples": samples, "histories": rows.drop_columns("label")}
-        return dien_batch.backtest(bundle, **tables, **flags)["seen_answers"]
+        return backtest(bundle, **tables, **flags)["seen_answers"]
 
     assert not seen(earlier, later)
     assert seen(rows, later)

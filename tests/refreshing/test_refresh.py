@@ -52,8 +52,13 @@ def refreshed(site, tmp_path_factory):
     return refresh
 
 
-def logits(bundle, hours, events=EVENTS, items=IDS, engine="auto", users=8):
-    """[users, items]: the logs of the scores, most of which are tiny."""
+@pytest.fixture(scope="module")
+def at_126(refreshed):
+    return refreshed(EVENTS, 126)
+
+
+def logits(bundle, hours, events=EVENTS, items=IDS, engine="onnxruntime", users=8):
+    """[users, items]: the logs of the scores, which are tiny. This engine starts the soonest."""
     pairs = {"user_id": np.arange(users).repeat(len(items)), "item_id": np.tile(items, users)}
     scorer = Scorer(bundle, device="cpu", engine=engine)
     scored = scorer.score(pairs, events, options=Options(as_of=at(hours))).scored
@@ -121,10 +126,10 @@ def test_events_from_a_cut_off_on_change_nothing_that_is_scored_at_it(refreshed,
     assert_close(logits(refreshed(EVENTS, hours), hours), expected)
 
 
-def test_the_latest_day_is_enough_to_give_nearly_the_whole_logs_lists(refreshed):
+def test_the_latest_day_is_enough_to_give_nearly_the_whole_logs_lists(refreshed, at_126):
     """An event from years before does not make that day pass for a long log."""
     day = EVENTS.filter(at(96) <= TIME)
-    part, whole = refreshed(day, 126), refreshed(EVENTS, 126)
+    part, whole = refreshed(day, 126), at_126
     stray = refreshed(with_events(day, [USERS], [1], [-100_000]), 126)
     assert_close(logits(stray, 126), logits(part, 126))
     shared = lists(part, 126).join(lists(whole, 126), ["user_id", "item_id"], join_type="left semi")
@@ -147,9 +152,9 @@ def test_lists_are_refused_if_the_refresh_was_skipped(site, tmp_path):
     assert len(lists(site / "bundle", TRAINED_HOURS + 1)) == 5 * USERS
 
 
-def test_an_item_whose_events_come_late_still_enters(refreshed):
+def test_an_item_whose_events_come_late_still_enters(refreshed, at_126):
     events, items = with_events(EVENTS, range(60), [999] * 60, [125.5] * 60), np.array([999])
-    twice = refreshed(events, 126, bundle=refreshed(EVENTS, 126))
+    twice = refreshed(events, 126, bundle=at_126)
     assert_close(
         logits(twice, 126, events, items), logits(refreshed(events, 126), 126, events, items)
     )
@@ -215,7 +220,7 @@ def test_new_items_get_the_scores_that_an_export_gives_them(
     once = refreshed(EVENTS, 40, old, items=ITEMS)
     # The first admits some items by their counts, which only the second describes.
     twice = refreshed(EVENTS, 40, refreshed(EVENTS, 35, old, items=ITEMS[:33]), items=ITEMS[::-1])
-    expected = logits(exported, 40)
+    expected = logits(exported, 40, engine="auto")
     assert np.abs(logits(refreshed(EVENTS, 40, old), 40) - expected)[:, 30:].mean() > 0.01
     for bundle, engine in [(once, "auto"), (once, "onnxruntime"), (twice, "auto")]:
         assert_close(logits(bundle, 40, engine=engine), expected)
@@ -270,6 +275,6 @@ def test_a_backfill_with_later_counts_is_refused(refreshed):
     assert len(lists(bundle, 132)) == 5 * USERS
 
 
-def test_a_refresh_changes_the_checksum(site, refreshed):
-    bundles = site / "bundle", refreshed(EVENTS, 126), refreshed(EVENTS, 129)
+def test_a_refresh_changes_the_checksum(site, refreshed, at_126):
+    bundles = site / "bundle", at_126, refreshed(EVENTS, 129)
     assert len({BundleManifest.read(Location.parse(x)).model_checksum for x in bundles}) == 3

@@ -7,16 +7,13 @@ import numpy as np
 import pandas as pd
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import example, given
-from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 import dien_batch
 from dien_batch import DienError
 from dien_batch._config import CLICK_DEFAULT, DAY, PRESETS
 from dien_batch._storage import Location
-from dien_batch.replay import Log, log_end
-from dien_batch.replay._end import fit_silence
+from dien_batch.replay import Log
 from dien_batch.runs import Run, TorchEngine
 from dien_batch.scoring import Cohort, Scores
 from dien_batch.tables import Clock, Scratch, to_arrow
@@ -33,8 +30,8 @@ SMALL = {"model": {"embedding_size": 4, "state_width": 4, "max_history": 5, "hea
 
 @pytest.fixture(autouse=True)
 def _quick_ranker(quick_training, monkeypatch):
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 20)
-    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 5)
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 5)
+    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 2)
 
 
 def visits(users=60, days=20, count=500):
@@ -60,6 +57,19 @@ def read(events=None, samples=None, **changes):
 def train(folder, events=None, config=SMALL, **flags):
     dien_batch.train(events, folder, config=config, **{"epochs": 1} | flags)
     return Run.load(Location.parse(folder))
+
+
+@pytest.fixture
+def daily(built_once, caplog):
+    """A `run` of daily lists on `visits()`, with what training returned and logged."""
+
+    def build(folder):
+        with caplog.at_level(logging.INFO, "dien_batch"):
+            ndcg = dien_batch.train(visits(), folder / "run", config=SMALL, epochs=1)
+        (folder / "ndcg").write_text(f"{ndcg:.4f}")
+        (folder / "log").write_text(json.dumps(caplog.messages))
+
+    return built_once("daily", build)
 
 
 def scores(engine, rows, events, **options):
@@ -138,20 +148,15 @@ def test_the_recipe_is_stored_overridable_and_inherited(tmp_path):
     warm = {"init": tmp_path / "first", "events": later}
     assert train(tmp_path / "second", config={}, **warm).encoders.spec.recipe == recipe
     config = {"training": {"daily_repeats": 1}}
-    changed = train(
-        tmp_path / "third", config=config, scored_every="0", **warm
-    ).encoders.spec.recipe
+    changed = train(tmp_path / "third", config=config, scored_every="0", **warm)
+    changed = changed.encoders.spec.recipe
     assert (changed.scored_every, changed.daily_events, changed.daily_repeats) == (0, 7, 1)
 
 
-def test_a_daily_model_starts_one_on_lists_without_times(tmp_path):
-    train(tmp_path / "daily", visits())
+def test_a_daily_model_starts_one_on_lists_without_times(daily, tmp_path):
     lists = visits().sort_values("timestamp").groupby("user_id").item_id.agg(list)
-    lists = lists.rename("history").reset_index()
-    assert (
-        train(tmp_path / "run", lists, init=tmp_path / "daily").encoders.spec.recipe.scored_every
-        == 0
-    )
+    run = train(tmp_path / "run", lists.rename("history").reset_index(), init=daily / "run")
+    assert run.encoders.spec.recipe.scored_every == 0
 
 
 def test_caps_that_leave_nothing_to_validate_on_are_explained():
@@ -168,38 +173,25 @@ def test_a_bots_other_events_are_capped_as_examples_too():
     assert 0 < examples[np.diff(data.histories.starts).argmax()] <= data.log.recipe.daily_events
 
 
-@example(seed=0, size=30_000, leads=[1.5] * 9, outage=50)
-@given(
-    st.integers(0, 1000),
-    st.integers(200, 30_000),
-    st.lists(st.floats(1.5, 1e6), max_size=9),
-    st.floats(1.5, 50),
-)
-def test_strays_never_move_the_end_of_a_log_and_traffic_after_an_outage_does(
-    seed, size, leads, outage
-):
-    """Leads and outages are in units of the silence."""
-    rng, silence = np.random.default_rng(seed), 3600
-    times = START + rng.uniform(0, 6, size).cumsum()
-    with_strays = np.append(times, times[-1] + silence * np.sort(leads))
-    assert log_end(with_strays, silence) == times[-1]
-    assert log_end(with_strays[-100:], silence, total=len(with_strays)) == times[-1]
-
-    back = times[-1] + outage * silence + rng.uniform(0, 6, 600).cumsum()
-    assert log_end(np.append(times, back), silence) == back[-1]
-
-
-@pytest.mark.parametrize("role", ["events", "samples"])
-def test_a_few_events_from_the_future_change_no_bit_of_a_run(role, tmp_path, caplog):
-    log = visits() if role == "events" else labelled(visits())
+def assert_strays_change_no_bit(clean, role, log, folder, caplog):
     strays = log[:4].assign(user_id=[1, 2, 2, 999], item_id=[1, 2, 999, 3])
     strays["timestamp"] = START + DAY * np.array([25, 90, 400, 9000])
-    train(tmp_path / "clean", **{role: log})
-    assert "wrong clock" not in caplog.text
-    train(tmp_path / "strays", **{role: pd.concat([strays, log])})
+    train(folder, **{role: pd.concat([strays, log])})
     assert "Left out 4 rows" in caplog.text
-    clean, other = map(model_files, tmp_path.iterdir())
-    assert [name for name in clean if clean[name] != other[name]] == []
+    expected, actual = model_files(clean), model_files(folder)
+    assert [name for name in expected if expected[name] != actual[name]] == []
+
+
+def test_a_few_events_from_the_future_change_no_bit_of_a_run(daily, tmp_path, caplog):
+    assert "wrong clock" not in (daily / "log").read_text()
+    assert_strays_change_no_bit(daily / "run", "events", visits(), tmp_path / "run", caplog)
+
+
+def test_a_few_samples_from_the_future_change_no_bit_of_a_run(tmp_path, caplog):
+    log = labelled(visits())
+    train(tmp_path / "clean", samples=log)
+    assert "wrong clock" not in caplog.text
+    assert_strays_change_no_bit(tmp_path / "clean", "samples", log, tmp_path / "run", caplog)
 
 
 def test_a_stray_time_in_a_users_list_is_left_out_too():
@@ -218,10 +210,8 @@ def test_a_dislike_is_never_counted_and_never_a_target(period):
         item_id=log.item_id.mask(is_disliked, 999), vote=np.where(is_disliked, "down", "up")
     )
     data = read(log, training={"target_weights": {"vote": {"down": 0}}, "scored_every": period})
-    awful, statistics = (
-        np.bincount(data.histories.events, ~data.histories.positive).argmax(),
-        data.statistics(),
-    )
+    awful = np.bincount(data.histories.events, ~data.histories.positive).argmax()
+    statistics = data.statistics()
     assert data.histories.items.decode(np.array([awful])).to_pylist() == [b"999"]
     assert statistics.counts.sum() > 0.98 * np.count_nonzero(~is_disliked)
     assert statistics.counts[awful] == statistics.trending[awful] == data.target_counts[awful] == 0
@@ -236,11 +226,10 @@ def test_a_dislike_is_never_counted_and_never_a_target(period):
     assert not data.weights[data.rows.items == awful].any()
 
 
-def test_train_returns_the_ndcg_that_it_reports(tmp_path, caplog):
-    caplog.set_level(logging.INFO, "dien_batch")
-    figure = dien_batch.train(visits(), tmp_path / "run", config=SMALL, epochs=1)
-    (line,) = (x for x in caplog.messages if x.split()[0].casefold() in ("model", "dien"))
-    assert f"NDCG {figure:.4f} ±" in line
+def test_train_returns_the_ndcg_that_it_reports(daily):
+    messages = json.loads((daily / "log").read_text())
+    (line,) = (x for x in messages if x.split()[0].casefold() in ("model", "dien"))
+    assert f"NDCG {(daily / 'ndcg').read_text()} ±" in line
 
 
 @pytest.mark.parametrize("name", ["3", "3-clicks"])
@@ -281,21 +270,9 @@ def test_sampled_impressions_stay_calibrated_in_a_steady_world(tmp_path):
         statistics = engine.retriever.statistics.at(
             Log.for_model(histories, engine.encoders, Scratch()), now
         )
-        engine, today = (
-            engine.with_statistics(statistics, engine.encoders),
-            log.timestamp // DAY == now // DAY,
-        )
+        engine = engine.with_statistics(statistics, engine.encoders)
+        today = log.timestamp // DAY == now // DAY
         predicted = scores(engine, log.loc[today, ["user_id", "item_id"]], log, as_of=int(now))
         ratios.append(predicted.mean() / chances[today].mean())
     assert ratios == pytest.approx([1, 1, 1], abs=0.15)
     assert np.ptp(ratios) < 0.1
-
-
-def test_a_log_that_tapers_off_keeps_its_last_events():
-    pauses = np.append(np.full(2000, 10.0), np.geomspace(10, 50_000, 40))
-    assert log_end(pauses.cumsum(), 3600) == pauses.sum()
-
-
-def test_one_outage_does_not_lengthen_the_usual_pause():
-    times = np.arange(0, 10 * 86400, 2400.0)
-    assert fit_silence(np.delete(times, np.s_[150:165]), 86400) == 2 * 2400

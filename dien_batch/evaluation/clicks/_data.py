@@ -82,7 +82,7 @@ class LabelledRows:
         stated = setup.config.training.period
         period = setup.encoders.spec.scored_every if stated is None else stated
         self.period = None if flags.ignore_time else period
-        """The time between two jobs. 0 scores each row at its own time, and None ignores times."""
+        """Of both models' jobs. 0 scores each row at its own time, and None ignores times."""
 
     def column(self, name: str) -> pa.ChunkedArray | None:
         found = find_column(self.table.schema, name)

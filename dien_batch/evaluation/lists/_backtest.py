@@ -89,7 +89,12 @@ def _check_flags(setup: Setup, flags: BacktestOptions) -> None:
 def _compare_in_detail(
     data: ListData, lists: Mapping[str, Pairs], maker: ListMaker
 ) -> dict[str, Any]:
-    """Against all the targets, and against those of each history length and of new items."""
+    """Against all the targets, and against those of each history length and of new items.
+
+    An empty list is a miss, and so is a target that no list may hold. `coverage` is the share of
+    the listable items that are in some list. `median_events` is the median listed item's events
+    before the first cut-off, which shows a bias to popular items.
+    """
     queries, counts, listable = data.queries, data.statistics.counts, data.listable
 
     def figures(chosen: Mask) -> dict[str, Any]:

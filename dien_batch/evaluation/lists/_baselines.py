@@ -48,9 +48,12 @@ _GRID = BaselineGrid()
 
 @dataclass(frozen=True)
 class Baselines:
-    """They are `popular`, by all events; `trending`, by decayed counts; `affinity`, popular items
-    that share a feature value with the user's; `frequent` and `recent`, the user's own items by
-    decayed count and by recency; and `covisitation` with the user's latest items.
+    """The baselines, with the settings that `fit` chose.
+
+    popular: by all events. trending: by decayed counts.
+    affinity: popular items that share a feature value with the user's, such as an artist.
+    frequent, recent: the user's own items, by decayed count and by recency.
+    covisitation: with the user's latest items, as counted at the first cut-off.
     """
 
     item_features: Sequence[Indices]
@@ -79,15 +82,16 @@ class Baselines:
         grid: dict[str, Sequence[Any]] = {
             "trending": range(-2, -len(log.recipe.half_lives) - 2, -1),
             "affinity": list(product(range(len(item_features)), _GRID.affinity_half_lives)),
-            "frequent": frequent[: 1 if exclude_seen else None],  # seen items are all that it has
+            "frequent": frequent[: 1 if exclude_seen else None],  # they only order seen items
         }
         log = replace(log, recipe=log.recipe.model_copy(update={"pair_half_life": None}))
-        (log, queries), totals = _validation(log, before), Counter[tuple[str, Any]]()
+        log, queries = _validation(log, before)
+        totals = Counter[tuple[str, Any]]()
         for statistics, rows in queries.replay(ItemStatistics.empty(catalog), log):
             some, counts = queries[rows], _decayed_counts(statistics)
             query = Query(log.histories, some.users, some.ends, None, exclude_seen)
             for name, setting in ((name, x) for name, options in grid.items() for x in options):
-                source = cls(item_features, {name: setting})._fitted(counts, query)[name]
+                source = _source(name, setting, item_features, counts, query)
                 ndcg = judge_lists(source.best(query, k), some.targets, k)["ndcg"]
                 totals[name, setting] += ndcg.sum()
         best = {
@@ -100,11 +104,12 @@ class Baselines:
     def lists(
         self, statistics: ItemStatistics, query: Query, k: int, caps: Sequence[Cap] = ()
     ) -> dict[str, Pairs]:
-        """Each method's best `k`. A list that would be short is filled with popular items."""
-        has_events = statistics.counts > 0
-        query = replace(
-            query, eligible=has_events if query.eligible is None else has_events & query.eligible
-        )
+        """Each method's best `k`, by its own value of an item times any boost.
+
+        A short list is filled up with popular items, so that no baseline loses for being short.
+        """
+        eligible = (statistics.counts > 0) & (True if query.eligible is None else query.eligible)
+        query = replace(query, eligible=eligible)
         sources = self._sources(statistics, query)
         rules = ItemCaps.of(caps, k, sources["popular"].order, query)
         return {name: full_lists(source, query, rules) for name, source in sources.items()}
@@ -125,22 +130,22 @@ class Baselines:
         return pairs, {name: query.boosted(pairs.items, each) for name, each in values.items()}
 
     def _sources(self, statistics: ItemStatistics, query: Query) -> dict[str, Any]:
-        return {
-            "popular": Popular.of(statistics.counts, query),
-            **self._fitted(_decayed_counts(statistics), query),
-            "recent": Latest(),
-            "covisitation": Covisited(statistics.covisitation),
-        }
+        counts, sources = _decayed_counts(statistics), {}
+        sources["popular"] = Popular.of(statistics.counts, query)
+        for name, setting in self.settings.items():
+            sources[name] = _source(name, setting, self.item_features, counts, query)
+        return sources | {"recent": Latest(), "covisitation": Covisited(statistics.covisitation)}
 
-    def _fitted(self, counts: Floats, query: Query) -> dict[str, Any]:
-        makers = {
-            "trending": lambda half_life: Popular.of(counts[:, half_life], query),
-            "affinity": lambda x: Favorites.of(
-                self.item_features[x[0]], counts[:, x[1]], _GRID.items_per_value
-            ),
-            "frequent": lambda x: Frequent(counts[:, -2], *x),
-        }
-        return {name: makers[name](setting) for name, setting in self.settings.items()}
+
+def _source(
+    name: str, setting: Any, features: Sequence[Indices], counts: Floats, query: Query
+) -> Any:
+    if name == "trending":
+        return Popular.of(counts[:, setting], query)
+    if name == "affinity":
+        feature, half_life = setting
+        return Favorites.of(features[feature], counts[:, half_life], _GRID.items_per_value)
+    return Frequent(counts[:, -2], *setting)
 
 
 def _decayed_counts(statistics: ItemStatistics) -> Floats:

@@ -25,6 +25,7 @@ import dien_batch
 from dien_batch import Options, Scorer
 from dien_batch.cli import main
 from dien_batch.replay import Counters
+from dien_batch.training.next_item import _ranking
 
 from helpers import flags, replace, write
 
@@ -67,7 +68,7 @@ def ndcgs(result):
     return {name: method["ndcg"] for name, method in result["methods"].items()}
 
 
-def test_refreshing_and_scoring_by_hand_gives_the_backtests_figures(result, published):
+def test_the_figures_are_those_of_a_refresh_and_a_job_at_each_cut_off(result, published):
     values = []
     for hours in CUT_OFFS:
         lists = published.filter(at(hours) == TIME).to_pandas().astype({"item_id": int})
@@ -179,13 +180,14 @@ def test_a_bundle_that_was_refreshed_past_the_cut_off_is_not_trusted(site, tmp_p
     assert "--model was refreshed with events up to" in reason
 
 
-def test_anonymous_sessions_are_judged_on_each_next_event(tmp_path):
+def test_anonymous_sessions_are_judged_on_each_next_event(tmp_path, monkeypatch):
     """A session walks four steps along a ring of items. The model learned from shuffled items."""
     rng, (session, step) = np.random.default_rng(0), np.divmod(np.arange(4000), 4)
     items = (rng.integers(100, size=1000)[session] + step) % 100
     events = {"user_id": session, "item_id": items, "timestamp": at(session / 10 + step / 25)}
     junk, as_of = events | {"item_id": rng.permutation(items)}, at(80)
     config = CONFIG | {"features": {}}
+    monkeypatch.setattr(_ranking, "_MOST_STEPS", 5)
     train_briefly(junk, tmp_path / "run", config=config, until=as_of)
     dien_batch.export(tmp_path / "run", tmp_path / "bundle")
     flags = {"model": tmp_path / "bundle", **write(tmp_path, histories=events), "as_of": as_of}

@@ -1,4 +1,4 @@
-"""No one user outvotes the others, and heavy users still count."""
+"""The daily caps keep a bot from outweighing the other users, and heavy users still count."""
 
 import numpy as np
 import pytest
