@@ -1,4 +1,4 @@
-"""One turn of a schedule: retrain once a day, pass the gate, refresh, and publish as of TIME.
+"""A routine for cron or Airflow: retrain once a day, then refresh the counts and publish lists.
 
     python examples/nightly.py FOLDER 2024-06-03 --config shop.toml --max-per category=3
     python examples/nightly.py FOLDER 2024-06-03T09:00 --period 3h --exclude-seen --fallback
@@ -29,29 +29,41 @@ import dien_batch
 
 log = logging.getLogger("dien_batch.nightly")
 
-TABLES = {"events": "events", "samples": "samples", "items": "items", "users": "users"}
-TABLES |= {"available": "stock", "candidates": "candidates"}
-"""By their flags, what they are called in FOLDER: as a folder, or as a file NAME.parquet."""
-READING = "columns", "time_zone", "time_unit"
+# Each table's flag, and its name in FOLDER, where it is a folder NAME or a file NAME.parquet.
+TABLES = {
+    "events": "events",
+    "samples": "samples",
+    "items": "items",
+    "users": "users",
+    "available": "stock",
+    "candidates": "candidates",
+}
+READ_FLAGS = "columns", "time_zone", "time_unit"
 NOT_FOR_NEW_USERS = "active_since", "only_seen", "exclude", "candidates", "bigquery_table"
-LIVE, BELOW_BASELINE, WORSE, NOT_JUDGED = "live", "below a baseline", "worse", "not judged"
+
+# What can become of a day's model.
+LIVE = "live"
+BELOW_BASELINE = "below a baseline"
+WORSE = "worse"
+NOT_JUDGED = "not judged"
 ROLLED_BACK = "rolled back"
 
 
 def keywords(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
-    """Those that are the user's to give, and not the script's."""
+    """The function's parameters, except those that this script sets itself."""
     own = "model", "bundle", "output", "histories", "as_of", "overwrite", "beam_options"
-    return {x: y for x, y in inspect.signature(function).parameters.items() if x not in own}
+    parameters = inspect.signature(function).parameters
+    return {name: parameter for name, parameter in parameters.items() if name not in own}
 
 
 SCORE_FLAGS = keywords(dien_batch.score)
-GATE_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.backtest)
+BACKTEST_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.backtest)
 REFRESH_FLAGS = SCORE_FLAGS.keys() & keywords(dien_batch.refresh)
 
 
 @dataclass(frozen=True)
 class Models:
-    """The models of a folder, each named by its day, and which of them makes the lists."""
+    """The models in FOLDER, each named by its day, and the small files that say which is live."""
 
     folder: Path
 
@@ -67,11 +79,11 @@ class Models:
 
     @property
     def held(self) -> str | None:
-        """The model of a rollback that has not been lifted."""
+        """The model that a rollback holds, until --lift."""
         return read(self.folder / "held.txt")
 
     def verdict(self, day: str) -> str | None:
-        """That of the gate, once it has judged that day's model."""
+        """What became of that day's model, or None if it has not been backtested."""
         return read(self.run(day) / "verdict.txt")
 
     def record(self, day: str, verdict: str, goes_live: bool) -> None:
@@ -82,31 +94,31 @@ class Models:
         write(self.run(day) / "verdict.txt", verdict)
 
     def period(self, day: str) -> float:
-        """In seconds, that which the model was trained for; 0 if it has none."""
+        """The --scored-every that the model was trained for, in seconds; 0 if it has none."""
         return dien_batch.info(self.bundle(day))["recipe"]["scored_every"] or 0
 
     def roll_back(self, named: str) -> None:
-        """To the named day, or to the model that the live one replaced. A rerun stays there."""
+        """Hold the named model, or else the previous live one. Repeating it goes no further."""
         live = self.live
         day = named or self.held or (live and read(self.run(live) / "replaced.txt"))
         if not day:
             raise dien_batch.DienError("The live model replaced no other. Name a day to hold.")
-        dien_batch.info(self.bundle(day))  # which refuses what is no bundle
+        dien_batch.info(self.bundle(day))  # raises an error if that day has no bundle
         write(self.folder / "held.txt", day)
         if live and live != day:
             write(self.run(live) / "verdict.txt", ROLLED_BACK)
         log.info("The model of %s makes the lists until you give --lift.", day)
 
     def lift(self) -> None:
-        """The held model stays live, until a newer one passes the gate against it."""
+        """End the rollback. The held model stays live until a new one passes the backtest."""
         if self.held:
             write(self.folder / "live.txt", self.held)
             (self.folder / "held.txt").unlink()
 
 
 @dataclass
-class Turn:
-    """The script's arguments, and its steps."""
+class Routine:
+    """One call of the script: its arguments, and its steps."""
 
     models: Models
     now: datetime
@@ -114,14 +126,14 @@ class Turn:
     config: Path | None
     has_fallback: bool
     flags: dict[str, Any]
-    """Those of `score`, and the tables that the folder has."""
+    """The flags for `score`, and the paths of the tables in FOLDER."""
     problems: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def run(self) -> dict[str, Any]:
-        """Returns the status."""
+        """Do every step, and return the contents of status.json."""
         status: dict[str, Any] = {"time": self.now.isoformat(), "published": False}
-        status["training"] = self.renew()
+        status["training"] = self.retrain()
         status["model"] = live = self.models.live
         if live:
             refreshed = self.attempt("The counts are as in training", self.refresh, live)
@@ -133,8 +145,8 @@ class Turn:
                 status["fallback"] = self.attempt("There is no fallback", self.fall_back, bundle)
         return status | {"problems": self.problems, "warnings": self.warnings}
 
-    def renew(self) -> str:
-        """Train the day's model once. It goes live if it is no worse than the live one."""
+    def retrain(self) -> str:
+        """Train today's model if it is due, and return what became of it."""
         models, day = self.models, str(self.now.date())
         if models.held:
             return "held"
@@ -146,7 +158,7 @@ class Turn:
             return "skipped"
         if not self.attempt("There is no new model", self.train, day):
             return "failed"
-        verdict = self.attempt("The new model was not judged", self.gate, day) or NOT_JUDGED
+        verdict = self.attempt("The new model was not judged", self.backtest, day) or NOT_JUDGED
         models.record(day, verdict, verdict in (LIVE, BELOW_BASELINE) or not models.live)
         if verdict in (WORSE, BELOW_BASELINE):
             self.note(f"The new model is {verdict}. See backtest.html in {models.run(day)}.")
@@ -158,19 +170,21 @@ class Turn:
             output=run,
             config=self.config,
             scored_every=self.period,
-            until=self.midnight(days_ago=1),  # the gate needs a day that neither model has seen
+            until=self.midnight(days_ago=1),  # the backtest needs a day that neither model has seen
             init=live and self.models.run(live),
             overwrite=True,
-            **self.given("events", "samples", "items", "users", "device", *READING),
+            **self.given("events", "samples", "items", "users", "device", *READ_FLAGS),
         )
         dien_batch.export(run, self.models.bundle(day), overwrite=True, **self.given("items"))
         return True
 
-    def gate(self, day: str) -> str:
-        """It judges the lists that would be published, or a click model's scores."""
-        live, flags = self.models.live, self.given(*GATE_FLAGS) | {"k": self.flags.get("top_k")}
-        if "samples" in self.flags:
-            flags = self.given("samples", "users", "device", *READING)
+    def backtest(self, day: str) -> str:
+        """Compare the new model with the live one on yesterday, under the job's own rules."""
+        live = self.models.live
+        if "samples" in self.flags:  # a click model is judged on impressions, not on lists
+            flags = self.given("samples", "users", "device", *READ_FLAGS)
+        else:
+            flags = self.given(*BACKTEST_FLAGS) | {"k": self.flags.get("top_k")}
         result = dien_batch.backtest(
             self.models.bundle(day),
             against=live and self.models.bundle(live),
@@ -185,14 +199,14 @@ class Turn:
             raise dien_batch.DienError(" ".join(result["warnings"]))
         if "against" in result["worse_than"]:
             return WORSE
-        # Keeping the live model would not help against a baseline, since it is no better.
+        # A model that loses only to a baseline still goes live, since the old one is no better.
         return LIVE if result["passed"] else BELOW_BASELINE
 
     def refresh(self, live: str) -> Path:
-        """The model with the latest counts and items, however long ago it was trained."""
+        """Return a copy of the live bundle that has the latest counts and items."""
         bundle, refreshed = self.models.bundle(live), self.models.folder / "refreshed"
         about = dien_batch.info(bundle)
-        if about["watermark"] is None:  # it counts nothing by time
+        if about["watermark"] is None:  # this model has no counts to refresh
             return bundle
         flags = self.given(*REFRESH_FLAGS)
         if about["features"]["item"]:
@@ -204,7 +218,7 @@ class Turn:
 
     def publish(self, bundle: Path, kind: str = "lists", **changes: Any) -> str:
         output = self.models.folder / kind / f"day={self.now.date()}"
-        if self.is_within_a_day:
+        if self.runs_several_times_a_day:
             output /= f"time={self.now:%Hh%M}"
         flags = self.given(*SCORE_FLAGS) | changes
         summary = dien_batch.score(
@@ -218,19 +232,18 @@ class Turn:
         return str(output)
 
     def fall_back(self, bundle: Path) -> str:
-        """One list, for whoever comes before the next turn and has none of their own."""
+        """Publish one list for the users who are new before the script runs again."""
         name = (
             self.flags.get("columns", {}).get("user_id")
             or dien_batch.info(bundle)["columns"]["user_id"]
         )
-        pq.write_table(
-            pa.table({name: ["fallback"]}), user := self.models.folder / "fallback.parquet"
-        )
+        user = self.models.folder / "fallback.parquet"
+        pq.write_table(pa.table({name: ["fallback"]}), user)
         changes = dict.fromkeys(NOT_FOR_NEW_USERS) | {"top_k": self.flags.get("top_k", 10)}
         return self.publish(bundle, "fallback", for_users=user, **changes)
 
     def attempt(self, outcome: str, step: Callable[..., Any], *arguments: Any) -> Any:
-        """None if the step refuses its input."""
+        """Run a step. If it refuses its input, note `outcome` as a problem and return None."""
         try:
             return step(*arguments)
         except dien_batch.DienError as error:
@@ -245,8 +258,7 @@ class Turn:
         return {name: self.flags[name] for name in names if name in self.flags}
 
     @property
-    def is_within_a_day(self) -> bool:
-        """Whether a day has several turns."""
+    def runs_several_times_a_day(self) -> bool:
         if self.period:
             return self.period[-1] in "smh"
         return 0 < self.models.period(str(self.models.live)) < timedelta(1).total_seconds()
@@ -265,9 +277,10 @@ def read(file: Path) -> str | None:
 
 
 def write(file: Path, text: str) -> None:
-    """A reader gets the earlier text or the new one."""
+    """Replace the file atomically, so that no reader sees half of it."""
     file.parent.mkdir(parents=True, exist_ok=True)
-    (new := file.with_name(f".{file.name}.new")).write_text(text)
+    new = file.with_name(f".{file.name}.new")
+    new.write_text(text)
     new.replace(file)
 
 
@@ -284,7 +297,7 @@ def period(text: str) -> str:
 
 def existing(path: str) -> Path:
     if not Path(path).is_file():
-        raise argparse.ArgumentTypeError(f"{path} is no file")
+        raise argparse.ArgumentTypeError(f"{path} is not a file")
     return Path(path)
 
 
@@ -302,7 +315,7 @@ def make_parser() -> argparse.ArgumentParser:
         allow_abbrev=False,
     )
     parser.add_argument("folder", type=Path)
-    parser.add_argument("time", nargs="?", type=datetime.fromisoformat, help="A day, or a time.")
+    parser.add_argument("time", nargs="?", type=datetime.fromisoformat, help="Publish as of then.")
     parser.add_argument("--period", type=period, help="How often the script runs, as in 3h.")
     parser.add_argument("--config", type=existing, help="Training's TOML file.")
     parser.add_argument(
@@ -341,8 +354,9 @@ def job_flags(given: argparse.Namespace) -> dict[str, Any]:
 
 
 def main(words: list[str]) -> int:
-    """The exit status: 0 if it published, or only rolled back or lifted; 2 for wrong flags."""
-    given = (parser := make_parser()).parse_args(words)
+    """Return 1 if it failed to publish, and otherwise 0. Wrong flags exit with 2."""
+    parser = make_parser()
+    given = parser.parse_args(words)
     models, flags = Models(given.folder), job_flags(given)
     if given.time is None and given.roll_back is None and not given.lift:
         parser.error("give the day or the time to publish for")
@@ -351,7 +365,9 @@ def main(words: list[str]) -> int:
     if given.fallback and flags.keys() & {"available_by", "top_users", "group_by"}:
         parser.error("--fallback is one list, so drop --available-by, --top-users and --group-by")
     try:
-        dien_batch.Options(**{x: flags[x] for x in flags.keys() & dien_batch.Options.model_fields})
+        # Check the job's options now, and not after training.
+        options = flags.keys() & dien_batch.Options.model_fields
+        dien_batch.Options(**{name: flags[name] for name in options})
         if given.roll_back is not None:
             models.roll_back(given.roll_back)
     except (dien_batch.DienError, ValueError) as error:
@@ -364,11 +380,10 @@ def main(words: list[str]) -> int:
     local = ZoneInfo(given.time_zone)
     now = given.time.astimezone(local) if given.time.tzinfo else given.time.replace(tzinfo=local)
     file = given.folder / "status.json"
-    # So that a crash does not leave the last turn's status.
-    write(
-        file, json.dumps({"time": now.isoformat(), "published": False, "problems": ["Unfinished."]})
-    )
-    status = Turn(models, now, given.period, given.config, given.fallback, flags).run()
+    # Written first, so that a crash does not leave the previous call's status in place.
+    unfinished = {"time": now.isoformat(), "published": False, "problems": ["Unfinished."]}
+    write(file, json.dumps(unfinished))
+    status = Routine(models, now, given.period, given.config, given.fallback, flags).run()
     write(file, json.dumps(status, indent=2))
     return 0 if status["published"] else 1
 

@@ -23,7 +23,7 @@ RESOLVE = [
 
 
 def installs(python: str, folder: Path) -> Iterator[tuple[str, str, list[Path]]]:
-    """The name, requirements and constraints of each."""
+    """Each documented install: its name, its requirements and its constraints files."""
     extras = ["", "[gcp]", "[cuda]", "[dask]", "[delta,iceberg]", "[dev]"]
     if python == "3.11":
         extras += ["[recbole]", "[benchmark]"]

@@ -1,4 +1,4 @@
-"""The script of docs/nightly.md, over some generated days."""
+"""examples/nightly.py, run over several generated days."""
 
 import json
 import runpy
@@ -23,8 +23,8 @@ EVENTS = pa.table({"user_id": USER, "item_id": (USER + STEP) % 30, "timestamp": 
 PASSED = {"trusted": True, "passed": True, "worse_than": []}
 
 
-def turn(folder, *words):
-    """The status of a turn, whose exit status must tell whether it published."""
+def run_script(folder, *words):
+    """Run the script and return its status.json, which must agree with the exit status."""
     exit_status = main([str(folder), *words])
     status = json.loads((folder / "status.json").read_text())
     assert exit_status == (0 if status["published"] else 1)
@@ -37,8 +37,10 @@ def config(tmp_path, quick_training):
     return "--config", str(tmp_path / "shop.toml")
 
 
-def test_three_nights(bundle, config, tmp_path, monkeypatch):
-    """The third night's model is untrained."""
+def test_each_night_publishes_and_a_worse_model_does_not_go_live(
+    bundle, config, tmp_path, monkeypatch
+):
+    """On the third night, a model of other data stands in for the newly trained one."""
     rng = np.random.default_rng(0)
     for number, training in [(11, "live"), (12, "live"), (13, "worse")]:
         day, ids = f"2024-02-{number}", np.arange(20 + number)  # with one more item each night
@@ -51,7 +53,7 @@ def test_three_nights(bundle, config, tmp_path, monkeypatch):
             for name in ("train", "export"):
                 monkeypatch.setattr(dien_batch, name, lambda *_, **__: None)
             write(tmp_path, stock=stock)  # that model has no such feature
-        status = turn(tmp_path, day, *config, "--max-per", "aisle=2", "--fallback")
+        status = run_script(tmp_path, day, *config, "--max-per", "aisle=2", "--fallback")
         assert (status["training"], status["refreshed"]) == (training, True)
 
         lists = pq.read_table(status["output"]).join(stock, "item_id")
@@ -70,8 +72,8 @@ def test_three_nights(bundle, config, tmp_path, monkeypatch):
 def test_a_click_model_scores_candidates_every_few_hours(config, tmp_path):
     pairs = {"user_id": [1, 2, 3], "item_id": [4, 5, 6]}
     write(tmp_path, samples=replace(EVENTS, label=[USER % 3 == 0]), candidates=pairs)
-    first = turn(tmp_path, "2024-02-12T01:00+01:00", "--period", "6h", *config)
-    second = turn(tmp_path, "2024-02-12T07:00+01:00")  # the model knows its period
+    first = run_script(tmp_path, "2024-02-12T01:00+01:00", "--period", "6h", *config)
+    second = run_script(tmp_path, "2024-02-12T07:00+01:00")  # the model knows its period
     assert first["model"] == second["model"] == "2024-02-12"
     assert second["refreshed"]
     scores = pq.read_table(tmp_path / "lists")
@@ -80,8 +82,9 @@ def test_a_click_model_scores_candidates_every_few_hours(config, tmp_path):
 
 @pytest.fixture
 def steps(bundle, shop, tmp_path, monkeypatch):
-    """Stand-ins for the slow steps, which note their calls. The shop's log ends on 12 January, and
-    its model has seen all of it.
+    """Replace the slow steps with stubs that record their calls. Returns a function that adds one.
+
+    The shop's log ends on 12 January, and its model has seen all of it.
     """
     write(tmp_path / "events", log=shop["events"])
     calls = []
@@ -127,7 +130,7 @@ def test_each_outcome_has_its_status(day, live, broken, training, model, steps, 
         make_live(tmp_path, bundle, f"2024-01-{live}")
     if broken:
         steps(broken, refuse)
-    status = turn(tmp_path, f"2024-01-{day}")
+    status = run_script(tmp_path, f"2024-01-{day}")
     assert status["training"] == training
     assert (status["model"][-2:] if status["published"] else None) == model
     assert bool(status["problems"]) == (training not in ("live", "skipped"))
@@ -141,13 +144,13 @@ def test_each_outcome_has_its_status(day, live, broken, training, model, steps, 
         (["against", "trending"], "worse", "2024-01-02"),
     ],
 )
-def test_only_a_better_live_model_keeps_the_days_out(
+def test_a_new_model_goes_live_unless_the_live_one_is_better(
     worse_than, training, model, steps, bundle, tmp_path
 ):
     make_live(tmp_path, bundle)
     steps("backtest", lambda _: PASSED | {"passed": not worse_than, "worse_than": worse_than})
     for hour in ("00", "03"):
-        status = turn(tmp_path, f"2024-01-14T{hour}:00", "--period", "3h", "--exclude-seen")
+        status = run_script(tmp_path, f"2024-01-14T{hour}:00", "--period", "3h", "--exclude-seen")
         assert (status["training"], status["model"]) == (training, model)
     called = [(name, flags.get("exclude_seen")) for name, _, flags in steps.calls]
     assert called == [("train", None), ("export", None), ("backtest", True), *[("score", True)] * 2]
@@ -156,21 +159,21 @@ def test_only_a_better_live_model_keeps_the_days_out(
 def test_a_rollback_holds_until_it_is_lifted(steps, tmp_path):
     for day, worse_than in [(10, []), (11, ["against"]), (12, [])]:
         steps("backtest", lambda _, x=worse_than: PASSED | {"worse_than": x})
-        turn(tmp_path, f"2024-01-{day}")
+        run_script(tmp_path, f"2024-01-{day}")
     for _ in range(2):
-        assert turn(tmp_path, "2024-01-12", "--roll-back")["model"] == "2024-01-10"
+        assert run_script(tmp_path, "2024-01-12", "--roll-back")["model"] == "2024-01-10"
     for day in ("2024-01-12", "2024-01-13"):
-        status = turn(tmp_path, day)
+        status = run_script(tmp_path, day)
         assert (status["training"], status["model"]) == ("held", "2024-01-10")
         assert steps.calls[-1][1][0].name == "2024-01-10"
 
     assert main([str(tmp_path), "--lift"]) == 0
-    status = turn(tmp_path, "2024-01-12")
+    status = run_script(tmp_path, "2024-01-12")
     assert (status["training"], status["model"]) == ("rolled back", "2024-01-10")
-    assert turn(tmp_path, "2024-01-14")["model"] == "2024-01-14"
+    assert run_script(tmp_path, "2024-01-14")["model"] == "2024-01-14"
     flags = {name: flags for name, _, flags in steps.calls}
     assert flags["train"]["init"].name == flags["backtest"]["against"].name == "2024-01-10"
-    assert turn(tmp_path, "2024-01-14", "--roll-back")["model"] == "2024-01-10"
+    assert run_script(tmp_path, "2024-01-14", "--roll-back")["model"] == "2024-01-10"
 
 
 @pytest.mark.parametrize(
@@ -195,6 +198,6 @@ def test_a_wrong_call_changes_nothing(words, steps, bundle, tmp_path):
 def test_counts_that_could_not_be_refreshed_are_a_problem(steps, rich, tmp_path):
     make_live(tmp_path, rich["bundle"], "2030-01-01")
     write(tmp_path / "events", log=pq.read_table(rich["events"]))
-    status = turn(tmp_path, "2030-01-01")
+    status = run_script(tmp_path, "2030-01-01")
     assert not status["refreshed"]
     assert "counts are as in training" in status["problems"][0]
