@@ -53,7 +53,6 @@ def test_every_page_that_the_source_names_exists():
         for link in re.findall(r"(?:docs|export)/\w+\.md(?:#[\w-]+)?", file.read_text("utf-8"))
     }
     assert "docs/dataflow.md" in named
-    named.discard("docs/info.md")  # now a section of docs/output.md
     assert {link for link in named if not resolves(link, ROOT / "README.md")} == set()
 
 
