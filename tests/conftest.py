@@ -10,11 +10,10 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, Phase, settings
+from quick import limit_queries, skip_report
 
 import dien_batch
 from dien_batch.pipeline import _plan
-from dien_batch.training import _train
-from dien_batch.training.next_item import _queries
 
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, store, write
@@ -136,9 +135,8 @@ def job(bundle, paths, tmp_path):
 
 @pytest.fixture
 def quick_training(monkeypatch):
-    monkeypatch.setattr(_train, "render_report", lambda *_: "")
-    for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
-        monkeypatch.setattr(_queries, name, 200)
+    skip_report(monkeypatch)
+    limit_queries(monkeypatch, 200)
 
 
 @pytest.fixture

@@ -21,7 +21,9 @@ def choose_device(device: Device) -> str:
     if not torch.cuda.is_available():
         raise DienError("PyTorch sees no GPU. Install a CUDA build of torch, or use --device cpu.")
     try:
-        _try_the_card()
+        # A GPU is "available" even if this build has no code for it, or its memory is full.
+        matrix = torch.ones(8, 8, device="cuda")
+        (matrix @ matrix).sigmoid().sum().item()
     except (RuntimeError, AssertionError) as error:
         problem = f"PyTorch cannot run on the GPU: {str(error).strip().splitlines()[0]}"
         fix = "Install a build of torch for this card and driver"
@@ -32,19 +34,13 @@ def choose_device(device: Device) -> str:
     return "cuda"
 
 
-def _try_the_card() -> None:
-    """A card is available even if this build has no code for it, or its memory is full."""
-    matrix = torch.ones(8, 8, device="cuda")
-    (matrix @ matrix).sigmoid().sum().item()
-
-
 @contextmanager
 def few_threads() -> Iterator[None]:
-    """One thread, unless OMP_NUM_THREADS asks for more.
+    """Use one thread, unless OMP_NUM_THREADS asks for more.
 
-    A step is many small operators, at the end of each of which all threads wait for the slowest.
-    More threads gain little on an idle machine, and lose several times over on a busy one. Workers
-    use the other cores instead.
+    A step is many small operators, and after each one all threads wait for the slowest. So more
+    threads gain little on an idle machine, and are several times slower on a busy one. Worker
+    processes use the other cores instead.
     """
     before = torch.get_num_threads()
     threads = before if os.environ.get("OMP_NUM_THREADS") else 1

@@ -1,6 +1,5 @@
 """How the workers start: forked by this process for `--workers`, or launched by `torchrun`."""
 
-import logging
 import multiprocessing
 import os
 import sys
@@ -8,6 +7,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stderr, suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
@@ -26,13 +26,22 @@ from dien_batch.scoring import cpu_cores
 from dien_batch.training._workers import ALONE, LostWorkerError, Workers
 
 _Result = TypeVar("_Result")
-_MOST_BY_DEFAULT = 4  # each has a copy of the model, and the exchange grows with their number
-_LEAST_SHARE = 256  # of a batch: with fewer samples, a step is mostly fixed costs
-# A worker's memory is estimated as so many copies of the weights, plus a fixed amount.
-_COPIES_OF_WEIGHTS, _OTHER_BYTES = 8, 1 << 30
-_LONGEST_WAIT = timedelta(hours=2)  # for another worker, which may still be reading the log
 _INTERFACE, _LOOPBACK = "GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo"
 _GO_ON = "Run the same command again, and it goes on after the last finished epoch."
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    """What limits the default number of workers, and how long they wait for each other."""
+
+    most: int = 4  # each has a copy of the model, and the exchange grows with their number
+    least_samples: int = 256  # of a batch for each; with fewer, a step is mostly fixed costs
+    weight_copies: int = 8  # a worker's memory is estimated as this many copies of the weights...
+    other_bytes: int = 1 << 30  # ...plus this
+    timeout: timedelta = timedelta(hours=2)  # another worker may still be reading the log
+
+
+SETTINGS = WorkerSettings()
 
 
 def is_under_torchrun() -> bool:
@@ -40,7 +49,7 @@ def is_under_torchrun() -> bool:
 
 
 def count_workers(asked: int | None, device: str, batch_size: int, model: nn.Module) -> int:
-    """How many this process is to fork, itself included."""
+    """The number of processes to train in, this one included. `asked` is `--workers`."""
     can_fork = (
         sys.platform == "linux"
         and device == "cpu"
@@ -52,20 +61,19 @@ def count_workers(asked: int | None, device: str, batch_size: int, model: nn.Mod
             "--workers needs a CPU, Linux, and the main thread of a process that is no daemon. "
             f"Drop it, and for cards use `torchrun --nproc-per-node {asked} -m dien_batch train`."
         )
-    # With a card, PyTorch starts threads at its first backward pass, and then refuses a fork.
+    # With a GPU, PyTorch starts threads at its first backward pass, and then refuses a fork.
     if asked or not can_fork or os.environ.get("OMP_NUM_THREADS") or torch.cuda.is_available():
         return asked or 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    each = _COPIES_OF_WEIGHTS * sum(x.nbytes for x in model.parameters()) + _OTHER_BYTES
-    return max(
-        min(cpu_cores(), _MOST_BY_DEFAULT, batch_size // _LEAST_SHARE, memory // 2 // each), 1
-    )
+    each = SETTINGS.weight_copies * sum(x.nbytes for x in model.parameters()) + SETTINGS.other_bytes
+    limits = cpu_cores(), SETTINGS.most, batch_size // SETTINGS.least_samples, memory // 2 // each
+    return max(min(limits), 1)
 
 
 def run_forked(count: int, work: Callable[[Workers], _Result]) -> _Result:
-    """Do `work` in so many processes, and return the result of this one, which is the first.
+    """Run `work` in `count` processes, and return the result of this one, which is the first.
 
-    They share the memory and the shards of what has been read. The others end with this one.
+    The forked processes share everything that has been read so far, and end when this one does.
     """
     if count == 1:
         return work(ALONE)
@@ -76,13 +84,13 @@ def run_forked(count: int, work: Callable[[Workers], _Result]) -> _Result:
             with _process_group(workers, "gloo", store, is_on_loopback=True):
                 return work(workers)
 
-        def help_first(number: int) -> None:
-            torch.set_num_threads(1)  # OpenMP's other threads did not come along
-            with suppress(LostWorkerError):  # the one that stopped first tells why
+        def in_child(number: int) -> None:
+            torch.set_num_threads(1)  # a fork does not copy OpenMP's other threads
+            with suppress(LostWorkerError):  # the worker that stopped first reports the cause
                 join(number + 1)
 
         others = start_processes(
-            help_first, nprocs=count - 1, join=False, daemon=True, start_method="fork"
+            in_child, nprocs=count - 1, join=False, daemon=True, start_method="fork"
         )
         try:
             return join(0)
@@ -98,6 +106,7 @@ def run_forked(count: int, work: Callable[[Workers], _Result]) -> _Result:
 
 
 def _cause(others: ProcessContext) -> str:
+    """How a forked worker ended, as words for a message."""
     try:
         with without_warnings():
             others.join(timeout=5)
@@ -110,7 +119,7 @@ def _cause(others: ProcessContext) -> str:
 
 @contextmanager
 def torchrun_workers(device: str) -> Iterator[Workers]:
-    """Those that `torchrun` has started, each with its own card; or else this process alone."""
+    """The workers that `torchrun` started, each on its own GPU, or else this process alone."""
     if not is_under_torchrun():
         yield ALONE
         return
@@ -131,36 +140,25 @@ def torchrun_workers(device: str) -> Iterator[Workers]:
 def _process_group(
     workers: Workers, backend: str, store: str, is_on_loopback: bool
 ) -> Iterator[None]:
-    """Gloo would listen on the host's own address, where anybody could connect to it."""
+    """Connect the workers, and silence all but the first, which logs and shows progress."""
+    # By default Gloo listens on the host's own address, where anybody could connect to it.
     sets_interface = is_on_loopback and _INTERFACE not in os.environ
     if sets_interface:
         os.environ[_INTERFACE] = _LOOPBACK
     hook = sys.excepthook
     try:
         distributed.init_process_group(
-            backend, store, _LONGEST_WAIT, world_size=workers.count, rank=workers.rank
+            backend, store, SETTINGS.timeout, world_size=workers.count, rank=workers.rank
         )
     finally:
-        sys.excepthook = hook  # PyTorch's puts the rank before every later traceback's lines
+        sys.excepthook = hook  # PyTorch's hook would prefix every later traceback with the rank
         if sets_interface:
             del os.environ[_INTERFACE]
     try:
         if workers.is_first:
             yield
         else:
-            with _silence():
+            with without_warnings(), open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
                 yield
     finally:
         distributed.destroy_process_group()
-
-
-@contextmanager
-def _silence() -> Iterator[None]:
-    """The first worker logs and shows progress for all."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-            yield
-    finally:
-        logging.disable(before)

@@ -12,17 +12,17 @@ from dien_batch.options import TrainOptions
 from dien_batch.runs import Run
 from dien_batch.tables import ShardedHistories
 from dien_batch.training._task import Task
-from dien_batch.training.clicks._events import EventClicks
-from dien_batch.training.clicks._impressions import Impressions
+from dien_batch.training.clicks._tasks import EventClicks, LabelledClicks
 from dien_batch.training.next_item._task import NextItem
 
-_EVENTS, _EVENTS_PER_ITEM = 250_000, 70  # as many as a network of size 1 can use
+_EVENTS, _EVENTS_PER_ITEM = 250_000, 70  # a network of size 1 gains nothing from more
 _FLAGS = {"epochs", "seed", "scored_every", "negative_rate", "ignore_time"}
 
 
 def choose_settings(
     options: TrainOptions, columns: Mapping[str, str], earlier: Run | None
 ) -> Config:
+    """The flags override the config, which overrides the preset or the run given as `--init`."""
     if options.events is None and options.samples is None:
         raise DienError("Give --events to learn lists, or --samples to learn click probabilities.")
     config = _starting_point(options, earlier)
@@ -48,9 +48,8 @@ def choose_settings(
 def with_size(
     config: Config, options: TrainOptions, earlier: Run | None, histories: ShardedHistories
 ) -> Config:
-    """A model of lists is as large as its log can teach. What the user has stated stays."""
-    is_sized = config.model.task == "next_item" and not (earlier and not options.preset)
-    if not is_sized:
+    """Scale a next-item network to the size of the log. Sizes in the user's config stay."""
+    if config.model.task != "next_item" or (earlier and not options.preset):
         if options.size is not None:
             raise DienError(
                 "--size is for the default model of lists, without --init. Drop it, and give any "
@@ -67,9 +66,9 @@ def with_size(
 
 
 def size_for(events: int, items: int) -> float:
-    """From 1 to 2, in quarters. A larger network needs more events, in all and for each item."""
-    plenty = min(events / _EVENTS, events / items / _EVENTS_PER_ITEM)
-    return min(max(round(4 * math.sqrt(plenty)) / 4, 1), 2)
+    """From 1 to 2, in quarters. A larger network needs more events, both in total and per item."""
+    surplus = min(events / _EVENTS, events / items / _EVENTS_PER_ITEM)
+    return min(max(round(4 * math.sqrt(surplus)) / 4, 1), 2)
 
 
 def choose_task(config: Config, has_labels: bool) -> type[Task]:
@@ -83,8 +82,8 @@ def choose_task(config: Config, has_labels: bool) -> type[Task]:
             raise DienError(
                 "target_weights would spoil click probabilities. Drop it, or --samples."
             )
-        return Impressions
-    of_samples = {
+        return LabelledClicks
+    needs_samples = {
         "--negative-rate": training.negative_rate < 1,
         "--ignore-time": training.ignore_time,
         "labels": training.labels,
@@ -94,7 +93,7 @@ def choose_task(config: Config, has_labels: bool) -> type[Task]:
         raise DienError(
             "This preset learns from each event's exact history. Drop --scored-every, or --preset."
         )
-    for name in filter(of_samples.get, of_samples):
+    for name in filter(needs_samples.get, needs_samples):
         raise DienError(f"{name} is for impressions. Give them as --samples, or drop it.")
     return NextItem if is_next_item else EventClicks
 
@@ -107,6 +106,7 @@ def _stated(options: TrainOptions) -> tuple[Mapping[str, Any], str]:
 
 
 def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:
+    """The preset, or the settings of the earlier run if they suit the tables given now."""
     has_labels, preset = options.samples is not None, options.preset or "default"
     default = CLICK_DEFAULT if has_labels and preset == "default" else PRESETS[preset]
     if earlier is None or options.preset:
@@ -114,7 +114,7 @@ def _starting_point(options: TrainOptions, earlier: Run | None) -> Config:
     needs_labels, takes_labels = earlier.config.model.signals, earlier.encoders.spec.task == "click"
     if takes_labels if has_labels else not needs_labels:
         return earlier.config
-    # The other task's default, with what the two can share.
+    # The task changes, so keep only the settings that the shared embeddings depend on.
     sizes = {"embedding_size", "max_history"}
     shared: dict[str, Any] = {"columns": True, "features": True, "model": sizes}
     return default.updated(earlier.config.model_dump(include=shared), "the run given as --init")

@@ -1,10 +1,10 @@
-"""The training loop, with early stopping."""
+"""The training loop."""
 
 import io
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,29 +14,30 @@ from torch import Tensor
 from torch.optim.swa_utils import AveragedModel
 
 from dien_batch._errors import DienError
+from dien_batch._terminal import show_progress
 from dien_batch.model import DIEN
 from dien_batch.runs import Epoch
-from dien_batch.training._task import AVERAGINGS, Task
+from dien_batch.training._task import AVERAGE_UPDATES, ExtraPass, Task
+from dien_batch.training._validation import EPOCH_K, Findings
 from dien_batch.training._workers import ALONE, Workers
-from dien_batch.training.next_item._held_out import EPOCH_K
 
-_STEPS_SHARE = 0.8  # of an epoch's time, about; the rest is its validation
+_STEPS_SHARE = 0.8  # roughly the share of an epoch's time that is not validation
 _log = logging.getLogger(__name__)
 
 
 @dataclass
 class Trainer:
-    """All that changes while training, which is all that a checkpoint stores."""
+    """Everything that changes during training, and that a checkpoint therefore stores."""
 
     model: DIEN
     optimizers: list[torch.optim.Optimizer]
+    """One for the embedding tables, and one for the other weights."""
     epochs: list[Epoch] = field(default_factory=list)
     best_epoch: int = 0
     best_weights: dict[str, Tensor] = field(default_factory=dict)
     average: "RunningAverage | None" = None
-    """Of the weights, if the config asks for one."""
-    share_of_epoch: float = 0
-    """How far the running epoch is, for showing progress."""
+    progress: float = 0
+    """The share of the current epoch or extra pass that is done."""
 
     @classmethod
     def start(cls, model: DIEN, learning_rate: float) -> "Trainer":
@@ -48,25 +49,38 @@ class Trainer:
         of_dense = torch.optim.Adam(dense, learning_rate, fused=True)
         return cls(model, [torch.optim.SparseAdam(sparse, learning_rate), of_dense])
 
-    def fit(self, task: Task, after_epoch: Callable[[], None]) -> None:
-        """Train until validation stops improving, and leave the model with its best weights."""
-        while not task.stopping.is_due(self._merits(task)):
-            self._epoch(task)
-            after_epoch()
+    def fit(self, task: Task, after_epoch: Callable[[], None]) -> Findings:
+        """Train until validation stops improving, then finish the model from its best epoch."""
+
+        def scores() -> list[float]:
+            return [task.score(epoch) for epoch in self.epochs]
+
+        def done() -> float:
+            return len(self.epochs) + _STEPS_SHARE * self.progress
+
+        if not self.epochs and (first := task.first_pass()):
+            with show_progress("Learning from events", lambda: self.progress):
+                self._extra_pass(task, first)
+        task.freeze(self.model)
+        with show_progress("Training", done, lambda: task.stopping.expected_epochs(scores())):
+            while not task.stopping.is_due(scores()):
+                self._epoch(task)
+                after_epoch()
         self.model.load_state_dict(self.best_weights)
         _log.info("Kept epoch %d.", self.best_epoch)
-
-    def epochs_done(self) -> float:
-        return len(self.epochs) + _STEPS_SHARE * self.share_of_epoch
-
-    def expected_epochs(self, task: Task) -> int:
-        return task.stopping.expected_epochs(self._merits(task))
+        with show_progress("Finishing the run", lambda: 0):
+            findings = task.evaluate(self.model.eval())
+            if last := task.last_pass():
+                self._extra_pass(task, last)
+            task.calibrate(self.model)
+        findings.log()
+        return findings
 
     def step(self, loss: Tensor, workers: Workers = ALONE) -> float:
-        """From this worker's share of a batch. Returns the whole batch's loss."""
+        """Take the loss of this worker's share of a batch, and return that of the whole batch."""
         loss.backward()
         tables, dense = (optimizer.param_groups[0]["params"] for optimizer in self.optimizers)
-        value = _finite(workers.average(loss, dense, tables))
+        value = _require_finite(workers.average(loss, dense, tables))
         for optimizer in self.optimizers:
             optimizer.step()
             optimizer.zero_grad()
@@ -84,8 +98,8 @@ class Trainer:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.model.load_state_dict(state["model"])
-        for optimizer, own in zip(self.optimizers, state["optimizers"], strict=True):
-            optimizer.load_state_dict(own)
+        for optimizer, saved in zip(self.optimizers, state["optimizers"], strict=True):
+            optimizer.load_state_dict(saved)
         self.epochs = [Epoch(**epoch) for epoch in state["epochs"]]
         self.best_epoch, self.best_weights = state["best"]
         if state["average"]:
@@ -95,37 +109,10 @@ class Trainer:
 
     def copy_first(self, workers: Workers) -> None:
         """Take over the state of the first worker, which alone reads the checkpoint."""
-
-        def serialized() -> bytes:
-            torch.save(self.state_dict(), stream := io.BytesIO())
-            return stream.getvalue()
-
         if workers.count > 1:
-            data = io.BytesIO(workers.from_first(serialized))
-            self.load_state_dict(torch.load(data, "cpu", weights_only=True))
-
-    def anneal(
-        self, task: Task, batches: Iterable[Any], count: int, rate: float, rng: np.random.Generator
-    ) -> None:
-        """One pass over about `count` batches. The learning rate falls to zero, from `rate` times
-        the usual one.
-        """
-        torch.manual_seed(task.workers.own_generator(rng).integers(2**63))
-        groups = [optimizer.param_groups[0] for optimizer in self.optimizers]
-        usual = task.config.training.learning_rate
-        self.model.train()
-        for number, batch in enumerate(batches):
-            for group in groups:
-                group["lr"] = rate * usual * max(1 - number / count, 0)
-            self.step(task.loss(self.model, batch), task.workers)
-            self.share_of_epoch = min(number / count, 1)
-        self.share_of_epoch = 0
-        task.workers.copy_first(self.model)
-        for group in groups:
-            group["lr"] = usual
-
-    def _merits(self, task: Task) -> list[float]:
-        return [task.merit(epoch) for epoch in self.epochs]
+            torch.save(self.state_dict(), stream := io.BytesIO())
+            state = io.BytesIO(workers.from_first(stream.getvalue))
+            self.load_state_dict(torch.load(state, "cpu", weights_only=True))
 
     def _epoch(self, task: Task) -> None:
         number, started = len(self.epochs) + 1, time.perf_counter()
@@ -133,31 +120,47 @@ class Trainer:
         rng = np.random.default_rng([task.config.training.seed, number])
         torch.manual_seed(task.workers.own_generator(rng).integers(2**63))
         self.model.train()
-        losses, count, decay = [], task.batch_count, task.averaging
+        losses, count, decay = [], task.batch_count, task.average_decay
         for batch in task.batches(rng):
             losses.append(self.step(task.loss(self.model, batch), task.workers))
-            self.share_of_epoch = min(len(losses) / count, 1)
-            if decay and len(losses) % (count // AVERAGINGS + 1) == 0:
-                self._add_to_average(decay)
+            self.progress = min(len(losses) / count, 1)
+            if decay and len(losses) % (count // AVERAGE_UPDATES + 1) == 0:
+                self._update_average(decay)
 
-        # The average is for the weights that are kept. It must not steer training.
+        # The averaged weights are validated and may be kept. Training goes on from the others.
         task.workers.copy_first(self.model)
         trained = self._weights()
         if decay:
-            self.model.load_state_dict(self._add_to_average(decay).state_dict())
+            self.model.load_state_dict(self._update_average(decay).state_dict())
             task.workers.copy_first(self.model)
-        own = task.validate(self.model, rng)
-        validation = task.workers.from_first(lambda: own)  # so that all stop at the same epoch
-        _finite(validation["validation_loss"])
+        figures = task.validate(self.model)
+        validation = task.workers.from_first(lambda: figures)  # so that all stop at the same epoch
+        _require_finite(validation["validation_loss"])
         epoch = Epoch(number=number, loss=float(np.mean(losses)), **validation)
-        self.share_of_epoch = 0
+        self.progress = 0
         self.epochs.append(epoch)
-        if max(self.epochs, key=task.merit) is epoch:
+        if max(self.epochs, key=task.score) is epoch:
             self.best_epoch, self.best_weights = number, self._weights()
         self.model.load_state_dict(trained)
-        _log.info(f"{_describe(epoch)} ({time.perf_counter() - started:.0f} s)")
+        _log_epoch(epoch, time.perf_counter() - started)
 
-    def _add_to_average(self, decay: float) -> torch.nn.Module:
+    def _extra_pass(self, task: Task, extra: ExtraPass) -> None:
+        torch.manual_seed(task.workers.own_generator(extra.rng).integers(2**63))
+        self.model.train()
+        rate = task.config.training.learning_rate
+        for number, batch in enumerate(extra.batches):
+            self.progress = min(number / extra.steps, 1)
+            self._set_learning_rate(extra.rate * rate * (1 - self.progress))
+            self.step(task.loss(self.model, batch), task.workers)
+        self.progress = 0
+        self._set_learning_rate(rate)
+        task.workers.copy_first(self.model)
+
+    def _set_learning_rate(self, rate: float) -> None:
+        for optimizer in self.optimizers:
+            optimizer.param_groups[0]["lr"] = rate
+
+    def _update_average(self, decay: float) -> torch.nn.Module:
         self.average = self.average or RunningAverage(self.model, decay)
         self.average.update_parameters(self.model)
         return self.average.module
@@ -167,11 +170,11 @@ class Trainer:
 
 
 class RunningAverage(AveragedModel):
-    """An exponential average of weights and stored statistics, of which `decay` is kept."""
+    """An exponential moving average of weights and buffers. Each update keeps `decay` of it."""
 
     def __init__(self, model: torch.nn.Module, decay: float) -> None:
         def update(average: Tensor, latest: Tensor, updates: Tensor | int) -> Tensor:
-            # The first weights are far from the later ones, and are forgotten faster.
+            # The first weights are far from the later ones, so they are forgotten faster.
             kept = min(decay, int(updates) / (int(updates) + 3))
             return latest.lerp(average, kept) if latest.is_floating_point() else latest
 
@@ -179,18 +182,17 @@ class RunningAverage(AveragedModel):
         self.decay = decay
 
 
-def _describe(epoch: Epoch) -> str:
-    auc = "undefined" if epoch.validation_auc is None else f"{epoch.validation_auc:.4f}"
-    ndcg = (
-        "" if epoch.validation_ndcg is None else f", NDCG at {EPOCH_K} {epoch.validation_ndcg:.4f}"
-    )
-    return (
+def _log_epoch(epoch: Epoch, seconds: float) -> None:
+    metrics = "AUC undefined" if epoch.validation_auc is None else f"AUC {epoch.validation_auc:.4f}"
+    if epoch.validation_ndcg is not None:
+        metrics += f", NDCG at {EPOCH_K} {epoch.validation_ndcg:.4f}"
+    _log.info(
         f"Epoch {epoch.number}: loss {epoch.loss:.4f}; "
-        f"validation loss {epoch.validation_loss:.4f}, AUC {auc}{ndcg}"
+        f"validation loss {epoch.validation_loss:.4f}, {metrics} ({seconds:.0f} s)"
     )
 
 
-def _finite(loss: float) -> float:
+def _require_finite(loss: float) -> float:
     if not math.isfinite(loss):
         raise DienError(
             f"Training diverged: the loss is {loss}. "

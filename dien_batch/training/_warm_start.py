@@ -1,4 +1,4 @@
-"""Starting from an earlier run's weights, in a model whose vocabularies have grown."""
+"""Starting from an earlier run's weights, in a model whose vocabularies may have grown."""
 
 import torch
 from torch import Tensor
@@ -6,14 +6,16 @@ from torch import Tensor
 from dien_batch._errors import DienError
 from dien_batch.model import DIEN
 from dien_batch.runs import Run
-from dien_batch.tables import UNKNOWN, Encoders
+from dien_batch.tables import UNKNOWN, FeatureSpec
 from dien_batch.training.data._dataset import Dataset
 
-_READ_SIGNALS = "standardize.", "head.normalize.", "head.layers.0."
+_LAYERS_THAT_READ_SIGNALS = "standardize.", "head.normalize.", "head.layers.0."
 
 
 def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
-    weights = earlier.model.state_dict()
+    """Load into `model` those of the earlier run's weights that it can use."""
+    weights, fresh = earlier.model.state_dict(), model.state_dict()
+    before, now = earlier.encoders.spec, data.encoders.spec
     groups = {
         "items.fields": (earlier.catalog.fields, data.catalog.fields),
         "profile": (earlier.encoders.profile, data.encoders.profile),
@@ -22,61 +24,50 @@ def copy_weights(earlier: Run, model: DIEN, data: Dataset) -> None:
     }
     for group, (old_fields, fields) in groups.items():
         for number, (old, grown) in enumerate(zip(old_fields, fields, strict=True)):
-            if old.spec.kind == "vector":
-                continue
-            name = f"{group}.tables.{number}.weight"
-            # A new id starts as the unknown one, which is how the earlier model saw it.
-            table = weights[name][UNKNOWN].repeat(grown.size, 1)
-            table[torch.from_numpy(old.translation_to(grown))] = weights[name]
-            weights[name] = table
-    own = model.state_dict()
-    if earlier.encoders.spec.task != data.encoders.spec.task:
-        # The two networks have only these embeddings in common.
+            if old.spec.kind != "vector":
+                name = f"{group}.tables.{number}.weight"
+                # A new id starts as the unknown one, which is how the earlier model saw it.
+                table = weights[name][UNKNOWN].repeat(grown.size, 1)
+                table[torch.from_numpy(old.translation_to(grown))] = weights[name]
+                weights[name] = table
+    if before.task != now.task:  # the two networks have only these embeddings in common
         shared = "items.", "profile.", "context."
-        weights = own | {name: x for name, x in weights.items() if name.startswith(shared)}
-    rankers = [
-        (list(x.spec.signals.items()), x.spec.ranker_width)
-        for x in (earlier.encoders, data.encoders)
-    ]
-    if rankers[0] != rankers[1]:  # as when a new value of an event feature gives one more signal
+        weights = fresh | {name: x for name, x in weights.items() if name.startswith(shared)}
+    # The ranker starts anew if its inputs change, as when an event feature gets a new value.
+    if [*before.signals.items(), before.ranker_width] != [*now.signals.items(), now.ranker_width]:
         weights = {name: x for name, x in weights.items() if not name.startswith("ranker.")}
-        weights |= {name: x for name, x in own.items() if name.startswith("ranker.")}
+        weights |= {name: x for name, x in fresh.items() if name.startswith("ranker.")}
     try:
-        if earlier.encoders.spec.task == data.encoders.spec.task == "click":
-            weights |= _with_new_actions(weights, own, earlier.encoders, data.encoders)
+        if before.task == now.task == "click":
+            weights |= _with_new_actions(weights, fresh, before, now)
         model.load_state_dict(weights)
     except RuntimeError as error:
-        before, now = earlier.config.model.model_dump(), model.config.model_dump()
-        changed = ", ".join(key for key in now if now[key] != before[key])
+        changed = [key for key, x in model.config if x != getattr(earlier.config.model, key)]
         raise DienError(
-            f"The run given as --init has a network of another shape: it differs in {changed}. "
-            "Leave --preset and those settings out, or train without --init."
+            "The run given as --init has a network of another shape: it differs in "
+            f"{', '.join(changed)}. Leave --preset and those settings out, or train without --init."
         ) from error
 
 
 def _with_new_actions(
-    weights: dict[str, Tensor], own: dict[str, Tensor], before: Encoders, now: Encoders
+    weights: dict[str, Tensor], fresh: dict[str, Tensor], before: FeatureSpec, now: FeatureSpec
 ) -> dict[str, Tensor]:
-    """The weights that grow with the actions. The new signals start with no say in a score."""
-    added = len(now.spec.actions) - len(before.spec.actions)
-    if not (added > 0 and before.spec.signals):
+    """The weights whose shapes grow with new actions. New signal columns get zero weights."""
+    added = len(now.actions) - len(before.actions)
+    if not (added > 0 and before.signals):
         return {}
-    # A signal that counts actions is groups of columns, each of which ends with the actions.
+    # A signal that counts actions has groups of columns, each ending with a column per action.
     is_old: list[bool] = []
-    for name, width in now.spec.signals.items():
-        groups = (width - before.spec.signals.get(name, 0)) // added
+    for name, width in now.signals.items():
+        groups = (width - before.signals.get(name, 0)) // added
         size = width // max(groups, 1)
         is_old += [not groups or column % size < size - added for column in range(width)]
     grown = {}
-    for name in weights.keys() & own.keys():
-        old, new = weights[name], own[name].clone()
+    for name in weights.keys() & fresh.keys():
+        old, new = weights[name], fresh[name]
         if name.startswith("head.output."):
-            new[:-added] = old
-        elif name.startswith(_READ_SIGNALS) and old.shape != new.shape:
-            if new.ndim == 2:
-                new.zero_()
-            new[..., [True] * (new.shape[-1] - len(is_old)) + is_old] = old
-        else:
-            continue
-        grown[name] = new
+            grown[name] = torch.cat([old, new[-added:]])
+        elif name.startswith(_LAYERS_THAT_READ_SIGNALS) and old.shape != new.shape:
+            grown[name] = torch.zeros_like(new) if new.ndim == 2 else new.clone()
+            grown[name][..., [True] * (new.shape[-1] - len(is_old)) + is_old] = old
     return grown

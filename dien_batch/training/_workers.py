@@ -24,7 +24,7 @@ class LostWorkerError(Exception):
 
 @dataclass(frozen=True)
 class Workers:
-    """One worker's view of them all. Each must call the exchanging methods in the same order."""
+    """One worker's view of the group. All must call the methods that communicate in one order."""
 
     rank: int = 0
     count: int = 1
@@ -34,36 +34,43 @@ class Workers:
         return self.rank == 0
 
     def share(self, batch: np.ndarray) -> np.ndarray:
-        """This worker's rows. Each takes the whole of a batch that has under two rows for each."""
+        """This worker's rows of a batch. With fewer than two rows a worker, each takes them all."""
         is_tiny = len(batch) < 2 * self.count
         return batch if is_tiny else np.array_split(batch, self.count)[self.rank]
 
+    def takes(self, count: int) -> np.ndarray:
+        """[count]: marks every n-th row as this worker's, or all rows if there are as few."""
+        return (np.arange(count) % self.count == self.rank) | (count < 2 * self.count)
+
     def own_generator(self, rng: np.random.Generator) -> np.random.Generator:
-        """For the draws within a share, so that `rng` stays the same in all workers."""
+        """A generator for this worker's own draws, so that `rng` stays the same in all workers."""
         return rng if self.count == 1 else rng.spawn(self.count)[self.rank]
 
-    def map(self, function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
-        """The workers take the items in turn, and each gets all the results. Those are pickled."""
-        results = [[function(item) for item in items[self.rank :: self.count]]]
+    def gather(self, value: _Result) -> list[_Result]:
+        """Every worker's `value`, in the order of the workers. The values are pickled."""
+        values = [value] * self.count
         if self.count > 1:
-            own, results = results[0], results * self.count
             with _exchange():
-                distributed.all_gather_object(results, own)
+                distributed.all_gather_object(values, value)
+        return values
+
+    def map(self, function: Callable[[_Item], _Result], items: Sequence[_Item]) -> list[_Result]:
+        """The workers take the items in turn, and each gets all the results."""
+        results = self.gather([function(item) for item in items[self.rank :: self.count]])
         return [results[n % self.count][n // self.count] for n in range(len(items))]
 
     def from_first(self, make: Callable[[], _Result]) -> _Result:
-        """What the first worker alone works out."""
+        """Call `make` in the first worker only, and give its result to all."""
         return self.map(lambda _: make(), [None])[0]
 
     def concatenate(self, array: np.ndarray) -> np.ndarray:
-        """Every worker's rows, in the order of the workers. Unlike `map`, it makes one copy."""
+        """Every worker's rows, in the order of the workers. Nothing is pickled."""
         if self.count == 1:
             return array
-        sizes = self.map(lambda _: len(array), range(self.count))
-        return self._concatenated(torch.from_numpy(array), sizes).numpy()
+        return self._concatenated(torch.from_numpy(array), self.gather(len(array))).numpy()
 
     def copy_first(self, model: nn.Module) -> None:
-        """Give all the first one's weights. Batch statistics differ, and so may two CPUs' sums."""
+        """Give all workers the first one's weights. Batch statistics and rounding may differ."""
         with _exchange():
             for tensor in model.state_dict().values() if self.count > 1 else ():
                 distributed.broadcast(tensor, 0)
@@ -77,7 +84,7 @@ class Workers:
         if self.count == 1:
             return loss.item()
         sparse = [None if x.grad is None else x.grad.coalesce() for x in tables]
-        # For each worker: whether each dense weight has a gradient, and each table's rows.
+        # A row for each worker: which dense weights have a gradient, and each table's row count.
         header = torch.zeros(self.count, len(dense) + len(tables))
         header[self.rank] = torch.tensor(
             [x.grad is not None for x in dense] + [0 if x is None else x._nnz() for x in sparse]
@@ -88,9 +95,8 @@ class Workers:
         with _exchange():
             distributed.all_reduce(flat)
         flat[header.numel() :] /= self.count
-        header, loss, *gradients = map(
-            Tensor.view_as, flat.split([*map(torch.numel, pieces)]), pieces
-        )
+        summed = flat.split([piece.numel() for piece in pieces])
+        header, loss, *gradients = map(Tensor.view_as, summed, pieces)
 
         has_gradient = header[:, : len(dense)].any(dim=0).tolist()
         for weight, gradient, is_used in zip(dense, gradients, has_gradient, strict=True):
@@ -101,7 +107,9 @@ class Workers:
     def _average_tables(
         self, tables: list[nn.Parameter], own: list[Tensor | None], rows: list[list[int]]
     ) -> None:
-        """`rows` is [workers][tables]. A gradient travels as [rows, 1 + width], indices first."""
+        """`rows` [workers][tables] counts the rows of each sparse gradient. A gradient is sent as
+        [rows, 1 + width], with the bits of each row's index in the first column.
+        """
         pieces = [
             torch.cat([x.indices().T.int().view(torch.float32), x.values() / self.count], dim=1)
             for x in own
@@ -110,9 +118,8 @@ class Workers:
         widths = [1 + table.shape[1] for table in tables]
         sizes = np.array(rows) * widths
         packed = torch.cat([tables[0].new_empty(0), *(piece.view(-1) for piece in pieces)])
-        received = self._concatenated(packed, sizes.sum(axis=1).tolist()).split(
-            sizes.ravel().tolist()
-        )
+        gathered = self._concatenated(packed, sizes.sum(axis=1).tolist())
+        received = gathered.split(sizes.ravel().tolist())
         for number, (table, width) in enumerate(zip(tables, widths, strict=True)):
             if sizes[:, number].any():
                 joined = torch.cat(received[number :: len(tables)]).view(-1, width)
@@ -128,11 +135,9 @@ class Workers:
         parts = whole.split(sizes)
         parts[self.rank].copy_(own)
         with _exchange():
-            sent = [
-                distributed.broadcast(x, n, async_op=True) for n, x in enumerate(parts) if len(x)
-            ]
-            for each in sent:
-                each.wait()
+            filled = [(part, rank) for rank, part in enumerate(parts) if len(part)]
+            for sending in [distributed.broadcast(*each, async_op=True) for each in filled]:
+                sending.wait()
         return whole
 
 

@@ -4,10 +4,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from quick import limit_queries, skip_report
 
 import dien_batch
-from dien_batch.training import _train
-from dien_batch.training.next_item import _queries
 
 from helpers import START, write
 
@@ -52,9 +51,8 @@ def before(hours, events=EVENTS):
 
 def train_briefly(events, run, **flags):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_train, "render_report", lambda *_: "")
-        for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
-            patch.setattr(_queries, name, 700)
+        skip_report(patch)
+        limit_queries(patch, 700)
         return dien_batch.train(events, run, **{"config": CONFIG} | flags)
 
 

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from quick import skip_report
 from sklearn.metrics import roc_auc_score
 
 import dien_batch
@@ -24,11 +25,11 @@ from dien_batch.runs import Run, TorchEngine, build_model
 from dien_batch.scoring import Bundle, Cohort, Scores
 from dien_batch.signals import with_signals
 from dien_batch.tables import Clock, Scratch
-from dien_batch.training import Dataset, Sources, _train, choose_task
+from dien_batch.training import Dataset, Sources, choose_task
 from dien_batch.training._settings import choose_settings
 from dien_batch.training._warm_start import copy_weights
 from dien_batch.training.clicks._examples import ExampleMaker
-from dien_batch.training.clicks._impressions import Impressions
+from dien_batch.training.clicks._tasks import LabelledClicks
 from dien_batch.training.data._batches import Sampler
 
 from helpers import ROOT, cli, lively_run, read_dataset, refusal, replace, summary, write
@@ -38,10 +39,7 @@ LOG, ITEMS = news_tables()
 TRAINED = 48  # hours
 SMALL = {"embedding_size": 8, "state_width": 8, "max_history": 10, "head_sizes": [32]}
 TRAINING = {"labels": ["label", "shared"], "scored_every": "1h"}
-CONFIG = {
-    "model": SMALL,
-    "training": TRAINING | {"daily_repeats": 20},
-}  # so that every event counts
+CONFIG = {"model": SMALL, "training": TRAINING | {"daily_repeats": 20}}  # so every event counts
 
 
 def at(hour):
@@ -55,7 +53,7 @@ def between(table, first, last):
 
 def fit(folder, samples, config, **flags):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_train, "render_report", lambda *_: "")
+        skip_report(patch)
         flags |= {"samples": samples, "config": config, "until": at(TRAINED), "epochs": 2}
         dien_batch.train(output=folder, **flags)
     return TorchEngine(Run.load(Location.parse(folder)))
@@ -165,7 +163,7 @@ def test_a_warm_start_counts_an_action_that_is_new(clicked, actions, tmp_path):
     earlier = lively_run(write(tmp_path, events=log, samples=log), "clicks", features)
     today = replace(log, action=[np.where(log["shared"], "buy", log["action"])])
     sources = Sources.open(earlier.config, today, None, None, log)
-    data = Dataset.read(sources, earlier.config, Clock(), Impressions.split, earlier)
+    data = Dataset.read(sources, earlier.config, Clock(), LabelledClicks.split, earlier)
     assert (len(earlier.encoders.spec.actions), len(data.encoders.spec.actions)) == actions
 
     # The old signals keep their weights, so on the old log it starts with the old scores.
@@ -175,7 +173,7 @@ def test_a_warm_start_counts_an_action_that_is_new(clicked, actions, tmp_path):
         Sources.open(earlier.config, log, None, None, log),
         earlier.config,
         Clock(),
-        Impressions.split,
+        LabelledClicks.split,
         warm := changed(earlier, encoders=data.encoders, model=model),
     )
     warm, rows = changed(warm, statistics=old.counts_at_end), log[:100].drop_columns("timestamp")

@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from quick import limit_queries, tune
 
 import dien_batch
 from dien_batch import DienError
@@ -33,9 +34,9 @@ from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks import _calibration
 from dien_batch.training.clicks._calibration import latest_samples
 from dien_batch.training.clicks._examples import ExampleMaker
-from dien_batch.training.clicks._impressions import Impressions
-from dien_batch.training.data import _batches, _shuffling
-from dien_batch.training.next_item import _queries, _ranking
+from dien_batch.training.clicks._tasks import LabelledClicks
+from dien_batch.training.data import _batches
+from dien_batch.training.next_item import _queries
 from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._queries import make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
@@ -84,8 +85,8 @@ def read(events, config, samples=None, until=None, scratch=None):
 
 def of_lists(data):
     """All that next-item training gets from a data set."""
-    results = [data.fingerprint(), describe_encoders(data.encoders), data.fingerprints, data.counts]
-    results += [data.validation, HeldOut(data)._statistics.to_files(), data.statistics().to_files()]
+    results = [data.fingerprint(), describe_encoders(data.encoders), data.trained_on, data.counts]
+    results += [data.validation, HeldOut(data).statistics.to_files(), data.statistics().to_files()]
     for each in make_queries(data):
         results += [each.users, each.ends, each.as_of, each.cut_offs, *each.targets, each.weights]
     return results
@@ -169,16 +170,15 @@ def small_parts(monkeypatch):
     """Every bound on memory, so low that a small log is far beyond it."""
     monkeypatch.setattr(_parts, "SHARD_EVENTS", 4000)
     monkeypatch.setattr(_parts, "SAMPLE_EVENTS", 4000)
-    monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 4000)
     monkeypatch.setattr(_groups, "_BLOCK_PAIRS", 60_000)
-    monkeypatch.setattr(_batches, "_MOST_LISTED", 1000)
+    tune(monkeypatch, _batches, buffer_samples=4000, lookup_entries=1000)
 
 
-def test_pools_hold_each_event_once_and_mix_the_whole_log(small_parts):
+def test_buffers_hold_each_event_once_and_mix_the_whole_log(small_parts):
     data, rng = read(shop(400), PRESETS["default"]), np.random.default_rng(0)
-    pools = list(_shuffling.shuffle_pools(len(data.training), rng))
-    assert len(pools) == 3
-    assert all(abs(pool.mean() / len(data.training) - 0.5) < 0.05 for pool in pools)
+    buffers = list(_batches.shuffle_buffers(len(data.training), rng))
+    assert len(buffers) == 3
+    assert all(abs(buffer.mean() / len(data.training) - 0.5) < 0.05 for buffer in buffers)
     targets = []
     for batch in SequenceSampler(Sampler(data, 2000, "cpu"), data.training, data.counts, 8).batches(
         rng
@@ -192,7 +192,7 @@ def test_draws_keep_their_chances_in_a_large_log(small_parts):
     drawn = _batches.Popularity(counts).other_than(np.full(400_000, 1), rng)
     np.testing.assert_allclose(np.bincount(drawn), [0, 0, 100, 0, 200, 300, 399_400], rtol=0.3)
     weights = np.repeat(np.float32([0, 1, 3]), 4000)
-    drawn = np.concatenate(list(_shuffling.draw_by_weight(np.arange(12_000), weights, rng)))
+    drawn = np.concatenate(list(_batches.draw_by_weight(np.arange(12_000), weights, rng)))
     np.testing.assert_allclose(np.bincount(drawn // 4000), [0, 3000, 9000], rtol=0.05)
 
 
@@ -201,7 +201,7 @@ def steps_for_lists(events):
     yield (data := read(events, config))
     yield next(NextItem(data, config, "cpu").batches(np.random.default_rng(0)))
     yield (held_out := HeldOut(data))
-    yield held_out.fit_ranker(build_model(config.model, data.catalog, data.encoders))
+    yield held_out.make_lists(build_model(config.model, data.catalog, data.encoders))
     yield data.statistics()
 
 
@@ -223,8 +223,8 @@ def steps_for_impressions(events):
             samples,
         )
     )
-    yield data.fingerprints
-    yield (task := Impressions(data, data.config, "cpu"))
+    yield data.trained_on
+    yield (task := LabelledClicks(data, data.config, "cpu"))
     yield next(task.batches(np.random.default_rng(0)))
     yield latest_samples(data.samples)
 
@@ -232,14 +232,12 @@ def steps_for_impressions(events):
 @pytest.mark.parametrize("steps", [steps_for_lists, steps_for_clicks, steps_for_impressions])
 def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
     """NumPy's peak in each step, by less than one number for each further event."""
-    for name in ("_JUDGED", "_FURTHER", "_EARLIER", "_MOST_EARLIER", "_NEXT_EVENTS"):
-        monkeypatch.setattr(_queries, name, 20)
-    monkeypatch.setattr(_queries, "_CUT_OFFS", (2, 2))
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 1)
+    limit_queries(monkeypatch, 20)
+    tune(monkeypatch, _queries, cut_offs=(2, 2))
     monkeypatch.setattr(_baselines, "_FITTED_QUERIES", 20)
     monkeypatch.setattr(_baselines, "_FITTED_CUT_OFFS", 1)
     monkeypatch.setattr(_cooccurrence, "_MOST_PRODUCTS", 5000)
-    monkeypatch.setattr(_shuffling, "POOL_SAMPLES", 1000)
+    tune(monkeypatch, _batches, buffer_samples=1000)
     monkeypatch.setattr(_calibration, "_MOST_SAMPLES", 500)
 
     def peaks(users):

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 from loopback import isolated
+from quick import tune
 from torch import nn
 
 import dien_batch
@@ -49,7 +50,7 @@ def test_the_workers_gradients_are_those_of_the_whole_batch(count):
         mean = workers.average(loss, dense, [table.weight for table in tables])
         used = (*dense, *(table.weight for table in tables))
         own = [mean, *(x.grad if x.grad is None else x.grad.to_dense().numpy() for x in used)]
-        return workers.map(lambda _: own, range(workers.count))
+        return workers.gather(own)
 
     (whole,) = gradients(Workers())
     assert whole[3] is whole[6] is None
@@ -75,7 +76,9 @@ def test_two_workers_learn_as_well_as_one(tables, settings, tmp_path, quick_trai
         dien_batch.train(
             **given, output=output, workers=workers, on_epoch=epochs.append, **settings
         )
-    assert len(figures[2]) == settings["epochs"]  # one call for each, and none from a helper
+    assert (
+        len(figures[2]) == settings["epochs"]
+    )  # one call for each, and none from the other worker
     one, two = figures[1][-1], figures[2][-1]
     assert one["validation_auc"] > 0.55
     assert two["validation_auc"] == pytest.approx(one["validation_auc"], abs=0.03)
@@ -102,24 +105,24 @@ def test_a_killed_worker_is_named_and_a_rerun_loses_nothing(shop, tmp_path, quic
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 def test_workers_stay_on_loopback_and_end_with_the_first(error, shop, tmp_path):
-    before, addresses, helpers = psutil.Process().net_connections(), [], []
+    before, addresses, children = psutil.Process().net_connections(), [], []
 
     def look(_):
-        helpers.extend(psutil.Process(each.pid) for each in multiprocessing.active_children())
-        for process in (psutil.Process(), *helpers):
+        children.extend(psutil.Process(each.pid) for each in multiprocessing.active_children())
+        for process in (psutil.Process(), *children):
             addresses.extend(x.laddr.ip for x in process.net_connections() if x not in before)
         raise error
 
     with pytest.raises(error):
         dien_batch.train(shop["events"], tmp_path, preset="paper", workers=2, on_epoch=look)
     assert set(addresses) == {"127.0.0.1"}
-    assert [process.is_running() for process in helpers] == [False]
+    assert [process.is_running() for process in children] == [False]
 
 
 def test_the_default_takes_the_cores_that_a_batch_can_use(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(_launch, "_OTHER_BYTES", 0)
+    tune(monkeypatch, _launch, other_bytes=0)
     model = nn.Linear(1, 1)
     for cores, batch_size, expected in [(2, 1024, 2), (64, 4096, 4), (8, 100, 1), (1, 4096, 1)]:
         monkeypatch.setattr(_launch, "cpu_cores", lambda cores=cores: cores)

@@ -1,1 +1,1 @@
-"""The click task: the probability of a label."""
+"""The click tasks: the probability of a label."""

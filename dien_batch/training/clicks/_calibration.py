@@ -1,4 +1,4 @@
-"""Making mean scores equal observed rates, and the baseline that a click model is judged by."""
+"""Calibrating a click model, and fitting the baseline that it is compared with."""
 
 import numpy as np
 from scipy.optimize import brentq
@@ -9,26 +9,26 @@ from dien_batch._terminal import without_warnings
 from dien_batch.tables import Floats, Indices, parts, sample_places, sample_step, tally, where
 from dien_batch.training.data._samples import Samples
 
-_ENOUGH_OF_EACH = 1000  # outcome, for a rate that is good to about 3%
-_MOST_SAMPLES = 100_000  # of each outcome
+_ENOUGH_SAMPLES = 1000  # of each outcome, for a rate that is accurate to about 3%
+_MOST_SAMPLES = 100_000  # of each outcome, which bounds the memory
 
 
 def latest_samples(samples: Samples) -> tuple[Indices, Floats]:
-    """The samples to calibrate on, and how many of the others each stands for.
+    """The samples to calibrate on, and how many samples each stands for.
 
-    They are the later half, or as many more as it takes to have enough of each outcome. One day's
-    rate is further from next week's than several days' is.
+    They are the later half, or as many more as it takes to have enough of each outcome. The
+    rate of several days predicts next week's better than that of the last day does.
     """
     labels, times = samples.labels, samples.seconds
     assert labels is not None
     some, step = sample_places(len(times)), sample_step(len(times))
     some = some[np.argsort(-times[some], kind="stable")]
     rarest = np.minimum(*((labels[some] == value).cumsum(axis=0) for value in (0, 1))).min(axis=1)
-    count = max(rarest.searchsorted(_ENOUGH_OF_EACH / step), len(some) // 2)
+    count = max(rarest.searchsorted(_ENOUGH_SAMPLES / step), len(some) // 2)
     start = times[some[: count + 1][-1]]
     latest = samples.scratch.array(where(part >= start for part in parts(times)))
 
-    # Some samples of a common outcome, such as no click, can stand for them all.
+    # Keep only some samples of a common outcome, such as no click.
     def outcomes(chosen: Indices) -> Indices:
         """0 for a sample without a positive label, and else the number of its last one."""
         return ((labels[chosen] == 1) * np.arange(1, labels.shape[1] + 1)).max(axis=1)
@@ -40,7 +40,7 @@ def latest_samples(samples: Samples) -> tuple[Indices, Floats]:
 
 
 def calibrating_shift(logits: Floats, labels: Floats, weights: Floats) -> float:
-    """What to add to the logits, for their mean probability to be the rate. A label may be NaN."""
+    """What to add to the logits so that their mean probability is the rate of the known labels."""
     known = ~np.isnan(labels)
     exact, weights = logits[known].astype(np.float64), weights[known]
     rate = np.average(labels[known].astype(np.float64), weights=weights)
@@ -48,11 +48,11 @@ def calibrating_shift(logits: Floats, labels: Floats, weights: Floats) -> float:
     return brentq(lambda x: np.average(expit(exact + x), weights=weights) - rate, -reach, reach)
 
 
-def fit_rates(signals: Floats, labels: Floats) -> Floats:
+def fit_baseline(signals: Floats, labels: Floats) -> Floats:
     """[signals]: the slopes of a logistic regression. Its bias comes from calibration."""
     if np.ptp(labels) == 0:
         return np.zeros(signals.shape[1], np.float32)
     scale = 1 / (signals.std(axis=0) + 0.3)
-    with without_warnings():  # that it has not quite converged
+    with without_warnings():  # it may warn that it has not quite converged
         fitted = LogisticRegression(C=0.05).fit((signals - signals.mean(axis=0)) * scale, labels)
     return (fitted.coef_[0] * scale).astype(np.float32)

@@ -1,7 +1,8 @@
-"""Samples as a scoring job would meet them, and the log's other events as further examples.
+"""The training examples of a click model: the labelled samples, and the log's other events.
 
-A job's counters may be fresh, stale or unusable, and its rows may have the period's cut-off, their
-own, or none. Training meets each of these, so that scores stay calibrated in all.
+A scoring job's counters may be fresh, stale or unusable. Its rows may be scored as of the period's
+cut-off, as of their own time, or with no time at all. Training shows the model each of these cases,
+so that its scores stay calibrated in all of them.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,29 +30,37 @@ from dien_batch.tables import (
     slices,
 )
 from dien_batch.training._workers import ALONE, Workers
-from dien_batch.training.data._batches import Group, Sampler, hide_some_times
-from dien_batch.training.data._rows import events_before
-from dien_batch.training.data._shuffling import shuffle_pools
+from dien_batch.training.data._batches import Group, Sampler, hide_some_times, shuffle_buffers
 
-_EXACT_SHARE, _NO_AS_OF_SHARE = 0.15, 0.1
-_STALE_SHARE, _HIDDEN_SHARE = 0.15, 0.15
-_STALEST = 30  # days
-_RUN = 8  # so many of a user's events in a row are predicted from one history
-_MOST_ROWS_OF_A_HISTORY = 16  # in one batch, so that one long page is not most of it
-_ROWS_AT_ONCE = 500_000
-_OTHER_LABELS_WEIGHT, _ACTIONS_WEIGHT = 0.5, 1.0
+
+@dataclass(frozen=True)
+class ExampleSettings:
+    """The first four are the shares of the histories that differ from a punctual job's."""
+
+    exact_as_of: float = 0.15
+    no_as_of: float = 0.1
+    stale_counters: float = 0.15
+    no_counters: float = 0.15
+    stalest_days: int = 30
+    events_of_a_history: int = 8  # consecutive events share one history, and so one GRU pass
+    rows_of_a_history: int = 16  # at most, in one batch, so that one long page is not most of it
+    rows_at_once: int = 500_000  # bounds the memory of the signals
+    other_labels_weight: float = 0.5  # the first label is the score, so it counts most
+
+
+SETTINGS = ExampleSettings()
 
 
 @dataclass(frozen=True)
 class Examples:
-    """Rows with what they are to predict. Those of one history are neighbors."""
+    """Rows and what they are to predict. The rows of one history are neighbors."""
 
     rows: Rows
     targets: Floats
     weights: Floats
-    """With `targets`, [rows, labels + actions]. A row has no weight on what it does not tell."""
+    """These two are [rows, labels + actions]. An unknown target has a weight of 0."""
     watermarks: np.ndarray
-    """[rows]: when the row's counters were refreshed; NaN if it goes without."""
+    """[rows]: when the row's counters were last refreshed, or NaN if it has none."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -59,177 +68,57 @@ class Examples:
     def __getitem__(self, chosen: np.ndarray) -> "Examples":
         return Examples(*(each[chosen] for each in vars(self).values()))
 
+    def __add__(self, other: "Examples") -> "Examples":
+        pairs = zip(self.arrays(), other.arrays(), strict=True)
+        return other.with_arrays(list(map(np.concatenate, pairs)))
+
     def arrays(self) -> list[np.ndarray]:
         return [self.targets, self.weights, self.watermarks, *self.rows.columns().values()]
 
     def with_arrays(self, arrays: Sequence[np.ndarray]) -> "Examples":
+        """The inverse of `arrays`, for other rows."""
         of_rows: dict[str, Any] = dict(zip(self.rows.columns(), arrays[3:], strict=True))
         return Examples(replace(self.rows, **of_rows), *arrays[:3])
-
-    def __add__(self, other: "Examples") -> "Examples":
-        pairs = zip(self.arrays(), other.arrays(), strict=True)
-        return other.with_arrays(list(map(np.concatenate, pairs)))
 
 
 class ExampleMaker:
     """Draws an epoch's examples, counts their signals, and cuts them into batches."""
 
     def __init__(self, sampler: Sampler, statistics: ItemStatistics, negative_rate: float) -> None:
-        self._sampler, self._data, self._statistics = sampler, sampler.data, statistics
-        self._negative_rate, labels = negative_rate, self._data.samples.labels
-        assert labels is not None
-        self._labels, share = labels, np.count_nonzero(labels[:, 0]) / len(labels)
-        self._mean_population = share + (1 - share) / negative_rate
-
-    def population(self, samples: Indices) -> Floats:
-        """How many impressions each stands for."""
-        return np.where(self._labels[samples, 0] == 1, 1, 1 / self._negative_rate).astype(
-            np.float32
-        )
-
-    def on_schedule(self, samples: Indices) -> Examples:
-        """As a job at the start of their period sees them, just after a refresh."""
-        rows, labels = self._data.rows[samples], self._labels[samples]
-        watermarks = np.full(len(rows), np.nan) if rows.as_of is None else rows.as_of
-        # The first label is learned as it was sampled, and the others as the population has them.
-        weights = ~np.isnan(labels) * (self.population(samples) / self._mean_population)[:, None]
-        weights = np.column_stack([np.ones(len(labels)), _OTHER_LABELS_WEIGHT * weights[:, 1:]])
-        targets, padded = (
-            np.pad(each, [(0, 0), (0, len(self._data.encoders.spec.actions))]).astype(np.float32)
-            for each in (np.nan_to_num(labels), weights)
-        )
-        return Examples(rows, targets, padded, watermarks)
-
-    def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
-        examples, data = self.on_schedule(np.sort(samples)), self._data
-        rows, watermarks = examples.rows, examples.watermarks
-        if rows.as_of is None or len(rows) == 0:
-            return examples
-        # One draw for each history, so that its rows go on sharing it.
-        histories = rows.history_numbers() - 1
-        cut_off, counters, lag = rng.random((3, histories[-1] + 1))[:, histories]
-        is_exact, exact = cut_off < _EXACT_SHARE, data.exact_rows[np.sort(samples)]
-        assert exact.as_of is not None
-        moments = np.where(is_exact, exact.as_of, rows.as_of)
-        rows = replace(
-            rows,
-            ends=np.where(is_exact, exact.ends, rows.ends),
-            lengths=np.where(is_exact, exact.lengths, rows.lengths),
-            as_of=np.where(cut_off > 1 - _NO_AS_OF_SHARE, NO_AS_OF, moments),
-        )
-        if self._statistics.counters:
-            day = data.log.recipe.day
-            step = data.encoders.spec.scored_every or day / 96
-            lags = step * np.floor(max(_STALEST * day / step, 2) ** lag)
-            watermarks = np.where(counters < _STALE_SHARE, watermarks - lags, watermarks)
-            is_hidden = (counters > 1 - _HIDDEN_SHARE) | (watermarks <= self._first_time)
-            watermarks = np.where(is_hidden, np.nan, watermarks)
-        return replace(examples, rows=rows, watermarks=watermarks)
-
-    @property
-    def other_events(self) -> int:
-        return len(self._other_events)
-
-    def events_each_epoch(self) -> int:
-        return min(len(self._other_events), len(self._data.training))
-
-    def of_events(self, count: int, rng: np.random.Generator) -> Examples:
-        """About so many events that are no samples, each to predict its own actions."""
-        data, others = self._data, self._other_events
-        shifts = rng.integers(_RUN, size=data.histories.users.size)
-
-        def drawn(events: Indices) -> list[np.ndarray]:
-            users = data.histories.owners[events]
-            places = positions_in_groups(users) + shifts[users]
-            is_first = (places % _RUN == 0) | (np.diff(users, prepend=-1) != 0)
-            runs = is_first.cumsum() - 1
-            is_drawn = (rng.random(is_first.sum()) < count / max(len(others), 1))[runs]
-            return self._of_events(events[is_drawn], events[is_first][runs][is_drawn]).arrays()
-
-        shards = by_shard(others, data.histories.spans) or [others]
-        return self._of_events(others[:0], others[:0]).with_arrays(
-            data.histories.scratch.arrays(map(drawn, shards))
-        )
-
-    def _of_events(self, events: Indices, ends: Indices) -> Examples:
-        """Each from the history that ends at the first event of its run."""
-        data = self._data
-        histories, encoders, users = data.histories, data.encoders, data.histories.owners[events]
-        moments, watermarks = None, np.full(len(events), np.nan)
-        if encoders.spec.timing:
-            moments = watermarks = data.rows.events["time"][ends]
-            ends = histories.first_from(users, data.rows.events["time"], moments)
-            if encoders.spec.scored_every:
-                watermarks = moments // encoders.spec.scored_every * encoders.spec.scored_every
-        rows = replace(
-            data.rows,
-            users=users,
-            ends=ends,
-            lengths=np.minimum(ends - histories.starts[users], encoders.spec.max_history),
-            items=histories.events[events],
-            profile=data.profiles[users],
-            context=np.full((len(events), len(encoders.context)), UNKNOWN),
-            as_of=moments,
-        )
-        outputs = self._labels.shape[1] + len(encoders.spec.actions)
-        targets, weights = np.zeros((2, len(events), outputs), np.float32)
-        if encoders.spec.actions:
-            targets[:, len(encoders.spec.labels) :] = rows.events["actions"][events]
-            weights[:, len(encoders.spec.labels) :] = (
-                _ACTIONS_WEIGHT / len(encoders.spec.actions) ** 0.5
-            )
-        return Examples(rows, targets, weights, watermarks)
-
-    def with_signals(self, examples: Examples) -> Examples:
-        encoders, is_hidden = self._data.encoders, np.isnan(examples.watermarks)
-        if not encoders.spec.signals or examples.rows.signals is not None:
-            return examples
-        data, rows = self._data, examples.rows
-        of_counters = np.array([each.source == "counters" for each in declared_columns(encoders)])
-        signals = np.empty((len(rows), len(of_counters)), np.float32)
-
-        def count(chosen: Indices, is_of_counters: bool, **more: Any) -> None:
-            names = [
-                x
-                for x in encoders.spec.signals
-                if (SIGNALS[x].source == "counters") == is_of_counters
-            ]
-            facts = Facts(rows[chosen], data.histories, self._statistics, encoders, **more)
-            signals[np.ix_(chosen, of_counters == is_of_counters)] = count_signals(facts, names)
-
-        if of_counters.any():
-            watermarks = np.where(is_hidden, self._first_time, examples.watermarks)
-            count(np.arange(len(rows)), True, replayed=(self._counter_history, watermarks))
-            signals[np.ix_(is_hidden, of_counters)] = 0
-        # The others read all the events of the rows' users, so they take a shard's at a time.
-        shards = np.searchsorted([span.start for span in data.histories.spans], rows.ends)
-        for shard in np.unique(shards):
-            count(np.flatnonzero(shards == shard), False)
-        return replace(examples, rows=replace(rows, signals=signals))
+        data = self._data = sampler.data
+        assert data.samples.labels is not None
+        self._sampler, self._statistics, self._negative_rate = sampler, statistics, negative_rate
+        self._spec, self.labels = data.encoders.spec, data.samples.labels
+        positives = np.count_nonzero(self.labels[:, 0]) / len(self.labels)
+        self._mean_impressions = positives + (1 - positives) / negative_rate
+        sources = [signal.source for signal in declared_columns(data.encoders)]
+        self._is_from_counters = np.array([source == "counters" for source in sources], bool)
+        self._first_time = float(data.rows.events["time"].min()) if self._spec.timing else 0.0
+        self._other_events = self._find_other_events()
+        self.other_events = len(self._other_events)
+        """How many events are no samples, and can be examples of their own actions."""
 
     def batches(
         self, samples: Indices, events: int, rng: np.random.Generator, workers: Workers = ALONE
     ) -> Iterator[Group]:
-        """This worker's share of each batch of the samples, and of about so many other events.
-
-        They come in random order, each with histories of like length, since padding would be most
-        of the work. Signals are counted for a part at a time, so memory stays bounded.
-        """
+        """This worker's share of each batch of the `samples` and of about `events` other events."""
         others, count = self.of_events(events, rng), len(samples)
-        for pool in shuffle_pools(count + len(others), rng):
-            examples = self.for_training(samples[pool[pool < count]], rng)
-            yield from self._batches(examples + others[pool[pool >= count] - count], rng, workers)
+        for buffer in shuffle_buffers(count + len(others), rng):
+            examples = self.for_training(samples[buffer[buffer < count]], rng)
+            yield from self._cut(examples + others[buffer[buffer >= count] - count], rng, workers)
 
-    def _batches(
+    def _cut(
         self, examples: Examples, rng: np.random.Generator, workers: Workers
     ) -> Iterator[Group]:
+        """Into batches of similar history lengths, since padding would be most of the work."""
         own_rng = workers.own_generator(rng)
+        # Shuffle runs of rows that share a history, so that the network reads it once for all.
         places = positions_in_groups(examples.rows.history_numbers())
-        starts = np.flatnonzero(places % _MOST_ROWS_OF_A_HISTORY == 0)
+        starts = np.flatnonzero(places % SETTINGS.rows_of_a_history == 0)
         order = rng.permutation(len(starts))
         runs, steps = expand_groups(np.diff(starts, append=len(examples))[order])
         shuffled = starts[order][runs] + steps
-        for part in np.array_split(shuffled, len(shuffled) // _ROWS_AT_ONCE + 1):
+        for part in np.array_split(shuffled, len(shuffled) // SETTINGS.rows_at_once + 1):
             by_length = np.concatenate(self._sampler.by_length(examples.rows.lengths[part]))
             batches = list(map(workers.share, np.array_split(by_length, self._sampler.count(part))))
             own = np.sort(np.concatenate(batches))
@@ -238,13 +127,17 @@ class ExampleMaker:
                 yield self.group(counted[own.searchsorted(batches[number])], own_rng)
 
     def group(self, examples: Examples, rng: np.random.Generator | None = None) -> Group:
-        """A line for each row, and each history once. With `rng`, it is for training."""
+        """As tensors that hold each history once. With `rng`, they are for training."""
         rows, tensor = examples.rows, self._sampler.tensor
         owners = rows.history_numbers() - 1
-        grids = {True: np.arange(len(rows))[:, None], False: group_starts(owners)[:, None]}
-        inputs = {"owners": owners}
+        inputs, every_row, first_rows = (
+            {"owners": owners},
+            np.arange(len(rows)),
+            group_starts(owners),
+        )
         for each in self._data.encoders.inputs:
-            inputs |= encode_inputs([each], rows, grids[each.is_of_candidates])
+            grid = every_row if each.is_of_candidates else first_rows
+            inputs |= encode_inputs([each], rows, grid[:, None])
         negatives = inputs["history"][owners]
         if rng:
             inputs = hide_some_times(inputs, rng)
@@ -256,28 +149,153 @@ class ExampleMaker:
             tensor(examples.weights[:, None]),
         )
 
-    @cached_property
-    def _other_events(self) -> Indices:
-        """The counted ones before the held-out samples, whose user and item no sample has."""
-        data, size = self._data, self._data.rows.items.max() + self._data.histories.items.size
-        if not data.encoders.spec.actions:
+    def impressions(self, samples: Indices) -> Floats:
+        """How many impressions each sample stands for: several, if it is a sampled negative."""
+        is_positive = self.labels[samples, 0] == 1
+        return np.where(is_positive, 1, 1 / self._negative_rate).astype(np.float32)
+
+    def on_schedule(self, samples: Indices) -> Examples:
+        """The samples as a job sees them at the start of their period, just after a refresh."""
+        rows, labels = self._data.rows[samples], self.labels[samples]
+        shape, count = (len(rows), labels.shape[1] + len(self._spec.actions)), labels.shape[1]
+        targets, weights = np.zeros((2, *shape), np.float32)
+        targets[:, :count] = np.nan_to_num(labels)
+        # The first label is learned as it was sampled. The weights undo that for the others.
+        unsampled = self.impressions(samples) / self._mean_impressions
+        weights[:, :count] = SETTINGS.other_labels_weight * ~np.isnan(labels) * unsampled[:, None]
+        weights[:, 0] = 1
+        watermarks = np.full(len(rows), np.nan) if rows.as_of is None else rows.as_of
+        return Examples(rows, targets, weights, watermarks)
+
+    def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
+        """Like `on_schedule`, but some get another as-of time, and some stale counters or none."""
+        examples, exact = (
+            self.on_schedule(samples := np.sort(samples)),
+            self._data.exact_rows[samples],
+        )
+        rows, watermarks = examples.rows, examples.watermarks
+        if rows.as_of is None or exact.as_of is None or len(rows) == 0:
+            return examples
+        # There is one draw for each history, so that its rows go on sharing it.
+        histories = rows.history_numbers() - 1
+        time_draws, counter_draws, lag_draws = rng.random((3, histories[-1] + 1))[:, histories]
+        is_exact = time_draws < SETTINGS.exact_as_of
+        as_of = np.where(is_exact, exact.as_of, rows.as_of)
+        rows = replace(
+            rows,
+            ends=np.where(is_exact, exact.ends, rows.ends),
+            lengths=np.where(is_exact, exact.lengths, rows.lengths),
+            as_of=np.where(time_draws > 1 - SETTINGS.no_as_of, NO_AS_OF, as_of),
+        )
+        if self._statistics.counters:
+            day = self._data.log.recipe.day
+            period = self._spec.scored_every or day / 96
+            # A lag is a whole number of periods, drawn uniformly on a log scale.
+            lags = period * np.floor(max(SETTINGS.stalest_days * day / period, 2) ** lag_draws)
+            watermarks = watermarks - lags * (counter_draws < SETTINGS.stale_counters)
+            has_none = (counter_draws > 1 - SETTINGS.no_counters) | (watermarks <= self._first_time)
+            watermarks[has_none] = np.nan
+        return replace(examples, rows=rows, watermarks=watermarks)
+
+    def of_events(self, count: int, rng: np.random.Generator) -> Examples:
+        """Draw about `count` of the other events, in runs of consecutive events of one user."""
+        histories, others, run = (
+            self._data.histories,
+            self._other_events,
+            SETTINGS.events_of_a_history,
+        )
+        shifts = rng.integers(run, size=histories.users.size)
+
+        def drawn(events: Indices) -> list[np.ndarray]:
+            users = histories.owners[events]
+            places = positions_in_groups(users) + shifts[users]
+            is_first = (places % run == 0) | (np.diff(users, prepend=-1) != 0)
+            runs = is_first.cumsum() - 1
+            is_drawn = (rng.random(is_first.sum()) < count / max(len(others), 1))[runs]
+            return self._of_runs(events[is_drawn], events[is_first][runs][is_drawn]).arrays()
+
+        arrays = histories.scratch.arrays(map(drawn, by_shard(others, histories.spans) or [others]))
+        return self._of_runs(others[:0], others[:0]).with_arrays(arrays)
+
+    def _of_runs(self, events: Indices, ends: Indices) -> Examples:
+        """Each event predicts its actions from the history before `ends`, where its run starts."""
+        data, spec, histories = self._data, self._spec, self._data.histories
+        users, as_of, watermarks = histories.owners[events], None, np.full(len(events), np.nan)
+        if spec.timing:
+            as_of = watermarks = data.rows.events["time"][ends]
+            ends = histories.first_from(users, data.rows.events["time"], as_of)
+            if spec.scored_every:
+                watermarks = as_of // spec.scored_every * spec.scored_every
+        rows = replace(
+            data.rows,
+            users=users,
+            ends=ends,
+            lengths=np.minimum(ends - histories.starts[users], spec.max_history),
+            items=histories.events[events],
+            profile=data.profiles[users],
+            context=np.full((len(events), len(data.encoders.context)), UNKNOWN),
+            as_of=as_of,
+        )
+        labels, actions = len(spec.labels), len(spec.actions)
+        targets, weights = np.zeros((2, len(events), labels + actions), np.float32)
+        if actions:
+            targets[:, labels:], weights[:, labels:] = (
+                rows.events["actions"][events],
+                1 / actions**0.5,
+            )
+        return Examples(rows, targets, weights, watermarks)
+
+    def with_signals(self, examples: Examples) -> Examples:
+        """Count the model's signals for each row, with the counters as of the row's watermark."""
+        data, rows, has_none = self._data, examples.rows, np.isnan(examples.watermarks)
+        if not self._spec.signals:
+            return examples
+        signals = np.empty((len(rows), len(self._is_from_counters)), np.float32)
+        from_counters = [x for x in self._spec.signals if SIGNALS[x].source == "counters"]
+        if from_counters:
+            replayed = (
+                self._counter_history,
+                np.where(has_none, self._first_time, examples.watermarks),
+            )
+            facts = Facts(rows, data.histories, self._statistics, data.encoders, replayed=replayed)
+            signals[:, self._is_from_counters] = count_signals(facts, from_counters)
+            signals[np.ix_(has_none, self._is_from_counters)] = 0
+        # The other signals read all the events of the rows' users, so they take a shard at a time.
+        others = [name for name in self._spec.signals if name not in from_counters]
+        shards = np.searchsorted([span.start for span in data.histories.spans], rows.ends)
+        for shard in np.unique(shards):
+            chosen = np.flatnonzero(shards == shard)
+            facts = Facts(rows[chosen], data.histories, self._statistics, data.encoders)
+            signals[np.ix_(chosen, ~self._is_from_counters)] = count_signals(facts, others)
+        return replace(examples, rows=replace(rows, signals=signals))
+
+    def without_counters(self, counted: Examples) -> Examples:
+        """Examples that have their signals, with zeros for those that come from the counters."""
+        assert counted.rows.signals is not None
+        signals = np.where(self._is_from_counters, 0, counted.rows.signals)
+        return replace(counted, rows=replace(counted.rows, signals=signals))
+
+    def _find_other_events(self) -> Indices:
+        """The counted events before the held-out samples, whose user and item no sample has."""
+        data, histories, events = self._data, self._data.histories, self._data.earlier_events
+        if not self._spec.actions:
             return np.empty(0, np.int64)
-        events, histories = data.earlier_events, data.histories
         if self._negative_rate < 1:
             # In the samples' own days, the other events are just the negatives that were dropped.
-            events = events_before(
-                histories, data.samples, np.array([data.samples.seconds.argmin()])
-            )
+            first = np.array([data.samples.seconds.argmin()])
+            events = data.samples.events_before(first, histories)
+        size = data.rows.items.max() + histories.items.size
         sampled = histories.scratch.sorted(
             data.rows.users[x] * size + data.rows.items[x] for x in slices(len(data.rows))
         )
 
-        def without_sample(own: Indices) -> Indices:
-            pairs = histories.owners[own] * size + histories.events[own]
+        def without_sample(some: Indices) -> Indices:
+            pairs = histories.owners[some] * size + histories.events[some]
             has_sample = sampled.take(sampled.searchsorted(pairs), mode="clip") == pairs
-            return own[data.log.counted[own] & ~has_sample]
+            return some[data.log.counted[some] & ~has_sample]
 
         events = histories.scratch.array(map(without_sample, parts(events)))
+        # If they all have the same actions, there is nothing to learn from them.
         actions = data.rows.events["actions"]
         differ = any((actions[part] != actions[events[:1]]).any() for part in parts(events))
         return events if differ else events[:0]
@@ -288,8 +306,3 @@ class ExampleMaker:
         # Without a clock, cut-offs may not be multiples of the period, so every time is kept.
         period = log.recipe.scored_every if log.has_clock else 0
         return CounterHistory.replay(log.recipe, log.events, period or 0, log.scratch)
-
-    @cached_property
-    def _first_time(self) -> float:
-        times = self._data.rows.events.get("time")
-        return 0.0 if times is None else float(times.min())

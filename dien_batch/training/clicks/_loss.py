@@ -9,6 +9,7 @@ from dien_batch.training.data._batches import Group
 
 
 def batch_loss(model: DIEN, groups: list[Group], auxiliary_weight: float) -> Tensor:
+    """L_target is the weighted log loss of the head's outputs, and alpha is `auxiliary_weight`."""
     assert isinstance(model, ClickDIEN)
     encodings, features = [], []
     for group in groups:
@@ -25,11 +26,12 @@ def batch_loss(model: DIEN, groups: list[Group], auxiliary_weight: float) -> Ten
     if model.auxiliary is None or auxiliary_weight == 0:
         return loss
     if isinstance(model.auxiliary, SoftmaxLoss) and not labels[:, 0, 0].any():
-        return loss  # as in a batch of events that are no samples
+        return loss  # it learns from positives, and a batch of other events has none
     return loss + auxiliary_weight * _auxiliary_loss(model, groups, encodings)
 
 
 def _auxiliary_loss(model: ClickDIEN, groups: list[Group], encodings: list[Encoding]) -> Tensor:
+    """Each interest state predicts the next behavior or, with a softmax, the clicked target."""
     loss = model.auxiliary
     assert loss is not None
     parts = []

@@ -1,4 +1,4 @@
-"""Batches of samples, with negatives drawn by popularity."""
+"""What all tasks need to make batches, and the paper's batches of a target and its negatives."""
 
 import math
 from collections.abc import Iterator
@@ -9,30 +9,40 @@ import torch
 from torch import Tensor
 
 from dien_batch._errors import DienError
-from dien_batch.tables import NO_AS_OF, UNKNOWN, Arrays, Indices, encode_inputs
+from dien_batch.tables import NO_AS_OF, UNKNOWN, Arrays, Floats, Indices, encode_inputs
 from dien_batch.training._workers import ALONE, Workers
 from dien_batch.training.data._dataset import Dataset
-from dien_batch.training.data._shuffling import shuffle_pools
 
-_MIN_BATCHES = 50
-_MOST_LISTED = 2_000_000
-_GROUP_RATIO = 2.6  # each group is one more pass through the recurrences
-# Scoring may lack a moment, and even the events' times, so training sometimes hides them.
-AS_OF_HIDDEN, _TIMES_HIDDEN = 0.5, 0.05
+
+@dataclass(frozen=True)
+class BatchSettings:
+    """The tunables of batching, for all tasks."""
+
+    least_batches: int = 50  # in an epoch, or early stopping would come before any learning
+    length_ratio: float = 2.6  # from one length group to the next; each is a pass of the GRUs
+    buffer_samples: int = 1_000_000  # are shuffled in memory at once
+    buffer_blocks: int = 500  # a buffer is read from this many places all over the log
+    lookup_entries: int = 2_000_000  # bounds the memory of the table that speeds up `Popularity`
+    # Scoring may lack an as-of time, or even the events' times, so training sometimes hides them.
+    hidden_as_of: float = 0.5
+    hidden_times: float = 0.05
+
+
+SETTINGS = BatchSettings()
 
 
 @dataclass(frozen=True)
 class Group:
-    """The samples of a batch that have histories of like length."""
+    """The samples of a batch whose histories have similar lengths."""
 
     inputs: dict[str, Tensor]
-    """The network's arguments. A positive comes first among its candidates."""
+    """The network's arguments. If a sample has several candidates, the positive comes first."""
     labels: Tensor
     """[samples, candidates, the head's outputs]"""
     negatives: Tensor
     """[samples, steps]: the auxiliary loss's negative for each behavior."""
     weights: Tensor | None = None
-    """As `labels`, if they do not all count alike."""
+    """The shape of `labels`, or None if all count alike."""
 
 
 class Popularity:
@@ -44,19 +54,19 @@ class Popularity:
                 "There is only one item to train on, so there is nothing to rank. "
                 "Check the events table and its item_id column."
             )
-        self._counts, self._firsts = counts, counts.cumsum() - counts
-        # Each item has a stretch of `counts` numbers. A table tells whose every `step`-th one is.
-        self._stops = counts.cumsum()
-        self._step = int(self._stops[-1]) // _MOST_LISTED + 1
-        self._listed = self._stops.searchsorted(np.arange(0, self._stops[-1], self._step), "right")
+        # Item i owns the `counts[i]` numbers below `stops[i]`. The table has the owner of every
+        # `step`-th number, which spares most draws a binary search.
+        self._counts, self._stops = counts, counts.cumsum()
+        self._step = int(self._stops[-1]) // SETTINGS.lookup_entries + 1
+        self._table = self._stops.searchsorted(np.arange(0, self._stops[-1], self._step), "right")
 
     def other_than(self, items: Indices, rng: np.random.Generator) -> Indices:
         """For each item, a different one. Those outside the catalog are the unknown one."""
         items = np.where(items < len(self._counts), items, UNKNOWN)
-        # Draw as if the item's own stretch were cut out.
-        draws = rng.integers(self._stops[-1] - self._counts[items])
-        draws += self._counts[items] * (draws >= self._firsts[items])
-        drawn = self._listed[draws // self._step]
+        counts = self._counts[items]
+        draws = rng.integers(self._stops[-1] - counts)
+        draws += counts * (draws >= self._stops[items] - counts)  # skip the item's own numbers
+        drawn = self._table[draws // self._step]
         is_past = draws >= self._stops[drawn]
         drawn[is_past] = self._stops.searchsorted(draws[is_past], "right")
         return drawn
@@ -67,68 +77,101 @@ class Sampler:
 
     def __init__(self, data: Dataset, batch_size: int, device: str) -> None:
         self.data, self._device = data, device
-        # A small log gets smaller batches, or early stopping would come before any learning.
-        self.batch_size = min(batch_size, max(len(data.training) // _MIN_BATCHES, 16))
+        self.batch_size = min(batch_size, max(len(data.training) // SETTINGS.least_batches, 16))
         self.popularity = Popularity(data.counts)
-        longest = data.encoders.spec.max_history
-        # On a CPU, groups of like length spare most padding. A GPU prefers fewer calls.
-        limits = np.round(longest / _GROUP_RATIO ** np.arange(8, 0, -1))
-        self._group_limits = limits[limits >= 3] if device == "cpu" else limits[:0]
+        # On a CPU, groups of similar length spare most padding. A GPU prefers fewer calls.
+        ratios = SETTINGS.length_ratio ** np.arange(8, 0, -1)
+        limits = np.round(data.encoders.spec.max_history / ratios)
+        self._length_limits = limits[limits >= 3] if device == "cpu" else limits[:0]
 
     def count(self, samples: Indices) -> int:
-        """The number of batches."""
+        """The number of batches that these samples make."""
         return math.ceil(len(samples) / self.batch_size)
+
+    def by_length(self, lengths: Indices) -> list[Indices]:
+        """The positions in `lengths`, in groups that each get one pass through the network."""
+        groups = np.searchsorted(self._length_limits, lengths)
+        return [np.flatnonzero(groups == group) for group in np.unique(groups)]
+
+    def by_weight(self, samples: Indices, rng: np.random.Generator) -> Indices:
+        """The samples, or as many drawn in proportion to their target weights if there are any."""
+        if self.data.weights is None:
+            return samples
+        return self.data.histories.scratch.array(draw_by_weight(samples, self.data.weights, rng))
 
     def batches(
         self, samples: Indices, negatives: int, rng: np.random.Generator, workers: Workers = ALONE
     ) -> Iterator[list[Group]]:
-        """A worker's share of an event log's samples in random order, with so many negatives each.
+        """This worker's share of each batch of an event log's samples, in random order.
 
         Each batch mixes all lengths, since Dice's batch statistics must match those it stores.
         """
         own_rng = workers.own_generator(rng)
-        for pool in shuffle_pools(len(samples), rng):
-            batches = np.array_split(rng.permutation(samples[pool]), self.count(pool))
+        for buffer in shuffle_buffers(len(samples), rng):
+            batches = np.array_split(rng.permutation(samples[buffer]), self.count(buffer))
             for batch in map(workers.share, batches):
                 parts = self.by_length(self.data.rows.lengths[batch])
                 yield [self.group(batch[part], negatives, own_rng) for part in parts]
 
-    def by_length(self, lengths: Indices) -> list[Indices]:
-        """The places of `lengths`, in groups that are worth one pass through the network each."""
-        group_of = np.searchsorted(self._group_limits, lengths)
-        return [np.flatnonzero(group_of == group) for group in np.unique(group_of)]
-
     def group(self, samples: Indices, negatives: int, rng: np.random.Generator) -> Group:
-        """Each sample's target, and `negatives` other items."""
-        items = self.data.rows.items[samples, None]
-        drawn = self.popularity.other_than(np.repeat(items, negatives, axis=1), rng)
-        items = np.hstack([items, drawn])
+        """Each sample's target, followed by `negatives` other items drawn by popularity."""
+        rows = self.data.rows[samples]
+        drawn = self.popularity.other_than(rows.items[:, None].repeat(negatives, axis=1), rng)
+        items = np.column_stack([rows.items, drawn])
+        if rows.as_of is not None:
+            rows = replace(rows, as_of=hide_some_as_of(rows.as_of, rng))
+        rows = rows.paired(np.arange(len(rows)).repeat(1 + negatives), items.ravel())
+        declared = [each for each in self.data.encoders.inputs if each.name != "signals"]
+        inputs = encode_inputs(declared, rows, np.arange(items.size).reshape(items.shape))
+        inputs = hide_some_times(inputs, rng)
         labels = np.tile(np.arange(1 + negatives)[:, None] == 0, (len(samples), 1, 1))
-        inputs = self.inputs(samples, items, rng)
         return Group(
             {name: self.tensor(array) for name, array in inputs.items()},
             self.tensor(labels).float(),
             self.tensor(self.popularity.other_than(inputs["history"], rng)),
         )
 
-    def inputs(self, samples: Indices, items: Indices, rng: np.random.Generator) -> Arrays:
-        """The network's inputs for samples, with the candidates `items` [samples, candidates]."""
-        rows = self.data.rows[samples]
-        if rows.as_of is not None:
-            hidden = rng.random(len(rows)) < AS_OF_HIDDEN
-            rows = replace(rows, as_of=np.where(hidden, NO_AS_OF, rows.as_of))
-        rows = rows.paired(np.arange(len(rows)).repeat(items.shape[1]), items.ravel())
-        grid = np.arange(items.size).reshape(items.shape)
-        declared = [each for each in self.data.encoders.inputs if each.name != "signals"]
-        return hide_some_times(encode_inputs(declared, rows, grid), rng)
-
     def tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)
+
+
+def shuffle_buffers(count: int, rng: np.random.Generator) -> Iterator[Indices]:
+    """The numbers below `count`, in sorted buffers that the caller can shuffle in memory.
+
+    Samples lie on disk by user. A buffer is made of blocks from all over the log, so it is well
+    mixed, and an epoch still reads each block once and in one piece. A small log is one buffer.
+    """
+    if count <= SETTINGS.buffer_samples:
+        yield np.arange(count)
+        return
+    block_size = math.ceil(SETTINGS.buffer_samples / SETTINGS.buffer_blocks)
+    blocks = rng.permutation(np.arange(0, count, block_size))
+    for firsts in np.array_split(blocks, math.ceil(count / SETTINGS.buffer_samples)):
+        buffer = (np.sort(firsts)[:, None] + np.arange(block_size)).ravel()
+        yield buffer[buffer < count]
+
+
+def draw_by_weight(
+    samples: Indices, weights: Floats, rng: np.random.Generator
+) -> Iterator[Indices]:
+    """Draw `len(samples)` of them in proportion to `weights[samples]`, a buffer at a time."""
+    size = SETTINGS.buffer_samples
+    parts = np.array_split(samples, math.ceil(len(samples) / size))
+    totals = np.array([weights[part].sum(dtype=np.float64) for part in parts])
+    counts = rng.multinomial(len(samples), totals / totals.sum())
+    for part, count in zip(parts, counts, strict=True):
+        chances = weights[part].astype(np.float64)
+        for left in range(count, 0, -size):
+            yield rng.choice(part, min(left, size), p=chances / chances.sum())
+
+
+def hide_some_as_of(as_of: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    return np.where(rng.random(as_of.shape) < SETTINGS.hidden_as_of, NO_AS_OF, as_of)
 
 
 def hide_some_times(inputs: Arrays, rng: np.random.Generator) -> Arrays:
     """Make a few users' histories look as if they had come without times."""
     if "gaps" in inputs:
-        hidden = rng.random(len(inputs["gaps"])) < _TIMES_HIDDEN
+        hidden = rng.random(len(inputs["gaps"])) < SETTINGS.hidden_times
         inputs["gaps"][hidden] = inputs["ages"][hidden] = UNKNOWN
     return inputs

@@ -1,7 +1,8 @@
-"""Learning a field from each feature column."""
+"""Fitting a `Field`, which encodes a column's values as indices, to each feature column."""
 
 import logging
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -34,18 +35,28 @@ from dien_batch.tables import (
 )
 from dien_batch.training.data._kinds import UnclearKindError, is_listed, is_prose, kind_of
 
-# The share of rows with a value of their own, above which a column only names its rows. Items get
-# more room: a rare author is no secret, and may have a new item tomorrow.
-_MAX_OWN_VALUES = {"users": 0.5, "items": 0.9}
-_FEW_OWN_VALUES = 10
-_MOST_CHANGES = 0.1
 _log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class FeatureSettings:
+    """When a column is not fit to be a feature."""
+
+    # A column is only another id if more than this share of its values are unique. Items get more
+    # room than users: a rare author is no secret, and may have a new item tomorrow.
+    unique_user_values: float = 0.5
+    unique_item_values: float = 0.9
+    enough_unique_rows: int = 10  # fewer say nothing about the column
+    item_changes: float = 0.1  # an item feature may change between this share of its events
+
+
+SETTINGS = FeatureSettings()
 
 
 class FieldLearner:
     """Fits a field to each feature column, under the config's [features].
 
-    A feature of the `earlier` run stays one, and keeps its kind.
+    A feature of the `earlier` run stays a feature, and keeps its kind.
     """
 
     def __init__(self, settings: Features, earlier: Run | None = None) -> None:
@@ -71,6 +82,7 @@ class FieldLearner:
     def keyed_fields(
         self, table: KeyedTable | None, ids: Vocabulary, counts: Indices
     ) -> list[Field]:
+        """For the items or users table. `counts` is how often training sees each of the `ids`."""
         if table is None:
             return []
         owners = ids.encode(table.ids)
@@ -83,15 +95,21 @@ class FieldLearner:
         row_counts = np.zeros(len(owners), np.int64)
         distinct, first_rows = np.unique(owners, return_index=True)
         row_counts[first_rows] = counts[distinct]
-        fields = (self._keyed_field(table, name, row_counts) for name in table.rows.column_names)
-        found = [field for field in fields if field]
-        if table.role == "users":  # the graph takes their lists, so those need one width
-            found = [field.with_slots(table.rows[field.spec.name]) for field in found]
-        return found
+        fields = filter(
+            None, (self._keyed_field(table, x, row_counts) for x in table.rows.column_names)
+        )
+        if table.role == "users":  # their lists are inputs of the graph, so they need a fixed width
+            return [field.with_slots(table.rows[field.spec.name]) for field in fields]
+        return list(fields)
 
     def log_field(self, name: str, column: pa.ChunkedArray) -> Field:
-        """Of a column of the events or of the samples, which may be of any length."""
-        some = _some_values(column)
+        """For a column of the events or samples, which may be too long to hold in memory."""
+        # Sample the values that are not null, however few there are, and keep one null.
+        step = sample_step(len(column) - column.null_count)
+        values = [
+            x for part in slices(len(column)) for x in column[part].drop_null()[::step].chunks
+        ]
+        some = pa.chunked_array([*values, pa.nulls(min(column.null_count, 1), column.type)])
         kind = self._kind("log", name, some)
         if kind == "category":
             return _fit_categories(name, column, self._settings)
@@ -106,7 +124,7 @@ class FieldLearner:
             return "list" if is_list(column.type) else "category"
 
     def _keyed_field(self, table: KeyedTable, name: str, counts: Indices) -> Field | None:
-        """None for a column that nobody listed, and that only names its rows."""
+        """None for a column that the config does not list, and that is only another id."""
         settings, role, column = self._settings, table.role, table.rows[name]
         kind = self._kind(role, name, column)
         if kind not in ("category", "list") or is_listed(name, settings.categorical):
@@ -116,21 +134,23 @@ class FieldLearner:
 
         listed = settings.item if role == "items" else settings.user
         if not is_listed(name, listed) and (role, name.casefold()) not in self._earlier_kinds:
-            rows, share = _own_values(column, table.ids, name)
-            if len(rows) >= _FEW_OWN_VALUES and share > _MAX_OWN_VALUES[role]:
+            rows, share = _unique_values(column, table.ids, name)
+            most = SETTINGS.unique_item_values if role == "items" else SETTINGS.unique_user_values
+            if len(rows) >= SETTINGS.enough_unique_rows and share > most:
                 _log.info(
                     f"Not using {name!r} of the {role} table: most of its values occur once, so "
                     "it says no more than the id."
                 )
                 return None
-            if len(rows) >= _FEW_OWN_VALUES and role == "users":  # each may name its person
-                counts = counts.copy()
+            if len(rows) >= SETTINGS.enough_unique_rows and role == "users":
+                counts = counts.copy()  # do not store a value that could identify one person
                 counts[rows] = 0
         return Field.fit(name, kind, column, counts, settings)
 
     def check(
         self, of_items: Sequence[Field], of_users: Sequence[Field], others: Sequence[Field]
     ) -> None:
+        """Refuse unclear kinds, names that are no features, and lists where none may be."""
         if self._questions:
             raise DienError(
                 f"{' '.join(self._questions)} Name {'each' if self._questions[1:] else 'it'} as "
@@ -151,27 +171,20 @@ class FieldLearner:
                 )
 
 
-def _some_values(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """A sample of a long column's values, however few it has, and a null if it has any."""
-    step = sample_step(len(column) - column.null_count)
-    values = [x for part in slices(len(column)) for x in column[part].drop_null()[::step].chunks]
-    return pa.chunked_array([*values, pa.nulls(min(column.null_count, 1), column.type)])
-
-
 def _fit_categories(name: str, column: pa.ChunkedArray, settings: Features) -> Field:
-    """`Field.fit`, from the counts of each part's distinct values."""
+    """`Field.fit` for a long column, whose distinct values are counted a part at a time."""
     counted = pa.table({"values": pa.array([], pa.large_binary()), "counts": np.empty(0, np.int64)})
     for part in slices(len(column)):
-        own = pa.Table.from_struct_array(feature_categories(column[part], name).value_counts())
-        both = pa.concat_tables([counted, own]).group_by("values", use_threads=False)
+        new = pa.Table.from_struct_array(feature_categories(column[part], name).value_counts())
+        both = pa.concat_tables([counted, new]).group_by("values", use_threads=False)
         counted = both.aggregate([("counts", "sum")]).rename_columns(counted.column_names)
     return Field.fit(name, "category", counted["values"], counted["counts"].to_numpy(), settings)
 
 
-def _own_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indices, float]:
-    """The rows with a value that no other id has, and the share of such values among all.
+def _unique_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indices, float]:
+    """The rows with a value that no other id has, and the share of such values.
 
-    The commonest value is not among all, since it may be a filler such as "unknown".
+    The share leaves out the commonest value, since it may be a filler such as "unknown".
     """
     column, rows = plain_column(column), np.arange(len(column))
     if is_list(column.type):
@@ -184,6 +197,7 @@ def _own_values(column: pa.ChunkedArray, ids: pa.Array, name: str) -> tuple[Indi
 
 
 def grow_fields(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -> list[Field]:
+    """The fields of the run given as `--init`, extended by the values of the new `fields`."""
     first = 1 if group == "item" else 0  # the item id may have a new name
     before, now = (
         [f"{field.spec.name.casefold()} ({field.spec.kind})" for field in side[first:]]
@@ -200,24 +214,19 @@ def grow_fields(group: str, earlier: Sequence[Field], fields: Sequence[Field]) -
 def with_items_of_events(
     table: KeyedTable | None, histories: ShardedHistories, names: Sequence[str]
 ) -> KeyedTable | None:
-    """The item table, with each item's latest value in some columns of the events."""
+    """The items table, with each item's latest value in the events' columns `names` added."""
     if not names:
         return table
-    missing = histories.items.ids
-    if table:
-        missing = missing.filter(pc.invert(pc.is_in(missing, table.ids)))
-    ids = pa.concat_arrays([table.ids, missing]) if table else missing
-    columns = {}
-    if table:
+    ids, columns = histories.items.ids, {}
+    if table:  # add a row of nulls for each item that only the events have
+        ids = pa.concat_arrays([table.ids, ids.filter(pc.invert(pc.is_in(ids, table.ids)))])
         rows = pa.array(np.arange(len(ids)), mask=np.arange(len(ids)) >= len(table.ids))
         columns = {name: table.rows[name].take(rows) for name in table.rows.column_names}
-
     for name in names:
         places = _latest_with_value(histories, name)[histories.items.encode(ids)]
         values = take_in_parts(histories.extras[name], places.clip(min=0))
         columns[name] = values.take(pa.array(np.arange(len(ids)), mask=places < 0))
-    in_order = sorted(columns, key=str.casefold)
-    return KeyedTable("items", ids, pa.table({name: columns[name] for name in in_order}))
+    return KeyedTable("items", ids, pa.table(columns).select(sorted(columns, key=str.casefold)))
 
 
 def _latest_with_value(histories: ShardedHistories, name: str) -> Indices:
@@ -234,10 +243,10 @@ def _latest_with_value(histories: ShardedHistories, name: str) -> Indices:
 
 
 def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> None:
-    """An item's latest value of a running figure, such as its click rate, holds earlier answers."""
+    """Refuse a running figure, such as a click rate: its latest value leaks earlier labels."""
     step = sample_step(len(histories.events))
     for name in (x for x in names if not pa.types.is_nested(histories.extras[x].type)):
-        # All the events of some items, since a sample of events would skip the steady stretches.
+        # Take all the events of some items, so that neighbors are really consecutive.
         events = np.concatenate(list(where(x % step == 0 for x in parts(histories.events))))
         times = histories.times.take(events).floats() if histories.times else events
         events = events[np.lexsort((times, histories.events[events]))]
@@ -246,7 +255,7 @@ def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> N
         numbers = number_values(values, name)
         pairs = is_same_item & (numbers[1:] != UNKNOWN) & (numbers[:-1] != UNKNOWN)
         share = (np.diff(numbers)[pairs] != 0).sum() / max(pairs.sum(), 1)
-        if share > _MOST_CHANGES:
+        if share > SETTINGS.item_changes:
             raise DienError(
                 f"{name!r} changes between {share:.0%} of an item's events, so its latest value "
                 "would tell earlier samples of their future. List it as `context`, and not `item`."
@@ -256,16 +265,14 @@ def require_steady_items(histories: ShardedHistories, names: Sequence[str]) -> N
 def check_target_weights(
     histories: ShardedHistories, settings: Mapping[str, Mapping[str, float]]
 ) -> None:
-    """A value that no event has is most likely misspelled."""
+    """Refuse a value that no event has, since it is most likely misspelled."""
     extras = pa.table(histories.extras)
     for name, by_value in settings.items():
-        field = _fit_categories(
-            name, extras[feature_column(extras.schema, name, "events")], Features()
-        )
+        column = extras[feature_column(extras.schema, name, "events")]
+        field = _fit_categories(name, column, Features())
         codes = field.encode(pa.chunked_array([list(by_value)], pa.string()))[:, 0]
-        for value in (
-            value for value, code in zip(by_value, codes, strict=True) if code == UNKNOWN
-        ):
+        if (codes == UNKNOWN).any():
+            value = list(by_value)[codes.argmin()]
             known = list(map(str, readable(field.values.ids[:20]).to_pylist()))
             raise DienError(
                 f"target_weights names {value!r}, which no event has in {name!r}."

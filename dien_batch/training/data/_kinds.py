@@ -1,7 +1,9 @@
-"""What kind of feature a column is. The config decides; else its type, its name or its values."""
+"""Inferring what kind of feature a column is: from the config, or its type, name or values."""
 
 import logging
 import re
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
@@ -30,22 +32,31 @@ _QUANTITY_WORDS = re.compile(
     "duration|time|timestamp|date|at|length|width|height|weight|size|distance|count|cnt|total|"
     "quantity|qty|stock|score|rating|rank|position|views|clicks|likes|followers|orders|pages"
 )
-_MAX_NUMBERED_CODES = 100
-_LONG_TAIL = 10
-_SHORTEST_WHOLE_VECTOR = 8
-_SAMPLE_ROWS = 1000
 _NUMBER = r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?"
 # "..." is what NumPy leaves of a long vector. It is matched so that it can be refused.
 _NUMBERS_IN_TEXT = rf"^[\[({{\s]*{_NUMBER}([,;|\s]+({_NUMBER}|\.\.\.)){{3,}}[\])}}\s]*$"
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True)
+class KindSettings:
+    """The thresholds for telling a column's kind from its values."""
+
+    numbered_codes: int = 100  # up to this many consecutive integers from 0 or 1 are codes
+    long_tail: float = 10  # integers are a quantity if the 99th percentile is this many medians
+    shortest_vector: int = 8  # lists of fewer integers than this are sets of codes
+    sampled_texts: int = 1000  # are enough to recognize prose, or numbers written as text
+
+
+SETTINGS = KindSettings()
+
+
 class UnclearKindError(DienError):
-    """Only the user can tell. The message is the question, without the fix."""
+    """Only the user can tell a column's kind. The message is the question, without the fix."""
 
 
-def is_listed(name: str, *lists: tuple[str, ...] | None) -> bool:
-    return any(name.casefold() == each.casefold() for names in lists for each in names or ())
+def is_listed(name: str, names: Iterable[str] | None) -> bool:
+    return name.casefold() in map(str.casefold, names or ())
 
 
 def kind_of(
@@ -61,7 +72,7 @@ def kind_of(
     column = plain_column(column)
     if is_listed(name, settings.categorical):
         return "list" if is_list(column.type) else "category"
-    in_text = _spells_lists_of_numbers(column)
+    in_text = _is_vector_text(column)
     if is_listed(name, settings.numeric):
         return "vector" if is_list(column.type) or in_text else "number"
     if earlier:
@@ -82,11 +93,10 @@ def kind_of(
 
 
 def is_prose(column: pa.ChunkedArray) -> bool:
-    """Whether a column's texts are many, and typically of three words or more."""
-    column = plain_column(column)
-    if not is_text(column.type):
+    """Whether a column has many different texts, typically of three words or more."""
+    if not is_text((column := plain_column(column)).type):
         return False
-    texts = column.drop_null()[:_SAMPLE_ROWS]
+    texts = column.drop_null()[: SETTINGS.sampled_texts]
     distinct = texts.unique()
     if len(distinct) <= len(texts) / 4:
         return False
@@ -94,6 +104,7 @@ def is_prose(column: pa.ChunkedArray) -> bool:
 
 
 def _is_quantity(name: str, column: pa.ChunkedArray, buckets: int) -> bool:
+    """Whether numbers measure something, like a price, or are codes, like a brand's id."""
     numbers = read_numbers(column, name)
     values = np.unique(numbers[np.isfinite(numbers)])
     if not _are_whole(values):
@@ -110,9 +121,9 @@ def _is_quantity(name: str, column: pa.ChunkedArray, buckets: int) -> bool:
     is_numbering = low in (0, 1) and high - low + 1 == len(values)
     if by_name is not None:
         is_quantity, reason = by_name, "its name says so"
-    elif is_numbering and (len(values) <= _MAX_NUMBERED_CODES or len(values) == len(column)):
+    elif is_numbering and (len(values) <= SETTINGS.numbered_codes or len(values) == len(column)):
         is_quantity, reason = False, f"it holds every number from {low:.0f} to {high:.0f}"
-    elif low >= 0 and np.quantile(values, 0.99) > _LONG_TAIL * np.median(values):
+    elif low >= 0 and np.quantile(values, 0.99) > SETTINGS.long_tail * np.median(values):
         is_quantity, reason = True, "its values have a long tail"
     elif is_float:  # so that one missing value changes nothing
         is_quantity, reason = True, "it is stored as floats"
@@ -129,7 +140,7 @@ def _is_quantity(name: str, column: pa.ChunkedArray, buckets: int) -> bool:
 
 
 def _named_as_quantity(name: str) -> bool | None:
-    """The last word that tells decides: `price_id` is a code, and `brandCount` a quantity."""
+    """The last known word decides: `price_id` is a code, and `brandCount` a quantity."""
     for word in reversed(re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", name)):
         if _CODE_WORDS.fullmatch(word.lower()):
             return False
@@ -148,9 +159,9 @@ def _are_vectors(name: str, lists: pa.ChunkedArray) -> bool:
         return True
     lengths = list_lengths(lists)
     widths = np.unique(lengths[lengths > 0])
-    if len(widths) != 1 or widths[0] < _SHORTEST_WHOLE_VECTOR:
+    if len(widths) != 1 or widths[0] < SETTINGS.shortest_vector:
         return False
-    # A code is not negative, but for -1 as filler, and a set of zeros and ones would say nothing.
+    # Codes are never negative, except for -1 as padding, and are not all zeros and ones.
     if entries.type in (pa.int8(), pa.uint8()) or (numbers < -1).any() or not (numbers > 1).any():
         return True
     raise UnclearKindError(
@@ -159,11 +170,11 @@ def _are_vectors(name: str, lists: pa.ChunkedArray) -> bool:
     )
 
 
-def _spells_lists_of_numbers(column: pa.ChunkedArray) -> bool:
-    """As vectors do that went through a CSV file."""
+def _is_vector_text(column: pa.ChunkedArray) -> bool:
+    """Whether the texts are lists of numbers, as vectors are after a trip through a CSV file."""
     if not is_text(column.type):
         return False
-    texts = column.drop_null()[:_SAMPLE_ROWS]
+    texts = column.drop_null()[: SETTINGS.sampled_texts]
     texts = texts.filter(pc.match_substring_regex(texts, r"[^\[\](){}\s]"))
     return bool(pc.all(pc.match_substring_regex(texts, _NUMBERS_IN_TEXT)).as_py())
 

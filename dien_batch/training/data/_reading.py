@@ -1,11 +1,12 @@
-"""Reading the training tables, and checking that they fit together."""
+"""Reading the training tables. Events and samples are sorted by user into shards on disk."""
 
 import logging
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import pyarrow as pa
 
 from dien_batch._config import Config
 from dien_batch._errors import DienError
@@ -13,9 +14,11 @@ from dien_batch.options import TrainLimits
 from dien_batch.replay import (
     Log,
     describe_recipe,
+    fit_caps,
     fit_recipe,
     read_times,
     with_positives,
+    within_caps,
     without_stray_times,
 )
 from dien_batch.runs import Run
@@ -23,194 +26,227 @@ from dien_batch.scoring import Measure, check_inputs, skipped_events
 from dien_batch.tables import (
     UNKNOWN,
     Clock,
-    Indices,
+    EventColumns,
+    Histories,
     KeyedTable,
     Scratch,
     ShardedHistories,
+    Table,
     Times,
     Timing,
     Vocabulary,
+    canonical_ids,
     chunks_of,
-    example_ids,
     padded_histories,
     padding_problem,
     parts,
+    read_labels,
     readable,
     require_century,
+    require_column,
+    shard_tables,
     slices,
+    surely_before,
     tally,
 )
 from dien_batch.training.data._features import check_target_weights
-from dien_batch.training.data._impressions import read_impressions
-from dien_batch.training.data._samples import Samples, count_nulls
-from dien_batch.training.data._sources import Sources
+from dien_batch.training.data._kinds import is_listed
+from dien_batch.training.data._samples import Samples
+from dien_batch.training.data._sources import Sources, label_columns, sample_keys
 
 _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Tables:
-    """What training learns from."""
+    """The training tables as they were read, before any vocabulary is learned."""
 
+    sources: Sources
     histories: ShardedHistories
     log: Log
-    """The same events, with their recipe."""
+    """The same events, with the recipe that says which of them count."""
     samples: Samples
     items: KeyedTable | None
     users: KeyedTable | None
     skipped: dict[str, float]
-    """The shares of the rows that could not be used, as scoring calls them."""
+    """The shares of unusable rows, under the names of scoring's checks."""
 
-    @classmethod
-    def read(
-        cls,
-        sources: Sources,
-        config: Config,
-        clock: Clock,
-        until: Times | None,
-        limits: TrainLimits,
-        scratch: Scratch,
-        earlier: Run | None,
-    ) -> "Tables":
-        histories, of_events = _read_events(sources, config, clock, until, limits, scratch)
-        # The pure network, and a model of impressions, take each event as a step of its own.
-        has_baskets = config.model.has_signals and sources.samples is None
-        histories = replace(histories, has_baskets=has_baskets)
-        check_target_weights(histories, config.training.target_weights)
-        histories = with_positives(histories, config.training.target_weights, scratch)
-        log = _with_recipe(histories, config, clock, earlier)
-        skipped = {"skipped_events": of_events}
+
+@dataclass(frozen=True)
+class TableReader:
+    """Reads the rows before `until`, and refuses a table with more bad rows than `limits` allow."""
+
+    sources: Sources
+    config: Config
+    clock: Clock
+    until: Times | None
+    limits: TrainLimits
+    scratch: Scratch
+
+    def read(self, earlier: Run | None) -> Tables:
+        sources, skipped = self.sources, dict[str, float]()
+        histories, skipped["skipped_events"] = self._read_events()
+        log = self._fit_recipe(histories, earlier)
+        _log_capped_users(log)
         if sources.samples is None:
             samples = Samples.from_events(histories)
         else:
-            samples, skipped["rejected"] = read_impressions(
-                sources.samples, log, config, clock, until, limits
-            )
+            labels = label_columns(sources.samples.schema, self.config)
+            rows, skipped["rejected"] = self._read_impressions(sources.samples, labels)
+            samples = Samples.from_impressions(self._within_caps(rows, log), labels, histories)
         items, users = (
-            KeyedTable.read(source.read(), config.columns, key, source.role) if source else None
-            for source, key in [(sources.items, "item_id"), (sources.users, "user_id")]
+            KeyedTable.read(x.read(), self.config.columns, key, x.role) if x else None
+            for x, key in [(sources.items, "item_id"), (sources.users, "user_id")]
         )
-        tables = cls(histories, log, samples, items, users, skipped)
-        check_inputs(tables._mismatches(), limits)
-        # If the samples are their own log, it is simply one of visitors who each come once.
-        if not (samples.labels is None or sources.samples_are_the_log or samples.earlier.any()):
-            count = len(samples.users)
-            check_inputs([Measure("no_earlier_event", count, count)], limits)
-        return tables
+        return Tables(sources, histories, log, samples, items, users, skipped)
 
-    def _mismatches(self) -> Iterator[Measure]:
-        histories, samples = self.histories, self.samples
-        event_users = _Ids("the events' users", histories.users, histories.owners)
-        event_items = _Ids("the events' items", histories.items, histories.events)
-        users, items = event_users, event_items
-        if samples.labels is not None:
-            users = _Ids("the samples' users", samples.user_ids, samples.users)
-            items = _Ids("the samples' items", samples.item_ids, samples.items)
-            pairs = [("cold_samples", users, event_users)]
-            # An items table shows by itself that both spell ids alike. On a news site, they may
-            # rightly share no item.
-            pairs += [] if self.items else [("samples_of_other_items", items, event_items)]
-            for check, own, others in pairs:
-                # A few clicks match few samples, but most of the clicks then find theirs.
-                if others.missing_from(own, check).value > 0.5:
-                    yield own.missing_from(others, check)
-        if self.items:
-            table = _Ids("the items table", *Vocabulary.encoding(self.items.ids))
-            for side in dict.fromkeys([items, event_items]):
-                yield side.missing_from(table, "items_without_row")
-        if self.users:
-            table = _Ids("the users table", *Vocabulary.encoding(self.users.ids))
-            yield users.missing_from(table, "users_without_row")
-
-
-@dataclass(frozen=True, eq=False)
-class _Ids:
-    """A column of ids, as indices into its vocabulary."""
-
-    name: str
-    vocabulary: Vocabulary
-    rows: Indices
-
-    def missing_from(self, other: "_Ids", check: str) -> Measure:
-        """The rows whose id the other column lacks, and unmatched ids of both."""
-        is_unknown = self.vocabulary.translation_to(other.vocabulary) == UNKNOWN
-        missing = sum(int(is_unknown[part].sum()) for part in parts(self.rows))
-        examples = {side.name: side._lacked_by(far) for side, far in [(self, other), (other, self)]}
-        return Measure(check, missing, len(self.rows), self.name, examples)
-
-    def _lacked_by(self, other: "_Ids") -> str:
-        ids = self.vocabulary.ids
-        lacked = ids.filter(other.vocabulary.encode(ids) == UNKNOWN)
-        return example_ids(lacked if len(lacked) else ids)
-
-
-def _read_events(
-    sources: Sources,
-    config: Config,
-    clock: Clock,
-    until: Times | None,
-    limits: TrainLimits,
-    scratch: Scratch,
-) -> tuple[ShardedHistories, float]:
-    """The events that count, and the share of the rows that could not be used."""
-    cut, layout = None if config.training.ignore_time else until, sources.layout
-    histories = without_stray_times(
-        lambda end: ShardedHistories.of_table(sources.events, layout, clock, end, scratch),
-        lambda histories: None if config.training.ignore_time else histories.times,
-        cut,
-        scratch,
-    )
-    source = sources.events.before(layout.time, clock, cut)
-    measure = skipped_events(histories, source, layout)
-    if cut and len(histories.events) == 0:
-        raise DienError("No row of the events table is before --until. Give a later time.")
-    if measure.count:
+    def _read_events(self) -> tuple[ShardedHistories, float]:
+        """The events, and the share of the rows that could not be used."""
+        config, table, layout = self.config, self.sources.events, self.sources.layout
+        ignore_time, weights = config.training.ignore_time, config.training.target_weights
+        until = None if ignore_time else self.until
+        histories = without_stray_times(
+            lambda end: ShardedHistories.of_table(table, layout, self.clock, end, self.scratch),
+            lambda histories: None if ignore_time else histories.times,
+            until,
+            self.scratch,
+        )
+        table = table.before(layout.time, self.clock, until)
+        skipped = skipped_events(histories, table, layout)
+        if until and len(histories.events) == 0:
+            raise DienError("No row of the events table is before --until. Give a later time.")
         keys = filter(None, (layout.user, layout.item, layout.time))
-        nulls = count_nulls(chunks_of(source, layout), *keys)
-        check_inputs([replace(measure, examples=nulls)], limits)
-    if len(histories.events) == 0:
-        raise DienError("The events table has no events. Check its path, and what writes it.")
-    if layout.in_lists:
-        padded = Counter[str]()
-        for shard in histories.shards():
-            padded += padded_histories(shard.own, config.model.max_history, histories.items.size)
-        if problem := padding_problem(padded, len(histories.users.ids)):
-            raise DienError(f"Cannot train: {problem}.")
-    if histories.times and histories.times.are_numbers and not config.training.ignore_time:
-        require_century(histories.times.values, histories.times.name)
-    if config.training.ignore_time:
-        histories = replace(histories, times=None)
-    elif sources.samples and histories.times is None:
-        raise DienError(
-            "The histories are lists without times, so nothing tells what a sample may see. "
-            "Add a list of timestamps or, if they are all earlier than the samples, --ignore-time."
+        self._check_skipped(skipped, chunks_of(table, layout), *keys)
+        if len(histories.events) == 0:
+            raise DienError("The events table has no events. Check its path, and what writes it.")
+        if layout.in_lists:
+            padded, size = Counter[str](), histories.items.size
+            for shard in histories.shards():
+                padded += padded_histories(shard.own, config.model.max_history, size)
+            if problem := padding_problem(padded, len(histories.users.ids)):
+                raise DienError(f"Cannot train: {problem}.")
+        times = None if ignore_time else histories.times
+        if times and times.are_numbers:
+            require_century(times.values, times.name)
+        if self.sources.samples and not (times or ignore_time):
+            raise DienError(
+                "The histories are lists without times, so nothing tells what a sample may see. "
+                "Add a list of timestamps or, if they are all earlier than the samples, "
+                "--ignore-time."
+            )
+        # Only the default next-item model takes events with equal times as one basket.
+        has_baskets = config.model.has_signals and self.sources.samples is None
+        histories = replace(histories, times=times, has_baskets=has_baskets)
+        check_target_weights(histories, weights)
+        return with_positives(histories, weights, self.scratch), skipped.value
+
+    def _fit_recipe(self, histories: ShardedHistories, earlier: Run | None) -> Log:
+        """A warm start inherits the earlier run's timing and, for the same task, its recipe."""
+        model, inherited = self.config.model, None
+        timing = Timing.fit(histories.sample(), self.clock)
+        if earlier and model.time and earlier.config.model.time:
+            spec = earlier.encoders.spec
+            timing, is_alike = spec.timing, spec.task == model.task and spec.signals
+            is_complete = spec.recipe.scored_every is not None and spec.recipe.half_lives
+            inherited = spec.recipe if is_alike and is_complete and histories.times else None
+        times = read_times(histories.times, len(histories.events), timing, self.scratch)
+        recipe = fit_recipe(histories, times, timing, self.clock, self.config, inherited)
+        log = Log(histories, times, timing, recipe, self.scratch)
+        _log.info(describe_recipe(recipe, log.has_clock))
+        return log
+
+    def _read_impressions(self, table: Table, labels: list[str]) -> tuple[ShardedHistories, float]:
+        """The rows, with labels and context as `extras`, and the share that could not be used."""
+        keys = sample_keys(table.schema, self.config)
+        layout = EventColumns(table.role, keys[0], keys[1], None)
+
+        def read(end: Times | None) -> ShardedHistories:
+            tables = (
+                x.select(table.schema.names) for x in shard_tables(table, layout, self.scratch)
+            )
+            shards = (self._sort_impressions(x, keys, labels, end) for x in tables)
+            return ShardedHistories.join(shards, self.scratch)
+
+        rows = without_stray_times(read, lambda each: each.times, self.until, self.scratch)
+        if self.until and len(rows.events) == 0:
+            raise DienError("No row of the samples table is before --until. Give a later time.")
+        skipped = Measure("skipped_samples", rows.skipped, len(rows.events) + rows.skipped)
+        self._check_skipped(skipped, table.batches(), *keys, labels[0])
+        if count := rows.skipped:
+            _log.warning(f"Skipped {count:,} samples without a usable user, item, time or label.")
+        for name in labels:
+            if len(rows.extras[name].unique().drop_null()) < 2:
+                raise DienError(
+                    f"The samples need both labels, 0 and 1, in column {name!r}. "
+                    "To learn from clicks alone, leave --samples out."
+                )
+        return rows, skipped.value
+
+    def _sort_impressions(
+        self, table: pa.Table, keys: list[str], labels: list[str], until: Times | None
+    ) -> Histories:
+        """One shard's usable rows, by user, time, item and label."""
+        config, times = self.config, None
+        if until or not config.training.ignore_time:
+            time = require_column(table.schema, config.columns.timestamp, "timestamp", "samples")
+            times = self.clock.read(table[time], f"column {time!r} of the samples table")
+        if until and times:  # rows without a time stay, so that they are counted as skipped
+            kept = np.flatnonzero(surely_before(times, until) | times.values.is_null().to_numpy())
+            table, times = table.take(kept), times.take(kept)
+        times = None if config.training.ignore_time else times
+
+        extras = {name: read_labels(table[name], name) for name in labels}
+        others = table.drop_columns(keys + labels).column_names
+        extras |= {x: table[x] for x in others if is_listed(x, config.features.context)}
+        order = {
+            "user": canonical_ids(table[keys[0]], keys[0]),
+            "time": times.values if times else np.zeros(len(table)),
+            "item": canonical_ids(table[keys[1]], keys[1]),
+            "label": extras[labels[0]],
+            "row": np.arange(len(table)),
+        }
+        usable = pa.table(order).drop_null()
+        user_ids, users = Vocabulary.encoding(usable["user"])
+        item_ids, items = Vocabulary.encoding(usable["item"])
+        usable = usable.set_column(0, "user", [users]).set_column(2, "item", [items])
+        usable = usable.combine_chunks().sort_by([(name, "ascending") for name in order])
+        return Histories(
+            user_ids,
+            item_ids,
+            usable["item"].to_numpy(),
+            times and Times(times.name, usable["time"]),
+            {name: column.take(usable["row"]) for name, column in extras.items()},
+            np.append(UNKNOWN, np.bincount(users, minlength=1).cumsum()),
+            skipped=len(table) - len(usable),
         )
-    return histories, measure.value
+
+    def _within_caps(self, rows: ShardedHistories, log: Log) -> ShardedHistories:
+        """Impressions get their own daily caps, since a user has far more of them than clicks."""
+        if rows.times is None:
+            return rows
+
+        def columns(some: Histories) -> tuple[np.ndarray, ...]:
+            return some.owners, some.events, read_times(some.times, 0, log.timing, Scratch())
+
+        recipe = fit_caps(log.recipe, *columns(rows.sample()))
+        recipe = recipe.model_copy(update=self.config.training.stated_caps)
+        is_counted = rows.collect(lambda shard: within_caps(recipe, *columns(shard.own)))
+        return rows if is_counted.all() else rows.where(is_counted)
+
+    def _check_skipped(self, skipped: Measure, batches: Iterable[pa.Table], *keys: str) -> None:
+        """Refuse too many skipped rows, with a message that says which `keys` have nulls."""
+        if skipped.count:
+            nulls = Counter[str]()
+            for batch in batches:
+                nulls.update({x: batch[x].is_null(nan_is_null=True).to_numpy().sum() for x in keys})
+            examples = {f"nulls in {key!r}": f"{count:,}" for key, count in nulls.items() if count}
+            check_inputs([replace(skipped, examples=examples)], self.limits)
 
 
-def _with_recipe(
-    histories: ShardedHistories, config: Config, clock: Clock, earlier: Run | None
-) -> Log:
-    """A warm start inherits how the earlier run sees time and, for the same task, its recipe."""
-    timing, inherited = Timing.fit(histories.sample(), clock), None
-    if earlier and config.model.time and earlier.config.model.time:
-        timing, own = earlier.encoders.spec.timing, earlier.encoders.spec.recipe
-        is_alike = earlier.encoders.spec.task == config.model.task and earlier.encoders.spec.signals
-        if is_alike and histories.times and own.scored_every is not None and own.half_lives:
-            inherited = own
-    times = read_times(histories.times, len(histories.events), timing, histories.scratch)
-    recipe = fit_recipe(histories, times, timing, clock, config, inherited)
-    log = Log(histories, times, timing, recipe, histories.scratch)
-    _log.info(describe_recipe(recipe, log.has_clock))
-    _name_capped_users(log)
-    return log
-
-
-def _name_capped_users(log: Log) -> None:
-    histories = log.histories
-    beyond = tally(
-        parts(histories.owners), histories.users.size, map(log.is_capped, slices(len(log.times)))
-    )
+def _log_capped_users(log: Log) -> None:
+    """Name the three users with the most events beyond the daily caps. They may be bots."""
+    histories, is_capped = log.histories, map(log.is_capped, slices(len(log.times)))
+    beyond = tally(parts(histories.owners), histories.users.size, is_capped)
     if len(users := np.argsort(-beyond, kind="stable")[: min(np.count_nonzero(beyond), 3)]):
         ids, sizes = readable(histories.users.decode(users)).to_pylist(), np.diff(histories.starts)
         named = (f"{x!r} ({beyond[y]:,} of {sizes[y]:,})" for x, y in zip(ids, users, strict=True))

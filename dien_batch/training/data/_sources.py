@@ -1,4 +1,4 @@
-"""Opening the training tables."""
+"""Opening the training tables, and choosing which of their columns to read."""
 
 import logging
 import re
@@ -24,9 +24,8 @@ from dien_batch.tables import (
     require_column,
 )
 from dien_batch.training.data._kinds import is_listed
-from dien_batch.training.data._samples import impression_columns, label_columns
 
-_UNNAMED_INDEX = re.compile(r"__index_level_\d+__")
+_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
 _HOW_TO_USE = {
     "events": "To learn from a column, list it as `event` under [features] in a --config file, or "
     "as `item` if it describes the item.",
@@ -43,23 +42,23 @@ class Sources:
     """The training tables, each narrowed to the columns that the config asks for."""
 
     config: Config
-    """As given, but in a log of impressions the labels are among the event features."""
+    """As given, except that the labels of a log of impressions have become event features."""
     events: Table
     items: Table | None
     users: Table | None
     samples: Table | None
     layout: EventColumns
-    """Of the events. Its extras are their features, then any other columns that are needed."""
+    """The columns of the events. Its `extras` start with the event features."""
     event_features: list[str]
     item_features_in_events: list[str]
-    """Those that the config names, and that no item table has."""
+    """Item features that the config names, and that only the events table has."""
     samples_are_the_log: bool
 
     @property
     def has_only_clicks(self) -> bool:
-        """Without samples, a log with zeros among its labels is refused unless they are weighed."""
-        is_weighed = is_listed(self.config.columns.label, self.layout.extras)
-        return self.layout.clicked is not None or (self.samples is None and not is_weighed)
+        """Whether every event is a click. Without samples, only `target_weights` allows others."""
+        has_weights = is_listed(self.config.columns.label, self.layout.extras)
+        return self.layout.clicked is not None or (self.samples is None and not has_weights)
 
     @classmethod
     def open(
@@ -71,32 +70,32 @@ class Sources:
         samples: TableLike | None,
         is_warm_start: bool = False,
     ) -> "Sources":
-        """Without events, the samples are the log too. A warm start keeps its event features.
-
-        If they lack negatives, only their clicks are: those alone are the same in a job's log.
+        """Without `events`, the samples are also the log. If their negatives were sampled, then
+        only their clicks are, since only those are the same in the log of a scoring job.
         """
         log = open_table(samples, "samples") if events is None else open_table(events, "events")
         labels = config.training.labels or (config.columns.label,)
         only_clicks = events is None and config.training.negative_rate < 1
         if events is None:
-            config = _with_actions(config, () if only_clicks else labels)
+            config = _with_event_features(config, () if only_clicks else labels)
+            label_columns(log.schema, config)  # if one is missing, this says how to name it
         elif config.model.signals and not (is_warm_start or config.features.event):
-            config = _with_actions(config, _labels_of_impressions(log, labels, config))
-        features = config.features
-        given = {"items": items, "users": users, "samples": samples}
-        tables = {role: open_table(x, role) for role, x in given.items() if x is not None}
+            config = _with_event_features(config, _labels_in_events(log, labels, config))
 
-        def is_only_in_events(name: str) -> bool:
-            in_items = "items" in tables and find_column(tables["items"].schema, name)
-            return not in_items and find_column(log.schema, name) is not None
-
-        if events is None:
-            label_columns(log.schema, config)  # for its message, which says how to name one
-        named = [*(features.item or ()), *features.text]
-        borrowed = _sorted_columns(log, filter(is_only_in_events, named))
-        of_items = [name for name in named if not is_only_in_events(name)]
-        of_events = _sorted_columns(log, features.event)
-        extras = [*of_events, *config.training.target_weights, *borrowed]
+        features, item_table = (
+            config.features,
+            None if items is None else open_table(items, "items"),
+        )
+        of_items = [*(features.item or ()), *features.text]
+        in_events = [
+            name
+            for name in of_items
+            if find_column(log.schema, name)
+            and not (item_table and find_column(item_table.schema, name))
+        ]
+        of_items = [name for name in of_items if name not in in_events]
+        in_events, event_features = (_sorted_columns(log, x) for x in (in_events, features.event))
+        extras = [*event_features, *config.training.target_weights, *in_events]
         layout = EventColumns.find(log.schema, config.columns, log.role, extras)
         if only_clicks:
             layout = layout.of_clicks(log.schema, config.columns.label)
@@ -104,23 +103,33 @@ class Sources:
         _require_exact_ids(log, [layout.user, layout.item])
         if samples is None:
             _refuse_impressions(log, config)
-        as_log = layout.names if events is None else []
         if events is not None:
-            _say_unused(log, layout.names)
+            _log_unused(log, layout.names)
         return cls(
             config,
             log.select(layout.names),
-            _narrow(tables, "items", of_items, features.item is None, config),
-            _narrow(tables, "users", features.user or (), features.user is None, config),
-            _narrow(tables, "samples", features.context or (), False, config, as_log),
+            _open_keyed(item_table, "item", of_items, config),
+            _open_keyed(users, "user", features.user or (), config),
+            _open_samples(samples, config, layout.names if events is None else []),
             layout,
-            of_events,
-            borrowed,
+            event_features,
+            in_events,
             events is None,
         )
 
 
-def _with_actions(config: Config, names: Sequence[str]) -> Config:
+def sample_keys(schema: pa.Schema, config: Config) -> list[str]:
+    """The samples' columns of the user, the item and, unless it is ignored, the time."""
+    keys = ("user_id", "item_id", "timestamp")[: 2 if config.training.ignore_time else 3]
+    return [require_column(schema, getattr(config.columns, key), key, "samples") for key in keys]
+
+
+def label_columns(schema: pa.Schema, config: Config) -> list[str]:
+    names = config.training.labels or [config.columns.label]
+    return [require_column(schema, name, "label", "samples") for name in names]
+
+
+def _with_event_features(config: Config, names: Sequence[str]) -> Config:
     changes = {
         key: tuple(dict.fromkeys([*names, *getattr(config.features, key)]))
         for key in ("event", "categorical")
@@ -128,46 +137,58 @@ def _with_actions(config: Config, names: Sequence[str]) -> Config:
     return config.updated({"features": changes}, "the config")
 
 
-def _labels_of_impressions(log: Table, labels: Sequence[str], config: Config) -> list[str]:
-    """Those that the events have, if the first shows that they are not all clicks."""
+def _labels_in_events(log: Table, labels: Sequence[str], config: Config) -> list[str]:
+    """The labels that the events have too, if the first shows that not all events are clicks."""
     first = find_column(log.schema, labels[0])
     in_lists = EventColumns.find(log.schema, config.columns, log.role).in_lists
     if first is None or in_lists != is_list(log.schema.field(first).type):
         return []
-    if not count_unclicked(_values(log, first)):
-        return []
-    return [name for name in labels if find_column(log.schema, name)]
+    has_negatives = count_unclicked(_values(log, first))
+    return [name for name in labels if has_negatives and find_column(log.schema, name)]
 
 
-def _narrow(
-    tables: dict[str, Table],
-    role: str,
-    named: Sequence[str],
-    or_all: bool,
-    config: Config,
-    used_elsewhere: Sequence[str] = (),
+def _open_keyed(
+    source: TableLike | None, side: str, named: Sequence[str], config: Config
 ) -> Table | None:
-    """A table's keys and the `named` features. With `or_all`, its other columns too."""
-    if role not in tables:
-        if named:
-            raise DienError(f"The config names the features {', '.join(named)}. Give --{role}.")
+    """The items or users table: its id and the `named` features, or all if none are listed."""
+    role, key = f"{side}s", f"{side}_id"
+    if source is None:
+        _refuse_features(named, role)
         return None
-    table = tables[role]
-    if role == "samples":
-        keys = impression_columns(table.schema, config)
-    else:
-        key = {"items": "item_id", "users": "user_id"}[role]
-        keys = [require_column(table.schema, getattr(config.columns, key), key, role)]
-    _require_exact_ids(table, keys[:2])
-    others = _other_columns(table, [*keys, config.columns.tiebreak]) if or_all else []
-    if role == "samples" and config.training.ignore_time:  # --until still cuts the samples
-        others += filter(None, [find_column(table.schema, config.columns.timestamp)])
-    used = [*keys, *_sorted_columns(table, [*named, *others])]
-    labels = label_columns(table.schema, config) if role == "samples" else []
-    if twice := [name for name in labels if is_listed(name, tuple(named))]:
-        raise DienError(f"{twice[0]!r} is a label, so it gives the answer away as a feature.")
-    _say_unused(table, [*used, *used_elsewhere])
+    table = open_table(source, role)
+    id_column = require_column(table.schema, getattr(config.columns, key), key, role)
+    _require_exact_ids(table, [id_column])
+    if getattr(config.features, side) is None:
+        named = [*named, *_other_columns(table, [id_column, config.columns.tiebreak])]
+    used = [id_column, *_sorted_columns(table, named)]
+    _log_unused(table, used)
     return table.select(used)
+
+
+def _open_samples(source: TableLike | None, config: Config, of_log: Sequence[str]) -> Table | None:
+    """Their keys, labels and context features. `of_log` are the columns that are read as events."""
+    context = config.features.context or ()
+    if source is None:
+        _refuse_features(context, "samples")
+        return None
+    table = open_table(source, "samples")
+    keys, labels = sample_keys(table.schema, config), label_columns(table.schema, config)
+    _require_exact_ids(table, keys[:2])
+    if twice := [name for name in labels if is_listed(name, context)]:
+        raise DienError(f"{twice[0]!r} is a label, so it gives the answer away as a feature.")
+    time = find_column(table.schema, config.columns.timestamp)
+    if time and config.training.ignore_time:  # --until still needs it
+        context = (*context, time)
+    used = [*keys, *labels, *_sorted_columns(table, context)]
+    _log_unused(table, [*used, *of_log])
+    return table.select(used)
+
+
+def _refuse_features(named: Sequence[str], missing_table: str) -> None:
+    if named:
+        raise DienError(
+            f"The config names the features {', '.join(named)}. Give --{missing_table}."
+        )
 
 
 def _require_exact_ids(table: Table, names: Sequence[str]) -> None:
@@ -183,7 +204,7 @@ def _refuse_impressions(events: Table, config: Config) -> None:
     """Without samples, every event is learned as something that its user chose."""
     for wanted in (config.columns.label, *CLICK_COLUMNS):
         name = find_column(events.schema, wanted)
-        if name is None or is_listed(name, tuple(config.training.target_weights)):
+        if name is None or is_listed(name, config.training.target_weights):
             continue
         if negatives := count_unclicked(_values(events, name)):
             total = sum(map(len, _values(events, name)))
@@ -195,6 +216,7 @@ def _refuse_impressions(events: Table, config: Config) -> None:
 
 
 def _values(table: Table, name: str) -> Iterator[pa.ChunkedArray]:
+    """A column in batches, with any lists flattened."""
     for batch in table.select([name]).batches():
         yield pc.list_flatten(batch[name]) if is_list(batch[name].type) else batch[name]
 
@@ -206,11 +228,10 @@ def _sorted_columns(table: Table, names: Iterable[str]) -> list[str]:
 
 
 def _other_columns(table: Table, used: Sequence[str | None]) -> list[str]:
-    names = table.schema.names
-    return [name for name in names if name not in used and not _UNNAMED_INDEX.fullmatch(name)]
+    return [x for x in table.schema.names if x not in used and not _PANDAS_INDEX.fullmatch(x)]
 
 
-def _say_unused(table: Table, used: Sequence[str]) -> None:
+def _log_unused(table: Table, used: Sequence[str]) -> None:
     if unused := _other_columns(table, used):
         _log.info(f"Not using {', '.join(unused)} of the {table.role} table.")
         _log.info(_HOW_TO_USE[table.role])

@@ -1,7 +1,7 @@
-"""Learning the catalog and the encoders, from what training will see of the tables."""
+"""Learning the catalog and the encoders, from the part of the tables that training will see."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -9,9 +9,13 @@ import pyarrow as pa
 from dien_batch._config import Config, ModelConfig
 from dien_batch.runs import Run
 from dien_batch.tables import (
+    MIN_ACTION_RATE,
+    Action,
+    Arrays,
     Catalog,
     Encoders,
     FeatureSpec,
+    Field,
     Indices,
     KeyedTable,
     Spool,
@@ -21,6 +25,7 @@ from dien_batch.tables import (
     item_values,
     parts,
     plain_type,
+    sample_places,
     tally,
 )
 from dien_batch.training.data._features import (
@@ -30,29 +35,27 @@ from dien_batch.training.data._features import (
     with_items_of_events,
 )
 from dien_batch.training.data._reading import Tables
-from dien_batch.training.data._samples import label_columns
-from dien_batch.training.data._sources import Sources
+from dien_batch.training.data._sources import label_columns
 
+_MOST_ACTIONS = 8  # each adds columns to every counter
+_MOST_VALUES = 16  # an event feature with more values than this is no set of actions
 _log = logging.getLogger(__name__)
 
 
 def learn_vocabularies(
-    learned: Indices,
-    earlier_events: Indices,
-    tables: Tables,
-    sources: Sources,
-    config: Config,
-    earlier: Run | None,
+    tables: Tables, config: Config, learned: Indices, earlier_events: Indices, earlier: Run | None
 ) -> tuple[Catalog, Encoders, Indices]:
-    """From the samples `learned`. Also gives how often training sees each item of the catalog."""
-    histories, samples = tables.histories, tables.samples
+    """From the samples numbered `learned`. Also gives how often training sees each item."""
+    sources, histories, samples = tables.sources, tables.histories, tables.samples
     learner = FieldLearner(config.features, earlier)
-    used_items, item_counts = _count_items(tables, learned, earlier_events, config.model)
+    item_ids = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
+    used = _used_items(tables, item_ids, learned, earlier_events, config.model)
+    item_counts = tally(used, item_ids.size)
     if samples.labels is not None:
         require_steady_items(histories, sources.item_features_in_events)
     items = with_items_of_events(tables.items, histories, sources.item_features_in_events)
-    fields = [learner.id_field(config.columns.item_id, used_items, item_counts)]
-    fields += learner.keyed_fields(items, used_items, item_counts)
+    fields = [learner.id_field(config.columns.item_id, item_ids, item_counts)]
+    fields += learner.keyed_fields(items, item_ids, item_counts)
 
     user_counts = tally((samples.users[part] for part in parts(learned)), samples.user_ids.size)
     profile = learner.keyed_fields(tables.users, samples.user_ids, user_counts)
@@ -74,44 +77,71 @@ def learn_vocabularies(
         profile = grow_fields("user", earlier.encoders.profile, profile)
         context = grow_fields("context", earlier.encoders.context, context)
         event = grow_fields("event", earlier.encoders.event, event)
-    # A model with signals can score an item from its counts alone, so it also knows those that
-    # occur only in what is held out.
-    others = [
-        ids.ids.filter(tally(parts(used), ids.size)[1:] >= config.features.min_count)
-        for ids, used in [(histories.items, histories.events), (samples.item_ids, samples.items)]
+    # A model with signals can score an item from its counts alone, so its catalog also has the
+    # items that occur only in held-out samples.
+    counted = [
+        ids.ids.filter(tally(parts(column), ids.size)[1:] >= config.features.min_count)
+        for ids, column in [(histories.items, histories.events), (samples.item_ids, samples.items)]
         if config.model.has_signals
     ]
-    catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, others)
-    labels = label_columns(sources.samples.schema, config) if sources.samples else []
-    spec = FeatureSpec(
-        config.columns,
-        config.model.max_history,
-        config.model.task,
-        tables.log.timing if config.model.time else None,
-        labels=labels,
-        scored_every=tables.log.recipe.scored_every or 0,
-        basket_size=len(histories.events) / histories.baskets[-1] if histories.baskets[-1] else 1,
-        reads_only_clicks=sources.has_only_clicks,
-        recipe=tables.log.recipe,
-    )
+    catalog = Catalog.build(fields, items, earlier.catalog if earlier else None, counted)
+    earlier_values = earlier and earlier.encoders.item_values
+    id_type = plain_type(sources.layout.item_type(sources.events.schema))
     encoders = Encoders(
-        spec,
+        _feature_spec(tables, config),
         catalog.items,
         profile,
         context,
         event,
-        item_values=item_values(
-            fields, items.ids, items.rows, earlier and earlier.encoders.item_values
-        )
-        if items
-        else None,
+        item_features=catalog.matched_features() if config.model.has_signals else (),
+        item_values=items and item_values(fields, items.ids, items.rows, earlier_values),
+        item_type=tables.items.id_type if tables.items else id_type,
         retired=_placeholders(catalog.items, tables.items),
-        item_type=tables.items.id_type
-        if tables.items
-        else plain_type(sources.layout.item_type(sources.events.schema)),
     )
-    counts = tally([used_items.translation_to(catalog.items)], catalog.items.size, [item_counts])
+    counts = tally([item_ids.translation_to(catalog.items)], catalog.items.size, [item_counts])
     return catalog, encoders, counts
+
+
+def choose_actions(
+    fields: Sequence[Field], events: Arrays, earlier: Run | None
+) -> tuple[Action, ...]:
+    """The values of event features that a click model counts separately, such as `action = buy`.
+
+    They are the commonest values of the features that have few. A binary feature needs only one.
+    """
+    some, actions = sample_places(len(events["item"])), []
+    if (times := events.get("time")) is not None:  # measure the rates on the latest tenth
+        some = some[times[some] >= np.quantile(times[some], 0.9)]
+    if earlier:  # its actions stay first, since its weights are in that order
+        for each in earlier.encoders.spec.actions:
+            moved = earlier.encoders.event[each.field].translation_to(fields[each.field])
+            actions.append(each.model_copy(update={"index": int(moved[each.index])}))
+    inherited = {(each.field, each.index) for each in actions}
+    for number, field in sorted(enumerate(fields), key=lambda each: each[1].size):
+        if field.spec.kind == "category" and 2 <= field.size - 1 <= _MOST_VALUES:
+            codes = events["features"][:, number]
+            rates = np.bincount(codes[some], minlength=field.size) / len(some)
+            counts = tally(parts(codes), field.size)[1:]
+            for index in [2] if len(counts) == 2 else np.argsort(-counts, kind="stable") + 1:
+                if (number, index) not in inherited:
+                    rate = max(rates[index], MIN_ACTION_RATE)
+                    actions.append(Action(field=number, index=index, usual_rate=rate))
+    return tuple(actions[:_MOST_ACTIONS])
+
+
+def _feature_spec(tables: Tables, config: Config) -> FeatureSpec:
+    sources, log, baskets = tables.sources, tables.log, tables.histories.baskets[-1]
+    return FeatureSpec(
+        config.columns,
+        config.model.max_history,
+        config.model.task,
+        log.timing if config.model.time else None,
+        labels=label_columns(sources.samples.schema, config) if sources.samples else [],
+        scored_every=log.recipe.scored_every or 0,
+        basket_size=len(log.times) / baskets if baskets else 1,
+        reads_only_clicks=sources.has_only_clicks,
+        recipe=log.recipe,
+    )
 
 
 def _placeholders(catalog: Vocabulary, items: KeyedTable | None) -> Indices:
@@ -124,31 +154,24 @@ def _placeholders(catalog: Vocabulary, items: KeyedTable | None) -> Indices:
     return found
 
 
-def _count_items(
-    tables: Tables, learned: Indices, earlier_events: Indices, config: ModelConfig
-) -> tuple[Vocabulary, Indices]:
-    """How often each item is a training target or, beside impressions, an event that one sees."""
+def _used_items(
+    tables: Tables, ids: Vocabulary, learned: Indices, earlier_events: Indices, config: ModelConfig
+) -> Iterator[Indices]:
+    """As indices into `ids`: each target, and for impressions each event in their histories."""
     histories, samples = tables.histories, tables.samples
-    items = Vocabulary.of(histories.items.ids, samples.item_ids.ids)
-
-    def used() -> Iterator[Indices]:
-        of_samples = samples.item_ids.translation_to(items)
-        yield from (of_samples[samples.items[part]] for part in parts(learned))
-        if samples.labels is None:
-            return
-        of_events, scratch = histories.items.translation_to(items), samples.scratch
-        ends = scratch.sorted(samples.ends[part] for part in parts(learned))
-        starts = scratch.sorted(
-            samples.ends[x] - np.minimum(samples.earlier[x], config.max_history)
-            for x in parts(learned)
-        )
-        for span in histories.spans:
-            # A window opens at its start and closes at its end. An event is used if any is open.
-            events = np.arange(span.start, span.stop)
-            is_used = starts.searchsorted(events, "right") > ends.searchsorted(events, "right")
+    of_samples, of_events = (x.translation_to(ids) for x in (samples.item_ids, histories.items))
+    yield from (of_samples[samples.items[part]] for part in parts(learned))
+    if samples.labels is None:
+        return
+    ends = samples.scratch.sorted(samples.ends[part] for part in parts(learned))
+    starts = samples.scratch.sorted(
+        samples.ends[x] - np.minimum(samples.earlier[x], config.max_history) for x in parts(learned)
+    )
+    for span in histories.spans:
+        # An event is in some history if more histories have started than ended by its position.
+        events = np.arange(span.start, span.stop)
+        is_used = starts.searchsorted(events, "right") > ends.searchsorted(events, "right")
+        if config.signals:  # such a model also learns from the actions of all earlier events
             first, stop = earlier_events.searchsorted([span.start, span.stop])
-            # A model with signals learns from their actions.
-            is_used[earlier_events[first:stop] - span.start] |= config.signals
-            yield of_events[histories.events[span][is_used]]
-
-    return items, tally(used(), items.size)
+            is_used[earlier_events[first:stop] - span.start] = True
+        yield of_events[histories.events[span][is_used]]

@@ -25,17 +25,15 @@ from dien_batch.training.next_item._sequences import SequenceBatch
 
 # The AUGRU costs a pass over the history for each candidate, so it gets only some of the targets.
 _HEAD_TARGETS = 80
-_EXCLUDED = -50
+_EXCLUDED_LOGIT = -50
 
 
 def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingConfig) -> Tensor:
     assert isinstance(model.items, ItemEmbedding)
     vectors, dropout = model.items.added(batch.items), model.items.fields.dropout
-
     negatives = vectors.index_select(0, batch.negatives)
     negative_priors = batch.log_counts[batch.negatives] - batch.log_draws
     head_share = _HEAD_TARGETS * batch.share / sum(len(group.weights) for group in batch.groups)
-
     most_steps = model.config.evolution_steps or model.config.max_history
 
     auxiliary_losses, pasts, candidates = [], [], []
@@ -47,24 +45,26 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
         whole = model.refine(Past(group.seen, behaviors, events, states, profile, recency))
         interest = model.interest(behaviors, whole.interests, group.seen, profile, events, recency)
 
-        sequence, moment = group.sequence, group.moment
-        interest, seen = _at(interest, sequence, moment), group.seen[sequence, moment]
+        # L_aux. `own` is [targets], and `others` is [targets, negatives].
+        sequence, basket = group.sequence, group.basket
+        interest, seen = _at(interest, sequence, basket), group.seen[sequence, basket]
         targets = functional.embedding(group.targets, vectors)
         own = (interest * targets).sum(dim=1) * AFFINITY_SCALE + batch.log_counts[group.targets]
         others = negative_priors.addmm(interest, negatives.T, alpha=AFFINITY_SCALE)
         with torch.no_grad():  # the softmax gives these no gradient anyway
-            others[group.excluded.unbind()] = _EXCLUDED
+            others[group.excluded.unbind()] = _EXCLUDED_LOGIT
         # An affinity is a cosine, so this cannot overflow, and takes fewer passes than a softmax.
         odds = others.exp_()
         auxiliary_losses.append(group.weights * ((odds.sum(dim=1) + own.exp()).log() - own))
 
+        # Choose the targets of L_target, and draw their hard negatives.
         chances = head_share * group.weights * (seen > 0)
         chosen = (torch.rand(len(seen), device=seen.device) < chances).nonzero()[:, 0]
         odds = odds.detach().index_select(0, chosen)
-        if len(chosen) and odds.sum().isfinite():  # if not, the loss says that it diverged
+        if len(chosen) and odds.sum().isfinite():  # otherwise the trainer reports divergence
             hard = functional.embedding(torch.multinomial(odds, config.negatives, True), negatives)
             candidates.append(torch.cat([targets[chosen, None], hard], dim=1))
-            pasts.append(_before(whole, sequence[chosen], moment[chosen], most_steps))
+            pasts.append(_before(whole, sequence[chosen], basket[chosen], most_steps))
 
     loss = config.auxiliary_weight * torch.cat(auxiliary_losses).mean()
     if pasts:
@@ -75,30 +75,28 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
     return batch.weight * loss
 
 
-def _at(values: Tensor, sequence: Tensor, moment: Tensor) -> Tensor:
-    """`values[sequence, moment]`, whose gradient PyTorch would add up one number at a time."""
-    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + moment)
+def _at(values: Tensor, sequence: Tensor, basket: Tensor) -> Tensor:
+    """`values[sequence, basket]`, with a much faster backward pass than plain indexing has."""
+    return values.flatten(0, 1).index_select(0, sequence * values.shape[1] + basket)
 
 
-def _before(whole: Past, sequence: Tensor, moment: Tensor, count: int) -> Past:
-    """The latest `count` steps before some targets, from whole sequences that have lengths and a
-    recency at each moment.
-    """
+def _before(whole: Past, sequence: Tensor, basket: Tensor, count: int) -> Past:
+    """The latest `count` steps before some targets. `whole` has a length for each basket."""
     seen, behaviors, _, interests, profile, recency = whole
-    lengths, steps = seen[sequence, moment], behaviors.shape[1]
+    lengths, steps = seen[sequence, basket], behaviors.shape[1]
     places = step_places(sequence, lengths, steps, count)
     behaviors, interests = take_steps(behaviors, places), take_steps(interests, places)
     if profile is not None:
         profile = profile[sequence]
     if recency is not None:
-        *of_steps, wait = (_at(each, sequence, moment) for each in recency)
+        *of_steps, wait = (_at(each, sequence, basket) for each in recency)
         log_weights, bias = (x.gather(1, places % steps)[:, None] for x in of_steps)
         recency = Recency(log_weights, bias, wait[:, None])
     return Past(lengths.clamp(max=count), behaviors, None, interests, profile, recency)
 
 
 def _joined(pasts: Sequence[Past]) -> Past:
-    """All as one, padded or cut to the longest past, so that the AUGRU's loop runs only once."""
+    """One batch, padded or cut to the longest history, so that the AUGRU's loop runs only once."""
     lengths, behaviors, _, interests, profiles, recencies = zip(*pasts, strict=True)
     steps = int(torch.cat(lengths).max())
 

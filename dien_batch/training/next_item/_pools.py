@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +16,43 @@ from dien_batch.retrieval import ItemStatistics, Pairs, Query, Retriever
 from dien_batch.runs import item_vectors
 from dien_batch.scoring import Engine
 from dien_batch.signals import with_signals
-from dien_batch.tables import UNKNOWN, Arrays, Floats, Indices, Mask, positions_in_groups
+from dien_batch.tables import (
+    UNKNOWN,
+    Arrays,
+    Floats,
+    Indices,
+    Mask,
+    Rows,
+    group_starts,
+    positions_in_groups,
+)
 from dien_batch.training._workers import Workers
 from dien_batch.training.data._dataset import Dataset
 
 K = 10
-_MISSED_TARGETS = 20  # they stand for all targets that were not retrieved
-_RANDOM_CANDIDATES = 25  # and these for all other items
-_QUERIES_AT_ONCE = 1000
+"""The length of the lists that training retrieves for and reports on."""
+
+
+@dataclass(frozen=True)
+class PoolSettings:
+    """Each query gets the retrieved items, and samples that stand for the rest of the catalog."""
+
+    missed_targets: int = 20  # stand for all targets that were not retrieved
+    random_items: int = 25  # stand for all other items
+    queries_at_once: int = 1000  # these two bound the memory
+    candidates_at_once: int = 250_000
+
+
+SETTINGS = PoolSettings()
+
+
+class Refresh(NamedTuple):
+    """What a job knows at one cut-off, and the queries that it answers with that."""
+
+    statistics: ItemStatistics
+    queries: Indices
+    with_network: bool
+    """Whether the network retrieves candidates and gives features."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +66,7 @@ class Pool:
     weights: Floats
     """How many items of the catalog each candidate stands for; 0 if it takes no part in a fit."""
     targets: Floats
-    """Its weight as a target, or 0."""
+    """Each candidate's weight as a target, or 0 if it is none."""
     is_seen: Mask
     was_retrieved: Mask
 
@@ -44,12 +74,12 @@ class Pool:
     def spans(self) -> tuple[Indices, Indices]:
         """[queries]: each one's first candidate, and how many it has."""
         rows, firsts = self.pairs.rows, np.zeros(len(self.queries), np.int64)
-        starts = np.flatnonzero(np.diff(rows, prepend=-1))
+        starts = group_starts(rows)
         firsts[rows[starts]] = starts
         return firsts, np.bincount(rows, minlength=len(firsts))
 
     def grid(self, queries: Indices) -> tuple[Indices, Mask]:
-        """[queries, candidates]: their candidates' numbers, and which of those are no padding."""
+        """[queries, candidates]: their candidates' numbers, and which of those are not padding."""
         firsts, counts = (each[queries, None] for each in self.spans)
         columns = np.arange(counts.max())
         return firsts + np.minimum(columns, counts - 1), columns < counts
@@ -67,96 +97,93 @@ def make_pool(
     data: Dataset,
     model: DIEN,
     queries: Queries,
-    steps: Iterable[tuple[ItemStatistics, Indices, bool]],
+    refreshes: Iterable[Refresh],
     trained: ItemStatistics,
     workers: Workers,
     share: float = 1,
 ) -> Pool:
-    """Each worker works on some of the queries, and gets the whole pool.
+    """Retrieve and describe candidates as a job would. The workers share the queries between them.
 
     Args:
-        steps: what was known at each cut-off, the numbers of its queries, and whether the network
-            takes part in them.
-        trained: those of the events that the model has learned.
-        share: of the usual number of candidates.
+        trained: the statistics of the events that the model has learned.
+        share: how many candidates to take, as a share of the usual number.
     """
-    histories, encoders, asked = data.histories, data.encoders, data.rows_of(queries)
+    histories, encoders, query_rows = data.histories, data.encoders, _rows_of(queries, data)
     model, rng = _with_item_table(model.eval(), trained.is_trained), np.random.default_rng(0)
-    engine = ModelEngine(
-        model, data, Retriever(trained, item_vectors(model, trained.with_typical_counts()))
+    vectors = item_vectors(model, trained.with_typical_counts())
+    engine = ModelEngine(model, data, Retriever(trained, vectors))
+    is_own = workers.takes(len(queries))
+    user_vectors, places = (
+        engine.user_vectors(query_rows[is_own], histories, True),
+        is_own.cumsum() - 1,
     )
-    is_own = np.zeros(len(queries), bool)
-    is_own[workers.share(np.argsort(np.arange(len(queries)) % workers.count, kind="stable"))] = True
-    user_vectors = engine.user_vectors(asked[is_own], histories, True)
-    places = is_own.cumsum() - 1
-    catalog = np.arange(encoders.items.size)
-
-    parts, has_vector = [], []
-    for statistics, numbers, with_network in steps:
+    is_item, parts, has_vector = np.arange(encoders.items.size) != UNKNOWN, [], []
+    for statistics, numbers, with_network in refreshes:
         if len(numbers := numbers[is_own[numbers]]) == 0:
             continue
-        assert engine.retriever
         assert statistics.is_trained is not None
         assert statistics.is_described is not None
-        knows = (statistics.is_trained | statistics.is_described) & with_network
-        vectors = engine.retriever.vectors if with_network else None
-        retriever = Retriever(statistics, vectors, encoders.item_features)
-        for own in np.array_split(numbers, len(numbers) // _QUERIES_AT_ONCE + 1):
-            some = queries[own]
+        network_knows = (statistics.is_trained | statistics.is_described) & with_network
+        ranker_knows = (statistics.counts > 0) | (statistics.is_described & ~statistics.is_trained)
+        retriever = Retriever(statistics, vectors if with_network else None, encoders.item_features)
+        for chosen in np.array_split(numbers, len(numbers) // SETTINGS.queries_at_once + 1):
             # Seen items stay in, so that the ranker learns whether users come back to them.
-            query = Query(histories, some.users, some.ends, catalog != UNKNOWN)
-            retrieved = retriever.retrieve(
-                query, K, None if user_vectors is None else user_vectors[places[own]], share
-            )
+            query = Query(histories, queries.users[chosen], queries.ends[chosen], is_item)
+            interests = None if user_vectors is None else user_vectors[places[chosen]]
+            retrieved = retriever.retrieve(query, K, interests, share)
             pairs, weights, targets, was_retrieved = _with_others(
-                some, retrieved, len(catalog), share, rng
+                queries[chosen], retrieved, len(is_item), share, rng
             )
-            rows = asked[own].paired(*pairs)
+            rows = query_rows[chosen].paired(*pairs)
             is_seen = histories.has_seen(rows.users, rows.items, rows.ends)
             # The ranker has no say about an item of which nothing is known.
-            has_prior = statistics.is_described & ~statistics.is_trained
-            weights *= is_seen | ((statistics.counts > 0) | has_prior).take(
-                pairs.items, mode="clip"
-            )
-            weights *= pairs.items < len(catalog)
-            signals = with_signals(
-                rows, histories, statistics, encoders, (query, pairs.rows)
-            ).signals
-            assert signals is not None
-            features = np.pad(signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
+            weights *= is_seen | ranker_knows.take(pairs.items, mode="clip")
+            weights *= pairs.items < len(is_item)
+            rows = with_signals(rows, histories, statistics, encoders, (query, pairs.rows))
+            assert rows.signals is not None
+            features = np.pad(rows.signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
             parts.append(
-                [own[pairs.rows], pairs.items, features, weights, targets, is_seen, was_retrieved]
+                [chosen[pairs.rows], rows.items, features, weights, targets, is_seen, was_retrieved]
             )
-            has_vector.append(knows.take(pairs.items, mode="clip"))
+            has_vector.append(network_knows.take(pairs.items, mode="clip"))
 
-    numbers, items, features, *others = (
-        np.concatenate([x.pop(0) for x in parts]) for _ in range(7)
-    )
-    chosen = np.flatnonzero(np.concatenate(has_vector))
-    for part in np.array_split(chosen, len(chosen) // (250 * _QUERIES_AT_ONCE) + 1):
-        rows = asked.paired(numbers[part], items[part])
-        own_features = engine.values("features", replace(rows, signals=None), histories)
-        features[part, : len(NETWORK_FEATURES)] = own_features.reshape(-1, len(NETWORK_FEATURES))
-    columns = [numbers, items, features, *others]
+    # `pop` frees each column's parts once they are joined.
+    columns = [np.concatenate([part.pop(0) for part in parts]) for _ in range(7)]
+    numbers, items, features = columns[:3]
+    known = np.flatnonzero(np.concatenate(has_vector))
+    for part in np.array_split(known, len(known) // SETTINGS.candidates_at_once + 1):
+        values = engine.values("features", query_rows.paired(numbers[part], items[part]), histories)
+        features[part, : len(NETWORK_FEATURES)] = values.reshape(-1, len(NETWORK_FEATURES))
     if not is_own.all():
         columns = list(map(workers.concatenate, columns))
     return Pool(queries, Pairs(*columns[:2]), *columns[2:])
 
 
+def _rows_of(queries: Queries, data: Dataset) -> Rows:
+    """A row for each query, whose item has no meaning yet."""
+    starts = data.histories.starts[queries.users]
+    return replace(
+        data.rows[starts],
+        ends=queries.ends,
+        lengths=np.minimum(queries.ends - starts, data.encoders.spec.max_history),
+        as_of=None if data.rows.as_of is None else queries.as_of,
+    )
+
+
 def _with_others(
     queries: Queries, retrieved: Pairs, items: int, share: float, rng: np.random.Generator
 ) -> tuple[Pairs, Floats, Floats, Mask]:
-    """The retrieved items, with a sample of the missed targets and one of all other items. Also
-    gives each candidate's `weights`, `targets` and `was_retrieved`, as in a `Pool`.
+    """Add a sample of the missed targets, and one of all other items, to the retrieved items.
+
+    Returns the `pairs`, `weights`, `targets` and `was_retrieved` of a `Pool`.
     """
-    wanted, each = queries.targets, math.ceil(share * _RANDOM_CANDIDATES)
+    wanted, each = queries.targets, math.ceil(share * SETTINGS.random_items)
     missed = wanted.where(~wanted.is_in(retrieved))
     missed = missed.where(np.lexsort((rng.random(len(missed.rows)), missed.rows)))
-    random = Pairs(
-        np.arange(len(queries)).repeat(each), rng.integers(1, items, len(queries) * each)
-    )
+    rows = np.arange(len(queries)).repeat(each)
+    random = Pairs(rows, rng.integers(1, items, len(rows)))
     random = random.where(~random.is_in(wanted))
-    pairs = Pairs.merge([retrieved, missed.first(_MISSED_TARGETS), random]).distinct()
+    pairs = Pairs.merge([retrieved, missed.first(SETTINGS.missed_targets), random]).distinct()
 
     def in_each_query(chosen: Pairs) -> Indices:
         return np.bincount(chosen.rows, minlength=len(queries))
@@ -172,9 +199,7 @@ def _with_others(
 
 
 class ModelEngine(Engine):
-    """A network in training, on its own device. Its `features` are what it gives to the ranker, or
-    if it has none, its logit in each of their places.
-    """
+    """Runs a network in training. A click model gives its logit in place of every feature."""
 
     max_cells = 4096
     user_cells = 32  # so that the extractor's states stay in the cache
@@ -186,20 +211,17 @@ class ModelEngine(Engine):
     @torch.no_grad()
     def compute(self, output: str, inputs: Arrays) -> Floats:
         model, device = self._model, self._model.head.output.weight.device
-        encoding = model.encode(
-            **{name: torch.from_numpy(x).to(device) for name, x in inputs.items()}
-        )
-        if not isinstance(model, NextItemDIEN):
-            return (
-                model.logits(encoding)[..., None].repeat(1, 1, len(NETWORK_FEATURES)).cpu().numpy()
-            )
-        return model.ranker_features(encoding)[output == "features"].cpu().numpy()
+        encoding = model.encode(**{x: torch.from_numpy(inputs[x]).to(device) for x in inputs})
+        if isinstance(model, NextItemDIEN):
+            user_vectors, features = model.ranker_features(encoding)
+            return (features if output == "features" else user_vectors).cpu().numpy()
+        return model.logits(encoding)[..., None].repeat(1, 1, len(NETWORK_FEATURES)).cpu().numpy()
 
 
 def _with_item_table(model: DIEN, is_trained: Mask | None) -> DIEN:
-    """A copy that looks each item's vector up, and does not add its fields for every row.
+    """A copy that looks each item's vector up in a table, instead of adding its fields every time.
 
-    An item that first occurs among the held-out events has no id in it, as a new item has none.
+    An item that first occurs among the held-out events gets the unknown id, like any new item.
     """
     assert isinstance(model.items, ItemEmbedding)
     embedding = copy.deepcopy(model.items, {id(model.items.fields): model.items.fields})

@@ -1,6 +1,7 @@
-"""Fitting the ranker to a pool. It is one fit, for every log."""
+"""Fitting the ranker to a pool of candidates."""
 
 import math
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -13,14 +14,26 @@ from dien_batch.retrieval import Pairs
 from dien_batch.tables import Encoders, Indices
 from dien_batch.training.next_item._pools import K, Pool
 
-_BATCH, _MOST_STEPS, _LINEAR_STEPS = 64, 1500, 150
-_LINEAR_RATE, _HIDDEN_RATE = 0.02, 0.015
-_ENOUGH_USERS = 1500  # with fewer, the weight decay is above 1
-_TOP, _TOP_WEIGHT = 50, 20  # against a loss over the whole catalog of weight 1
-_NETWORK_SHIFT = 2  # in standard deviations
-_UNLISTED = -1e4
-_SAMPLE = 512  # queries, which are enough to scale the features
+_MOST_STEPS, _LINEAR_STEPS = 1500, 150
+_UNLISTED_LOGIT = -1e4
 _UNUSED = ("popularity",)  # it is for the output `lift`, and depends on the catalog's size
+
+
+@dataclass(frozen=True)
+class RankerSettings:
+    """One set of values serves every log."""
+
+    batch_queries: int = 64
+    linear_rate: float = 0.02
+    hidden_rate: float = 0.015
+    enough_users: int = 1500  # with fewer, the MLP's weight decay is above 1
+    top: int = 50  # `top_loss` is over this many candidates
+    top_weight: float = 20  # against 1 for the loss over the whole catalog
+    network_shift: float = 2  # in standard deviations; see `shift_network_features`
+    sampled_queries: int = 512  # are enough to scale the features
+
+
+SETTINGS = RankerSettings()
 
 
 @torch.enable_grad()
@@ -29,49 +42,54 @@ def fit_ranker(
     chosen: Indices,
     encoders: Encoders,
     hidden: bool = True,
-    most_steps: int = _MOST_STEPS,
+    most_steps: float = math.inf,
 ) -> Ranker:
-    """To the `chosen` queries. Without `hidden`, only its linear layer, which is quick."""
+    """Fit a new ranker to the `chosen` queries. Without `hidden`, fit only its linear layer."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
         ranker = Ranker(encoders.spec.signal_columns, encoders.spec.ranker_width).train()
     rng, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
-    _start(ranker, _Batch(pool, rng.permutation(len(pool.queries))[:_SAMPLE]))
+    _initialize(
+        ranker, _Batch(pool, rng.permutation(len(pool.queries))[: SETTINGS.sampled_queries])
+    )
     hits = np.bincount(pool.pairs.rows, pool.weights * pool.targets, len(pool.queries))
     if len(chosen := chosen[hits[chosen] > 0]) == 0:
         return ranker.eval()
 
-    # The same users come at many cut-offs, and an MLP would learn a few of them by heart.
-    decay = float(np.clip(_ENOUGH_USERS / len(np.unique(pool.queries.users[chosen])), 0.1, 2))
+    # The same users come at many cut-offs, and an MLP would learn a few users by heart.
+    users = len(np.unique(pool.queries.users[chosen]))
+    decay = float(np.clip(SETTINGS.enough_users / users, 0.1, 2))
     linear = [*ranker.linear.parameters(), ranker.prior_slope, ranker.prior_bias]
     layers = [*ranker.hidden.parameters(), *ranker.output.parameters()]
     groups = [
-        {"params": linear, "lr": _LINEAR_RATE, "weight_decay": 0.0},
-        {"params": layers, "lr": _HIDDEN_RATE, "weight_decay": decay},
+        {"params": linear, "lr": SETTINGS.linear_rate, "weight_decay": 0.0},
+        {"params": layers, "lr": SETTINGS.hidden_rate, "weight_decay": decay},
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
-    steps = math.ceil(min(100 + len(chosen) / 5, most_steps if hidden else _LINEAR_STEPS))
+    steps = math.ceil(
+        min(100 + len(chosen) / 5, most_steps, _MOST_STEPS if hidden else _LINEAR_STEPS)
+    )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for _ in range(steps):
-        batch = _Batch(pool, rng.choice(chosen, min(_BATCH, len(chosen))))
+        batch = _Batch(pool, rng.choice(chosen, min(SETTINGS.batch_queries, len(chosen))))
         noise = torch.randn(len(batch.sizes), 1, len(ranker.names), generator=generator)
         if encoders.spec.scored_every:
-            batch.shift_network_features(_NETWORK_SHIFT / ranker.scale.clamp(min=0.1), generator)
+            batch.shift_network_features(ranker, generator)
         logits = batch.logits(ranker, hidden, min(decay / 2, 0.4) * noise)
         optimizer.zero_grad()
-        (batch.loss(logits) + _TOP_WEIGHT * batch.top_loss(logits)).backward()
+        (batch.loss(logits) + SETTINGS.top_weight * batch.top_loss(logits)).backward()
         optimizer.step()
         schedule.step()
-    _add_up_to_one(ranker, _Batch(pool, rng.permutation(chosen)[:_SAMPLE]))
+    _add_up_to_one(ranker, _Batch(pool, rng.permutation(chosen)[: SETTINGS.sampled_queries]))
     return ranker.eval()
 
 
 @torch.no_grad()
 def ranked_lists(ranker: Ranker, pool: Pool, chosen: Indices, k: int, exclude_seen: bool) -> Pairs:
-    """For the `chosen` queries of the pool, under their numbers there."""
+    """The lists of the `chosen` queries, whose rows are those queries' numbers in the pool."""
     return joined_lists(
         (part, pool.lists(part, _Batch(pool, part).logits(ranker).numpy(), k, exclude_seen))
-        for part in np.array_split(chosen, len(chosen) // _SAMPLE + 1)
+        for part in np.array_split(chosen, len(chosen) // SETTINGS.sampled_queries + 1)
     )
 
 
@@ -89,14 +107,14 @@ class _Batch:
         self.sizes = torch.from_numpy(pool.queries.sizes[queries, None])
         """[queries, 1]: how many targets each has."""
 
-    def shift_network_features(self, spreads: Tensor, generator: torch.Generator) -> None:
-        """By a random amount for each query. `spreads` is [features].
+    def shift_network_features(self, ranker: Ranker, generator: torch.Generator) -> None:
+        """Add a random amount for each query to the features that come from the network.
 
         In the replay of a schedule, only the held-out time has these features. From their level the
         ranker could tell that time from the rest, and would learn what is peculiar to it, such as a
-        weekend. Queries for the next event are of all times, and lose 2% of NDCG to a shift.
+        weekend. Without a schedule the queries are of all times, and a shift costs 2% of NDCG.
         """
-        count = len(NETWORK_FEATURES)
+        count, spreads = len(NETWORK_FEATURES), SETTINGS.network_shift / ranker.scale.clamp(min=0.1)
         shifts = torch.randn(len(self.sizes), 1, count, generator=generator)
         self.features[..., :count] += shifts * spreads[:count]
 
@@ -112,23 +130,24 @@ class _Batch:
         return (targets * (softmax_loss + 0.25 * log_loss)).sum() / targets.sum()
 
     def top_loss(self, logits: Tensor) -> Tensor:
-        """A softmax over the best of a list alone, with the user's own items and without them.
+        """A softmax over only the top of each list, once with seen items and once without.
 
-        That of the whole catalog is mostly about its long tail.
+        The softmax over the whole catalog is mostly about its long tail.
         """
         listed = torch.stack([self.is_listed, self.is_listed & ~self.is_seen])
-        logits, best = logits.masked_fill(~listed, _UNLISTED).topk(min(_TOP, logits.shape[-1]))
+        top = min(SETTINGS.top, logits.shape[-1])
+        logits, best = logits.masked_fill(~listed, _UNLISTED_LOGIT).topk(top)
         targets = (self.targets * listed).gather(2, best) / self.sizes.clamp(max=K).sqrt()
         return -(targets * logits.log_softmax(dim=2)).sum() / targets.sum().clamp(min=1)
 
 
 @torch.no_grad()
-def _start(ranker: Ranker, sample: _Batch) -> None:
+def _initialize(ranker: Ranker, sample: _Batch) -> None:
     """Scale the features, and start from each item's share of all events times some of its lift."""
     used, network = sample.features.flatten(0, 1), slice(len(NETWORK_FEATURES))
     ranker.center, spread = used.mean(dim=0), used.std(dim=0, correction=0)
     ranker.low, ranker.high = used.amin(dim=0) - spread, used.amax(dim=0) + spread
-    # Adam would give any weight to a column that never varies here, but does in scoring.
+    # Adam would give any weight to a column that is constant here but varies in scoring.
     is_used = torch.tensor([name not in _UNUSED for name in ranker.names]) & (spread > 0)
     ranker.scale, weights = is_used / (spread + 0.1), torch.zeros(len(spread))
     all_time = max(i for i, name in enumerate(ranker.names) if name == "decayed_shares")

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from dien_batch.tables import (
-    NO_AS_OF,
     UNKNOWN,
     Arrays,
     Indices,
@@ -24,27 +23,26 @@ from dien_batch.tables import (
     windows,
 )
 from dien_batch.training._workers import ALONE, Workers
-from dien_batch.training.data._batches import AS_OF_HIDDEN, Sampler, hide_some_times
-from dien_batch.training.data._shuffling import shuffle_pools
-
-_MAX_TARGETS = 1000  # of a sequence, since a basket may be of any size
-_MOST_OLDER = 1000  # events before a sequence, which tell whether an item is new to its user
-# Between uniform and by popularity, so that rare items are pushed down too.
-_NEGATIVE_POWER = 0.5
+from dien_batch.training.data._batches import (
+    Sampler,
+    hide_some_as_of,
+    hide_some_times,
+    shuffle_buffers,
+)
 
 
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences of a batch that are of like length. A *moment* is the start of a basket."""
+    """The sequences of a batch that have similar lengths. Items are positions in its `items`."""
 
     history: Tensor
-    """[sequences, steps], as places in the batch's `items`."""
+    """[sequences, steps]"""
     seen: Tensor
-    """[sequences, moments]: how many steps come before each."""
+    """[sequences, baskets]: how many steps come before each basket of targets."""
     sequence: Tensor
-    moment: Tensor
+    basket: Tensor
     targets: Tensor
-    """These three are [targets]: where each is asked for, and its place in `items`."""
+    """These three are [targets]: each one's sequence, its basket there, and its item."""
     excluded: Tensor
     """[2, pairs]: a target, and one of the shared negatives that it does not compete with."""
     weights: Tensor
@@ -56,7 +54,7 @@ class Sequences:
     gaps: Tensor | None = None
     """[sequences, steps]"""
     ages: Tensor | None = None
-    """[sequences, moments, steps]: at each moment, the age of each step."""
+    """[sequences, baskets, steps]: the age of each step at the time of each basket."""
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ class SequenceBatch:
     log_counts: Tensor
     """[items of the batch]: the log of each one's popularity."""
     negatives: Tensor
-    """[negatives], as places in `items`."""
+    """[negatives], as positions in `items`."""
     log_draws: Tensor
     """[negatives]: the log of how often each is expected to be drawn, for the log-Q correction."""
     groups: list[Sequences]
@@ -81,12 +79,18 @@ class SequenceBatch:
 class SequenceSampler:
     """Cuts each user's `events` into sequences, and draws negatives from the catalog."""
 
-    def __init__(self, sampler: Sampler, events: Indices, counts: Indices, negatives: int) -> None:
+    most_targets = 1000  # of one sequence, since a basket may be of any size
+    most_older = 1000  # events before a sequence are searched to tell if an item is new to its user
+    negative_power = 0.5  # between uniform and by popularity, so rare items are pushed down too
+
+    def __init__(
+        self, sampler: Sampler, events: Indices, counts: np.ndarray, negatives: int
+    ) -> None:
         """`counts` [items] are the popularity that the network learns each item's lift over."""
         self._sampler, self._data, self._events = sampler, sampler.data, events
         self._negatives = negatives
         self._log_counts = np.log1p(counts, dtype=np.float32)
-        weights = (counts + 1.0) ** _NEGATIVE_POWER
+        weights = (counts + 1.0) ** self.negative_power
         weights[UNKNOWN] = 0
         self._chances = weights / weights.sum()
         self._cumulative = self._chances.cumsum()
@@ -94,38 +98,37 @@ class SequenceSampler:
     def batches(
         self, rng: np.random.Generator, workers: Workers = ALONE
     ) -> Iterator[SequenceBatch]:
-        """Each event once, in batches of about the sampler's size: a worker's share of those."""
+        """This worker's share of each batch. Every event is a target in exactly one batch."""
         own_rng = workers.own_generator(rng)
-        for pool in shuffle_pools(len(self._events), rng):
-            firsts, sizes = self._cut(self._events[pool], rng)
+        for buffer in shuffle_buffers(len(self._events), rng):
+            firsts, sizes = self._cut(self._events[buffer], rng)
             order = rng.permutation(len(firsts))
             batch_of = (sizes[order].cumsum() - 1) // self._sampler.batch_size
             for batch in np.split(order, group_starts(batch_of)[1:]):
                 own = workers.share(batch)
                 share = sizes[own].sum() / sizes[batch].sum()
                 weight = share * workers.count if share < 1 else 1
-                yield replace(
-                    self._batch(firsts[own], sizes[own], own_rng), share=share, weight=weight
-                )
+                tensors = self._batch(firsts[own], sizes[own], own_rng)
+                yield replace(tensors, share=share, weight=weight)
 
     def _cut(self, events: Indices, rng: np.random.Generator) -> tuple[Indices, Indices]:
-        """The first target of each sequence, and how many it has.
+        """The first target of each sequence, and how many targets it has.
 
-        A long history is cut at other places in each epoch, but between baskets.
+        A long history is cut between baskets, at different places in each epoch.
         """
         data, longest = self._data, self._data.encoders.spec.max_history
         users, earlier = data.samples.users[events], data.samples.earlier[events]
         is_long = np.bincount(users) > longest
         shifts = rng.integers(longest, size=len(is_long)) * is_long
         parts = users * (len(data.rows) + longest) + (earlier + shifts[users]) // longest
-        # A pool may have two stretches of one user's events, and lack those between.
+        # A buffer may have two stretches of one user's events, and lack those between.
         is_first = (np.diff(parts, prepend=-1) != 0) | (np.diff(events, prepend=-1) != 1)
-        starts = np.flatnonzero(positions_in_groups(is_first.cumsum()) % _MAX_TARGETS == 0)
+        starts = np.flatnonzero(positions_in_groups(is_first.cumsum()) % self.most_targets == 0)
         return events[starts], np.diff(starts, append=len(users))
 
     def _batch(self, firsts: Indices, sizes: Indices, rng: np.random.Generator) -> SequenceBatch:
         data, tensor = self._data, self._sampler.tensor
-        # One from each equally likely stretch of the catalog, which is less noisy than free draws.
+        # Stratified sampling, which is less noisy than independent draws.
         count = min(self._negatives, 4 * len(self._chances))
         draws = (np.arange(count) + rng.random(count)) / count * self._cumulative[-1]
         negatives = np.searchsorted(self._cumulative[:-1], draws, side="right")
@@ -141,7 +144,8 @@ class SequenceSampler:
         for part, arrays in zip(parts, inputs, strict=True):
             for name in ("history", "targets"):
                 arrays[name] = np.searchsorted(items, arrays[name])
-            arrays["excluded"] = _excluded(arrays, negative_places, self._had(rows[part], items))
+            is_older = self._older_items(rows[part], items)
+            arrays["excluded"] = _excluded(arrays, negative_places, is_older)
             groups.append(Sequences(**{name: tensor(array) for name, array in arrays.items()}))
         return SequenceBatch(
             tensor(items),
@@ -151,21 +155,21 @@ class SequenceSampler:
             groups,
         )
 
-    def _had(self, rows: Rows, items: Indices) -> Mask:
-        """[rows, items]: which of the sorted `items` a row's user had before its history starts."""
+    def _older_items(self, rows: Rows, items: Indices) -> Mask:
+        """[rows, items]: the sorted `items` that a user interacted with before the history."""
         firsts = rows.ends - rows.lengths
-        row, back = expand_groups(
-            (firsts - self._data.histories.starts[rows.users]).clip(max=_MOST_OLDER)
-        )
+        counts = firsts - self._data.histories.starts[rows.users]
+        row, back = expand_groups(counts.clip(max=self.most_older))
         older = rows.events["item"][firsts[row] - 1 - back]
         places = np.searchsorted(items, older).clip(max=len(items) - 1)
-        had, is_there = np.zeros((len(rows), len(items)), bool), items[places] == older
-        had[row[is_there], places[is_there]] = True
-        return had
+        is_older, is_in_batch = np.zeros((len(rows), len(items)), bool), items[places] == older
+        is_older[row[is_in_batch], places[is_in_batch]] = True
+        return is_older
 
     def _inputs(
         self, rows: Rows, firsts: Indices, sizes: Indices, rng: np.random.Generator
     ) -> Arrays:
+        """The fields of `Sequences` but for `excluded`, with items as indices into the catalog."""
         data, encoders = self._data, self._data.encoders
         names = "history", "profile", "events", "gaps"
         declared = [each for each in encoders.inputs if each.name in names]
@@ -173,39 +177,39 @@ class SequenceSampler:
 
         sequence, places = expand_groups(sizes)
         events, baskets = firsts[sequence] + places, data.histories.baskets
-        moment = baskets[events] - baskets[firsts][sequence]
-        seen = np.zeros((len(rows), moment.max() + 1), np.int64)
-        seen[sequence, moment] = data.rows.ends[events] - (rows.ends - rows.lengths)[sequence]
+        basket = baskets[events] - baskets[firsts][sequence]
+        seen = np.zeros((len(rows), basket.max() + 1), np.int64)
+        seen[sequence, basket] = data.rows.ends[events] - (rows.ends - rows.lengths)[sequence]
         items, weights = data.rows.items[events], np.ones(len(events), np.float32)
         inputs |= {
             "seen": seen,
             "sequence": sequence,
-            "moment": moment,
+            "basket": basket,
             "targets": np.where(items < encoders.items.size, items, UNKNOWN),
             "weights": weights if data.weights is None else data.weights[events],
         }
         if encoders.spec.timing:
             times = windows(rows.events["time"], rows.ends, rows.lengths)
-            moments = np.zeros(seen.shape)
-            moments[sequence, moment] = rows.events["time"][events]
-            moments[rng.random(seen.shape) < AS_OF_HIDDEN] = NO_AS_OF
+            as_of = np.zeros(seen.shape)
+            as_of[sequence, basket] = rows.events["time"][events]
+            as_of = hide_some_as_of(as_of, rng)
             latest = np.take_along_axis(times, seen - 1, axis=1)
-            inputs["ages"] = encoders.spec.timing.ages(times[:, None], latest, moments)
+            inputs["ages"] = encoders.spec.timing.ages(times[:, None], latest, as_of)
         return hide_some_times(inputs, rng)
 
 
-def _excluded(arrays: Arrays, negatives: Indices, had: Mask) -> Indices:
-    """As in `Sequences`. A new item competes only with other new items, and a repeat with all.
+def _excluded(arrays: Arrays, negatives: Indices, is_older: Mask) -> Indices:
+    """A target that is new to its user competes only with new items, and a repeat with all.
 
     How often users come back to an item is for the ranker to learn. The network would spend much of
-    itself on pushing down the very items that its interest is made of.
+    its capacity on pushing down the very items that its interest is made of.
     """
     history, sequence, targets = arrays["history"], arrays["sequence"], arrays["targets"]
     sequences, steps = np.indices(history.shape)
-    first_step = np.where(had, np.int16(-1), np.int16(history.shape[1]))
+    first_step = np.where(is_older, np.int16(-1), np.int16(history.shape[1]))
     np.minimum.at(first_step, (sequences, history), steps.astype(np.int16))
 
-    seen = arrays["seen"][sequence, arrays["moment"]].astype(np.int16)
+    seen = arrays["seen"][sequence, arrays["basket"]].astype(np.int16)
     is_excluded = first_step.take(negatives, axis=1)[sequence] < seen[:, None]
     is_excluded[first_step[sequence, targets] < seen] = False
     is_excluded |= negatives == targets[:, None]

@@ -5,6 +5,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from quick import limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -15,7 +16,6 @@ from dien_batch.scoring import Available, Cohort, Scores
 from dien_batch.scoring.steps._candidates import choose_candidates
 from dien_batch.scoring.steps._output import to_table
 from dien_batch.tables import Field, KeyedTable, readable
-from dien_batch.training.next_item import _ranking
 
 from helpers import aisle_tables, lively_run, read_dataset, write
 
@@ -36,8 +36,7 @@ def test_content_is_learned_and_finds_items_without_events(
     events = pa.table(aisle_tables()["events"]).filter(is_old)
     paths = write(tmp_path, events=events, items=items.filter(is_old))
     config = {"features": {"text": ["title"] if column == "title" else []}}
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 50)
-    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 20)
+    limit_ranker(monkeypatch, 50, linear_steps=20)
     dien_batch.train(**paths, output=tmp_path / "run", config=config, epochs=6)
 
     run = Run.load(Location.parse(tmp_path / "run"))
@@ -78,7 +77,7 @@ def test_words_ignore_case_punctuation_and_how_an_accent_was_typed():
         ([[0.5, 1.5], [0.5, None]], "missing or infinite"),
     ],
 )
-def test_vectors_that_cannot_be_used(vectors, message, paths, tmp_path):
+def test_unusable_vectors_are_refused(vectors, message, paths, tmp_path):
     items = {"item_id": range(30), "v": vectors * 15}
     tables = {"events": paths["events"], **write(tmp_path, items=items)}
     with pytest.raises(DienError, match=message):

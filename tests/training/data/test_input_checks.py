@@ -1,4 +1,4 @@
-"""Tables that must not be trained on, healthy ones that look like them, and what is usual."""
+"""Tables that training must refuse, healthy ones that look like them, and baseline rates."""
 
 import logging
 
@@ -75,7 +75,7 @@ def test_a_feature_that_gives_the_label_away_is_refused(column):
     [SAMPLES.label ^ (NOISE < 0.1), SAMPLES.label & (NOISE < 0.1), SAMPLES.index.astype(str)],
     ids=["strong", "sure for a few", "an id"],
 )
-def test_a_feature_that_only_helps_is_not(column):
+def test_a_feature_that_only_helps_is_accepted(column):
     data = read(EVENTS, SAMPLES.assign(x=column), features={"context": ["x"]})
     assert [field.spec.name for field in data.encoders.context] == ["x"]
 
@@ -88,7 +88,7 @@ def test_clicks_logged_before_their_impressions_stop_training(seconds):
         read(early(EVENTS, seconds), SAMPLES)
 
 
-def test_so_do_clicks_dated_at_a_local_midnight_in_utc():
+def test_clicks_dated_at_a_local_midnight_in_utc_stop_training():
     samples = SAMPLES.assign(timestamp=SAMPLES.timestamp.dt.tz_localize("Asia/Tokyo"))
     dates = clicks(samples).timestamp.dt.normalize().dt.tz_convert("UTC")
     with pytest.raises(DienError, match=r"their own click.*--time-zone"):
@@ -105,17 +105,17 @@ def test_dates_without_their_century_are_refused(form):
 @pytest.mark.parametrize(
     ("first", "step"), [(240_101, 1), (1_701_010_000, 1), (1_701_010_800, 3600)]
 )
-def test_counters_and_seconds_that_pass_through_such_digits_are_not(first, step):
+def test_counters_and_seconds_that_pass_through_such_digits_are_accepted(first, step):
     read(SAMPLES[KEYS].assign(timestamp=first + step * (SAMPLES.index % 31)))
 
 
-def test_so_do_impressions_logged_early_with_their_action():
+def test_impressions_logged_early_with_their_action_stop_training():
     events = early(SAMPLES.rename(columns={"label": "action"}), 1.5)
     with pytest.raises(DienError, match="their own click in their history"):
         read(events, SAMPLES, features={"event": ["action"]})
 
 
-def test_so_do_histories_that_cover_the_samples_when_time_is_ignored():
+def test_histories_that_cover_the_samples_stop_training_when_time_is_ignored():
     with pytest.raises(DienError, match="only events from before the samples"):
         read(EVENTS, SAMPLES, training={"ignore_time": True})
     is_late = SAMPLES.timestamp > START + pd.Timedelta(hours=15)
@@ -180,7 +180,7 @@ def test_tables_that_hardly_fit_are_refused_unless_one_flag_accepts(changes, mes
     read(**tables, limits={f"max_{flag}": 1})
 
 
-def test_the_command_checks_too(tmp_path):
+def test_the_command_refuses_tables_that_hardly_fit(tmp_path):
     events = respelled(EVENTS, "item_id").to_dict("list")
     paths = write(tmp_path, events=events, samples=SAMPLES.to_dict("list"))
     assert "no event has" in refusal("train", **paths, output=tmp_path / "run")
@@ -199,7 +199,7 @@ def test_rare_clicks_a_partial_users_table_and_fresh_news_are_healthy():
     assert read(old_news, SAMPLES, items=items).catalog.items.size == 401
 
 
-def test_usual_shares_are_those_that_a_later_job_would_meet():
+def test_baseline_rates_are_those_that_a_later_job_would_meet():
     """Of 30 hours, the last 3 are the latest period. Each has its own items and campaign."""
     hour = SAMPLES.index % 30
     samples = SAMPLES.assign(

@@ -68,7 +68,9 @@ def learn(role, settings=None, ids=None, **columns):
         ("x", ["+49 30 123 456", "+33 1 23 45 67"], {}, "category"),
     ],
 )
-def test_kinds_of_feature(name, values, settings, kind):
+def test_a_columns_kind_follows_from_the_config_its_type_name_or_values(
+    name, values, settings, kind
+):
     assert kind_of(name, pa.chunked_array([values]), Features(**settings)) == kind
 
 

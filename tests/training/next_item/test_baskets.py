@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
+from quick import limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -25,7 +26,6 @@ from dien_batch.retrieval._covisitation import Baskets, ShardEvents
 from dien_batch.runs import Run
 from dien_batch.tables import NO_AS_OF, Clock, EventColumns, Histories, Scratch
 from dien_batch.training.data._batches import Sampler
-from dien_batch.training.next_item import _ranking
 from dien_batch.training.next_item._queries import held_out_start, make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
 
@@ -74,7 +74,7 @@ def data(log, tmp_path_factory):
 def model(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baskets")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(_ranking, "_MOST_STEPS", 200)
+        limit_ranker(patch, 200)
         dien_batch.train(log, folder / "run", until=CUT, config=CONFIG, epochs=1)
     dien_batch.export(folder / "run", folder / "bundle")
     return folder
@@ -125,7 +125,7 @@ def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
     for batch in sampler.batches(np.random.default_rng(0)):
         for group in batch.groups:
             assert group.history.shape[1] <= data.encoders.spec.max_history
-            steps = group.seen[group.sequence, group.moment]
+            steps = group.seen[group.sequence, group.basket]
             latest = batch.items[group.history[group.sequence, steps - 1]] * (steps > 0)
             seen += zip(latest.tolist(), batch.items[group.targets].tolist(), strict=True)
     times, users = data.rows.events["time"], data.histories.owners

@@ -27,7 +27,7 @@ CONFIG = {"model": {"embedding_size": 4, "max_history": 8}, "training": {"epochs
         (["0", "1", "2"], ["1"], ["0"]),
     ],
 )
-def test_which_ids_are_placeholders(ids, catalog, expected):
+def test_placeholders_are_told_from_real_ids(ids, catalog, expected):
     given = [x and canonical_ids(pa.array(x), "id") for x in (ids, catalog)]
     assert np.array(ids)[are_placeholders(*given)].tolist() == expected
 

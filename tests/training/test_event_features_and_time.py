@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
+from quick import limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -17,7 +18,6 @@ from dien_batch.scoring import Cohort, Scores
 from dien_batch.scoring.steps._given import read_candidates
 from dien_batch.signals import with_signals
 from dien_batch.tables import encode_inputs
-from dien_batch.training.next_item import _ranking
 
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write
 
@@ -27,8 +27,7 @@ SMALL = {"embedding_size": 16, "state_width": 16, "dropout": 0.3}
 
 @pytest.fixture(autouse=True)
 def _quick_ranker(quick_training, monkeypatch):
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 50)
-    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 20)
+    limit_ranker(monkeypatch, 50, linear_steps=20)
 
 
 @pytest.fixture(scope="module")
@@ -151,7 +150,7 @@ def test_training_and_scoring_compute_the_same_inputs(rich, events):
         np.testing.assert_array_equal(scored[name], values)
 
 
-def test_actions_gaps_and_the_moment_each_change_scores(lift, events):
+def test_actions_gaps_and_the_as_of_time_each_change_scores(lift, events):
     plain = lift(events, as_of="2024-01-14")
     spread = START + (events["timestamp"].to_numpy() - START) // 20 + 11 * DAY
     others = [
@@ -210,7 +209,7 @@ def test_a_model_of_counted_steps_refuses_dates(aisles, events):
         dien_batch.Scorer(aisles["bundle"]).score(events, events, options=Options(ignore_time=True))
 
 
-@pytest.mark.parametrize("known", ["nothing", "times", "times and a moment"])
+@pytest.mark.parametrize("known", ["nothing", "times", "times and as-of"])
 def test_the_example_computes_time_and_events_as_the_package_does(known, rich, lift, events):
     own = seconds(events.sort_by("timestamp")[::6])
     own = replace(own, user_id=[[1] * len(own)], item_id=[np.arange(len(own)) % 7 % 2 * 4])
@@ -224,7 +223,7 @@ def test_the_example_computes_time_and_events_as_the_package_does(known, rich, l
         histories = histories.drop_columns("timestamp")
     else:
         command += ["--times", *own["timestamp"]]
-    if known == "times and a moment":
+    if known == "times and as-of":
         as_of = own["timestamp"][-1].as_py() + 200_000
         command += ["--as-of", as_of]
     lines = subprocess.check_output(list(map(str, command)), text=True).splitlines()
