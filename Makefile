@@ -19,7 +19,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/pip install --constraint constraints.txt --editable '.[benchmark]'
 	$(BIN)/pip install --no-deps openvino==2026.5.1  # without its package for telemetry
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python -m benchmarks speed job
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,161 +1,224 @@
-"""Scoring speed beside other DIENs. All contenders take turns, and each figure is a median.
+"""`python -m benchmarks speed`."""
 
-python benchmarks/speed.py [--beauty events.parquet] [--chart speed.svg]
-"""
-
-import tempfile
+import shutil
+import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import click
+import numpy as np
 import pyarrow.parquet as pq
-from matplotlib import rc_context
-from matplotlib.figure import Figure
 
-from dien_batch.kernel import Target
-
-import in_memory
-from loads import Load, run_job
-from peers import PEERS, export_rechub
-from row_wise import row_wise_rate
-
-# Each is large enough that the job's start-up is about a tenth of it, or less.
-STANDARD = Load(users=200_000)
-LOADS = {
-    "standard": STANDARD,
-    "1 candidate a user": Load(users=2_000_000, candidates=1),
-    "1 candidate, and histories as lists": Load(users=2_000_000, candidates=1, in_lists=True),
-}
-_BATCH_SIZES = (50, 200, 800)
-_JOB, _GRAPH = "dien-batch, the whole job", "dien-batch, the model alone"
-_ROW_WISE, _LIMIT = "torch-rechub under row-wise Beam", "the limit: matrix products alone"
-_DEFAULT, _UNFUSED = "the default preset's model alone", "the model alone, on ONNX Runtime"
-_HELD = ", with AVX-512 off"
-Measures = dict[tuple[str, str], Callable[[], float]]
-
-
-@click.command(help=__doc__)
-@click.option("--rounds", type=click.IntRange(min=1), default=3, show_default=True)
-@click.option("--only-standard", is_flag=True, help="Skip the other loads.")
-@click.option(
-    "--beauty", type=click.Path(exists=True), help="An event log whose history lengths to use too."
+import dien_batch
+from benchmarks.every_command import commands
+from benchmarks.generated import STEPS, Load, make_bundle, write_histories, write_items
+from benchmarks.measuring import (
+    Usage,
+    data_argument,
+    print_header,
+    print_progress,
+    print_row,
+    rounds_option,
+    run_command,
+    run_job,
+    scale_option,
+    seconds_of,
+    work_folder,
+    work_option,
 )
-@click.option("--chart", type=click.Path(path_type=Path), help="Draw the standard load as SVG.")
-def main(rounds: int, only_standard: bool, beauty: str | None, chart: Path | None) -> None:
-    loads = {"standard": STANDARD} if only_standard else dict(LOADS)
-    if beauty:
-        counts = pq.read_table(beauty)["user_id"].value_counts().field("counts").to_pylist()
-        loads["Beauty's lengths"] = Load(users=len(counts), lengths=tuple(counts))
-    with tempfile.TemporaryDirectory() as work:
-        measures = _prepare(loads, Path(work))
-        samples = defaultdict(list)
-        for number in range(rounds):
-            for (group, name), measure in measures.items():
-                samples[group, name].append(rate := measure())
-                click.echo(f"round {number + 1}, {group}: {name}: {rate:,.0f}", err=True)
-    rates: dict[str, dict[str, float]] = defaultdict(dict)
-    for (group, name), values in samples.items():
-        rates[group][name] = median(values)
-    _report(rates, loads)
-    if chart:
-        _draw(rates["standard"], chart)
+from benchmarks.public_logs import read_tables, some_users
+from benchmarks.rivals.scoring import PEERS, PeerPool
+
+# Each is large enough that the job's start-up takes about a tenth of its time, or less.
+LOADS = {
+    "standard": Load(users=200_000),
+    "one-candidate": Load(users=2_000_000, candidates=1),
+    "one-candidate-nested": Load(users=2_000_000, candidates=1, nested=True),
+    "large-catalog": Load(users=200_000, items=1_000_000),
+    "default-model": Load(users=200_000, preset="default"),
+}
+_REQUESTS = 200  # the time for one user is the median of this many calls
 
 
-def _prepare(loads: Mapping[str, Load], work: Path) -> Measures:
-    cores, measures = in_memory.Cores(), Measures()
-    for number, (group, load) in enumerate(loads.items()):
-        bundle, tables = load.bundle(work), work / f"tables-{number}"
-        load.write(tables)
-        # A peer scores each row alone, so only the histories change its rate.
-        if load is STANDARD or (load.steps, load.lengths) != (STANDARD.steps, ()):
-            for name in PEERS:
-                trial = partial(cores.rate, in_memory.peer, name, load)
-                rows = max(_BATCH_SIZES, key=partial(trial, seconds=0.5))
-                measures[group, name] = partial(trial, rows)
-                if load is STANDARD:
-                    measures["one thread", name] = partial(trial, rows, alone=True)
-        graph = partial(cores.rate, in_memory.graph, bundle, load)
-        if load is STANDARD:
-            measures["one thread", _GRAPH] = partial(graph, alone=True)
-            measures |= _standard_extras(cores, work)
-        measures[group, _GRAPH] = graph
-        measures[group, _JOB] = partial(_job_rate, bundle, tables, load)
-    return measures
+@click.group(commands=[commands])
+def speed() -> None:
+    """How long scoring, training and the other commands take. Run these on an idle machine."""
 
 
-def _standard_extras(cores: in_memory.Cores, work: Path) -> Measures:
-    Load(users=500).write(work / "few")  # at its rate, the whole load would take half an hour
-    export_rechub(work / "peer.onnx", STANDARD.steps)
-    default = replace(STANDARD, preset="default").bundle(work)
-    paper = STANDARD.bundle(work)
-    measures: Measures = {
-        ("standard", _ROW_WISE): partial(row_wise_rate, work / "peer.onnx", work / "few", 200),
-        ("standard", _UNFUSED): partial(
-            cores.rate, in_memory.graph, paper, STANDARD, "onnxruntime"
-        ),
-        ("standard", _DEFAULT): partial(cores.rate, in_memory.graph, default, STANDARD),
-    }
-    if Target.of_this_machine().floats == 16:
-        held = in_memory.Cores(avx2=True)
-        measures["standard", _GRAPH + _HELD] = partial(held.rate, in_memory.graph, paper, STANDARD)
-        measures["standard", _LIMIT + _HELD] = partial(in_memory.limit, held, STANDARD)
-    return measures | {("standard", _LIMIT): partial(in_memory.limit, cores, STANDARD)}
+@speed.command()
+@click.option(
+    "--load",
+    "names",
+    type=click.Choice(list(LOADS)),
+    multiple=True,
+    default=list(LOADS)[:3],
+    help="Repeatable.",
+)
+@click.option(
+    "--peer",
+    "peers",
+    type=click.Choice([*PEERS, "none"]),
+    multiple=True,
+    default=list(PEERS),
+    help="Repeatable.",
+)
+@click.option("--device", type=click.Choice(["cpu", "cuda"]), default="cpu", help="For the job.")
+@click.option("--engine", type=click.Choice(["auto", "onnxruntime"]), default="auto")
+@rounds_option
+@scale_option
+def job(
+    names: Sequence[str], peers: Sequence[str], device: str, engine: str, rounds: int, scale: float
+) -> None:
+    """The whole job on given candidates, beside other DIENs in memory.
 
+    A peer scores each row by itself, so its rate is the same under every load.
+    """
+    loads = {x: replace(LOADS[x], users=max(round(scale * LOADS[x].users), 1)) for x in names}
+    hardware: dict[str, Any] = {"device": device, "engine": engine}
+    rates, usages, latencies = defaultdict(list), defaultdict(list), {}
+    with work_folder() as work, PeerPool() as pool:
+        # The peers come first, so that a missing package stops the command at once.
+        batch_sizes = {peer: pool.best_batch_size(peer) for peer in peers if peer != "none"}
+        bundles = {x: make_bundle(work, load.preset, load.items) for x, load in loads.items()}
+        for name, load in loads.items():
+            print_progress(f"Writing the tables of {name}")
+            load.write(work / name)
+            replace(load, users=1).write(one_user := work / f"{name}-one-user")
+            scorer = dien_batch.Scorer(bundles[name], **hardware)
+            tables = [pq.read_table(one_user / table) for table in ("candidates", "histories")]
+            latencies[name] = _milliseconds([partial(scorer.score, *tables)] * _REQUESTS)
+        for number in range(1, rounds + 1):
+            for peer, batch_size in batch_sizes.items():
+                rates[peer].append(rate := pool.rate(peer, batch_size))
+                print_progress(f"Round {number}, {peer}: {rate:,.0f} rows/s")
+            for name in loads:
+                usages[name].append(usage := run_job(bundles[name], work / name, **hardware))
+                print_progress(f"Round {number}, {name}: {usage.seconds:.1f} s")
 
-def _job_rate(bundle: Path, tables: Path, load: Load) -> float:
-    return load.rows / run_job(bundle, tables).seconds
-
-
-def _fastest_peer(rates: Mapping[str, float]) -> float | None:
-    return max((rates[name] for name in PEERS if name in rates), default=None)
-
-
-def _report(rates: Mapping[str, Mapping[str, float]], loads: Mapping[str, Load]) -> None:
-    standard, alone = _fastest_peer(rates["standard"]), _fastest_peer(rates["one thread"])
-    assert standard
-    assert alone
-    click.echo(f"| on all cores | rows/s | ratio | on one thread | ratio |\n|{' --- |' * 5}")
-    for name, rate in sorted(rates["standard"].items(), key=lambda pair: pair[1]):
-        one = rates["one thread"].get(name)
-        cells = f"{one:,.0f} | {one / alone:.1f}" if one else " | "
-        click.echo(f"| {name} | {rate:,.0f} | {rate / standard:.1f} | {cells} |")
-
-    click.echo(
-        f"\n| load | rows | best peer | model | job | job/peer | job/model |\n|{' --- |' * 7}"
-    )
-    for group, load in loads.items():
-        peer, graph, job = (
-            _fastest_peer(rates[group]) or standard,
-            rates[group][_GRAPH],
-            rates[group][_JOB],
-        )
-        click.echo(
-            f"| {group} | {load.rows:,} | {peer:,.0f} | {graph:,.0f} | {job:,.0f} "
-            f"| {job / peer:.1f} | {job / graph:.0%} |"
+    if rates:
+        print_header("peer, in memory", "batch size", "rows/s")
+    for peer, batch_size in batch_sizes.items():
+        print_row(peer, batch_size, f"{median(rates[peer]):,.0f}")
+    fastest = max(map(median, rates.values()), default=None)
+    titles = "rows", "seconds", "rows/s", "over the fastest peer", "peak memory, GB"
+    print_header("load", *titles, "`Scorer.score` for one user, ms")
+    for name, load in loads.items():
+        seconds, peak_gb = _typical(usages[name])
+        print_row(
+            name,
+            f"{load.rows:,}",
+            f"{seconds:.1f}",
+            f"{load.rows / seconds:,.0f}",
+            f"{load.rows / seconds / fastest:.1f}" if fastest else "",
+            f"{peak_gb:.2f}",
+            f"{latencies[name]:.1f}",
         )
 
 
-def _draw(rates: Mapping[str, float], file: Path) -> None:
-    names = sorted([*PEERS, _ROW_WISE, _JOB, _GRAPH], key=rates.__getitem__)
-    figure = Figure(figsize=(7.5, 2.6), layout="constrained")
-    axes = figure.add_subplot()
-    colors = ["#1f6fb2" if name in (_JOB, _GRAPH) else "#a5a5a5" for name in names]
-    axes.bar_label(axes.barh(names, [rates[name] for name in names], color=colors), fmt=" {:,.0f}")
-    axes.set_title(f"Rows scored per second on {in_memory.CORES} cores", loc="left")
-    axes.margins(x=0.13)
-    axes.set_xticks([])
-    axes.tick_params(length=0)
-    axes.spines[:].set_visible(False)
-    with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
-        figure.savefig(
-            file,
-            metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]),
+@speed.command()
+@click.option(
+    "--items",
+    "catalogs",
+    type=click.IntRange(min=1000),
+    multiple=True,
+    default=[10_000, 1_000_000],
+    help="The catalog's size. Repeatable.",
+)
+@click.option("--users", type=click.IntRange(min=_REQUESTS), default=50_000)
+@rounds_option
+@work_option
+def lists(catalogs: Sequence[int], users: int, rounds: int, work: Path | None) -> None:
+    """The default model's lists of ten: as a job, for one user, and of related items.
+
+    Most of the time goes into training the models, which --work keeps for the next run.
+    """
+    options = dien_batch.Options(top_k=10, exclude_seen=True)
+    usages, latencies = defaultdict(list), {}
+    with work_folder(work) as root:
+        folders = {items: root / f"{users}-{items}" for items in catalogs}
+        for items, folder in folders.items():
+            if not (folder / "bundle").exists():
+                _train_on_histories(folder, users, items)
+            scorer = dien_batch.Scorer(folder / "bundle", device="cpu")
+            events = pq.read_table(folder / "histories").sort_by("user_id")
+            histories = [events.slice(user * STEPS, STEPS) for user in range(_REQUESTS)]
+            latencies[items] = _milliseconds(
+                [partial(scorer.score, None, history, options=options) for history in histories]
+            )
+        for _ in range(rounds):
+            for items, folder in folders.items():
+                bundle = folder / "bundle"
+                usages[items, "score"].append(run_job(bundle, folder, top_k=10, exclude_seen=True))
+                for kind in ("similar", "together"):
+                    usage = run_command(
+                        "related", model=bundle, kind=kind, top_k=10, output=folder / kind
+                    )
+                    usages[items, f"related --kind {kind}"].append(usage)
+                    shutil.rmtree(folder / kind)
+
+    print_header("items", "command", "seconds", "ms a list", "peak memory, GB")
+    for (items, name), own in usages.items():
+        seconds, peak_gb = _typical(own)
+        each = 1000 * seconds / (users if name == "score" else items)
+        print_row(f"{items:,}", f"`{name}`", f"{seconds:.1f}", f"{each:.3f}", f"{peak_gb:.2f}")
+    print_header("items", "`Scorer.score` for one user's list, ms")
+    for items, milliseconds in latencies.items():
+        print_row(f"{items:,}", f"{milliseconds:.1f}")
+
+
+def _train_on_histories(folder: Path, users: int, items: int) -> None:
+    """Retrieval's work depends on what training has counted, so the model sees the whole log."""
+    print_progress(f"Training a model of {items:,} items")
+    write_histories(folder, np.full(users, STEPS), items)
+    write_items(folder / "items.parquet", items)
+    tables = {"events": folder / "histories", "items": folder / "items.parquet"}
+    run_command("train", **tables, size=1, epochs=1, output=folder / "run", overwrite=True)
+    run_command("export", folder / "run", output=folder / "bundle")
+
+
+@speed.command()
+@data_argument
+@click.option("--quick", is_flag=True, help="Take a tenth of the users.")
+def training(data: Path, quick: bool) -> None:
+    """An epoch of the paper preset on Amazon Beauty, beside torch-rechub's DIEN.
+
+    Ours is the time between the ends of two epochs, so it includes validation and a checkpoint.
+    The rival's is that of its training steps alone, on as many threads.
+    """
+    import torch
+
+    from benchmarks.rivals.training import rechub_epoch_seconds
+
+    events, items = read_tables(data / "amazon-beauty", "events", "items")
+    events, epochs = some_users(events, quick), []
+    with work_folder() as work:
+        dien_batch.train(
+            events,
+            work / "run",
+            items=items,
+            preset="paper",
+            epochs=2,
+            workers=1,
+            device="cpu",
+            on_epoch=lambda _: epochs.append((time.perf_counter(), torch.get_num_threads())),
         )
+    (start, _), (end, threads) = epochs
+    torch.set_num_threads(threads)
+    ours, theirs = end - start, rechub_epoch_seconds(events, items)
+    print_header("threads", "dien-batch, seconds", "torch-rechub, seconds", "times as fast")
+    print_row(threads, f"{ours:.1f}", f"{theirs:.1f}", f"{theirs / ours:.1f}")
 
 
-if __name__ == "__main__":
-    main()
+def _milliseconds(calls: Sequence[Callable[[], object]]) -> float:
+    """The median time of the calls."""
+    return 1000 * median(map(seconds_of, calls))
+
+
+def _typical(usages: Sequence[Usage]) -> Usage:
+    """The median time of several rounds, and their highest peak."""
+    return Usage(median(each.seconds for each in usages), max(each.peak_gb for each in usages))

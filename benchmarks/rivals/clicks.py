@@ -1,17 +1,17 @@
-"""What a team would use on KuaiRand instead. Each sees only the events before a row's cut-off,
-stops early on the latest tenth of the samples, and gives the candidates' click probabilities.
+"""Rival click models on KuaiRand. Each returns the candidates' click probabilities.
+
+Each sees only the events before a row's cut-off, and stops early on the samples' last tenth.
 """
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss, roc_auc_score
 from torch.nn import functional
 
 _KEYS = [["item_id"], ["user_id"], *(["user_id", x] for x in ("item_id", "author_id", "tag"))]
@@ -20,8 +20,11 @@ _STEPS, _WIDTH, _BATCH = 50, 16, 512
 
 
 @dataclass(frozen=True)
-class Log:
-    """Samples and candidates have a `cut_off`: midnight, or else the first candidate's time."""
+class KuaiRand:
+    """The data set's tables. Samples and candidates get a column `cut_off`.
+
+    That is the midnight before the row, but for candidates no earlier than the first one's time.
+    """
 
     samples: pd.DataFrame
     candidates: pd.DataFrame
@@ -30,7 +33,7 @@ class Log:
     users: pd.DataFrame
 
     @classmethod
-    def read(cls, folder: Path) -> "Log":
+    def read(cls, folder: Path) -> "KuaiRand":
         samples, candidates, *others = (
             pd.read_parquet(folder / f"{name}.parquet") for name in cls.__dataclass_fields__
         )
@@ -41,7 +44,7 @@ class Log:
         return cls(samples, candidates, *others)
 
     def joined(self) -> tuple[pd.DataFrame, pd.DataFrame]:
-        """The samples and then the candidates, and the events, with their features."""
+        """Two tables with features: the samples followed by the candidates, and the events."""
         items = self.items.assign(tag=self.items["tags"].str[0]).drop(columns="tags")
         rows = pd.concat([self.samples, self.candidates], ignore_index=True)
         rows = rows.merge(items, how="left").merge(self.users, how="left")
@@ -58,7 +61,23 @@ class Log:
         return slice(count * 9 // 10), slice(count * 9 // 10, count), slice(count, None)
 
 
-def trees(log: Log) -> np.ndarray:
+def click_figures(rows: pd.DataFrame, scores: np.ndarray) -> list[float]:
+    """As the backtest defines them: AUC, AUC within a user, log loss, and predicted / observed."""
+    labels, users = rows["label"].astype(int), rows["user_id"]
+    ranks = pd.Series(scores, rows.index).groupby(users).rank()
+    sizes, positives = labels.groupby(users).size(), labels.groupby(users).sum()
+    # The Mann-Whitney statistic. It is NaN for a user who has only one kind of label.
+    wins = (ranks * labels).groupby(users).sum() - positives * (positives + 1) / 2
+    aucs = (wins / (positives * (sizes - positives))).dropna()
+    return [
+        roc_auc_score(labels, scores),
+        np.average(aucs, weights=sizes[aucs.index]),
+        log_loss(labels, scores),
+        scores.mean() / labels.mean(),
+    ]
+
+
+def boosted_trees(log: KuaiRand) -> np.ndarray:
     """Boosted trees on counts and rates of each action, by item, user, and user with feature."""
     rows, events = log.joined()
     actions = pd.get_dummies(events["action"], dtype=float)
@@ -96,7 +115,7 @@ def trees(log: Log) -> np.ndarray:
     return model.predict_proba(features[candidates])[:, 1]
 
 
-def torch_rechub(log: Log) -> np.ndarray:
+def torch_rechub(log: KuaiRand) -> np.ndarray:
     """Its DIEN, with the ids and tags of the latest clicks as the history, and all features."""
     from torch_rechub.basic.features import SequenceFeature, SparseFeature
     from torch_rechub.models.ranking import DIEN
@@ -154,7 +173,7 @@ def _latest_events(rows: pd.DataFrame, events: pd.DataFrame) -> np.ndarray:
 
 
 def _fit(
-    network: torch.nn.Module, columns: dict[str, torch.Tensor], labels: torch.Tensor, log: Log
+    network: torch.nn.Module, columns: dict[str, torch.Tensor], labels: torch.Tensor, log: KuaiRand
 ) -> np.ndarray:
     training, stopping, candidates = (torch.arange(len(labels))[part] for part in log.splits)
     optimizer = torch.optim.Adam(network.parameters(), 0.001, weight_decay=1e-5)
@@ -167,7 +186,7 @@ def _fit(
         network.eval()
         return torch.cat([run(batch)[0] for batch in rows.split(_BATCH)])
 
-    least, best = np.inf, network.state_dict()
+    lowest_loss, best = np.inf, network.state_dict()
     while True:
         network.train()
         for batch in training[torch.randperm(len(training))].split(_BATCH):
@@ -176,12 +195,7 @@ def _fit(
             (functional.binary_cross_entropy(scores, labels[batch]) + auxiliary_loss).backward()
             optimizer.step()
         loss = functional.binary_cross_entropy(predict(stopping), labels[stopping]).item()
-        if loss >= least:
+        if loss >= lowest_loss:
             network.load_state_dict(best)
             return predict(candidates).numpy()
-        least, best = loss, copy.deepcopy(network.state_dict())
-
-
-def installed() -> dict[str, Callable[[Log], np.ndarray]]:
-    others = {"torch-rechub's DIEN": torch_rechub} if find_spec("torch_rechub") else {}
-    return {"boosted trees": trees, **others}
+        lowest_loss, best = loss, copy.deepcopy(network.state_dict())
