@@ -72,6 +72,7 @@ class SoftmaxLoss(nn.Module):
     """The click model's default: the user's last state must pick the target among the batch's.
 
     Hundreds of in-batch negatives train the embeddings far better than one negative, at less cost.
+    This loss is not in the paper, and takes no part in a score.
     """
 
     def __init__(self, state: int, width: int, temperature: float = 0.22) -> None:

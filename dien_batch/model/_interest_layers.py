@@ -79,9 +79,11 @@ class AUGRU(nn.Module):
     With the attention a and the update gate u, the `kind` decides m:
 
         augru              m = a * u, as in the paper
-        augru_reference    m = 1 - (1 - a) * u, as in the authors' code
+        augru_reference    m = 1 - (1 - a) * u, as in the authors' code; a = 0 still moves the state
         agru               m = a
         aigru              m = u, on the input a * x
+
+    Its gradient is written out, so it has a first derivative only.
 
     Args:
         batch_first: `forward` takes and gives [batch, steps, ...], and not [steps, batch, ...].

@@ -55,6 +55,7 @@ class Ranker(nn.Module):
         Returns:
             The probability that each item is the user's next, and its *lift*: the same with the
             odds divided by the item's share of all events. Both are [users, candidates].
+            A lift of 0.5 means that the item is as likely for this user as for anybody.
         """
         logits = self.logits(features, has_history).float()
         popularity = self.column(features, "popularity").float()

@@ -14,7 +14,8 @@ from dien_batch.model._events import Ages, EventEmbedding, Recency
 from dien_batch.model._head import Head
 from dien_batch.model._interest_layers import AUGRU, Extractor, Narrowing, ResidualBlock
 
-# How many stacked GRUs the baselines have. Every other variant has one, and then the AUGRU.
+# The baselines have this many stacked GRUs and no AUGRU. `pooled` takes the behaviors' mean, `din`
+# their sum weighted by attention, and `two_grus` that sum of the second GRU's states.
 _EXTRACTORS = {"pooled": 0, "din": 0, "two_grus": 2}
 
 
@@ -73,10 +74,8 @@ class Past(NamedTuple):
 
         return Past(*map(select, self))
 
-    def latest(self, count: int | None) -> "Past":
-        """Only each user's latest `count` steps, or all for None."""
-        if count is None:
-            return self
+    def latest(self, count: int) -> "Past":
+        """Only each user's latest `count` steps, which bounds the work for each candidate."""
         users, steps = self.behaviors.shape[:2]
         lengths = self.lengths.clamp(max=count)
         places = step_places(torch.arange(users, device=lengths.device), self.lengths, steps, count)
@@ -241,7 +240,9 @@ class DIEN(nn.Module):
             None if profile is None else self.profile(profile),
             recency,
         )
-        past = self.refine(past.latest(self.config.evolution_steps))
+        if self.config.evolution_steps:
+            past = past.latest(self.config.evolution_steps)
+        past = self.refine(past)
         if owners is not None:
             past = past.repeated(owners)
         return self.relate(past, targets, None if context is None else self.context(context))
@@ -278,6 +279,7 @@ class DIEN(nn.Module):
             total = mask.to(behaviors.dtype)[:, None] @ behaviors
             features += [total.expand_as(targets), total * targets]
         if self.config.head_extras == "attended":
+            # What the user did with items like this one. The AUGRU's state keeps little of it.
             total = attention @ (behaviors if events is None else behaviors + events)
             features += [total, total * targets]
         if self.matches is not None:

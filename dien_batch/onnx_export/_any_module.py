@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import onnx_ir
 import onnxruntime
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from dien_batch._errors import DienError, explaining_os_errors
 from dien_batch._storage import Location, PathLike
@@ -53,8 +53,8 @@ def export_onnx(
     original = copy.deepcopy(module).cpu().eval()
     if sum(x.nbytes for x in (*original.parameters(), *original.buffers())) >= _MOST_BYTES:
         raise DienError("One ONNX file holds under 2 GB of weights. Make the tables smaller.")
-    with torch.no_grad():
-        expected = [_tensors(original(*call)) for call in calls]
+    with torch.no_grad():  # outputs may be nested, and the exporter flattens them in this order
+        expected = [list(filter(torch.is_tensor, tree_leaves(original(*call)))) for call in calls]
 
     # Cloned, since tracing would merge two inputs that are given the same tensor.
     inputs = tuple(x.clone() for x in calls[0])
@@ -86,7 +86,7 @@ def _mark_fixed_axes(model: onnx_ir.Model) -> None:
 
 
 def _largest_difference(
-    model: bytes, calls: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[np.ndarray]]
+    model: bytes, calls: Sequence[Sequence[Tensor]], expected: Sequence[Sequence[Tensor]]
 ) -> float:
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
     largest = 0.0
@@ -100,15 +100,7 @@ def _largest_difference(
                 f"{' '.join(str(error).split())}. An axis is fixed if its size in the example is "
                 "1, or if the module loops over it in Python."
             ) from error
-        for actual, wanted in zip(results, outputs, strict=True):
+        for actual, wanted in zip(results, map(Tensor.numpy, outputs), strict=True):
             scale = np.maximum(np.abs(wanted), 1)
             largest = max(largest, largest_difference(actual / scale, wanted / scale))
     return largest
-
-
-def _tensors(outputs: Any) -> list[np.ndarray]:
-    """A module's outputs in the graph's order, however they are nested."""
-    if isinstance(outputs, Tensor):
-        return [outputs.numpy()]
-    parts = outputs.values() if isinstance(outputs, dict) else outputs or ()
-    return [x for part in parts for x in _tensors(part)]

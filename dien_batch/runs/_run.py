@@ -40,6 +40,8 @@ from dien_batch.tables import (
 _WEIGHTS = "weights.safetensors"
 _CATALOG = "catalog.safetensors"
 _PROBES = "probes.json"
+# The fields of a `Run` that its manifest stores as they are.
+_IN_MANIFEST = "config", "epochs", "kept_epoch", "latest_event", "trained_on", "provenance"
 _PROBE_TOLERANCE = 1e-4  # leaves room for another CPU's rounding
 _log = logging.getLogger(__name__)
 
@@ -85,13 +87,8 @@ class Run:
                 **(self.statistics.to_files() if self.statistics else {}),
                 **({_PROBES: self.probes().to_json()} if self.provenance.network else {}),
             },
-            config=self.config,
             item_fields=[field.spec for field in self.catalog.fields],
-            epochs=self.epochs,
-            kept_epoch=self.kept_epoch,
-            latest_event=self.latest_event,
-            trained_on=self.trained_on,
-            provenance=self.provenance,
+            **{name: getattr(self, name) for name in _IN_MANIFEST},
             **describe_encoders(self.encoders),
         )
         return files if report is None else files | {REPORT: report.encode()}
@@ -108,12 +105,12 @@ class Run:
                 "was to replace. To finish it, run the same `dien-batch train` again."
             )
         manifest, files = RunManifest.read_all(folder)
-        config, stored = manifest.config, manifest.provenance.network
-        if (stored is None) != (network is DIEN):
+        config, subclass = manifest.config, manifest.provenance.network
+        if (subclass is None) != (network is DIEN):
             raise DienError(
-                f"The run {folder} was trained with the subclass {stored}. Give that as `network`, "
-                f"or as --network FILE.py:{stored}."
-                if stored
+                f"The run {folder} was trained with the subclass {subclass}. Give that as "
+                f"`network`, or as --network FILE.py:{subclass}."
+                if subclass
                 else f"The run {folder} was trained with no subclass. Leave the network out."
             )
         encoders = encoders_from_files(files, manifest, config.columns, config.model.max_history)
@@ -125,7 +122,6 @@ class Run:
             [codes[f"item-{i}"] for i in range(len(fields))],
             {i: codes[f"vectors-{i}"] for i in range(len(fields)) if f"vectors-{i}" in codes},
         )
-        statistics = ItemStatistics.from_files(files, encoders)
         model = build_model(config.model, catalog, encoders, network)
         differs = DienError(
             f"{network.__name__} is not the network that the run {folder} was trained with. "
@@ -136,26 +132,19 @@ class Run:
         except RuntimeError as error:
             raise differs from error
         run = cls(
-            config,
-            catalog,
-            encoders,
-            model.eval(),
-            manifest.epochs,
-            manifest.kept_epoch,
-            statistics,
-            manifest.latest_event,
-            manifest.trained_on,
-            manifest.provenance,
-            Origin.of(folder, manifest),
-            network,
+            catalog=catalog,
+            encoders=encoders,
+            model=model.eval(),
+            statistics=ItemStatistics.from_files(files, encoders),
+            origin=Origin.of(folder, manifest),
+            network=network,
+            **{name: getattr(manifest, name) for name in _IN_MANIFEST},
         )
-        if stored:  # the weights still fit after some changes of code, such as another activation
+        if subclass:  # the weights still fit after some changes of code, such as a new activation
             probes = Probes.from_json(files[_PROBES], encoders.inputs)
             for name, expected in probes.outputs.items():
-                if (
-                    largest_difference(run.compute(name, probes.inputs), expected)
-                    > _PROBE_TOLERANCE
-                ):
+                difference = largest_difference(run.compute(name, probes.inputs), expected)
+                if difference > _PROBE_TOLERANCE:
                     raise differs
         return run
 

@@ -12,13 +12,12 @@ except ImportError as error:
         "RecBole is not installed. Install the `recbole` extra, on Python 3.11."
     ) from error
 
-from dien_batch.plugins.recbole._compatibility import patch_recbole
 from dien_batch.plugins.recbole._import import import_checkpoint
 from dien_batch.plugins.recbole._model import DIEN
-from dien_batch.plugins.recbole._name import register_name
+from dien_batch.plugins.recbole._patches import patch_recbole, register_model
 from dien_batch.plugins.recbole._train import train_in_recbole
 
 __all__ = ["DIEN", "import_checkpoint", "train_in_recbole"]
 
 patch_recbole()
-register_name()
+register_model(DIEN)

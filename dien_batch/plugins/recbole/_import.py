@@ -20,7 +20,7 @@ from dien_batch.plugins.recbole._features import (
     model_settings,
     read_features,
 )
-from dien_batch.plugins.recbole._model import DIEN, run_of
+from dien_batch.plugins.recbole._model import DIENBatch, run_of
 from dien_batch.plugins.recbole._weights import translate_weights
 from dien_batch.runs import Run, RunManifest
 from dien_batch.scoring import TOLERANCES, largest_difference
@@ -53,7 +53,7 @@ def _load(file: Path) -> Run:
             f"{file} is not a whole RecBole checkpoint ({error}). Give the "
             ".pth file that RecBole's trainer saved."
         ) from error
-    if model_class is DIEN:
+    if model_class is DIENBatch:
         if not others:
             raise DienError(
                 f"{file} holds no ids, as it is from dien-batch 0.1.0. Load it with "

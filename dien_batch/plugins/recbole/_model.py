@@ -30,8 +30,10 @@ from dien_batch.training import Group, batch_loss
 _CPU_CELLS, _GPU_CELLS = 8192, 131_072  # users x candidates in one call of the network
 
 
-class DIEN(SequentialRecommender):
-    """RecBole knows it as "DIENBatch", and gives it the defaults and data of its own DIEN.
+class DIENBatch(SequentialRecommender):
+    """Our click model, to which RecBole gives the defaults and data of its own DIEN.
+
+    The name differs from DIEN, since RecBole looks a model up by name even when given its class.
 
     It reads `embedding_size`, `mlp_hidden_size`, `dropout_prob`, `gru_type` and `alpha`. The key
     `dien_batch` may hold any of our own [model] settings.
@@ -132,11 +134,15 @@ class DIEN(SequentialRecommender):
         }
 
 
+DIEN = DIENBatch
+"""Its public name, under which earlier checkpoints also refer to it."""
+
+
 @torch.no_grad()
 def run_of(
     settings: Any, state: Mapping[str, Tensor], items: Sequence[Feature], users: Sequence[Feature]
 ) -> Run:
-    """The run of a `DIEN` with this `state_dict` and `other_parameter`."""
+    """The run of a `DIENBatch` with this `state_dict` and `other_parameter`."""
     with torch.random.fork_rng(devices=[]):
         network = _build(settings, items, users).eval()
     weights = {name.removeprefix("_network."): tensor.cpu() for name, tensor in state.items()}

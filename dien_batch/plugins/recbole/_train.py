@@ -21,8 +21,8 @@ from recbole.utils import EvaluatorType, init_seed
 from dien_batch._errors import DienError
 from dien_batch._storage import Location, PathLike
 from dien_batch.datasets import AtomicDataset
-from dien_batch.output import ModelWriter, writing_model
-from dien_batch.plugins.recbole._model import DIEN
+from dien_batch.output import writing_model
+from dien_batch.plugins.recbole._model import DIENBatch
 from dien_batch.plugins.recbole._pre_split import PreSplitEvents
 from dien_batch.runs import RunManifest
 from dien_batch.training import choose_device
@@ -35,42 +35,38 @@ def train_in_recbole(
 ) -> dict[str, float]:
     """Store the best epoch as a run, and return RecBole's metrics on its test split."""
     with writing_model(RunManifest, Location.parse(output), overwrite) as writer:
-        return _train(source, changes, writer)
-
-
-def _train(
-    source: AtomicDataset, changes: Mapping[str, Any], writer: ModelWriter
-) -> dict[str, float]:
-    with _recbole_errors(source):
-        config = _config(source, changes)
+        with _recbole_errors(source):
+            config = _config(source, changes)
+            init_seed(config["seed"], config["reproducibility"])
+            is_pre_split = config["benchmark_filename"] and not _history_field(source, config)
+            dataset = PreSplitEvents(config) if is_pre_split else create_dataset(config)
+            training, validation, test = data_preparation(config, dataset)
         init_seed(config["seed"], config["reproducibility"])
-        is_pre_split = config["benchmark_filename"] and not _history_field(source, config)
-        dataset = PreSplitEvents(config) if is_pre_split else create_dataset(config)
-        training, validation, test = data_preparation(config, dataset)
-    init_seed(config["seed"], config["reproducibility"])
-    model = DIEN(config, training.dataset).to(config["device"])
+        model = DIENBatch(config, training.dataset).to(config["device"])
+
+        # RecBole writes its checkpoints and TensorBoard logs into the working directory.
+        work = tempfile.TemporaryDirectory(prefix="dien-batch-")
+        with work, chdir(work.name), _recbole_errors(source):
+            trainer = _fit(config, model, training, validation)
+            writer.publish(model.as_run().to_files())
+            return dict(trainer.evaluate(test, load_best_model=False) or {})
+
+
+def _fit(config: Config, model: DIENBatch, training: Any, validation: Any) -> Trainer:
+    """Train the model, and leave it with the weights of its best epoch."""
 
     def report(epoch: int, score: float) -> None:
         _log.info("Epoch %d: validation %s %.4f", epoch + 1, config["valid_metric"], score)
 
-    # RecBole writes its checkpoints and TensorBoard logs into the working directory.
-    with (
-        tempfile.TemporaryDirectory(prefix="dien-batch-") as work,
-        chdir(work),
-        _recbole_errors(source),
-    ):
-        trainer = Trainer(config, model)
-        try:
-            trainer.fit(
-                training, validation, show_progress=config["show_progress"], callback_fn=report
-            )
-        finally:
-            trainer.tensorboard.close()
-        if not Path(trainer.saved_model_file).exists():
-            raise DienError("RecBole kept no epoch. Raise epochs, or lower eval_step.")
-        trainer.resume_checkpoint(trainer.saved_model_file)
-        writer.publish(model.as_run().to_files())
-        return dict(trainer.evaluate(test, load_best_model=False) or {})
+    trainer = Trainer(config, model)
+    try:
+        trainer.fit(training, validation, show_progress=config["show_progress"], callback_fn=report)
+    finally:
+        trainer.tensorboard.close()
+    if not Path(trainer.saved_model_file).exists():
+        raise DienError("RecBole kept no epoch. Raise epochs, or lower eval_step.")
+    trainer.resume_checkpoint(trainer.saved_model_file)
+    return trainer
 
 
 def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
@@ -84,7 +80,7 @@ def _config(source: AtomicDataset, changes: Mapping[str, Any]) -> Config:
     values = {key: _safe_from_eval(value) for key, value in values.items()}
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
     with mock.patch.object(sys, "argv", sys.argv[:1]):  # it would read our flags as its own
-        config = Config(model=DIEN, dataset=source.name, config_dict=values)
+        config = Config(model=DIENBatch, dataset=source.name, config_dict=values)
     if allowed is not None and set(config["gpu_id"].split(",")) - {"", *allowed.split(",")}:
         raise DienError(
             f"gpu_id is {config['gpu_id']}, but CUDA_VISIBLE_DEVICES={allowed} does not allow "

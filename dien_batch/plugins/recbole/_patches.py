@@ -1,4 +1,4 @@
-"""What RecBole 1.2 needs in order to run beside NumPy 2, a current PyTorch and Hyperopt."""
+"""Our patches to RecBole 1.2, which are applied when the plugin is imported."""
 
 import os
 import sys
@@ -6,16 +6,40 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import numpy as np
+import recbole.data.dataset
 from recbole.config import Config
 from recbole.trainer import Trainer, hyper_tuning
 
 
+def register_model(model: type) -> None:
+    """Let RecBole find the model by its name, with the data set and defaults of its own DIEN."""
+    # RecBole searches this package first. The search then never imports its sequential models,
+    # which would turn on anomaly detection and make training several times as slow.
+    path = f"recbole.model.general_recommender.{model.__name__.lower()}"
+    sys.modules[path] = module_from_spec(ModuleSpec(path, loader=None))
+    setattr(sys.modules[path], model.__name__, model)
+    setattr(recbole.data.dataset, f"{model.__name__}Dataset", recbole.data.dataset.DIENDataset)
+    original = Config._load_internal_config_dict
+
+    def load_defaults(config: Config, name: str, model_class: type, dataset: str) -> None:
+        is_ours = issubclass(model_class, model)
+        original(config, "DIEN" if is_ours else name, model_class, dataset)
+        if is_ours and "CUDA_VISIBLE_DEVICES" in os.environ:
+            # RecBole sets that variable to gpu_id, whose default of 0 may be somebody else's card.
+            config.internal_config_dict["gpu_id"] = os.environ["CUDA_VISIBLE_DEVICES"]
+
+    Config._load_internal_config_dict = load_defaults
+
+
 def patch_recbole() -> None:
+    """Let it run beside NumPy 2, and with current versions of PyTorch and Hyperopt."""
     # RecBole restores old aliases itself, but from names that NumPy 2 has also removed.
     Config.compatibility_settings = lambda _: None
     vars(np).update(float=np.float64, str=np.str_)
