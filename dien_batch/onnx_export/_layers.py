@@ -102,9 +102,9 @@ class _Scan(nn.Module):
         self.settings = kind, reset_before, state_bias is not None
 
     def forward(self, behaviors: Tensor) -> Tensor:
-        x, start = behaviors.transpose(0, 1), behaviors.new_zeros(1, behaviors.shape[0], self.size)
+        x, start = behaviors.transpose(0, 1), behaviors.new_zeros(behaviors.shape[0], self.size)
         _, states = self._scan(x, x, x, start)  # a plain GRU reads neither attention nor mask
-        return states.squeeze(1).transpose(0, 1)
+        return states.transpose(0, 1)
 
     def every_state(self, input: Tensor, attention: Tensor, start: Tensor) -> Tensor:
         is_real = torch.ones_like(attention)[..., None]

@@ -43,7 +43,7 @@ def recur(
             attention [steps, candidates, users, 1]; and the mask [steps, users, 1], 0 on padding.
         weights: U of the gates [state, 2 * state] and of c [state, state]; b of each; and the
             bias [state] that is added to Uc h if `has_state_bias`.
-        start: [candidates, users, state], the first state.
+        start: [candidates, users, state], the first state. A plain GRU's is [users, state].
         kind: one of the `AUGRU`'s, or "gru", which reads neither the attention nor the mask.
 
     Returns:
@@ -74,7 +74,7 @@ def recur(
                 x_c = a * (x_c - bias_c) + bias_c
 
             gates = op.Sigmoid(op.MatMul(state, weight_gates) + x_gates)
-            reset, update = op.Split(gates, axis=2, num_outputs=2)
+            reset, update = op.Split(gates, axis=-1, num_outputs=2)
             if reset_before:
                 recalled = op.MatMul(reset * state, weight_c)
             elif has_state_bias:
