@@ -35,7 +35,7 @@ def show_progress(
     console = Console(stderr=True, force_jupyter=False)
     interval = _BAR_SECONDS if console.is_terminal else _LINE_SECONDS / _POLLS_PER_LINE
     bar = Progress("{task.description}", BarColumn(), "{task.fields[status]}", console=console)
-    row, estimate = bar.add_task(task, total=1, status=""), _Estimate(done(), first_wave)
+    row, estimate = bar.add_task(task, total=1, status=""), _TimeLeft(done(), first_wave)
     started = logged = time.monotonic()
     own_thread = threading.current_thread()
 
@@ -57,7 +57,7 @@ def show_progress(
         yield
 
 
-class _Estimate:
+class _TimeLeft:
     """Estimates the time left. The pace changes only on progress, so a pause does not slow it."""
 
     def __init__(self, done: float, first_wave: float = math.inf) -> None:

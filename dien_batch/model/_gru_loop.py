@@ -77,7 +77,7 @@ class _Loop(NamedTuple):
     keeps_steps: bool
 
 
-class _Step(NamedTuple):
+class _StepValues(NamedTuple):
     """What the gradient needs of one step. Each is [state, columns], and `slope` is [columns]."""
 
     h: Tensor
@@ -130,7 +130,7 @@ class _Recurrence(torch.autograd.Function):
                 c = quick_tanh(c.addcmul_(r, recalled))
             m = base_t.addcmul(slope_t, u)
             if loop.keeps_steps:
-                steps.append(_Step(h, r, u, c, m, slope_t, recalled))
+                steps.append(_StepValues(h, r, u, c, m, slope_t, recalled))
             h = h.lerp(c, m)
             if loop.every_state:
                 states.append(h)
@@ -147,7 +147,7 @@ class _Recurrence(torch.autograd.Function):
     def backward(ctx: Any, d_result: Tensor) -> tuple[Tensor | None, ...]:
         """`d_name` is the gradient of `name`."""
         (U, *saved), loop, (size, _, candidates) = ctx.saved_tensors, ctx.loop, d_result.shape
-        each = len(_Step._fields)
+        each = len(_StepValues._fields)
         columns = [users * candidates for users in loop.batch_sizes]
         _, needs_base, needs_slope, _, _, needs_bias, _ = ctx.needs_input_grad
         back_ru, back_c = U.T.split(2 * size, dim=1)

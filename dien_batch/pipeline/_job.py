@@ -151,6 +151,8 @@ class Job:
 
 
 class _JobDoFn(beam.DoFn):
+    """A step of the job."""
+
     def __init__(self, job: Job) -> None:
         self.job = job
 

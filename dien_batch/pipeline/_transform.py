@@ -128,6 +128,8 @@ class ScoreCandidates(beam.PTransform):
 
 
 class _Score(beam.DoFn):
+    """Scores one bucket of users. The tables' schemas and `available` are side inputs."""
+
     def __init__(self, model: SharedModel, options: Options) -> None:
         self._model, self._options = model, options
 

@@ -33,6 +33,8 @@ from dien_batch.tables import (
 
 @dataclass(frozen=True)
 class RefreshThresholds:
+    """When `refresh` refuses a log, or warns about it."""
+
     min_events: int = 50  # to tell a fault from chance
     latest_items: int = 100  # `check_latest_items` reads back until it has this many items
     latest_users: int = 20  # and this many users, so that no single order decides

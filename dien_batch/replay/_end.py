@@ -17,6 +17,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class StrayRule:
+    """When the last events of a log are taken to have wrong timestamps."""
+
     max_share: float = 0.05  # of all events. More than that are real traffic
     max_per_silence: int = 10  # traffic that is back after an outage soon comes faster than this
     events_before_pause: int = 10  # a pause is sudden if it is longer than these took together

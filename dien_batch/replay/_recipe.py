@@ -31,6 +31,8 @@ from dien_batch.tables import (
 
 @dataclass(frozen=True)
 class RecipeRules:
+    """How a recipe's defaults are chosen from the log."""
+
     # Of the counters, in days: from 5 minutes, for news, to a month, about 4 times apart.
     half_lives: tuple[float, ...] = (5 / 1440, 20 / 1440, 90 / 1440, 6 / 24, 1, 7, 30)
     min_daily_events: int = 50  # so that a quiet log does not cap an ordinary long session

@@ -22,6 +22,8 @@ _MOST_PRODUCTS = 2_000_000  # pairs of events, over a sample of the users
 
 
 class CooccurrenceSettings(NamedTuple):
+    """How recent co-occurrence is counted."""
+
     half_lives: int = 4
     """An event is recent for this many half-lives, after which little is left of its weight."""
     least_days: int = 7

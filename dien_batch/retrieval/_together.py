@@ -17,6 +17,8 @@ from dien_batch.tables import Floats, Indices, Mask, parts, positions_in_groups,
 
 
 class TogetherSettings(NamedTuple):
+    """How items that are taken together are counted."""
+
     max_session: int = 300
     """In events. A longer session is cut into several, since its pairs grow as the square."""
     size_power: float = -0.25

@@ -60,7 +60,7 @@ def test_scoring_logs_them_too(lines_after, job):
 
 
 def test_the_time_left_counts_down_while_the_share_stands_still():
-    estimate = _terminal._Estimate(0.2)
+    estimate = _terminal._TimeLeft(0.2)
     assert estimate.update(0.2, 1, 5) == "20% done in 5 s, time left not known"
     assert estimate.update(0.6, 1, 30) == "60% done in 30 s, about 30 s left"
     assert estimate.update(0.6, 1, 50) == "60% done in 50 s, about 10 s left"
@@ -68,7 +68,7 @@ def test_the_time_left_counts_down_while_the_share_stands_still():
 
 
 def test_a_long_start_without_progress_is_not_taken_for_the_pace():
-    estimate = _terminal._Estimate(0, first_wave=2)
+    estimate = _terminal._TimeLeft(0, first_wave=2)
     assert estimate.update(0, 100, 60) == "60 s so far"
     estimate.update(2, 100, 62)
     assert estimate.update(10, 100, 70) == "10% done in 70 s, about 90 s left"
@@ -77,7 +77,7 @@ def test_a_long_start_without_progress_is_not_taken_for_the_pace():
 @pytest.mark.parametrize("workers", [1, 2, 8, 16])
 def test_buckets_that_end_in_waves_do_not_shorten_the_time_left(workers):
     ends = 20 + np.random.default_rng(0).uniform(57, 63, (workers, 10)).cumsum(axis=1)
-    estimate = _terminal._Estimate(0, first_wave=workers)
+    estimate = _terminal._TimeLeft(0, first_wave=workers)
     for now in range(0, 400, 3):
         status = estimate.update((ends <= now).sum(), ends.size, now)
         if now >= 90:
@@ -86,7 +86,7 @@ def test_buckets_that_end_in_waves_do_not_shorten_the_time_left(workers):
 
 
 def test_the_time_left_follows_a_total_that_changes():
-    estimate = _terminal._Estimate(0)
+    estimate = _terminal._TimeLeft(0)
     assert estimate.update(0, 8, 5) == "5 s so far"
     assert estimate.update(2, 8, 20) == "25% done in 20 s, about 60 s left"
     assert estimate.update(2, 10, 20) == "20% done in 20 s, about 80 s left"

@@ -14,7 +14,6 @@ from itertools import count
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cached_models import cache_models
 from deltalake import DeltaTable
 from writes import WRITES, before_write, each_kill, forbid_swaps, is_over, restore
 
@@ -34,6 +33,7 @@ from dien_batch.runs import RunManifest
 from dien_batch.scoring import BundleManifest, Hardware, predict_files
 from dien_batch.training import _train
 
+from cached_models import cache_models
 from helpers import ROOT, write
 
 STORED = ROOT / "tests/formats/4"

@@ -9,7 +9,6 @@ from itertools import count
 
 import pyarrow as pa
 import pytest
-from cached_models import cache_models
 
 import dien_batch
 from dien_batch import _storage
@@ -18,6 +17,7 @@ from dien_batch.onnx_export import _export
 from dien_batch.pipeline import _launch
 from dien_batch.pipeline.sinks import ParquetFolder, Staging, _parquet
 
+from cached_models import cache_models
 from cloud import BUCKET, json_api, names, read_remote, upload, uploaded_job
 from helpers import ROOT, assert_same_scores, cli, refusal, replace, write
 

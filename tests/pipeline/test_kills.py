@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from cached_models import cache_models
 from writes import before_write, each_kill, forbid_swaps, is_over
 
 import dien_batch
@@ -18,6 +17,7 @@ from dien_batch._storage import Location
 from dien_batch.pipeline import _job, _launch
 from dien_batch.runs import Run
 
+from cached_models import cache_models
 from helpers import assert_same_scores, refusal, summary, visible
 
 with_and_without_overwrite = pytest.mark.parametrize("overwrite", [False, True])

@@ -15,7 +15,6 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 from apache_beam.testing.util import assert_that
-from cached_models import cache_models
 from deltalake import DeltaTable
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -27,6 +26,7 @@ from dien_batch.retrieval import Retriever, _sources
 from dien_batch.scoring import Bundle
 from dien_batch.tables import plain_table
 
+from cached_models import cache_models
 from helpers import (
     DAY,
     ITEMS,

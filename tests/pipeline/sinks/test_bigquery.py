@@ -8,11 +8,11 @@ from types import SimpleNamespace
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cached_models import cache_models
 
 from dien_batch._storage import Location
 from dien_batch.pipeline.sinks import BigQueryTable
 
+from cached_models import cache_models
 from cloud import json_api, names, read_remote, upload
 from helpers import ROOT, cli, refusal, replace, write
 

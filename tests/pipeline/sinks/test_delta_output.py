@@ -8,7 +8,6 @@ from datetime import UTC, datetime
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from cached_models import cache_models
 from deltalake import DeltaTable, Field, Schema, write_deltalake
 from writes import WRITES, KilledError, each_kill, is_over
 
@@ -19,6 +18,7 @@ from dien_batch.pipeline import _job
 from dien_batch.pipeline.sinks._delta import DeltaOutput
 from dien_batch.tables import plain_table, using_delta
 
+from cached_models import cache_models
 from cloud import BUCKET
 from helpers import assert_same_scores, refusal, replace, summary, write
 from lakehouse import commit
