@@ -356,7 +356,9 @@ def test_a_stray_time_makes_nobody_active(rich):
     times = np.array(["2024-01-10", "2200-01-01", *["2024-01-10"] * 20], "datetime64[us]")
     events = pa.table({"user_id": [1] * 2 + [2] * 20, "item_id": [3] * 22, "timestamp": times})
     bundle = Bundle.load(Location.parse(rich["bundle"]))
-    cohort = Cohort(replace(bundle.encoders, event=(), actions=()), Options(), events, None)
+    cohort = Cohort(
+        replace(bundle.encoders.with_spec(actions=()), event=()), Options(), events, None
+    )
     rows = cohort.rows(cohort.everybody(), np.zeros(2, int), pa.table({}), None)
     stray, loyal = activity(cohort, rows, bundle.retriever.statistics.counters)
     assert 5 < loyal / stray < 11

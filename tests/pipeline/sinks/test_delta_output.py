@@ -158,7 +158,7 @@ def test_a_reader_on_s3_gets_only_whole_results(object_stores, job, clean):
 
 
 def _killed(*_):
-    raise KilledError
+    raise KilledError("killed")
 
 
 def test_types_that_delta_lacks_keep_their_values(job, shop, tmp_path):
