@@ -42,13 +42,11 @@ class Predictions:
         config = sampler.data.config.training
         rng = np.random.default_rng([config.seed, 0])
         samples = sampler.by_weight(samples, rng)
+        samples = samples[:: len(samples) // _MOST_SAMPLES + 1]
         model.eval()
-        batches = sampler.batches(
-            samples[:: len(samples) // _MOST_SAMPLES + 1], _NEGATIVES, rng, workers
-        )
         parts = [
             (model.logits(model.encode(**x.inputs)), x.labels[..., 0], x.inputs["lengths"])
-            for groups in batches
+            for groups in sampler.batches(samples, _NEGATIVES, rng, workers)
             for x in groups
         ]
         logits, labels, lengths = (

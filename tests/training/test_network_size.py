@@ -4,6 +4,7 @@ import json
 
 import pyarrow as pa
 import pytest
+from quick import limit_ranker
 
 import dien_batch
 from dien_batch import Options, Scorer
@@ -25,8 +26,9 @@ def test_the_size_follows_the_events_in_all_and_for_each_item():
 
 
 def test_what_is_stated_wins_over_the_size_and_a_warm_start_keeps_both(
-    paths, tmp_path, quick_training
+    paths, tmp_path, quick_training, monkeypatch
 ):
+    limit_ranker(monkeypatch, 5, linear_steps=5)
     first, second, stated = tmp_path / "first", tmp_path / "second", {"model": {"dropout": 0.1}}
     dien_batch.train(paths["events"], first, size=0.25, config=stated, epochs=1)
     dien_batch.train(paths["events"], second, init=first)

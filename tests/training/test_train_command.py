@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
+from quick import limit_ranker
 
 import dien_batch
 from dien_batch._storage import Location
@@ -127,7 +128,9 @@ def test_ratings_as_labels_are_refused(training, shop, tmp_path):
     assert "rating >= 4" in refusal("train", **training, **write(tmp_path, samples=samples))
 
 
-def test_the_report_stands_alone_and_escapes_ids(shop, tmp_path):
+def test_the_report_stands_alone_and_escapes_ids(shop, tmp_path, monkeypatch):
+    limit_ranker(monkeypatch, 5, linear_steps=5)
+
     def hostile(column):
         return pc.binary_join_element_wise("<script>", column.cast(pa.string()), "")
 

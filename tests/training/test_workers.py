@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from loopback import isolated
-from quick import tune
+from quick import limit_ranker, tune
 from torch import nn
 
 import dien_batch
@@ -28,8 +28,18 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are for
 SMALL = {"model": {"head_sizes": [8], "embedding_size": 8}}
 
 
+@pytest.fixture(autouse=True)
+def _quick(quick_training, monkeypatch):
+    limit_ranker(monkeypatch, 5, linear_steps=5)
+
+
 def weights(folder):
     return Run.load(Location.parse(folder)).model.state_dict()
+
+
+def baselines(folder):
+    methods = Run.load(Location.parse(folder)).provenance.validation["methods"]
+    return {name: figures for name, figures in methods.items() if name != "model"}
 
 
 @pytest.mark.parametrize("count", [2, 3])
@@ -67,7 +77,7 @@ def test_the_workers_gradients_are_those_of_the_whole_batch(count):
     ],
     ids=["lists", "paper", "clicks"],
 )
-def test_two_workers_learn_as_well_as_one(tables, settings, tmp_path, quick_training):
+def test_two_workers_learn_as_well_as_one(tables, settings, tmp_path):
     given = {name: x for name, x in tables().items() if name in ("events", "samples", "items")}
     figures = {}
     for workers in (1, 2):
@@ -79,13 +89,14 @@ def test_two_workers_learn_as_well_as_one(tables, settings, tmp_path, quick_trai
     assert (
         len(figures[2]) == settings["epochs"]
     )  # one call for each, and none from the other worker
+    assert baselines(tmp_path / "2") == baselines(tmp_path / "1")  # whose work they share
     one, two = figures[1][-1], figures[2][-1]
     assert one["validation_auc"] > 0.55
     assert two["validation_auc"] == pytest.approx(one["validation_auc"], abs=0.03)
     assert two["loss"] == pytest.approx(one["loss"], rel=0.1)
 
 
-def test_a_killed_worker_is_named_and_a_rerun_loses_nothing(shop, tmp_path, quick_training):
+def test_a_killed_worker_is_named_and_a_rerun_loses_nothing(shop, tmp_path):
     def train(name, on_epoch=None):
         settings = {"config": SMALL, "epochs": 3, "workers": 2, "on_epoch": on_epoch}
         dien_batch.train(shop["events"], tmp_path / name, **settings)

@@ -130,13 +130,9 @@ class ExampleMaker:
         """As tensors that hold each history once. With `rng`, they are for training."""
         rows, tensor = examples.rows, self._sampler.tensor
         owners = rows.history_numbers() - 1
-        inputs, every_row, first_rows = (
-            {"owners": owners},
-            np.arange(len(rows)),
-            group_starts(owners),
-        )
+        inputs, first_rows = {"owners": owners}, group_starts(owners)
         for each in self._data.encoders.inputs:
-            grid = every_row if each.is_of_candidates else first_rows
+            grid = np.arange(len(rows)) if each.is_of_candidates else first_rows
             inputs |= encode_inputs([each], rows, grid[:, None])
         negatives = inputs["history"][owners]
         if rng:
@@ -157,8 +153,8 @@ class ExampleMaker:
     def on_schedule(self, samples: Indices) -> Examples:
         """The samples as a job sees them at the start of their period, just after a refresh."""
         rows, labels = self._data.rows[samples], self.labels[samples]
-        shape, count = (len(rows), labels.shape[1] + len(self._spec.actions)), labels.shape[1]
-        targets, weights = np.zeros((2, *shape), np.float32)
+        count = labels.shape[1]
+        targets, weights = np.zeros((2, len(rows), count + len(self._spec.actions)), np.float32)
         targets[:, :count] = np.nan_to_num(labels)
         # The first label is learned as it was sampled. The weights undo that for the others.
         unsampled = self.impressions(samples) / self._mean_impressions
@@ -169,10 +165,8 @@ class ExampleMaker:
 
     def for_training(self, samples: Indices, rng: np.random.Generator) -> Examples:
         """Like `on_schedule`, but some get another as-of time, and some stale counters or none."""
-        examples, exact = (
-            self.on_schedule(samples := np.sort(samples)),
-            self._data.exact_rows[samples],
-        )
+        samples = np.sort(samples)
+        examples, exact = self.on_schedule(samples), self._data.exact_rows[samples]
         rows, watermarks = examples.rows, examples.watermarks
         if rows.as_of is None or exact.as_of is None or len(rows) == 0:
             return examples
@@ -199,11 +193,8 @@ class ExampleMaker:
 
     def of_events(self, count: int, rng: np.random.Generator) -> Examples:
         """Draw about `count` of the other events, in runs of consecutive events of one user."""
-        histories, others, run = (
-            self._data.histories,
-            self._other_events,
-            SETTINGS.events_of_a_history,
-        )
+        histories, others = self._data.histories, self._other_events
+        run = SETTINGS.events_of_a_history
         shifts = rng.integers(run, size=histories.users.size)
 
         def drawn(events: Indices) -> list[np.ndarray]:
@@ -239,24 +230,29 @@ class ExampleMaker:
         labels, actions = len(spec.labels), len(spec.actions)
         targets, weights = np.zeros((2, len(events), labels + actions), np.float32)
         if actions:
-            targets[:, labels:], weights[:, labels:] = (
-                rows.events["actions"][events],
-                1 / actions**0.5,
-            )
+            targets[:, labels:] = rows.events["actions"][events]
+            weights[:, labels:] = 1 / actions**0.5
         return Examples(rows, targets, weights, watermarks)
 
-    def with_signals(self, examples: Examples) -> Examples:
-        """Count the model's signals for each row, with the counters as of the row's watermark."""
-        data, rows, has_none = self._data, examples.rows, np.isnan(examples.watermarks)
+    def with_signals(self, examples: Examples, workers: Workers = ALONE) -> Examples:
+        """Add the model's signals. If all `workers` have the same examples, they share the work."""
         if not self._spec.signals:
             return examples
+        own = workers.share(np.arange(len(examples)))
+        if len(own) == len(examples):
+            signals = self._count_signals(examples.rows, examples.watermarks)
+        else:
+            counted = self._count_signals(examples.rows[own], examples.watermarks[own])
+            signals = workers.concatenate(counted)
+        return replace(examples, rows=replace(examples.rows, signals=signals))
+
+    def _count_signals(self, rows: Rows, watermarks: np.ndarray) -> Floats:
+        """[rows, signals], with the counters as they were at each row's watermark."""
+        data, has_none = self._data, np.isnan(watermarks)
         signals = np.empty((len(rows), len(self._is_from_counters)), np.float32)
         from_counters = [x for x in self._spec.signals if SIGNALS[x].source == "counters"]
         if from_counters:
-            replayed = (
-                self._counter_history,
-                np.where(has_none, self._first_time, examples.watermarks),
-            )
+            replayed = self._counter_history, np.where(has_none, self._first_time, watermarks)
             facts = Facts(rows, data.histories, self._statistics, data.encoders, replayed=replayed)
             signals[:, self._is_from_counters] = count_signals(facts, from_counters)
             signals[np.ix_(has_none, self._is_from_counters)] = 0
@@ -267,7 +263,7 @@ class ExampleMaker:
             chosen = np.flatnonzero(shards == shard)
             facts = Facts(rows[chosen], data.histories, self._statistics, data.encoders)
             signals[np.ix_(chosen, ~self._is_from_counters)] = count_signals(facts, others)
-        return replace(examples, rows=replace(rows, signals=signals))
+        return signals
 
     def without_counters(self, counted: Examples) -> Examples:
         """Examples that have their signals, with zeros for those that come from the counters."""

@@ -187,7 +187,7 @@ class LabelledClicks(Task[ClickDIEN]):
         return ExtraPass(self._maker.batches(samples, events, rng, self.workers), steps, rate, rng)
 
     def _on_schedule(self, samples: Indices) -> Examples:
-        return self._maker.with_signals(self._maker.on_schedule(samples))
+        return self._maker.with_signals(self._maker.on_schedule(samples), self.workers)
 
     def _baseline(self, samples: Indices) -> Floats:
         """[signals]: the slopes of a logistic regression that is fitted to these samples."""

@@ -57,10 +57,8 @@ def baseline_rates(
 
     assert rows.item_ids
     size = rows.item_ids.size
-    of_rows, of_events = (
-        _count(rows.items, size, late_rows),
-        _count(histories.events, size, late_events),
-    )
+    of_rows = _count(rows.items, size, late_rows)
+    of_events = _count(histories.events, size, late_events)
     is_unknown = (np.arange(size) == UNKNOWN) | (np.arange(size) >= encoders.items.size)
     # If all rows have the same time, none is early, and nothing tells how fast new items come.
     is_new = (of_rows.early + of_events.early == 0) & of_rows.early.any()
@@ -113,10 +111,8 @@ def _of_fields(
     """The unknown rate of each field, from `codes` [rows, fields]."""
     rates = {}
     for field, column in zip(fields, codes.T, strict=True):
-        counts, is_unknown = (
-            _count(column, field.size, late, early),
-            np.arange(field.size) == UNKNOWN,
-        )
+        counts = _count(column, field.size, late, early)
+        is_unknown = np.arange(field.size) == UNKNOWN
         is_new = (counts.early == 0) & (field.spec.kind != "number" and counts.early.any())
         rates[f"{group}.{field.spec.name}"] = counts.unknown_rate(is_unknown, is_new)
     return rates

@@ -97,12 +97,14 @@ class Dataset:
             sized: gives the config with the network's sizes, which depend on the events.
         """
         limits, scratch = limits or TrainLimits(), scratch or Scratch(tempfile.gettempdir())
+        # Read and check the tables.
         tables = TableReader(sources, config, clock, until, limits, scratch).read(earlier)
         check_inputs(find_mismatches(tables), limits)
         check_inputs(find_missing_histories(tables), limits)
         config = sized(tables.histories) if sized else config
         log, samples, has_signals = tables.log, tables.samples, config.model.has_signals
 
+        # Split the samples.
         unseen = samples.later_than(earlier.latest_event if earlier else None, clock)
         training, validation = split(samples, log, config.training, unseen)
         if samples.labels is None:
@@ -110,6 +112,7 @@ class Dataset:
         is_split_by_time = samples.all_precede(training, validation)
         earlier_events = samples.events_before(validation, tables.histories)
 
+        # Learn the vocabularies from those that the model will be trained on.
         learned = training
         if has_signals and samples.labels is None and is_split_by_time:
             learned = scratch.array(log.shards())  # the last pass learns the held-out events too
@@ -117,14 +120,14 @@ class Dataset:
             tables, config, learned, earlier_events, earlier
         )
 
+        # Encode the events, and then the samples.
         histories = tables.histories.indexed_by(catalog.items)
         events = encode_events(histories, log.times, encoders)
         if config.model.signals and (actions := choose_actions(encoders.event, events, earlier)):
             encoders = encoders.with_spec(actions=actions)
             fields, values = [x.field for x in actions], [x.index for x in actions]
-            events["actions"] = scratch.array(
-                x[:, fields] == values for x in parts(events["features"])
-            )
+            has_action = (codes[:, fields] == values for codes in parts(events["features"]))
+            events["actions"] = scratch.array(has_action)
         log = replace(log, histories=histories, actions=events.get("actions"))
         tables = replace(tables, histories=histories, log=log)
         exact, profiles = exact_rows(tables, encoders, events, keeps_unknown_items=has_signals)
@@ -203,14 +206,10 @@ class Dataset:
         samples, rows, digest = self.samples, self.rows, hashlib.sha256()
         arrays = [self.training, *rows.events.values(), rows.items, rows.profile, rows.context]
         arrays += [*self.catalog.codes, samples.users, samples.ends, samples.earlier]
-        for array in (
-            *arrays,
-            *self.catalog.vectors.values(),
-            samples.labels,
-            rows.as_of,
-            self.weights,
-        ):
-            for part in [] if array is None else parts(array):
+        arrays += self.catalog.vectors.values()
+        arrays += [each for each in (samples.labels, rows.as_of, self.weights) if each is not None]
+        for array in arrays:
+            for part in parts(array):
                 digest.update(part.tobytes())
         return digest.hexdigest()
 

@@ -161,10 +161,8 @@ class TableReader:
         layout = EventColumns(table.role, keys[0], keys[1], None)
 
         def read(end: Times | None) -> ShardedHistories:
-            tables = (
-                x.select(table.schema.names) for x in shard_tables(table, layout, self.scratch)
-            )
-            shards = (self._sort_impressions(x, keys, labels, end) for x in tables)
+            names, tables = table.schema.names, shard_tables(table, layout, self.scratch)
+            shards = (self._sort_impressions(x.select(names), keys, labels, end) for x in tables)
             return ShardedHistories.join(shards, self.scratch)
 
         rows = without_stray_times(read, lambda each: each.times, self.until, self.scratch)

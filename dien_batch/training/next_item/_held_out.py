@@ -1,7 +1,6 @@
 """Replaying the scoring job on held-out events: to choose the epoch, fit the ranker, and report."""
 
 import copy
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -39,6 +38,8 @@ class ReplaySettings:
 
 
 SETTINGS = ReplaySettings()
+_BaselineLists = tuple[Indices, dict[str, Pairs]]
+"""The numbers of some queries, and each baseline's lists for them."""
 
 
 class HeldOut:
@@ -107,8 +108,8 @@ class HeldOut:
         queries, judged = self._judged, np.arange(len(self._judged))
         if isinstance(model, NextItemDIEN):
             queries = Queries.concat([queries, self._further])
-        parts = defaultdict[str, list[tuple[Indices, Pairs]]](list)
-        refreshes = self._replay(queries, parts)
+        own_lists: list[_BaselineLists] = []
+        refreshes = self._replay(queries, own_lists)
         pool = make_pool(self._data, model, queries, refreshes, self.statistics, self._workers)
         if isinstance(model, NextItemDIEN):
             assert isinstance(model.ranker, Ranker)
@@ -117,7 +118,8 @@ class HeldOut:
             lists = pool.lists(
                 judged, pool.features[pool.grid(judged)[0], 0], K, self._exclude_seen
             )
-        baselines = {name: joined_lists(each) for name, each in parts.items()}
+        parts = [part for of_worker in self._workers.gather(own_lists) for part in of_worker]
+        baselines = {x: joined_lists((rows, of[x]) for rows, of in parts) for x in parts[0][1]}
         return {"model": lists, **distinct_methods(baselines)[0]}
 
     def _fit_ranker(self, ranker: Ranker, pool: Pool, judged: Indices) -> Pairs:
@@ -140,12 +142,10 @@ class HeldOut:
         ranker.load_state_dict(weights)
         return lists
 
-    def _replay(
-        self, queries: Queries, baseline_lists: dict[str, list[tuple[Indices, Pairs]]]
-    ) -> Iterator[Refresh]:
+    def _replay(self, queries: Queries, baseline_lists: list[_BaselineLists]) -> Iterator[Refresh]:
         """What a job would have known at each cut-off. The judged queries must come first.
 
-        Replaying is slow, so this also adds each baseline's lists for them to `baseline_lists`.
+        Replaying is slow, so this also adds this worker's share of the `baseline_lists`.
         """
         data, log, catalog = self._data, self._log, self.statistics.catalog
         features = data.catalog.matched_features()
@@ -159,11 +159,11 @@ class HeldOut:
         replayed = queries.replay(replace(self.statistics, counters=None), log)
         for step, (statistics, numbers) in enumerate(replayed):
             is_judged = numbers < len(self._judged)
-            if len(judged := numbers[is_judged]):
+            is_own = numbers % self._workers.count == self._workers.rank
+            if len(judged := numbers[is_judged & is_own]):
                 users, ends = queries.users[judged], queries.ends[judged]
                 query = Query(data.histories, users, ends, None, self._exclude_seen)
-                for name, lists in baselines.lists(statistics, query, K).items():
-                    baseline_lists[name].append((judged, lists))
+                baseline_lists.append((judged, baselines.lists(statistics, query, K)))
             if (cut_off := queries.cut_offs[numbers[0]]) < learned_until:
                 earlier = self._count(cut_off) if cut_off in recounts else earlier
                 yield Refresh(_as_trained_on(earlier, statistics), numbers, with_network=False)

@@ -113,10 +113,8 @@ def make_pool(
     vectors = item_vectors(model, trained.with_typical_counts())
     engine = ModelEngine(model, data, Retriever(trained, vectors))
     is_own = workers.takes(len(queries))
-    user_vectors, places = (
-        engine.user_vectors(query_rows[is_own], histories, True),
-        is_own.cumsum() - 1,
-    )
+    user_vectors = engine.user_vectors(query_rows[is_own], histories, True)
+    places = is_own.cumsum() - 1  # of each query in `user_vectors`
     is_item, parts, has_vector = np.arange(encoders.items.size) != UNKNOWN, [], []
     for statistics, numbers, with_network in refreshes:
         if len(numbers := numbers[is_own[numbers]]) == 0:

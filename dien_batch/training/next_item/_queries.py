@@ -100,11 +100,11 @@ class _QueryMaker:
         # These take the latest refresh of the other queries, so that they need none of their own.
         refreshes = np.union1d(judged.cut_offs, between.cut_offs)
         latest = (refreshes.searchsorted(nexts.as_of, "right") - 1).clip(min=0)
+        nexts = replace(nexts, cut_offs=refreshes[latest])
         scheduled = Queries.concat([between, earlier])
         scheduled = self._varied(scheduled, SETTINGS.without_as_of, SETTINGS.stale)
-        nexts = self._varied(
-            replace(nexts, cut_offs=refreshes[latest]), without_as_of=0.7, stale=0.5
-        )
+        # A job that runs off its schedule often has no as-of time, and stale counts.
+        nexts = self._varied(nexts, without_as_of=0.7, stale=0.5)
         return judged, Queries.concat([scheduled, nexts])
 
     def _at(self, cut_offs: np.ndarray, period: float, size: int) -> Queries:

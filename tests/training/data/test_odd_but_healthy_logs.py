@@ -3,6 +3,7 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from quick import limit_ranker
 from readers import train_briefly
 
 import dien_batch
@@ -32,7 +33,8 @@ def test_placeholders_are_told_from_real_ids(ids, catalog, expected):
     assert np.array(ids)[are_placeholders(*given)].tolist() == expected
 
 
-def test_no_list_has_a_placeholder_and_a_best_seller_0_is_no_padding(tmp_path):
+def test_no_list_has_a_placeholder_and_a_best_seller_0_is_no_padding(tmp_path, monkeypatch):
+    limit_ranker(monkeypatch, 5, linear_steps=5)
     rng = np.random.default_rng(0)
     users, usual = (
         rng.integers(100, size=1500),

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from quick import limit_ranker
+from quick import limit_queries, limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -75,6 +75,7 @@ def model(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("baskets")
     with pytest.MonkeyPatch.context() as patch:
         limit_ranker(patch, 200)
+        limit_queries(patch, 1500)
         dien_batch.train(log, folder / "run", until=CUT, config=CONFIG, epochs=1)
     dien_batch.export(folder / "run", folder / "bundle")
     return folder
