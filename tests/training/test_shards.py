@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from quick import limit_queries, tune
+from quick import limit_queries, limit_ranker, tune
 
 import dien_batch
 from dien_batch import DienError
@@ -233,6 +233,7 @@ def steps_for_impressions(events):
 def test_memory_does_not_grow_with_the_events(steps, small_parts, monkeypatch):
     """NumPy's peak in each step, by less than one number for each further event."""
     limit_queries(monkeypatch, 20)
+    limit_ranker(monkeypatch, 1)
     tune(monkeypatch, _queries, cut_offs=(2, 2))
     monkeypatch.setattr(_baselines, "_FITTED_QUERIES", 20)
     monkeypatch.setattr(_baselines, "_FITTED_CUT_OFFS", 1)

@@ -115,7 +115,28 @@ def make_pool(
     is_own = workers.takes(len(queries))
     user_vectors = engine.user_vectors(query_rows[is_own], histories, True)
     places = is_own.cumsum() - 1  # of each query in `user_vectors`
-    is_item, parts, has_vector = np.arange(encoders.items.size) != UNKNOWN, [], []
+    is_item = np.arange(encoders.items.size) != UNKNOWN
+
+    def candidates(retriever: Retriever, chosen: Indices, ranker_knows: Mask) -> list[np.ndarray]:
+        """The arrays of a `Pool` for the `chosen` queries, with zeros as the network's features."""
+        # Seen items stay in, so that the ranker learns whether users come back to them.
+        query = Query(histories, queries.users[chosen], queries.ends[chosen], is_item)
+        interests = None if user_vectors is None else user_vectors[places[chosen]]
+        retrieved = retriever.retrieve(query, K, interests, share)
+        pairs, weights, targets, was_retrieved = _with_others(
+            queries[chosen], retrieved, len(is_item), share, rng
+        )
+        rows = query_rows[chosen].paired(*pairs)
+        is_seen = histories.has_seen(rows.users, rows.items, rows.ends)
+        # The ranker has no say about an item of which nothing is known.
+        weights *= is_seen | ranker_knows.take(pairs.items, mode="clip")
+        weights *= pairs.items < len(is_item)
+        rows = with_signals(rows, histories, retriever.statistics, encoders, (query, pairs.rows))
+        assert rows.signals is not None
+        features = np.pad(rows.signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
+        return [chosen[pairs.rows], pairs.items, features, weights, targets, is_seen, was_retrieved]
+
+    parts, has_vector = [], []
     for statistics, numbers, with_network in refreshes:
         if len(numbers := numbers[is_own[numbers]]) == 0:
             continue
@@ -125,27 +146,10 @@ def make_pool(
         ranker_knows = (statistics.counts > 0) | (statistics.is_described & ~statistics.is_trained)
         retriever = Retriever(statistics, vectors if with_network else None, encoders.item_features)
         for chosen in np.array_split(numbers, len(numbers) // SETTINGS.queries_at_once + 1):
-            # Seen items stay in, so that the ranker learns whether users come back to them.
-            query = Query(histories, queries.users[chosen], queries.ends[chosen], is_item)
-            interests = None if user_vectors is None else user_vectors[places[chosen]]
-            retrieved = retriever.retrieve(query, K, interests, share)
-            pairs, weights, targets, was_retrieved = _with_others(
-                queries[chosen], retrieved, len(is_item), share, rng
-            )
-            rows = query_rows[chosen].paired(*pairs)
-            is_seen = histories.has_seen(rows.users, rows.items, rows.ends)
-            # The ranker has no say about an item of which nothing is known.
-            weights *= is_seen | ranker_knows.take(pairs.items, mode="clip")
-            weights *= pairs.items < len(is_item)
-            rows = with_signals(rows, histories, statistics, encoders, (query, pairs.rows))
-            assert rows.signals is not None
-            features = np.pad(rows.signals.astype(np.float16), [(0, 0), (len(NETWORK_FEATURES), 0)])
-            parts.append(
-                [chosen[pairs.rows], rows.items, features, weights, targets, is_seen, was_retrieved]
-            )
-            has_vector.append(network_knows.take(pairs.items, mode="clip"))
+            parts.append(candidates(retriever, chosen, ranker_knows))
+            has_vector.append(network_knows.take(parts[-1][1], mode="clip"))
 
-    # `pop` frees each column's parts once they are joined.
+    # Join the parts, which `pop` frees one column at a time, and fill in the network's features.
     columns = [np.concatenate([part.pop(0) for part in parts]) for _ in range(7)]
     numbers, items, features = columns[:3]
     known = np.flatnonzero(np.concatenate(has_vector))
