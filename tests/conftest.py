@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from functools import partial
@@ -10,16 +11,17 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, Phase, settings
-from quick import limit_queries, skip_report
 
 import dien_batch
 from dien_batch.pipeline import _plan
 
 from cloud import BUCKET, gcs_emulator, s3_server, uploaded_job
 from helpers import RICH_FEATURES, aisle_tables, lively_run, rich_tables, shop_tables, store, write
+from quick import limit_queries, skip_report
 
 collect_ignore = [] if sys.version_info < (3, 12) else ["plugins"]  # it needs 3.11
 torch.set_num_threads(1)  # the test models are too small to gain from more
+gc.set_threshold(20_000, 10, 100)  # an export allocates so much that collecting takes a tenth of it
 settings.register_profile(
     "seeded",
     phases=[Phase.explicit, Phase.generate],

@@ -1,6 +1,5 @@
 """`train`, `export` and `refresh`: the commands that write a model."""
 
-import os
 from typing import Any
 
 import click
@@ -23,9 +22,11 @@ from dien_batch.options import ReadOptions, RefreshLimits, RefreshOptions, Train
 @with_flags(TrainOptions, ReadOptions, TrainLimits)
 def train(output: str, **flags: Any) -> None:
     """Train a model on an event log, or on labelled impressions."""
-    reuse_freed_memory()
+    reuse_freed_memory()  # before Arrow is imported
+    from dien_batch.training import is_first_process
+
     dien_batch.train(output=output, **flags)
-    if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["RANK"] == "0":
+    if is_first_process():
         show(f"Wrote the run to {output}; open report.html in it to see how it went.")
 
 

@@ -21,7 +21,7 @@ from dien_batch.options import (
 )
 from dien_batch.output import OutputFile
 from dien_batch.scoring import Bundle, Hardware
-from dien_batch.tables import Table, open_given
+from dien_batch.tables import Table, open_optional
 
 _LIST_RULES = [name for name in ListOptions.model_fields if name != "context"]
 _LIST_FLAGS = "truth", "available", "exclude", "lists", *_LIST_RULES
@@ -47,7 +47,7 @@ def backtest(model: PathLike, **given: Any) -> dict[str, Any]:
         raise DienError(
             "--truth judges one list for each user. Drop --scored-every, or give --as-of."
         )
-    tables = {role: open_given(getattr(flags, role), role) for role in _TABLES}
+    tables = {role: open_optional(getattr(flags, role), role) for role in _TABLES}
     flags = flags.model_copy(update=tables)
     report = None if flags.report is None else _report_file(flags.report, tables.values())
     paths = {"model": model, "against": flags.against}

@@ -42,7 +42,7 @@ def next_fingerprints(
     """
     pairs = Vocabulary.encoding(items)[1] * histories.users.size + users
     order = np.argsort(pairs, kind="stable")
-    repeats = histories.sightings(users, histories.items.encode(items), ends)[0]
+    repeats = histories.earlier_interactions(users, histories.items.encode(items), ends)[0]
     repeats[order] += positions_in_groups(pairs[order])
     firsts = histories.starts[users]
     times = histories.times.take(firsts).floats() if histories.times else np.zeros(len(users))

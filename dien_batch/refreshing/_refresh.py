@@ -36,7 +36,7 @@ from dien_batch.tables import (
     canonical_ids,
     empty_table,
     may_be_sampled,
-    open_given,
+    open_optional,
     open_table,
     plain_table,
     time_as_text,
@@ -53,7 +53,7 @@ def refresh(bundle: PathLike, output: PathLike, **flags: Any) -> int:
         How many events were added.
     """
     options = read_flags(RefreshOptions, flags)
-    tables = open_table(options.events, "events"), open_given(options.items, "items")
+    tables = open_table(options.events, "events"), open_optional(options.items, "items")
     with writing_model(BundleManifest, Location.parse(output), options.overwrite, tables) as writer:
         refreshed, added = _refreshed(Location.parse(bundle), *tables, flags)
         writer.publish(refreshed.to_files())

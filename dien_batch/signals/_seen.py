@@ -110,7 +110,7 @@ def count_baskets(facts: Facts) -> Indices:
 def repeats(facts: Facts, limit: int) -> tuple[Indices, Indices]:
     """[repeats]: the row and the position of each row's latest `limit` repeats, newest first."""
     rows, repeated = facts.rows, seen(facts).nonzero()[0]
-    owners, events = facts.histories.latest_sightings(
+    owners, events = facts.histories.latest_interactions(
         rows.users[repeated], facts.known_items()[repeated], rows.ends[repeated], limit
     )
     return repeated[owners], events
@@ -129,7 +129,9 @@ def lapses(facts: Facts, limit: int) -> np.ndarray:
 @cached
 def _count_and_age(facts: Facts) -> tuple[Indices, Indices]:
     """[rows]: the number of all repeats, and the age of the latest."""
-    return facts.histories.sightings(facts.rows.users, facts.known_items(), facts.rows.ends)
+    return facts.histories.earlier_interactions(
+        facts.rows.users, facts.known_items(), facts.rows.ends
+    )
 
 
 @cached

@@ -89,7 +89,7 @@ from dien_batch.tables.events._sample import compare_events, may_be_sampled, sam
 from dien_batch.tables.events._timing import NO_AS_OF, Timing
 from dien_batch.tables.lakehouse._delta import DELTA_LOG, using_delta
 from dien_batch.tables.lakehouse._iceberg import table_location
-from dien_batch.tables.parquet._memory import Table, TableLike, open_given, open_table, to_arrow
+from dien_batch.tables.parquet._memory import Table, TableLike, open_optional, open_table, to_arrow
 from dien_batch.tables.parquet._scored import (
     FORMAT_VERSION,
     REJECTED,

@@ -9,6 +9,7 @@
 """
 
 from dien_batch.training._hardware import choose_device
+from dien_batch.training._launch import is_first_process
 from dien_batch.training._settings import choose_task
 from dien_batch.training._train import train
 from dien_batch.training._trainer import Trainer

@@ -48,6 +48,11 @@ def is_under_torchrun() -> bool:
     return distributed.is_torchelastic_launched()
 
 
+def is_first_process() -> bool:
+    """False only in the further processes that `torchrun` has started."""
+    return not is_under_torchrun() or os.environ["RANK"] == "0"
+
+
 def count_workers(asked: int | None, device: str, batch_size: int, model: nn.Module) -> int:
     """The number of processes to train in, this one included. `asked` is `--workers`."""
     can_fork = (

@@ -17,7 +17,7 @@ from dien_batch.model import DIEN
 from dien_batch.options import ReadOptions, TrainLimits, TrainOptions, read_flags, with_keywords
 from dien_batch.output import ModelWriter, writing_model
 from dien_batch.runs import Run, RunManifest, build_model, find_network
-from dien_batch.tables import Clock, Scratch, Table, open_given, time_as_text
+from dien_batch.tables import Clock, Scratch, Table, open_optional, time_as_text
 from dien_batch.training import _launch
 from dien_batch.training._checkpoint import Checkpoint
 from dien_batch.training._hardware import choose_device, few_threads
@@ -60,7 +60,9 @@ def train(
     if not (on_epoch is None or callable(on_epoch)):
         raise TypeError("on_epoch must be a function, which takes a dict of an epoch's figures.")
     options = read_flags(TrainOptions, {**flags, "events": events})
-    tables = [open_given(getattr(options, x), x) for x in ("events", "items", "users", "samples")]
+    tables = [
+        open_optional(getattr(options, x), x) for x in ("events", "items", "users", "samples")
+    ]
     folder, device = Location.parse(output), choose_device(options.device)
     if options.workers and _launch.is_under_torchrun():
         raise DienError("Under torchrun, its --nproc-per-node starts the workers. Drop --workers.")

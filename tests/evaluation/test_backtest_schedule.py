@@ -6,6 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from click.testing import CliRunner
+
+import dien_batch
+from dien_batch import Options, Scorer
+from dien_batch.cli import main
+from dien_batch.replay import Counters
+
+from helpers import flags, replace, write
+from quick import limit_ranker
 from readers import (
     CONFIG,
     EVENTS,
@@ -20,14 +28,6 @@ from readers import (
     build_site,
     train_briefly,
 )
-
-import dien_batch
-from dien_batch import Options, Scorer
-from dien_batch.cli import main
-from dien_batch.replay import Counters
-from dien_batch.training.next_item import _ranking
-
-from helpers import flags, replace, write
 
 CUT_OFFS = range(TRAINED_HOURS, HOURS, 3)
 AS_OF = at(TRAINED_HOURS)
@@ -187,7 +187,7 @@ def test_anonymous_sessions_are_judged_on_each_next_event(tmp_path, monkeypatch)
     events = {"user_id": session, "item_id": items, "timestamp": at(session / 10 + step / 25)}
     junk, as_of = events | {"item_id": rng.permutation(items)}, at(80)
     config = CONFIG | {"features": {}}
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 5)
+    limit_ranker(monkeypatch, 5)
     train_briefly(junk, tmp_path / "run", config=config, until=as_of)
     dien_batch.export(tmp_path / "run", tmp_path / "bundle")
     flags = {"model": tmp_path / "bundle", **write(tmp_path, histories=events), "as_of": as_of}

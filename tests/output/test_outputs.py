@@ -15,7 +15,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable
-from writes import WRITES, before_write, each_kill, forbid_swaps, is_over, restore
 
 import dien_batch
 from dien_batch import DienError
@@ -35,6 +34,7 @@ from dien_batch.training import _train
 
 from cached_models import cache_models
 from helpers import ROOT, write
+from writes import WRITES, before_write, each_kill, forbid_swaps, is_over, restore
 
 STORED = ROOT / "tests/formats/4"
 OLD, NEW = 1, 2

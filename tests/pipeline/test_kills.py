@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
-from writes import before_write, each_kill, forbid_swaps, is_over
 
 import dien_batch
 from dien_batch import DienError
@@ -19,6 +18,7 @@ from dien_batch.runs import Run
 
 from cached_models import cache_models
 from helpers import assert_same_scores, refusal, summary, visible
+from writes import before_write, each_kill, forbid_swaps, is_over
 
 with_and_without_overwrite = pytest.mark.parametrize("overwrite", [False, True])
 

@@ -8,6 +8,16 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+import dien_batch
+from dien_batch import DienError, Options, Scorer
+from dien_batch._storage import Location
+from dien_batch.onnx_export import _files
+from dien_batch.scoring import TABLE_PREFIX, Bundle, BundleManifest
+from dien_batch.tables import Clock
+
+import helpers
+from helpers import flags, lively_run, replace, write
 from readers import (
     EVENTS,
     FIRST_NEW_ITEM,
@@ -20,16 +30,6 @@ from readers import (
     before,
     build_site,
 )
-
-import dien_batch
-from dien_batch import DienError, Options, Scorer
-from dien_batch._storage import Location
-from dien_batch.onnx_export import _files
-from dien_batch.scoring import TABLE_PREFIX, Bundle, BundleManifest
-from dien_batch.tables import Clock
-
-import helpers
-from helpers import flags, lively_run, replace, write
 
 seeded = settings(max_examples=5)
 later_hours = st.integers(4 * TRAINED_HOURS + 1, 4 * HOURS).map(lambda quarters: quarters / 4)

@@ -19,10 +19,10 @@ from dien_batch.scoring import Cohort, Scores
 from dien_batch.tables import Clock, Scratch, to_arrow
 from dien_batch.training import Dataset, Sampler, Sources, choose_task
 from dien_batch.training.clicks._examples import ExampleMaker
-from dien_batch.training.next_item import _ranking
 from dien_batch.training.next_item._queries import make_queries
 
 from helpers import ROOT, cli, model_files, rich_tables, shop_tables, write
+from quick import limit_ranker
 
 START = 19_800 * DAY
 SMALL = {"model": {"embedding_size": 4, "state_width": 4, "max_history": 5, "head_sizes": [8]}}
@@ -30,8 +30,7 @@ SMALL = {"model": {"embedding_size": 4, "state_width": 4, "max_history": 5, "hea
 
 @pytest.fixture(autouse=True)
 def _quick_ranker(quick_training, monkeypatch):
-    monkeypatch.setattr(_ranking, "_MOST_STEPS", 5)
-    monkeypatch.setattr(_ranking, "_LINEAR_STEPS", 2)
+    limit_ranker(monkeypatch, 5, linear_steps=2)
 
 
 def visits(users=60, days=20, count=500):

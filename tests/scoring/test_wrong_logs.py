@@ -4,13 +4,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-import readers
-from readers import train_briefly
 
 import dien_batch
 from dien_batch import DienError, Options, Scorer
 
+import readers
 from helpers import DAY, START, replace
+from readers import train_briefly
 
 USERS, ITEMS, TRAINED = 300, 60, START + 20 * DAY
 CONFIG = {"model": {"embedding_size": 4, "max_history": 8}, "training": {"epochs": 1}}

@@ -20,5 +20,4 @@ def limit_queries(patch, count):
 
 
 def limit_ranker(patch, steps, linear_steps=150):
-    patch.setattr(_ranking, "_MOST_STEPS", steps)
-    patch.setattr(_ranking, "_LINEAR_STEPS", linear_steps)
+    tune(patch, _ranking, steps=steps, linear_steps=linear_steps)

@@ -4,11 +4,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from quick import limit_queries, skip_report
 
 import dien_batch
 
 from helpers import START, write
+from quick import limit_queries, skip_report
 
 USERS, HOURS, TRAINED_HOURS = 200, 144, 120
 CONFIG = {

@@ -1,6 +1,7 @@
 """What the tests of the `train` command share."""
 
 import pytest
+
 from quick import limit_ranker
 
 SMALL = "[model]\nembedding_size = 4\nhead_sizes = [8]\nmax_history = 6\n"

@@ -11,7 +11,6 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from quick import skip_report
 from sklearn.metrics import roc_auc_score
 
 import dien_batch
@@ -34,6 +33,7 @@ from dien_batch.training.data._batches import Sampler
 
 from helpers import ROOT, cli, lively_run, read_dataset, refusal, replace, summary, write
 from news import HOUR, START, news_tables
+from quick import skip_report
 
 LOG, ITEMS = news_tables()
 TRAINED = 48  # hours

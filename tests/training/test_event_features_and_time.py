@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from quick import limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -20,6 +19,7 @@ from dien_batch.signals import with_signals
 from dien_batch.tables import encode_inputs
 
 from helpers import DAY, ITEMS, ROOT, START, cli, read_dataset, refusal, replace, write
+from quick import limit_ranker
 
 CUTOFF = START + 8 * DAY
 SMALL = {"embedding_size": 16, "state_width": 16, "dropout": 0.3}

@@ -4,7 +4,6 @@ import json
 
 import pyarrow as pa
 import pytest
-from quick import limit_ranker
 
 import dien_batch
 from dien_batch import Options, Scorer
@@ -16,6 +15,7 @@ from helpers import (
     refusal,
     store,
 )
+from quick import limit_ranker
 
 
 def test_the_size_follows_the_events_in_all_and_for_each_item():

@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
-from quick import limit_queries, limit_ranker, tune
 
 import dien_batch
 from dien_batch import DienError
@@ -41,6 +40,8 @@ from dien_batch.training.next_item._held_out import HeldOut
 from dien_batch.training.next_item._queries import make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
 from dien_batch.training.next_item._task import NextItem
+
+from quick import limit_queries, limit_ranker, tune
 
 START, HOUR = 1_700_000_000, 3600
 SMALL = {"model": {"embedding_size": 4, "max_history": 5}}

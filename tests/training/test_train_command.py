@@ -7,7 +7,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
-from quick import limit_ranker
 
 import dien_batch
 from dien_batch._storage import Location
@@ -24,6 +23,7 @@ from helpers import (
     replace,
     write,
 )
+from quick import limit_ranker
 
 
 def load(folder):

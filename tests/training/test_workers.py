@@ -10,7 +10,6 @@ import psutil
 import pytest
 import torch
 from loopback import isolated
-from quick import limit_ranker, tune
 from torch import nn
 
 import dien_batch
@@ -23,6 +22,7 @@ from dien_batch.training._workers import Workers
 
 from helpers import aisle_tables, flags, write
 from news import news_tables
+from quick import limit_ranker, tune
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="workers are forked only on Linux")
 SMALL = {"model": {"head_sizes": [8], "embedding_size": 8}}

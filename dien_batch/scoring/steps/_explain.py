@@ -148,7 +148,7 @@ def _trending_and_popular(statistics: ItemStatistics) -> tuple[Mask, Mask]:
 def _credits(engine: Engine, cohort: Cohort, rows: Rows, reasons: Indices) -> Iterator[_Credits]:
     """For the rows whose reason is in their history. All credits of a row are in one part."""
     own = np.flatnonzero(reasons == _SEEN)
-    row, events = cohort.histories.latest_sightings(
+    row, events = cohort.histories.latest_interactions(
         rows.users[own], rows.items[own], rows.ends[own], 1
     )
     yield _Credits(own[row], events, np.ones(len(row), np.float32))

@@ -238,7 +238,9 @@ class Histories:
             pairs = np.append(pairs, _pair(rows, untimed[firsts[rows] + steps] % 2**32))
         return np.divmod(np.unique(pairs), 2**32)
 
-    def sightings(self, users: Indices, items: Indices, ends: Indices) -> tuple[Indices, Indices]:
+    def earlier_interactions(
+        self, users: Indices, items: Indices, ends: Indices
+    ) -> tuple[Indices, Indices]:
         """How many events each user has with the item before `ends`, and the latest one's age.
 
         The age is in baskets. Both are 0 if there is no such event.
@@ -248,7 +250,7 @@ class Histories:
         ages[seen] = self.ages(self.pair_index.positions[stops[seen] - 1], ends[seen])
         return counts, ages
 
-    def latest_sightings(
+    def latest_interactions(
         self, users: Indices, items: Indices, ends: Indices, limit: int
     ) -> tuple[Indices, Indices]:
         """Each row's latest `limit` events with its item, newest first: their row and position."""

@@ -92,7 +92,7 @@ def open_table(source: TableLike, role: str) -> Table:
     return MemoryTable(role, frame)
 
 
-def open_given(source: TableLike | None, role: str) -> Table | None:
+def open_optional(source: TableLike | None, role: str) -> Table | None:
     return None if source is None else open_table(source, role)
 
 

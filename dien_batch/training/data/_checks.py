@@ -137,8 +137,10 @@ def _own_clicks(
     """
     users, ends = histories.known_users(rows.users), rows.ends
     items = samples.item_ids.translation_to(histories.items)[samples.items[some]]
-    before, events_since = histories.sightings(users, items, ends)
-    has_later_event = histories.sightings(users, items, histories.starts[users + 1])[0] > before
+    before, events_since = histories.earlier_interactions(users, items, ends)
+    has_later_event = (
+        histories.earlier_interactions(users, items, histories.starts[users + 1])[0] > before
+    )
 
     # Judge only the last sample of a user and item: its click would pass for an earlier sample's.
     pairs = samples.users[some] * samples.item_ids.size + samples.items[some]

@@ -20,7 +20,7 @@ from dien_batch.tables import (
     find_column,
     inexact_ids,
     is_list,
-    open_given,
+    open_optional,
     open_table,
     require_column,
 )
@@ -83,7 +83,7 @@ class Sources:
         elif config.model.signals and not (is_warm_start or config.features.event):
             config = _with_event_features(config, _labels_in_events(log, labels, config))
 
-        features, item_table = config.features, open_given(items, "items")
+        features, item_table = config.features, open_optional(items, "items")
         of_items = [*(features.item or ()), *features.text]
         in_events = [
             name

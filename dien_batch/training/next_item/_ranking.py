@@ -14,7 +14,6 @@ from dien_batch.retrieval import Pairs
 from dien_batch.tables import Encoders, Indices
 from dien_batch.training.next_item._pools import K, Pool
 
-_MOST_STEPS, _LINEAR_STEPS = 1500, 150
 _UNLISTED_LOGIT = -1e4
 _UNUSED = ("popularity",)  # it is for the output `lift`, and depends on the catalog's size
 
@@ -23,6 +22,8 @@ _UNUSED = ("popularity",)  # it is for the output `lift`, and depends on the cat
 class RankerSettings:
     """One set of values serves every log."""
 
+    steps: int = 1500  # at most; a small pool gets fewer
+    linear_steps: int = 150  # few, since that fit is repeated after each epoch
     batch_queries: int = 64
     linear_rate: float = 0.02
     hidden_rate: float = 0.015
@@ -67,7 +68,7 @@ def fit_ranker(
     ]
     optimizer = torch.optim.AdamW(groups, fused=True)
     steps = math.ceil(
-        min(100 + len(chosen) / 5, most_steps, _MOST_STEPS if hidden else _LINEAR_STEPS)
+        min(100 + len(chosen) / 5, most_steps, SETTINGS.steps if hidden else SETTINGS.linear_steps)
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for _ in range(steps):

@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from deltalake import DeltaTable, Field, Schema, write_deltalake
-from writes import WRITES, KilledError, each_kill, is_over
 
 import dien_batch
 from dien_batch import DienError
@@ -22,6 +21,7 @@ from cached_models import cache_models
 from cloud import BUCKET
 from helpers import assert_same_scores, refusal, replace, summary, write
 from lakehouse import commit
+from writes import WRITES, KilledError, each_kill, is_over
 
 
 @pytest.fixture

@@ -5,7 +5,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
-from quick import limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -18,6 +17,7 @@ from dien_batch.scoring.steps._output import to_table
 from dien_batch.tables import Field, KeyedTable, readable
 
 from helpers import aisle_tables, lively_run, read_dataset, write
+from quick import limit_ranker
 
 AISLES = np.arange(1200) // 20
 CONTENT = {

@@ -3,14 +3,14 @@
 import numpy as np
 import pyarrow as pa
 import pytest
-from quick import limit_ranker
-from readers import train_briefly
 
 import dien_batch
 from dien_batch import DienError, Options, Scorer
 from dien_batch.tables import are_placeholders, canonical_ids
 
 from helpers import START, replace
+from quick import limit_ranker
+from readers import train_briefly
 
 CONFIG = {"model": {"embedding_size": 4, "max_history": 8}, "training": {"epochs": 1}}
 

@@ -7,7 +7,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
-from quick import limit_queries, limit_ranker
 
 import dien_batch
 from dien_batch import DienError, Options
@@ -30,6 +29,7 @@ from dien_batch.training.next_item._queries import held_out_start, make_queries
 from dien_batch.training.next_item._sequences import SequenceSampler
 
 from helpers import ROOT, read_dataset, write
+from quick import limit_queries, limit_ranker
 
 DAY, FIRST_DAY, DAYS, CUT_DAY = 86_400, 19_000, 140, 120
 CUT = (FIRST_DAY + CUT_DAY) * DAY
