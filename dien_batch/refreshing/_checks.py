@@ -89,7 +89,7 @@ def check_not_stalled(
     For short-lived items it is a day or two periods, since older counts are of expired items.
     """
     recipe, limit = encoders.spec.recipe, None
-    if encoders.seen.items_last is False and timing.seconds_per_unit:
+    if encoders.seen.items_are_long_lived is False and timing.seconds_per_unit:
         limit = (max(DAY, 2 * encoders.spec.scored_every, recipe.silence) + recipe.resolution) / DAY
     dates = {"latest event": timing.show(latest), "--as-of": timing.show(as_of)}
     measure = Measure("stale", (as_of - latest) / recipe.day, 1, examples=dates, limit=limit)
@@ -102,7 +102,7 @@ def check_latest_items(encoders: Encoders, log: Log, as_of: float, limits: Refre
     A refresh makes any id known, so scoring would not notice that all ids are spelled anew.
     """
     events = log.events.between(-np.inf, as_of)
-    if not (encoders.seen.items_last and len(events.times)):
+    if not (encoders.seen.items_are_long_lived and len(events.times)):
         return
     wanted = [
         (events.items, min(THRESHOLDS.latest_items, max(encoders.embedded_items // 2, 1))),

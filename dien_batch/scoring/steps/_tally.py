@@ -45,7 +45,9 @@ class Tally:
         makes_lists = is_ranked and not is_given and cohort.encoders.spec.task == "next_item"
         # Only such a job can miss the items that a refresh would have admitted.
         can_miss = makes_lists and ranks_cold_items(cohort.encoders)
-        self._counters = counters if can_miss and not cohort.encoders.seen.items_last else None
+        self._counters = (
+            counters if can_miss and not cohort.encoders.seen.items_are_long_lived else None
+        )
         if counters and timing and timing.seconds_per_unit:
             self._counts.watermark = counters.watermark / DAY
         rules = cohort.options.model_dump(include=_RULES, exclude_defaults=True)

@@ -26,7 +26,7 @@ class SeenInTraining:
     """A logistic regression of the first label on the signals alone: its weights, then its bias."""
 
     @property
-    def items_last(self) -> bool | None:
+    def items_are_long_lived(self) -> bool | None:
         """Whether the log's items stay in use for long, unlike news. None if not recorded."""
         share = self.unknown_rates.get(LASTING_ITEMS)
         return None if share is None else share >= _MIN_LASTING_SHARE

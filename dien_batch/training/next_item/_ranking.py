@@ -51,7 +51,7 @@ def fit_ranker(
         ranker = Ranker(encoders.spec.signal_columns, encoders.spec.ranker_width).train()
     rng, generator = np.random.default_rng(0), torch.Generator().manual_seed(0)
     _initialize(
-        ranker, _Batch(pool, rng.permutation(len(pool.queries))[: SETTINGS.sampled_queries])
+        ranker, _RankerBatch(pool, rng.permutation(len(pool.queries))[: SETTINGS.sampled_queries])
     )
     hits = np.bincount(pool.pairs.rows, pool.weights * pool.targets, len(pool.queries))
     if len(chosen := chosen[hits[chosen] > 0]) == 0:
@@ -72,7 +72,7 @@ def fit_ranker(
     )
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps)
     for _ in range(steps):
-        batch = _Batch(pool, rng.choice(chosen, min(SETTINGS.batch_queries, len(chosen))))
+        batch = _RankerBatch(pool, rng.choice(chosen, min(SETTINGS.batch_queries, len(chosen))))
         noise = torch.randn(len(batch.sizes), 1, len(ranker.names), generator=generator)
         if encoders.spec.scored_every:
             batch.shift_network_features(ranker, generator)
@@ -81,7 +81,7 @@ def fit_ranker(
         (batch.loss(logits) + SETTINGS.top_weight * batch.top_loss(logits)).backward()
         optimizer.step()
         schedule.step()
-    _add_up_to_one(ranker, _Batch(pool, rng.permutation(chosen)[: SETTINGS.sampled_queries]))
+    _add_up_to_one(ranker, _RankerBatch(pool, rng.permutation(chosen)[: SETTINGS.sampled_queries]))
     return ranker.eval()
 
 
@@ -89,12 +89,12 @@ def fit_ranker(
 def ranked_lists(ranker: Ranker, pool: Pool, chosen: Indices, k: int, exclude_seen: bool) -> Pairs:
     """The lists of the `chosen` queries, whose rows are those queries' numbers in the pool."""
     return joined_lists(
-        (part, pool.lists(part, _Batch(pool, part).logits(ranker).numpy(), k, exclude_seen))
+        (part, pool.lists(part, _RankerBatch(pool, part).logits(ranker).numpy(), k, exclude_seen))
         for part in np.array_split(chosen, len(chosen) // SETTINGS.sampled_queries + 1)
     )
 
 
-class _Batch:
+class _RankerBatch:
     """Some queries of a pool. Each tensor is [queries, candidates], unless it says otherwise."""
 
     def __init__(self, pool: Pool, queries: Indices) -> None:
@@ -143,7 +143,7 @@ class _Batch:
 
 
 @torch.no_grad()
-def _initialize(ranker: Ranker, sample: _Batch) -> None:
+def _initialize(ranker: Ranker, sample: _RankerBatch) -> None:
     """Scale the features, and start from each item's share of all events times some of its lift."""
     used, network = sample.features.flatten(0, 1), slice(len(NETWORK_FEATURES))
     ranker.center, spread = used.mean(dim=0), used.std(dim=0, correction=0)
@@ -162,7 +162,7 @@ def _initialize(ranker: Ranker, sample: _Batch) -> None:
 
 
 @torch.no_grad()
-def _add_up_to_one(ranker: Ranker, sample: _Batch) -> None:
+def _add_up_to_one(ranker: Ranker, sample: _RankerBatch) -> None:
     """Shift the logits until a user's chances add up to about 1."""
     totals = (sample.logits(ranker) + sample.weights.log()).logsumexp(dim=1)
     if totals.isfinite().any():
