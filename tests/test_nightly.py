@@ -13,6 +13,7 @@ import pytest
 import dien_batch
 
 from helpers import DAY, ROOT, START, replace, write
+from quick import limit_ranker
 
 main = runpy.run_path(str(ROOT / "examples" / "nightly.py"))["main"]
 CONFIG = "[model]\nembedding_size = 8\nmax_history = 8\n[training]\nepochs = 1\n"
@@ -32,7 +33,8 @@ def run_script(folder, *words):
 
 
 @pytest.fixture
-def config(tmp_path, quick_training):
+def config(tmp_path, quick_training, monkeypatch):
+    limit_ranker(monkeypatch, 5, linear_steps=5)
     (tmp_path / "shop.toml").write_text(CONFIG)
     return "--config", str(tmp_path / "shop.toml")
 
