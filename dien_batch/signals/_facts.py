@@ -34,9 +34,12 @@ class Signal:
     source: Literal["history", "statistics", "counters"]
     """What it reads, which decides whether it can have seen a row's answer. A user's history ends
     at the row's cut-off, so it has not. `ItemStatistics` cover the whole training log, so they
-    have. A click model's counters have, if the row's cut-off is before their watermark."""
-    about: Literal["user", "item", "pair"]
-    """What its value depends on. Explanations and permutation importance group signals by it."""
+    have. "counters" is only for a click model's signals: they are set to 0 for a row whose cut-off
+    is before the counters' watermark. A next-item signal that reads counters is "statistics"."""
+    about: Literal["user", "item", "pair", "repeat"]
+    """What its value depends on. "repeat" is for a signal of the user's earlier events with this
+    very item, which must be 0 if there is none. --explain credits those to the reason "seen", and a
+    "pair" signal from "statistics" to "covisitation". Permutation importance also groups by it."""
     typical_range: tuple[float, float] = (0, 5)
     """For the random inputs on which export compares ONNX with PyTorch."""
     needs_time: bool = False
@@ -51,9 +54,16 @@ class Facts:
     """
 
     rows: Rows
+    """Each row's `users`, `items` and `as_of`. An item may be beyond the model's catalog."""
     histories: Histories
+    """A row's items are `histories.events[rows.ends - rows.lengths : rows.ends]`, oldest first.
+    `lengths` is at most `max_history`, and may be 0. The user's whole history begins at
+    `histories.starts[histories.known_users(rows.users)]`. These items too may be unknown."""
     statistics: ItemStatistics
+    """What was counted over all users: popularity, related items and decayed counters."""
     encoders: Encoders
+    """`encoders.item_features[n][item]` has an item's values of one feature, with 0 for none.
+    `favorites` in `_related.py` shows how to use them."""
     replayed: tuple[CounterHistory, np.ndarray] | None = None
     """In a click model's training: the counters at all times, and [rows]: the time to read them."""
     retrieved: Retrieved | None = None

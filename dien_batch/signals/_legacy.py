@@ -100,7 +100,7 @@ LEGACY_SIGNALS = {
     "trend": Signal(_trend, "statistics", "item", LIFT, needs_time=True),
     "launch": Signal(_launch, "statistics", "item", FLAG, needs_time=True),
     "habits": Signal(_habits, "history", "user"),
-    "overdue": Signal(_overdue, "history", "pair", LIFT, needs_time=True),
+    "overdue": Signal(_overdue, "history", "repeat", LIFT, needs_time=True),
     "item_events": Signal(decayed_counts, "counters", "item", needs_time=True),
     "user_events": Signal(_user_events, "history", "user"),
 }

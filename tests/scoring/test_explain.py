@@ -104,6 +104,14 @@ def test_attention_gets_no_credit_for_what_the_counts_did(aisles):
     ]
 
 
+def test_an_item_is_explained_as_seen_only_if_having_seen_it_raises_the_score(aisles):
+    run = Run.load(Location.parse(aisles["run"]))
+    item = int(run.catalog.items.ids[0].as_py())
+    assert reasons(run, "times_seen", [item], [item]) == [["seen"]]
+    assert reasons(run, "times_seen", [item], [item], weight=-3) != [["seen"]]
+    assert reasons(run, "favorites", [item], [item]) != [["seen"]]  # any item of its aisle gains
+
+
 HOT, LEFT, STEADY, RARE, UNREAD = range(5)
 
 

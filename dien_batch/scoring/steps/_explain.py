@@ -82,33 +82,40 @@ def explain(engine: Engine, cohort: Cohort, batch: Batch) -> Batch:
 def _main_reasons(engine: Engine, cohort: Cohort, rows: Rows) -> Indices:
     """[rows]: the first of `_REASONS` that holds. The most specific ones come first.
 
-    "seen" and "covisitation" must also raise the score. So the model is run three times: with no
-    signal about the pair of user and item, with co-visitation added, and with all signals.
+    "seen" and "covisitation" must also raise the score. So the model is run with and without the
+    signals behind each of the two.
     """
     if "covisitation" not in engine.encoders.spec.signals:
         return np.full(len(rows), _ATTENTION)
     assert engine.retriever
     statistics, names = engine.retriever.statistics, engine.encoders.spec.signal_columns
     declared = declared_columns(engine.encoders)
-    of_pair = np.array([signal.about == "pair" for signal in declared])
+    of_repeats = np.array([signal.about == "repeat" for signal in declared])
+    of_pair = of_repeats | [signal.about == "pair" for signal in declared]
     of_others = of_pair & [signal.source == "statistics" for signal in declared]
     rows = engine.with_signals(rows, cohort.histories)
     assert rows.signals is not None
 
-    def logits(signals: Floats) -> np.ndarray:
-        scores = engine.values("scores", replace(rows, signals=signals), cohort.histories)
+    def logits(some: Rows, kept: Mask | bool) -> np.ndarray:
+        """With the columns of the signals that are not `kept` set to 0."""
+        assert some.signals is not None
+        scores = engine.values(
+            "scores", replace(some, signals=some.signals * kept), cohort.histories
+        )
         return scipy.special.logit(scores.astype(np.float64).clip(1e-30, 1 - 1e-9))
 
-    network = logits(rows.signals * ~of_pair)
-    covisited = logits(rows.signals * (~of_pair | of_others))
+    network, covisited = logits(rows, ~of_pair), logits(rows, ~of_pair | of_others)
     is_seen = rows.signals[:, names.index("seen")] > 0
+    if not cohort.options.only_seen:
+        seen = np.flatnonzero(is_seen)
+        is_seen[seen] = logits(rows[seen], True) > logits(rows[seen], ~of_repeats)
     items = np.where(rows.items < len(statistics.counts), rows.items, UNKNOWN)
     is_trending, is_popular = (
         marks[items] & (not cohort.options.without_popularity)
         for marks in _trending_and_popular(statistics)
     )
     holds = [
-        is_seen & (cohort.options.only_seen or logits(rows.signals) > covisited),
+        is_seen,
         (covisited - network > _LEAST_GAIN) & (rows.signals[:, of_others] > 0).any(axis=1),
         is_trending,
         is_popular,
