@@ -23,6 +23,20 @@ from dien_batch.tables import Floats, Table, canonical_ids, positions_in_groups
 
 _SHOWN_USERS, _SHOWN_ITEMS, _SHOWN_CHARACTERS = 5, 10, 70
 _SHOWN_METHODS = "model", "against", "lists", "trending", "covisitation"
+# Each method has one colour in every chart of every report. Two that share one never meet.
+_COLORS = {
+    "model": "tab:blue",
+    "against": "tab:purple",
+    "lists": "tab:brown",
+    "active": "tab:gray",
+    "popular": "tab:gray",
+    "trending": "tab:olive",
+    "affinity": "tab:cyan",
+    "recent": "tab:green",
+    "frequent": "tab:red",
+    "covisitation": "tab:orange",
+    "rates": "tab:orange",
+}
 
 
 def render_lists(
@@ -55,7 +69,7 @@ def _ndcg_bars(result: Mapping[str, Any]) -> str:
     for name, method in result["methods"].items():
         low, high = method["intervals"]["ndcg"]
         errors = [[method["ndcg"] - low], [high - method["ndcg"]]]
-        axes.barh(METHODS[name], method["ndcg"], xerr=errors)
+        axes.barh(METHODS[name], method["ndcg"], xerr=errors, color=_COLORS[name])
     axes.invert_yaxis()
     axes.xaxis.set_major_locator(MaxNLocator(4))
     return as_svg(axes)
@@ -64,12 +78,12 @@ def _ndcg_bars(result: Mapping[str, Any]) -> str:
 def _hit_rate_by_list_length(data: ListData, lists: Mapping[str, Pairs], k: int) -> str:
     axes = new_axes("Hit rate by length of list", "items shown", "")
     lengths = np.unique(np.linspace(1, k, min(k, 20)).round())
-    for pairs in lists.values():
+    for name, pairs in lists.items():
         hit = pairs.is_in(data.queries.targets)
         first_hit = np.full(len(data.queries), np.inf)
         np.minimum.at(first_hit, pairs.rows[hit], positions_in_groups(pairs.rows)[hit] + 1)
         rates = (first_hit[data.queries.sizes > 0] <= lengths[:, None]).mean(axis=1)
-        axes.plot(lengths, rates, ".-")
+        axes.plot(lengths, rates, ".-", color=_COLORS[name])
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set_ylim(bottom=0)
     return as_svg(axes)
@@ -79,7 +93,7 @@ def _ndcg_by_history_length(result: Mapping[str, Any]) -> str:
     axes, parts = new_axes("NDCG by history length", "events", ""), result["by_history_length"]
     for name in result["methods"]:
         values = [part["methods"][name]["ndcg"] for part in parts.values()]
-        axes.plot(list(parts), values, "o-")
+        axes.plot(list(parts), values, "o-", color=_COLORS[name])
     axes.set_ylim(bottom=0)
     return as_svg(axes)
 
@@ -87,9 +101,9 @@ def _ndcg_by_history_length(result: Mapping[str, Any]) -> str:
 def _popularity(data: ListData, lists: Mapping[str, Pairs]) -> str:
     axes = new_axes("How popular the items are", "an item's events, plus 1", "share at or below")
     shares, events = np.linspace(0, 1, 101), data.statistics.counts + 1
-    for place, pairs in enumerate(lists.values()):
+    for name, pairs in lists.items():
         if len(pairs.items):
-            axes.plot(np.quantile(events[pairs.items], shares), shares, f"C{place}")
+            axes.plot(np.quantile(events[pairs.items], shares), shares, color=_COLORS[name])
     of_truth = np.quantile(events[data.queries.targets.items], shares)
     axes.plot(of_truth, shares, "k:", label="the truth")
     axes.set_xscale("log")
@@ -102,7 +116,7 @@ def _calibration(samples: LabelledRows, scores: Mapping[str, Floats]) -> str:
     axes.axline((0, 0), slope=1, color="black", linestyle=":")
     for name, values in scores.items():
         predicted, observed, _ = calibration_curve(samples.labels, values, samples.weights)
-        axes.plot(predicted, observed, ".-", label=METHODS[name])
+        axes.plot(predicted, observed, ".-", color=_COLORS[name], label=METHODS[name])
     axes.legend(frameon=False)
     return as_svg(axes)
 
@@ -111,7 +125,7 @@ def _over_time(result: Mapping[str, Any], metric: str) -> str:
     axes, parts = new_axes(f"Over time: {CLICK_METRICS[metric]}", "", ""), result["by_time"]
     for name in result["methods"]:
         values = np.array([part["methods"][name][metric] for part in parts.values()], float)
-        axes.plot(values, ".-")
+        axes.plot(values, ".-", color=_COLORS[name])
     if metric == "calibration":
         axes.axhline(1, color="black", linestyle=":")
     starts = [start.replace(" ", "\n") for start in parts]
