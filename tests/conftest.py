@@ -31,7 +31,7 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
-SLOWEST_FILES = ["parity", "dask", "learning", "recbole", "kills", "backtest", "nightly", "formats"]
+SLOWEST_FILES = ["kills", "outputs", "backtest_schedule", "backtest", "dask", "learning", "parity"]
 
 
 def pytest_collection_modifyitems(items):

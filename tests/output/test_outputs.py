@@ -203,7 +203,11 @@ class Output:
         assert not left & {f"only-{OLD + NEW - version}", "checkpoint.pt"}
 
 
-@pytest.fixture(params=KINDS, ids=lambda each: each[0].__name__ + each[1])
+def name_of(kind):
+    return kind[0].__name__ + kind[1]
+
+
+@pytest.fixture(params=KINDS, ids=name_of)
 def output(request, bundle, shop, tmp_path, monkeypatch):
     kind, is_in_place = request.param
     if is_in_place:
@@ -216,25 +220,33 @@ def output(request, bundle, shop, tmp_path, monkeypatch):
     return Output(kind(monkeypatch, bundle, users), table, tmp_path, is_in_place)
 
 
+# tests/pipeline/test_kills.py does the same, and more, to the Beam job's Parquet folder.
+except_the_job = pytest.mark.parametrize(
+    "output", [each for each in KINDS if each[0] is not Scored], ids=name_of, indirect=True
+)
+
+
 def contents(folder):
     return {file: file.is_file() and file.read_bytes() for file in folder.rglob("*")}
 
 
+@except_the_job
 @pytest.mark.parametrize("overwrite", [False, True])
 def test_a_kill_at_any_write_leaves_a_whole_result_and_the_command_finishes(output, overwrite):
-    before = {OLD, None} if output.may_not_open else {OLD} if overwrite else {None}
+    before = OLD if overwrite else None
 
     def command():
         output.write(NEW, overwrite=overwrite)
 
     for _ in each_kill(command, output.place, overwrite and output.earlier):
         found = output.read()
-        assert found in {*before, NEW}
+        assert found in {before, NEW}
         must_replace = found == NEW and (output.place.is_file() or is_over(output.place))
         output.write(NEW, overwrite=overwrite or must_replace or isinstance(output.kind, Related))
         output.assert_is(NEW)
 
 
+@except_the_job
 def test_of_two_writers_the_later_wins_wherever_it_overtakes(output):
     failures = 0
     for number in count(1 + (type(output.kind) in FOLDERS)):  # a folder's first write is its claim

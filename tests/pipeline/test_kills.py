@@ -61,6 +61,11 @@ def small_job(request, job, monkeypatch, tmp_path):
     return {**job, "buckets": 2, "output": tmp_path / "disk" / "out"}
 
 
+def assert_nothing_else_is_left(folder):
+    assert not [x for x in folder.iterdir() if "unfinished" in x.name or x.name.startswith(".")]
+    assert list(folder.parent.iterdir()) == [folder]
+
+
 def rows_seen_by_readers(folder):
     """None where a reader fails."""
     for read in (pq.read_table, lambda path: duckdb.read_parquet(str(path)).fetchall()):
@@ -79,7 +84,9 @@ def test_score(overwrite, small_job, clean, tmp_path, request):
         dien_batch.score(**small_job, overwrite=overwrite)
 
     for _ in each_kill(command, folder, overwrite and earlier):
-        assert set(rows_seen_by_readers(folder)) <= {old if overwrite else 0, len(clean), None}
+        seen = set(rows_seen_by_readers(folder))
+        assert seen <= {old if overwrite else 0, len(clean), None}
+        assert not (None in seen and overwrite and "swapped" in request.node.name)
         if (folder / "_SUCCESS").exists() and summary(folder) != summary(earlier):
             assert_same_scores(folder, clean)
         if overwrite and not (folder / "_SUCCESS").exists():
@@ -98,8 +105,7 @@ def test_score(overwrite, small_job, clean, tmp_path, request):
             continue
         command()
         assert_same_scores(folder, clean)
-        assert not (folder / "_unfinished").exists()
-        assert list(folder.parent.iterdir()) == [folder]
+        assert_nothing_else_is_left(folder)
 
 
 @pytest.mark.parametrize("later", [{}, {"top_k": 2}], ids=["the same job", "another"])
@@ -127,8 +133,7 @@ def test_of_two_jobs_the_later_publishes_and_the_earlier_fails(later, small_job)
         assert message.startswith("A later job has taken over")
         assert visible(folder) == result["files"]
         assert len(pq.read_table(folder)) == result["summary"]["counts"]["rows_written"]
-        assert not (folder / "_unfinished").exists()
-        assert list(folder.parent.iterdir()) == [folder]
+        assert_nothing_else_is_left(folder)
 
 
 def _is_finished(folder):
