@@ -57,6 +57,7 @@ def _model_lines(facts: Mapping[str, Any], title: str = "") -> Lines:
     for group, kinds in facts["features"].items():
         if kinds != {}:
             yield f"{group} features", kinds and ", ".join(f"{x} ({y})" for x, y in kinds.items())
+    yield "signals", ", ".join(facts["signals"]) or "none"
     yield "latest event", facts["latest_event"]
     yield "watermark", facts["watermark"] or "none"
     for step in facts["steps"]:

@@ -1,4 +1,4 @@
-"""The values of the signals that follow time, worked out by hand on a log of a few events."""
+"""The signals' values on a log of a few events. `signals` gives those of one row, by name."""
 
 from dataclasses import replace
 from math import log, log1p

@@ -22,12 +22,13 @@ class FusedEngine(Engine):
         parts = [Part(open_session(part)) for part in bundle.fused.parts]
         cell = Cell(settings.evolution, settings.reset_before)
         used = {name for part in parts for name in (*part.inputs, *part.outputs)}
+        # `onnx_export/_fused.py` cuts the graph into these three parts.
         self._stages: list[Callable[[Arrays], Arrays]] = [
-            parts[0],
-            interest_kernel(weights, cell, used, target),
-            parts[1],
-            head_kernel(weights, target),
-            parts[2],
+            parts[0],  # the embeddings, and the extractor if it is too wide for the kernel
+            interest_kernel(weights, cell, used, target),  # the GRU, attention and the AUGRU
+            parts[1],  # joins the head's inputs
+            head_kernel(weights, target),  # the head's MLP
+            parts[2],  # from its logits to the scores, through the ranker if there is one
         ]
         interest = bundle.graph.interest  # a part for that output alone, which needs no kernel
         self._of_interest = [Part(open_session(interest))] if interest else self._stages

@@ -32,7 +32,10 @@ def score_cohort(
 ) -> Iterator[tuple[Outcome, pa.Table]]:
     """Score the `given` tables of candidates, or else generate candidates, a batch at a time.
 
-        candidates -> rules -> signals -> score -> weigh -> select -> explain -> table
+        choose_candidates -> apply_rules -> score -> select -> explain -> to_table
+
+    `score` computes the signals, runs the model and weighs the scores. This is a generator, so
+    nothing is scored until its tables are read.
 
     Each outcome is yielded at least once, if only as an empty table. `cohort.counts` is final once
     the iterator is exhausted.

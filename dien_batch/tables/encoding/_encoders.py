@@ -31,7 +31,8 @@ class Encoders:
     event: Sequence[Field] = ()
     """The features of a user, of a candidate's row, and of an event."""
     item_features: Sequence[Indices] = ()
-    """For each item field that signals match against the history, [items.size, slots]."""
+    """For each item field that signals match against the history, [items.size, slots].
+    These are at most 4 fields, those with the most values, with at most 4 slots each."""
     item_values: pa.Table | None = None
     """The result of `item_values`, if the model has such features and recorded them."""
     item_type: pa.DataType | None = None

@@ -63,7 +63,8 @@ class Dataset:
     is_split_by_time: bool
     """Whether every held-out sample is later than every training sample."""
     rows: Rows
-    """One for each sample: its target item, and the history that a scheduled job would see."""
+    """One for each sample: its target item and its history. An impression has the history that a
+    scheduled job would see. Without impressions, this is `exact_rows`."""
     exact_rows: Rows
     """The same, with each history up to the sample's own time."""
     profiles: Indices

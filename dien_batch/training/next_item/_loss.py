@@ -41,13 +41,15 @@ def next_item_loss(model: NextItemDIEN, batch: SequenceBatch, config: TrainingCo
         behaviors = dropout(functional.embedding(group.history, vectors))
         events, states = model.extract(behaviors, group.events, group.gaps)
         profile = None if group.profile is None else model.profile(group.profile)
-        recency = None if model.ages is None else model.ages(group.ages, group.seen)
-        whole = model.refine(Past(group.seen, behaviors, events, states, profile, recency))
-        interest = model.interest(behaviors, whole.interests, group.seen, profile, events, recency)
+        recency = None if model.ages is None else model.ages(group.ages, group.steps_before)
+        whole = model.refine(Past(group.steps_before, behaviors, events, states, profile, recency))
+        interest = model.interest(
+            behaviors, whole.interests, group.steps_before, profile, events, recency
+        )
 
         # L_aux. `own` is [targets], and `others` is [targets, negatives].
         sequence, basket = group.sequence, group.basket
-        interest, seen = _at(interest, sequence, basket), group.seen[sequence, basket]
+        interest, seen = _at(interest, sequence, basket), group.steps_before[sequence, basket]
         targets = functional.embedding(group.targets, vectors)
         own = (interest * targets).sum(dim=1) * AFFINITY_SCALE + batch.log_counts[group.targets]
         others = negative_priors.addmm(interest, negatives.T, alpha=AFFINITY_SCALE)

@@ -33,11 +33,19 @@ from dien_batch.training.data._batches import (
 
 @dataclass(frozen=True)
 class Sequences:
-    """The sequences of a batch that have similar lengths. Items are positions in its `items`."""
+    """The sequences of a batch that have similar lengths. Items are positions in its `items`.
+
+    For one user with the baskets a | b c | d:
+
+        history       a b c       the last basket is in nobody's history
+        targets       a b c d
+        basket        0 1 1 2
+        steps_before  0 1 3
+    """
 
     history: Tensor
     """[sequences, steps]"""
-    seen: Tensor
+    steps_before: Tensor
     """[sequences, baskets]: how many steps come before each basket of targets."""
     sequence: Tensor
     basket: Tensor
@@ -120,9 +128,10 @@ class SequenceSampler:
         users, earlier = data.samples.users[events], data.samples.earlier[events]
         is_long = np.bincount(users) > longest
         shifts = rng.integers(longest, size=len(is_long)) * is_long
-        parts = users * (len(data.rows) + longest) + (earlier + shifts[users]) // longest
+        # This key changes with the user, and after every `longest` events of one user.
+        keys = users * (len(data.rows) + longest) + (earlier + shifts[users]) // longest
         # A buffer may have two stretches of one user's events, and lack those between.
-        is_first = (np.diff(parts, prepend=-1) != 0) | (np.diff(events, prepend=-1) != 1)
+        is_first = (np.diff(keys, prepend=-1) != 0) | (np.diff(events, prepend=-1) != 1)
         starts = np.flatnonzero(positions_in_groups(is_first.cumsum()) % self.most_targets == 0)
         return events[starts], np.diff(starts, append=len(users))
 
@@ -178,11 +187,11 @@ class SequenceSampler:
         sequence, places = expand_groups(sizes)
         events, baskets = firsts[sequence] + places, data.histories.baskets
         basket = baskets[events] - baskets[firsts][sequence]
-        seen = np.zeros((len(rows), basket.max() + 1), np.int64)
-        seen[sequence, basket] = data.rows.ends[events] - (rows.ends - rows.lengths)[sequence]
+        before = np.zeros((len(rows), basket.max() + 1), np.int64)
+        before[sequence, basket] = data.rows.ends[events] - (rows.ends - rows.lengths)[sequence]
         items, weights = data.rows.items[events], np.ones(len(events), np.float32)
         inputs |= {
-            "seen": seen,
+            "steps_before": before,
             "sequence": sequence,
             "basket": basket,
             "targets": np.where(items < encoders.items.size, items, UNKNOWN),
@@ -190,10 +199,10 @@ class SequenceSampler:
         }
         if encoders.spec.timing:
             times = windows(rows.events["time"], rows.ends, rows.lengths)
-            as_of = np.zeros(seen.shape)
+            as_of = np.zeros(before.shape)
             as_of[sequence, basket] = rows.events["time"][events]
             as_of = hide_some_as_of(as_of, rng)
-            latest = np.take_along_axis(times, seen - 1, axis=1)
+            latest = np.take_along_axis(times, before - 1, axis=1)
             inputs["ages"] = encoders.spec.timing.ages(times[:, None], latest, as_of)
         return hide_some_times(inputs, rng)
 
@@ -209,8 +218,8 @@ def _excluded(arrays: Arrays, negatives: Indices, is_older: Mask) -> Indices:
     first_step = np.where(is_older, np.int16(-1), np.int16(history.shape[1]))
     np.minimum.at(first_step, (sequences, history), steps.astype(np.int16))
 
-    seen = arrays["seen"][sequence, arrays["basket"]].astype(np.int16)
-    is_excluded = first_step.take(negatives, axis=1)[sequence] < seen[:, None]
-    is_excluded[first_step[sequence, targets] < seen] = False
+    before = arrays["steps_before"][sequence, arrays["basket"]].astype(np.int16)
+    is_excluded = first_step.take(negatives, axis=1)[sequence] < before[:, None]
+    is_excluded[first_step[sequence, targets] < before] = False
     is_excluded |= negatives == targets[:, None]
     return np.stack(np.divmod(np.flatnonzero(is_excluded), len(negatives)))

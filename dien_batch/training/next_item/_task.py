@@ -35,14 +35,16 @@ class NextItem(Task[NextItemDIEN]):
         for buffer in shuffle_buffers(len(data.training), rng):
             events = data.training[buffer]
             users = data.samples.users[events]
-            groups = [events[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
+            # Users are divided into tiers by their number of events. Each tier gives a stream of
+            # batches, and the streams are interleaved at random.
+            tiers = [events[x] for x in self.sampler.by_length(np.bincount(users)[users] - 1)]
             samplers = [
-                SequenceSampler(self.sampler, x, data.target_counts, negatives) for x in groups
+                SequenceSampler(self.sampler, x, data.target_counts, negatives) for x in tiers
             ]
             streams = [sampler.batches(rng, self.workers) for sampler in samplers]
-            turns = np.arange(len(groups)).repeat([self.sampler.count(x) for x in groups])
-            for group in rng.permutation(turns):
-                yield from islice(streams[group], 1)
+            turns = np.arange(len(tiers)).repeat([self.sampler.count(x) for x in tiers])
+            for tier in rng.permutation(turns):
+                yield from islice(streams[tier], 1)
 
     def loss(self, model: NextItemDIEN, batch: SequenceBatch) -> Tensor:
         return next_item_loss(model, batch, self.config.training)

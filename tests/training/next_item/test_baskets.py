@@ -126,7 +126,7 @@ def test_each_event_is_a_target_once_and_sees_only_earlier_baskets(data):
     for batch in sampler.batches(np.random.default_rng(0)):
         for group in batch.groups:
             assert group.history.shape[1] <= data.encoders.spec.max_history
-            steps = group.seen[group.sequence, group.basket]
+            steps = group.steps_before[group.sequence, group.basket]
             latest = batch.items[group.history[group.sequence, steps - 1]] * (steps > 0)
             seen += zip(latest.tolist(), batch.items[group.targets].tolist(), strict=True)
     times, users = data.rows.events["time"], data.histories.owners

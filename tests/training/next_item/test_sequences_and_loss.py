@@ -80,19 +80,21 @@ def test_whole_sequences_in_training_give_what_scoring_gives_for_each_target(pat
     task = NextItem(read_dataset({"events": paths["events"]}, run.config), run.config, "cpu")
     model, interests, features = run.model, [], []
     monkeypatch.setattr(_loss, "_HEAD_TARGETS", 10**6)
-    batch = max(task.batches(np.random.default_rng(0)), key=lambda x: x.groups[-1].seen.max())
+    batch = max(
+        task.batches(np.random.default_rng(0)), key=lambda x: x.groups[-1].steps_before.max()
+    )
     model.interest.register_forward_hook(lambda *call: interests.append(call[2]))
     model.head.register_forward_pre_hook(lambda _, inputs: features.extend(inputs[0][:, 0]))
     task.loss(model, batch)
 
-    assert batch.groups[-1].seen.max() > 4
+    assert batch.groups[-1].steps_before.max() > 4
     for group, interest in zip(batch.groups, list(interests), strict=True):
         at = group.sequence, group.basket
         history, target = batch.items[group.history[at[0]]], batch.items[group.targets, None]
         times = {"gaps": group.gaps[at[0]], "ages": group.ages[at]}
-        scored = model.encode(history, group.seen[at], target, **times)
+        scored = model.encode(history, group.steps_before[at], target, **times)
         torch.testing.assert_close(interest[at], model.ranker_features(scored)[0])
-        for own in scored.features[group.seen[at] > 0, 0]:
+        for own in scored.features[group.steps_before[at] > 0, 0]:
             torch.testing.assert_close(features.pop(0), own)
 
 
