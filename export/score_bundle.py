@@ -3,8 +3,8 @@
 python export/score_bundle.py BUNDLE --history a b c --candidates d e --feature country=FR
 python export/score_bundle.py BUNDLE --history a b --times 60 90 --event action=view,buy ...
 
-It follows the contract in export/README.md, which defines every input and signal. It shares no
-code with dien-batch, so the tests also use it as an independent check of the job's scores.
+export/README.md describes the files and the graph's inputs. This script defines the signals. It
+shares no code with dien-batch, so the tests also use it as an independent check of the job.
 """
 
 import argparse
@@ -73,7 +73,8 @@ def score(
         raise SystemExit("--as-of must be after every event. Leave the later events out.")
 
     if manifest.get("usual_wait") is not None and history.times and history.as_of is None:
-        # Some older bundles assume an as-of time if none is given.
+        # Without an as-of time, some older bundles take the counters' watermark. If the user has a
+        # later event, they take the usual wait after that event.
         watermark = watermark_of(open_counters(bundle))
         later = history.times[-1] + manifest["usual_wait"]
         history = replace(history, as_of=watermark if history.times[-1] < watermark else later)
@@ -151,13 +152,15 @@ def next_item_signals(
 ) -> Signals:
     """Every signal that the bundle has the files for. The manifest says which its graph takes.
 
-    Here and in the functions that it calls, events are ordered newest first.
+    Here and in the functions that it calls, events are ordered newest first. An event's *age* is
+    the number of the user's baskets after its own. An unknown item has index 0 and matches nothing.
     """
     candidates, events = item_indices(bundle, ids), item_indices(bundle, history.items)[::-1]
-    ages = np.arange(len(events))  # how many baskets came after each event's
+    ages = np.arange(len(events))
     if manifest.get("basket_size", 1) > 1 and history.times:
         ages = np.unique(-np.array(history.times[::-1]), return_inverse=True)[1]
     same = (candidates[:, None] == events) & (events != 0)
+    # The signals of related items read only the positives among the latest 1,000 events.
     is_read = (np.arange(len(events)) < 1000) & positives(manifest, history)[::-1]
 
     signals = popularity_signals(bundle, candidates)
@@ -190,7 +193,10 @@ def similarity_signals(
     basket_sizes = np.bincount(ages)[ages]
 
     def related(name: str, baskets: int, decay: float) -> tuple[np.ndarray, np.ndarray]:
-        """[items]: the sum of the weights from the user's items, and of those from all items."""
+        """[items]: the sum of the file's weights from the user's items, and from all items.
+
+        Each event of the latest `baskets` counts as decay^age / sqrt(the size of its basket).
+        """
         pairs = pq.read_table(bundle / f"{name}.parquet")
         sources, targets, weights = (column.to_numpy() for column in pairs.columns)
         shares = is_read * (ages < baskets) * decay**ages / basket_sizes**0.5
@@ -225,14 +231,17 @@ def repeat_signals(
     same: np.ndarray,
     ages: np.ndarray,
 ) -> Signals:
-    """From the user's own events with each candidate, which `same` [candidates, events] marks."""
+    """From the user's own events with each candidate, which `same` [candidates, events] marks.
+
+    A candidate's *repeats* are the latest 32 of those events.
+    """
     seen, ranks = same.any(axis=1), same.cumsum(axis=1)
     repeats, latest_age = same & (ranks <= 32), (same & (ranks == 1)) @ ages
     baskets, events = len(set(ages)), len(ages)
     since = (repeats * (ages + 1)).max(axis=1, initial=0)
     frequency = [repeats @ decay**ages for decay in (0.5, 0.8, 0.95)]
     frequency += [same.sum(axis=1) / (baskets + 1), repeats.sum(axis=1) / (since + 1)]
-    seen_as = []
+    seen_as = []  # the repeats with each value of each event field that has at most 16 values
     for number, spec in enumerate(manifest.get("event_fields", [])):
         values = pq.read_metadata(bundle / f"event-{number}.parquet").num_rows
         values = len(spec["edges"]) + 1 if spec["kind"] == "number" else values
@@ -275,7 +284,11 @@ def shared_values(bundle: Path, candidates: np.ndarray, events: np.ndarray) -> l
 
 
 def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Signals:
-    """How long ago the user had each candidate. A *lapse* is an event's age in typical gaps."""
+    """How long ago the user had each candidate, in units of the manifest's `typical_gap`.
+
+    The *wait* is the time from the latest event to the as-of time, or 0. An event's *lapse* is the
+    wait plus the time from it to the latest event. Without times, it is the events after it.
+    """
     typical_gap, times = manifest["timing"]["typical_gap"], np.array(history.times[::-1])
     lapses, wait, has_as_of = np.arange(len(history.items), dtype=float), 0.0, False
     if history.times:
@@ -310,7 +323,7 @@ def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Sign
 
 
 def trend_signals(bundle: Path, ids: Sequence[str | None], as_of: float) -> Signals:
-    """What a next-item model reads from the counters."""
+    """What a next-item model reads from the counters. A *total* is a sum over all items."""
     counters = open_counters(bundle)
     half_lives = counting_settings(counters)["half_lives"]
     counts, totals, has_events, ages = read_counters(counters, pa.array(ids, pa.string()))
@@ -346,6 +359,8 @@ def click_signals(
     own = lift(actions.sum(axis=0), events, usual, 4)
     signals: Signals = {"user_events": [np.log1p(events)], "user_rates": list(own), "matches": []}
 
+    # `matches` has columns for the item's id and then for each feature. An event counts once for
+    # each value that it shares with the candidate.
     same = np.array(ids, str)[:, None] == np.array(history.items, str)
     indices = item_indices(bundle, ids), item_indices(bundle, history.items)
     for shared in [same, *shared_values(bundle, *indices)]:
@@ -361,12 +376,14 @@ def click_signals(
     as_of, times = history.as_of_or_latest, np.array(history.times)
     signals["user_activity"] = [np.log1p(np.sum(times >= as_of - span)) for span in (day, 7 * day)]
     if recipe:
+        # `user_pace` compares the user's decayed count of events with an average user's.
         longest = recipe["half_lives"][-1]
         ages = as_of - times if history.times else np.zeros(events)
         filled = 1 - 0.5 ** (max(as_of - recipe["start"], 0) / longest)
         average = recipe["daily_pace"] * longest / day / np.log(2) * filled
         pace = (np.sum(0.5 ** (ages[-1000:] / longest)) + 2) / (average + 2)
         signals["user_pace"] = [np.log(pace)]
+    # Counters that go past the as-of time could hold the row's answer, so their signals are 0.
     is_usable = history.as_of is None or history.as_of >= watermark_of(counters)
     for name, columns in counter_signals(counters, day, ids, as_of).items():
         signals[name] = [is_usable * column for column in columns]

@@ -1,6 +1,6 @@
 """Signals: the features of a row that are counted from the log, and not learned.
 
-To add one, start with `_declared.py`. export/README.md gives the same formulas for other runtimes.
+To add one, start with `_declared.py`. export/score_bundle.py has the same formulas for others.
 """
 
 from dien_batch.signals._compute import (

@@ -8,8 +8,8 @@
    Mark a step that several signals need `@cached`.
 2. Add it at the end of its task's table below, under a name that no table has, `_legacy.py`'s too.
 3. Test its values in tests/signals/test_signals.py.
-4. Add its formula to export/README.md, and to `next_item_signals` or `click_signals` in
-   export/score_bundle.py. That script is an independent check of the package.
+4. Write its formula again under `next_item_signals` or `click_signals` in export/score_bundle.py,
+   which is an independent check of the package. Add its name to the table in export/README.md.
 5. Run `pytest tests/signals`, and `pytest -k the_example`, which compares the script with it.
 
 A new model gets all signals of its task, and stores their names. A stored model keeps those that it
