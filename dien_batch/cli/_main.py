@@ -11,11 +11,12 @@ from dien_batch.cli._prepare import prepare
 from dien_batch.cli._recbole import recbole
 from dien_batch.cli._scoring import predict, related, score, vectors
 
-_MODELLING = train, export, refresh, backtest, evaluate, info
+_MODELLING = train, export, refresh
 _SCORING = score, predict, related, vectors
+_JUDGING = backtest, evaluate, info
 
 
-@click.group(commands=[*_MODELLING, *_SCORING, prepare, recbole, demo, check_gpu])
+@click.group(commands=[*_MODELLING, *_SCORING, *_JUDGING, prepare, recbole, demo, check_gpu])
 @click.version_option(package_name="dien-batch")
 def main() -> None:
     """Train DIEN, export it to ONNX, and score Parquet tables with Apache Beam.
