@@ -16,7 +16,7 @@ import pyarrow as pa
 from dien_batch._errors import DienError
 from dien_batch._storage import Location
 
-_KEPT_SECONDS = 86_400  # a cached file is deleted so long after its last use
+_KEPT_SECONDS = 86_400  # a cached file is deleted this long after its last use
 _NPY_HEADER_BYTES = 4096  # at most
 
 

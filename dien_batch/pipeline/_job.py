@@ -196,7 +196,8 @@ class ScoreBucket(_JobDoFn):
         loaded = self._loaded = self.job.load()
         options, schemas = self.job.plan.options, self.job.plan.input_schemas
         scored = score_bucket(loaded.engine, options, schemas, pieces, loaded.available)
-        return self.job.stage(bucket, scored, loaded.engine)  # the rows are scored as this reads
+        # `scored` is a generator, so the rows are scored while they are staged.
+        return self.job.stage(bucket, scored, loaded.engine)
 
 
 class SplitBest(_JobDoFn):

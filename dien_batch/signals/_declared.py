@@ -5,12 +5,15 @@
    user's other items, or their features) or `_users` (the user's activity and click rates).
    Any numeric or boolean dtype will do, but keep values small: the ranker is fitted on float16.
    Return 0 columns where the model lacks what the signal needs, and it is left out.
-   Mark a step that several signals need `@cached`.
-2. Add it at the end of its task's table below, under a name that no table has, `_legacy.py`'s too.
+   Mark a step that several signals need `@cached`. To walk histories without a loop, use
+   `_seen.repeats`, or `expand_groups` as `_users.user_pace` does.
+2. Add it at the end of its task's table below, under a new name that is not in `_legacy.py` either.
 3. Test its values in tests/signals/test_signals.py.
 4. Write its formula again under `next_item_signals` or `click_signals` in export/score_bundle.py,
    which is an independent check of the package. Add its name to the table in export/README.md.
 5. Run `pytest tests/signals`, and `pytest -k the_example`, which compares the script with it.
+6. `dien-batch info` lists it for a new model. To see if it helps lists, compare the figures of
+   `python -m benchmarks quality lists DATA --validation` with those under `--without NAME`.
 
 A new model gets all signals of its task, and stores their names. A stored model keeps those that it
 was trained with, so a released formula never changes. Move a retired signal to `_legacy.py`.

@@ -32,14 +32,16 @@ class Signal:
     count: Callable[["Facts"], np.ndarray]
     """Gives [rows] or [rows, columns]. The number of columns must not depend on the rows."""
     source: Literal["history", "statistics", "counters"]
-    """What it reads, which decides whether it can have seen a row's answer. A user's history ends
-    at the row's cut-off, so it has not. `ItemStatistics` cover the whole training log, so they
-    have. "counters" is only for a click model's signals: they are set to 0 for a row whose cut-off
-    is before the counters' watermark. A next-item signal that reads counters is "statistics"."""
+    """What it reads, which decides whether it may hold a row's answer.
+
+    - "history" ends at the row's cut-off, so it never holds the answer.
+    - "statistics" cover the whole training log, so they may. This includes next-item counters.
+    - "counters" are a click model's. They count as 0 for a cut-off before their watermark.
+    """
     about: Literal["user", "item", "pair", "repeat"]
     """What its value depends on. "repeat" is for a signal of the user's earlier events with this
     very item, which must be 0 if there is none. --explain credits those to the reason "seen", and a
-    "pair" signal from "statistics" to "covisitation". Permutation importance also groups by it."""
+    "pair" signal from "statistics" to "covisitation". Click backtests group importance by it."""
     typical_range: tuple[float, float] = (0, 5)
     """For the random inputs on which export compares ONNX with PyTorch."""
     needs_time: bool = False
@@ -58,7 +60,8 @@ class Facts:
     histories: Histories
     """A row's items are `histories.events[rows.ends - rows.lengths : rows.ends]`, oldest first.
     `lengths` is at most `max_history`, and may be 0. The user's whole history begins at
-    `histories.starts[histories.known_users(rows.users)]`. These items too may be unknown."""
+    `histories.starts[histories.known_users(rows.users)]`. Here too, an item beyond the catalog has
+    an index from `encoders.items.size` on. Replace it by UNKNOWN before indexing by item."""
     statistics: ItemStatistics
     """What was counted over all users: popularity, related items and decayed counters."""
     encoders: Encoders

@@ -99,7 +99,8 @@ def assert_the_example_agrees(bundle, events, users=None):
         options = Options(as_of=as_of and str(as_of), max_cold_users=1)
         expected = scorer.score(rows, events, users, options).scored["score"]
         assert len(expected.unique()) > 5
-        np.testing.assert_allclose(actual, expected, rtol=2e-4)
+        hint = "Does export/score_bundle.py compute each signal as dien_batch/signals does?"
+        np.testing.assert_allclose(actual, expected, rtol=2e-4, err_msg=hint)
 
 
 @pytest.mark.parametrize("name", ["bundle", "counted", "described"])

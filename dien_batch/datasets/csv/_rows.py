@@ -28,7 +28,7 @@ from dien_batch.options import CsvOptions
 
 # The first wins a tie. The comma is last, since it is the likeliest to be part of a value.
 _SEPARATORS = ("\t", ";", "|", "::", ",")
-_HEAD_LINES = 200  # a file's separator, header and row length are inferred from so many
+_HEAD_LINES = 200  # a file's separator, header and row length are inferred from these
 _SHOWN_LINES = 5  # of the bad lines
 _VALUE = re.compile(r"[-+]?\.?\d[\d.,]*([eE][-+]?\d+)?|\d+[-/.]\d+[-/.]\d+.*")  # a number or a date
 _JSON = re.compile(r'\ufeff?\s*\[?\s*\{\s*"[^"]*"\s*:')

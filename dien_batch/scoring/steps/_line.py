@@ -34,8 +34,8 @@ def score_cohort(
 
         choose_candidates -> apply_rules -> score -> select -> explain -> to_table
 
-    `score` computes the signals, runs the model and weighs the scores. This is a generator, so
-    nothing is scored until its tables are read.
+    `_score_batch` does the second and third step. `score` computes the signals, runs the model and
+    weighs the scores. This is a generator, so nothing is scored until its tables are read.
 
     Each outcome is yielded at least once, if only as an empty table. `cohort.counts` is final once
     the iterator is exhausted.

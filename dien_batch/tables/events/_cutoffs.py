@@ -17,7 +17,7 @@ from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import plain_type
 from dien_batch.tables.columns._vocabulary import Indices, Mask
 
-_TIMESTAMPS_TO_INFER_RESOLUTION = 3  # so many distinct times must all be round
+_TIMESTAMPS_TO_INFER_RESOLUTION = 3  # this many distinct times must all be round
 _SECOND, _DAY = 10**9, 86_400 * 10**9
 _RESOLUTIONS = (1000, 10**6, _SECOND, 60 * _SECOND, 3600 * _SECOND, _DAY)
 

@@ -11,7 +11,7 @@ from dien_batch.tables.columns._ids import ID_TYPE
 from dien_batch.tables.events._histories import Histories
 
 _FILLERS = pa.array(["0", "-1", "<pad>", "[PAD]", "pad", "PAD", "None", "null", "nan"], ID_TYPE)
-_SUSPICIOUS_SHARE = 0.1  # so many real users do not all repeat the same item
+_SUSPICIOUS_SHARE = 0.1  # of the users. Fewer may really repeat the same item
 
 
 def padded_histories(histories: Histories, steps: int, known_items: int) -> Counter[str]:

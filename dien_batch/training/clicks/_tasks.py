@@ -44,7 +44,7 @@ class ClickSettings:
     small_table: int = 1000  # an embedding table with more rows overfits, and may be frozen
     most_hidden_ids: float = 0.8  # so that the network still learns some ids
     long_history: int = 2  # times `max_history`; beyond it, counts tell more than the network sees
-    fitted_samples: int = 200_000  # are enough for the signals' scales, and for the baseline
+    fitted_samples: int = 200_000  # for fitting the signals' scales and the baseline
     predicted_at_once: int = 2048  # rows
 
 

@@ -6,7 +6,8 @@
    From here on an event is a position in those flat columns, and a history is a range of positions.
 3. `_samples.py` makes it a sample: its item is the target, and the user's earlier events are the
    history. With `--samples`, that table's rows are the samples, and events are only history.
-4. `_splits.py` puts the sample's number into `Dataset.training` or `Dataset.validation`.
+4. `_splits.py` puts the sample's number into `Dataset.training` or `Dataset.validation`. An event
+   over the daily caps goes to neither. A task's `last_pass` may later train on the validation too.
 5. `_vocabularies.py` numbers the items and the features' values that training will see.
 6. `_rows.py` encodes the sample with those numbers, as one of `Dataset.rows`.
 7. The task's `batches` turns rows into tensors. By default that is `NextItem.batches`

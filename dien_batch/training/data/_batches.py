@@ -20,7 +20,7 @@ class BatchSettings:
 
     least_batches: int = 50  # in an epoch, or early stopping would come before any learning
     length_ratio: float = 2.6  # from one length group to the next; each is a pass of the GRUs
-    buffer_samples: int = 1_000_000  # are shuffled in memory at once
+    buffer_samples: int = 1_000_000  # how many are shuffled in memory at once
     buffer_blocks: int = 500  # a buffer is read from this many places all over the log
     lookup_entries: int = 2_000_000  # bounds the memory of the table that speeds up `Popularity`
     # Scoring may lack an as-of time, or even the events' times, so training sometimes hides them.

@@ -45,7 +45,7 @@ class KindSettings:
     numbered_codes: int = 100  # up to this many consecutive integers from 0 or 1 are codes
     long_tail: float = 10  # integers are a quantity if the 99th percentile is this many medians
     shortest_vector: int = 8  # lists of fewer integers than this are sets of codes
-    sampled_texts: int = 1000  # are enough to recognize prose, or numbers written as text
+    sampled_texts: int = 1000  # for recognizing prose, or numbers written as text
 
 
 SETTINGS = KindSettings()

@@ -34,7 +34,7 @@ class ReplaySettings:
     rare_repeats: float = 0.05  # with fewer repeats among the targets, lists exclude seen items
     recounts: int = 5  # of the pairs of items before the held-out time, since each is slow
     cold_cut_offs: int = 4  # at one in so many, the ranker learns to do without the network
-    report_steps: int = 600  # are enough for a ranker that only makes the report's lists
+    report_steps: int = 600  # for a ranker that only makes the report's lists
 
 
 SETTINGS = ReplaySettings()

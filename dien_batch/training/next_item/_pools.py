@@ -37,8 +37,8 @@ K = 10
 class PoolSettings:
     """Each query gets the retrieved items, and samples that stand for the rest of the catalog."""
 
-    missed_targets: int = 20  # stand for all targets that were not retrieved
-    random_items: int = 25  # stand for all other items
+    missed_targets: int = 20  # a sample of the targets that were not retrieved
+    random_items: int = 25  # a sample of all other items
     queries_at_once: int = 1000  # these two bound the memory
     candidates_at_once: int = 250_000
 

@@ -31,7 +31,7 @@ class RankerSettings:
     top: int = 50  # `top_loss` is over this many candidates
     top_weight: float = 20  # against 1 for the loss over the whole catalog
     network_shift: float = 2  # in standard deviations; see `shift_network_features`
-    sampled_queries: int = 512  # are enough to scale the features
+    sampled_queries: int = 512  # for estimating the features' scales
 
 
 SETTINGS = RankerSettings()

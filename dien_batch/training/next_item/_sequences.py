@@ -88,7 +88,7 @@ class SequenceSampler:
     """Cuts each user's `events` into sequences, and draws negatives from the catalog."""
 
     most_targets = 1000  # of one sequence, since a basket may be of any size
-    most_older = 1000  # events before a sequence are searched to tell if an item is new to its user
+    most_older = 1000  # how many earlier events are searched to tell if an item is new to its user
     negative_power = 0.5  # between uniform and by popularity, so rare items are pushed down too
 
     def __init__(

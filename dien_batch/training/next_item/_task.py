@@ -25,7 +25,7 @@ class NextItem(Task[NextItemDIEN]):
 
     split = staticmethod(split_events)
     least_gain = 0.0075  # as a share of the NDCG
-    curve_samples = 2000  # are enough for an epoch's loss and AUC, which decide nothing
+    curve_samples = 2000  # for an epoch's loss and AUC, which are only shown
     last_passes = 3  # over the held-out events, which the epochs have never seen
     last_pass_rate = 0.7  # times the learning rate
 
