@@ -340,7 +340,7 @@ def test_an_audience_is_ranked_by_score_times_activity(rich, tmp_path):
 
     half_life = pd.Timedelta(days=7)  # the shortest, since the log has only twelve days
     activity = (2 ** ((events.timestamp - START) / half_life)).groupby(events.user_id).sum()
-    worth = (rows.score * rows.user_id.map(activity)).groupby(rows.item_id)
+    worth = (rows.score * rows.user_id.map(activity) ** 0.75).groupby(rows.item_id)
     expected = rows.assign(rank=worth.rank(ascending=False).astype("int32")).query("rank <= 7")
     assert (expected["rank"] != rows["rank"][expected.index]).any()
     dien_batch.score(rich["bundle"], tmp_path / "out", **tables, top_users=7, buckets=3)
@@ -361,7 +361,7 @@ def test_a_stray_time_makes_nobody_active(rich):
     )
     rows = cohort.rows(cohort.everybody(), np.zeros(2, int), pa.table({}), None)
     stray, loyal = activity(cohort, rows, bundle.retriever.statistics.counters)
-    assert 5 < loyal / stray < 11
+    assert 5**0.75 < loyal / stray < 11**0.75
 
 
 def test_the_backtest_keeps_every_method_to_the_rules(aisles):

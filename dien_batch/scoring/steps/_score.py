@@ -18,6 +18,7 @@ from dien_batch.signals import is_before_watermark
 from dien_batch.tables import NO_AS_OF, UNKNOWN, Floats, Rows, find_column
 
 _SHORTEST_HALF_LIFE = 7 * 86_400  # of a user's activity, in seconds
+_ACTIVITY_POWER = 0.75  # below 1, since the busiest users regress to the mean
 _STRAY_HALF_LIVES = 52  # an event this long after the latest count has a wrong timestamp
 
 
@@ -87,10 +88,12 @@ def without_popularity(engine: Engine, rows: Rows, scores: Floats) -> np.ndarray
 
 
 def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarray:
-    """[rows]: the number of the user's past events, as a measure of how many will follow.
+    """[rows]: in proportion to the number of events that the user is expected to have."""
+    return _past_events(cohort, rows, counters) ** _ACTIVITY_POWER
 
-    If the events have real times, they decay with the model's longest time scale as the half-life.
-    """
+
+def _past_events(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarray:
+    """[rows]. Events with real times decay, with the model's longest time scale as half-life."""
     histories, timing = cohort.histories, cohort.encoders.spec.timing
     starts = histories.starts[histories.known_users(rows.users)]
     if not (timing and timing.seconds_per_unit and histories.times) or rows.as_of is None:
