@@ -44,9 +44,10 @@ class Popular:
         return cls(np.argsort(-query.boosted(np.arange(len(counts)), counts), kind="stable"))
 
     def best(self, query: Query, count: int) -> Pairs:
-        order = self.order[self.order != UNKNOWN]
+        is_listable = self.order != UNKNOWN
         if query.eligible is not None:
-            order = order[query.eligible[order]]
+            is_listable &= query.eligible.take(self.order)
+        order = self.order[is_listable]
         if query.only_seen:
             own = query.own_items()
             values = np.zeros(max(query.histories.items.size, order.max(initial=0) + 1))

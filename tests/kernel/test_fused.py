@@ -121,6 +121,12 @@ def test_grids_hold_each_row_and_fill_their_lanes(counts, lanes):
     assert sum(len(grid) % lanes > 0 for grid in grids) <= 1
 
 
+@pytest.mark.parametrize(("min_width", "shape"), [(1, (32, 1)), (8, (4, 8))])
+def test_one_users_candidates_are_spread_over_the_lanes(min_width, shape):
+    (grid,) = pack_grids(np.zeros(32, int), np.full(32, 5), 8192, lanes=32, min_width=min_width)
+    assert grid.shape == shape
+
+
 def test_a_grid_of_lanes_grows_while_its_histories_are_alike():
     def sizes(lengths):
         return [len(grid) for grid in pack_grids(np.arange(len(lengths)), lengths, 4096, lanes=16)]

@@ -99,10 +99,10 @@ def in_groups(users: Rows, candidates_each: int) -> Iterator[Rows]:
 
 
 def _lists(engine: Engine, cohort: Cohort, users: Rows) -> Candidates:
-    items = np.flatnonzero(cohort.stock(users.users).eligible)
-    if retrieves(engine.retriever, cohort.options, len(items)):
+    options, eligible = cohort.options, cohort.stock(users.users).eligible
+    if retrieves(engine.retriever, options, int(np.count_nonzero(eligible))):
         return ((batch, None) for batch in _retrieved(engine, cohort, users))
-    parts = _own(cohort, users) if cohort.options.only_seen else _all(users, items)
+    parts = _own(cohort, users) if options.only_seen else _all(users, np.flatnonzero(eligible))
     return ((Batch(rows), None) for rows in parts)
 
 

@@ -40,9 +40,9 @@ def earlier_in_groups(groups: np.ndarray, chosen: Mask) -> Indices:
 
 def distinct_indices(indices: Indices) -> tuple[Indices, Indices]:
     """`np.unique` with its inverse, for indices into a vocabulary. It needs no sort."""
-    places = np.zeros(indices.max(initial=0) + 1, np.int32)
-    places[indices] = 1
-    used = places.nonzero()[0]
+    is_used = np.zeros(indices.max(initial=0) + 1, bool)
+    is_used[indices] = True
+    used, places = is_used.nonzero()[0], np.empty(len(is_used), np.int32)
     places[used] = np.arange(len(used))
     return used, places[indices].astype(np.int64)
 

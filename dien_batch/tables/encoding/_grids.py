@@ -31,7 +31,12 @@ _LIMITS = _GridLimits()
 
 
 def pack_grids(
-    groups: Indices, lengths: Indices, max_cells: int, width_ratio: float = 1.2, lanes: int = 1
+    groups: Indices,
+    lengths: Indices,
+    max_cells: int,
+    width_ratio: float = 1.2,
+    lanes: int = 1,
+    min_width: int = 1,
 ) -> Iterator[Indices]:
     """Puts each row into one grid of at most `max_cells`, with rows of similar history length.
 
@@ -40,6 +45,7 @@ def pack_grids(
         lengths: [rows], the length of each row's history.
         width_ratio: users whose candidate counts are within this ratio may share a grid.
         lanes: how many lines the engine computes at once. Fewer take just as long.
+        min_width: a few users' rows are spread over the lanes, but in lines of about this many.
 
     Yields:
         [users, candidates] row numbers. A short line is padded by repeating its last row.
@@ -47,7 +53,8 @@ def pack_grids(
     if len(groups) == 0:
         return
     max_width = max(max_cells // max(_LIMITS.min_lines, lanes), 1)
-    firsts = _line_starts(groups, min(max_width, math.ceil(len(groups) / lanes)))
+    width_to_fill_lanes = max(math.ceil(len(groups) / lanes), min_width)
+    firsts = _line_starts(groups, min(max_width, width_to_fill_lanes))
     counts = np.diff(firsts, append=len(groups))
 
     width_class = np.ceil(np.log(counts) / np.log(width_ratio))

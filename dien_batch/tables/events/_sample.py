@@ -56,7 +56,8 @@ def compare_events(
     rows, steps = expand_groups(np.diff(histories.starts)[users])
     events = histories.starts[users[rows]] + steps
     event_hashes = _event_hashes(histories, timing, hashes[users[rows] - 1], events)
-    is_known = np.isin(event_hashes, sample[1:])
+    known = sample[1:]  # sorted already, which `np.isin` would do again in every call
+    is_known = known.take(known.searchsorted(event_hashes), mode="clip") == event_hashes
 
     first, last = np.full(len(users), len(rows)), np.full(len(users), -1)
     np.minimum.at(first, rows[is_known], steps[is_known])
