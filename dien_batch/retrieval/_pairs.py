@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from dien_batch.tables import Indices, Mask, positions_in_groups
+from dien_batch.tables import Indices, Mask, is_in_sorted, positions_in_groups
 
 
 class Pairs(NamedTuple):
@@ -59,8 +59,7 @@ class Pairs(NamedTuple):
 
     def is_in(self, other: "Pairs") -> Mask:
         # Pairs come by row, so the keys are nearly sorted, which the stable sort is fastest for.
-        own, others = self._keys(), np.sort(other._keys(), kind="stable")
-        return np.append(others, -1)[others.searchsorted(own)] == own
+        return is_in_sorted(self._keys(), np.sort(other._keys(), kind="stable"))
 
     def look_up(self, other: "Pairs", values: np.ndarray) -> np.ndarray:
         """[pairs]: each one's entry in `values` [other's pairs], or 0. Neither repeats a pair."""

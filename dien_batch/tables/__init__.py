@@ -18,6 +18,7 @@ from dien_batch.tables.columns._groups import (
     expand_groups,
     group_starts,
     grouping_order,
+    is_in_sorted,
     positions_in_groups,
 )
 from dien_batch.tables.columns._ids import (

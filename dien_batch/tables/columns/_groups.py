@@ -47,6 +47,13 @@ def distinct_indices(indices: Indices) -> tuple[Indices, Indices]:
     return used, places[indices].astype(np.int64)
 
 
+def is_in_sorted(values: np.ndarray, ordered: np.ndarray) -> Mask:
+    """`np.isin`, for an `ordered` array that is sorted already and need not be sorted again."""
+    if len(ordered) == 0:
+        return np.zeros(len(values), bool)
+    return ordered.take(ordered.searchsorted(values), mode="clip") == values
+
+
 def grouping_order(groups: np.ndarray) -> Indices:
     """A stable argsort of integers that are not negative.
 

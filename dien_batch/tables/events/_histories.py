@@ -19,7 +19,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dien_batch._errors import DienError
-from dien_batch.tables.columns._groups import expand_groups, group_starts, positions_in_groups
+from dien_batch.tables.columns._groups import (
+    expand_groups,
+    group_starts,
+    is_in_sorted,
+    positions_in_groups,
+)
 from dien_batch.tables.columns._labels import read_labels
 from dien_batch.tables.columns._times import Clock, Times
 from dien_batch.tables.columns._types import sortable
@@ -222,9 +227,8 @@ class Histories:
     def has_seen(self, users: Indices, items: Indices, ends: Indices) -> Mask:
         """Whether each user interacted with the item before `ends`, or at an unknown time."""
         seen = self._search_pairs(users, items, ends)[0] > 0
-        if self.untimed_pairs is not None and len(self.untimed_pairs):
-            pairs, wanted = self.untimed_pairs, _pair(users, items)
-            seen |= pairs.take(np.searchsorted(pairs, wanted), mode="clip") == wanted
+        if self.untimed_pairs is not None:
+            seen |= is_in_sorted(_pair(users, items), self.untimed_pairs)
         return seen
 
     def seen_items(self, users: Indices, ends: Indices) -> tuple[Indices, Indices]:

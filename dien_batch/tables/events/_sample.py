@@ -8,7 +8,7 @@ purchases. This test does not depend on column names, on the set of users, or on
 import numpy as np
 import pyarrow as pa
 
-from dien_batch.tables.columns._groups import expand_groups
+from dien_batch.tables.columns._groups import expand_groups, is_in_sorted
 from dien_batch.tables.columns._ids import hash_ids, mix_hashes, scramble
 from dien_batch.tables.columns._vocabulary import UNKNOWN, Indices, Mask, Vocabulary
 from dien_batch.tables.events._histories import Histories
@@ -56,8 +56,7 @@ def compare_events(
     rows, steps = expand_groups(np.diff(histories.starts)[users])
     events = histories.starts[users[rows]] + steps
     event_hashes = _event_hashes(histories, timing, hashes[users[rows] - 1], events)
-    known = sample[1:]  # sorted already, which `np.isin` would do again in every call
-    is_known = known.take(known.searchsorted(event_hashes), mode="clip") == event_hashes
+    is_known = is_in_sorted(event_hashes, sample[1:])
 
     first, last = np.full(len(users), len(rows)), np.full(len(users), -1)
     np.minimum.at(first, rows[is_known], steps[is_known])

@@ -25,6 +25,7 @@ from dien_batch.tables import (
     encode_inputs,
     expand_groups,
     group_starts,
+    is_in_sorted,
     parts,
     positions_in_groups,
     slices,
@@ -287,7 +288,7 @@ class ExampleMaker:
 
         def without_sample(some: Indices) -> Indices:
             pairs = histories.owners[some] * size + histories.events[some]
-            has_sample = sampled.take(sampled.searchsorted(pairs), mode="clip") == pairs
+            has_sample = is_in_sorted(pairs, sampled)
             return some[data.log.counted[some] & ~has_sample]
 
         events = histories.scratch.array(map(without_sample, parts(events)))
