@@ -287,7 +287,8 @@ def time_signals(manifest: Manifest, history: History, same: np.ndarray) -> Sign
     """How long ago the user had each candidate, in units of the manifest's `typical_gap`.
 
     The *wait* is the time from the latest event to the as-of time, or 0. An event's *lapse* is the
-    wait plus the time from it to the latest event. Without times, it is the events after it.
+    wait plus the time from it to the latest event. Without times, the lapse is the number of
+    later events.
     """
     typical_gap, times = manifest["timing"]["typical_gap"], np.array(history.times[::-1])
     lapses, wait, has_as_of = np.arange(len(history.items), dtype=float), 0.0, False

@@ -23,7 +23,7 @@ from dien_batch.tables import Floats, Table, canonical_ids, positions_in_groups
 
 _SHOWN_USERS, _SHOWN_ITEMS, _SHOWN_CHARACTERS = 5, 10, 70
 _SHOWN_METHODS = "model", "against", "lists", "trending", "covisitation"
-# Each method has one colour in every chart of every report. Two that share one never meet.
+# A method has the same color in every chart. Methods that share a color are never in one report.
 _COLORS = {
     "model": "tab:blue",
     "against": "tab:purple",

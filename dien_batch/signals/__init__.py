@@ -1,6 +1,7 @@
 """Signals: the features of a row that are counted from the log, and not learned.
 
-To add one, start with `_declared.py`. export/score_bundle.py has the same formulas for others.
+To add one, start with `_declared.py`. export/score_bundle.py has the same formulas, for users
+who run the ONNX graph without this package.
 """
 
 from dien_batch.signals._compute import (

@@ -39,9 +39,14 @@ class Signal:
     - "counters" are a click model's. They count as 0 for a cut-off before their watermark.
     """
     about: Literal["user", "item", "pair", "repeat"]
-    """What its value depends on. "repeat" is for a signal of the user's earlier events with this
-    very item, which must be 0 if there is none. --explain credits those to the reason "seen", and a
-    "pair" signal from "statistics" to "covisitation". Click backtests group importance by it."""
+    """What its value depends on.
+
+    "repeat" is for a signal of the user's earlier events with the candidate itself. It must be 0 if
+    there are none. --explain credits such signals to the reason "seen". It credits "pair" signals
+    whose source is "statistics" to "covisitation".
+
+    A click model's backtest also groups signals by this for their permutation importance.
+    """
     typical_range: tuple[float, float] = (0, 5)
     """For the random inputs on which export compares ONNX with PyTorch."""
     needs_time: bool = False

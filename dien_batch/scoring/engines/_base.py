@@ -49,7 +49,8 @@ class Engine(ABC):
     lanes: int = 1
     """How many users are computed side by side. A grid is best a multiple of this."""
     min_width: int = 1
-    """A user is spread over several lanes only in lines of about this many candidates or more."""
+    """One user's candidates may be split over several lanes, each of which repeats the work on the
+    history. A lane then gets about this many candidates or more."""
     width_ratio: float = 1.2
     """Users whose candidate counts are within this ratio share a call, and are padded."""
     ranker: ScoreEstimator | None = None
@@ -139,8 +140,10 @@ class Engine(ABC):
         rows = self.with_signals(rows, histories)
         inputs, groups = self.encoders.inputs, rows.history_numbers()
         cells = self.cells_of_a_call(int(rows.lengths.max(initial=1)))
-        shape = self.width_ratio, self.lanes, self.min_width
-        for grid in pack_grids(groups, rows.lengths, cells, *shape):
+        grids = pack_grids(
+            groups, rows.lengths, cells, self.width_ratio, self.lanes, self.min_width
+        )
+        for grid in grids:
             for part in np.array_split(grid, math.ceil(len(grid) / self.users_of_a_call(cells))):
                 yield part, encode_inputs(inputs, rows, part)
 

@@ -35,9 +35,9 @@ class FusedEngine(Engine):
         self._tables = bundle.fused.tables(bundle.graph)
         # A history costs as much as three candidates, so at 256 candidates it hardly counts.
         self.lanes, self.max_cells = target.lanes, 256 * target.lanes
-        if "extractor.W" not in weights:  # ONNX Runtime runs it, once for each line of a grid
+        if "extractor.W" not in weights:  # then the extractor runs in ONNX Runtime
             self.user_cells = 256  # so that the states of a call fit the cache
-            self.min_width = 6
+            self.min_width = 6  # each lane of a split user runs that extractor again
         bundle.probes.check(self.compute, target.cpu, TOLERANCES["fp32"])
 
     def compute(self, output: str, inputs: Arrays) -> Floats:

@@ -93,7 +93,10 @@ def activity(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarra
 
 
 def _past_events(cohort: Cohort, rows: Rows, counters: Counters | None) -> np.ndarray:
-    """[rows]. Events with real times decay, with the model's longest time scale as half-life."""
+    """[rows]: the number of the user's past events.
+
+    If the events have real times, they decay with the model's longest time scale as the half-life.
+    """
     histories, timing = cohort.histories, cohort.encoders.spec.timing
     starts = histories.starts[histories.known_users(rows.users)]
     if not (timing and timing.seconds_per_unit and histories.times) or rows.as_of is None:

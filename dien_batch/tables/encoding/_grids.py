@@ -45,7 +45,8 @@ def pack_grids(
         lengths: [rows], the length of each row's history.
         width_ratio: users whose candidate counts are within this ratio may share a grid.
         lanes: how many lines the engine computes at once. Fewer take just as long.
-        min_width: a few users' rows are spread over the lanes, but in lines of about this many.
+        min_width: if there are few users, each is cut into several lines to fill the lanes. Those
+            lines get about this many candidates or more.
 
     Yields:
         [users, candidates] row numbers. A short line is padded by repeating its last row.
