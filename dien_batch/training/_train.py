@@ -164,8 +164,8 @@ def _fit(
         )
     count = launched.count
     if not _launch.is_under_torchrun():
-        batch_size = task.sampler.batch_size
-        count = _launch.count_workers(options.workers, task.device, batch_size, trainer.model)
+        useful = task.useful_workers
+        count = _launch.count_workers(options.workers, task.device, useful, trainer.model)
     _describe(task.data, task.device + (f" with {count} workers" if count > 1 else ""))
     if checkpoint := writer and Checkpoint(writer, task.config, inputs, trainer.model):
         checkpoint.resume(trainer, options.overwrite)

@@ -130,17 +130,40 @@ def test_workers_stay_on_loopback_and_end_with_the_first(error, shop, tmp_path):
     assert [process.is_running() for process in children] == [False]
 
 
-def test_the_default_takes_the_cores_that_a_batch_can_use(monkeypatch):
+@pytest.fixture
+def _free_to_fork(monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     tune(monkeypatch, _launch, other_bytes=0)
+
+
+@pytest.mark.usefixtures("_free_to_fork")
+def test_the_default_takes_the_cores_that_a_task_can_use(monkeypatch):
     model = nn.Linear(1, 1)
-    for cores, batch_size, expected in [(2, 1024, 2), (64, 4096, 4), (8, 100, 1), (1, 4096, 1)]:
+    for cores, useful, expected in [(2, 4, 2), (64, 16, 4), (8, 3, 3), (8, 0, 1), (1, 16, 1)]:
         monkeypatch.setattr(_launch, "cpu_cores", lambda cores=cores: cores)
-        assert count_workers(None, "cpu", batch_size, model) == expected
-    assert count_workers(None, "cuda", 4096, model) == 1
+        assert count_workers(None, "cpu", useful, model) == expected
+    assert count_workers(None, "cuda", 16, model) == 1
     with pytest.raises(DienError, match="torchrun --nproc-per-node 2"):
-        count_workers(2, "cuda", 4096, model)
+        count_workers(2, "cuda", 16, model)
+
+
+@pytest.mark.usefixtures("_free_to_fork")
+@pytest.mark.parametrize(("preset", "expected"), [("default", 2), ("paper", 1)])
+def test_small_batches_get_a_second_worker_only_if_there_is_a_ranker_to_fit(
+    preset, expected, shop, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(_launch, "cpu_cores", lambda: 8)
+    counts = []
+    dien_batch.train(
+        shop["events"],
+        tmp_path,
+        preset=preset,
+        config=SMALL,
+        epochs=1,
+        on_epoch=lambda _: counts.append(1 + len(multiprocessing.active_children())),
+    )
+    assert counts == [expected]
 
 
 def test_two_nodes_under_torchrun_finish_on_a_rerun_after_one_is_killed(shop, tmp_path):

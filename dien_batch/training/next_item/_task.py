@@ -29,6 +29,11 @@ class NextItem(Task[NextItemDIEN]):
     last_passes = 3  # over the held-out events, which the epochs have never seen
     last_pass_rate = 0.7  # times the learning rate
 
+    @property
+    def useful_workers(self) -> int:
+        """On a small log most of the time goes into the replay and the rankers, which two share."""
+        return max(super().useful_workers, 2)
+
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
         """Each is of users with similar numbers of events, so that little of it is padding."""
         data, negatives = self.data, self.config.training.shared_negatives
