@@ -2,8 +2,11 @@
 
 import errno
 import shutil
+from contextlib import nullcontext
 from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from threading import RLock
 
 import pytest
 
@@ -17,22 +20,22 @@ WRITES = {
 }
 
 
-class KilledError(Exception):
-    pass
+def before_write(patch, number, action, lock=None):
+    """Call `action` before write `number` with True, and before each later write with False.
 
-
-def before_write(patch, number, action):
-    """Call `action` before write `number` with True, and before each later write with False."""
+    With a `lock`, the threads take turns, so that no other write falls into an `action`.
+    """
     calls, begun = count(1), []
 
     def watched(real):
         def write(place, *arguments):
             # The probe of `require_writable` changes nothing, so it does not count.
             is_probe = place.name.endswith(".tmp") and not arguments and not begun
-            if place.exists() and not is_probe and (call := next(calls)) >= number:
-                begun.append(call)
-                action(call == number)
-            return real(place, *arguments)
+            with lock or nullcontext():
+                if place.exists() and not is_probe and (call := next(calls)) >= number:
+                    begun.append(call)
+                    action(call == number)
+                return real(place, *arguments)
 
         return write
 
@@ -41,25 +44,26 @@ def before_write(patch, number, action):
             patch.setattr(owner, name, watched(getattr(owner, name)))
 
 
-def kill(_):
-    """Nothing is written or cleaned up from here on, as after a real kill."""
-    raise KilledError("killed")  # Beam keeps the type only of an error that has a message
-
-
 def each_kill(command, place, earlier):
-    """Kill the command at its first write, its second and so on, and yield after each kill."""
-    for number in count(1):
-        restore(place, earlier)
+    """Yield once for each state in which a kill before one of its writes would leave the command.
+
+    A killed process cleans nothing up, so it leaves the files as they were at that moment. One run
+    therefore gives all states: those of the folder that holds `place`, which are put back in turn.
+    """
+    restore(place, earlier)
+    with TemporaryDirectory() as saved:
+        states = []
+
+        def save_state(_):
+            states.append(shutil.copytree(place.parent, Path(saved, str(len(states)))))
+
         with pytest.MonkeyPatch.context() as patch:
-            before_write(patch, number, kill)
-            try:
-                command()
-            except KilledError:
-                pass
-            else:
-                assert number > (8 if place.is_dir() else 1)
-                return
-        yield
+            before_write(patch, 1, save_state, RLock())
+            command()
+        assert len(states) >= (8 if place.is_dir() else 1)
+        for state in states:
+            restore(place.parent, state)
+            yield
 
 
 def is_over(folder):

@@ -21,7 +21,11 @@ from cached_models import cache_models
 from cloud import BUCKET
 from helpers import assert_same_scores, refusal, replace, summary, write
 from lakehouse import commit
-from writes import WRITES, KilledError, each_kill, is_over
+from writes import WRITES, each_kill, is_over
+
+
+class KilledError(Exception):
+    pass
 
 
 @pytest.fixture
