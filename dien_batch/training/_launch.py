@@ -35,6 +35,7 @@ class WorkerSettings:
     """What limits the default number of workers, and how long they wait for each other."""
 
     most: int = 4  # each has a copy of the model, and the exchange grows with their number
+    least_samples: int = 256  # of a batch for each; with fewer, a step is mostly fixed costs
     weight_copies: int = 8  # a worker's memory is estimated as this many copies of the weights...
     other_bytes: int = 1 << 30  # ...plus this
     timeout: timedelta = timedelta(hours=2)  # another worker may still be reading the log
@@ -52,10 +53,14 @@ def is_first_process() -> bool:
     return not is_under_torchrun() or os.environ["RANK"] == "0"
 
 
-def count_workers(asked: int | None, device: str, useful: int, model: nn.Module) -> int:
+def count_workers(
+    asked: int | None, device: str, batch_size: int, model: nn.Module, parallel_fits: int = 1
+) -> int:
     """The number of processes to train in, this one included.
 
-    `asked` is `--workers`, and `useful` is how many the task can keep busy.
+    Args:
+        asked: the value of `--workers`.
+        parallel_fits: see `Task`. That many workers have work even if batches are small.
     """
     can_fork = (
         sys.platform == "linux"
@@ -73,6 +78,7 @@ def count_workers(asked: int | None, device: str, useful: int, model: nn.Module)
         return asked or 1
     memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     each = SETTINGS.weight_copies * sum(x.nbytes for x in model.parameters()) + SETTINGS.other_bytes
+    useful = max(batch_size // SETTINGS.least_samples, parallel_fits)
     return max(min(cpu_cores(), SETTINGS.most, useful, memory // 2 // each), 1)
 
 

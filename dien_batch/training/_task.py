@@ -43,8 +43,8 @@ class Task(ABC, Generic[_Model]):
     """Training stops once `patience` epochs together have raised `score` by no more than this."""
     least_steps = 0
     """Training does not stop early before this many batches."""
-    samples_per_worker = 256
-    """With fewer samples of a batch for each worker, a step is mostly fixed costs."""
+    parallel_fits = 1
+    """How many workers `evaluate` can keep busy, each fitting a model of its own."""
 
     def __init__(self, data: Dataset, config: Config, device: str) -> None:
         self.data, self.config, self.device = data, config, device
@@ -62,11 +62,6 @@ class Task(ABC, Generic[_Model]):
     def stopping(self) -> Stopping:
         config, least = self.config.training, math.ceil(self.least_steps / self.batch_count)
         return Stopping(least, config.epochs, config.patience, self.least_gain)
-
-    @property
-    def useful_workers(self) -> int:
-        """How many processes this task can keep busy."""
-        return self.sampler.batch_size // self.samples_per_worker
 
     def prepare(self, model: _Model) -> None:
         """Initialize the parts of a new model that depend on the data."""

@@ -164,8 +164,9 @@ def _fit(
         )
     count = launched.count
     if not _launch.is_under_torchrun():
-        useful = task.useful_workers
-        count = _launch.count_workers(options.workers, task.device, useful, trainer.model)
+        count = _launch.count_workers(
+            options.workers, task.device, task.sampler.batch_size, trainer.model, task.parallel_fits
+        )
     _describe(task.data, task.device + (f" with {count} workers" if count > 1 else ""))
     if checkpoint := writer and Checkpoint(writer, task.config, inputs, trainer.model):
         checkpoint.resume(trainer, options.overwrite)

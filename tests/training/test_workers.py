@@ -138,14 +138,15 @@ def _free_to_fork(monkeypatch):
 
 
 @pytest.mark.usefixtures("_free_to_fork")
-def test_the_default_takes_the_cores_that_a_task_can_use(monkeypatch):
+def test_the_default_takes_the_cores_that_a_batch_can_use(monkeypatch):
     model = nn.Linear(1, 1)
-    for cores, useful, expected in [(2, 4, 2), (64, 16, 4), (8, 3, 3), (8, 0, 1), (1, 16, 1)]:
+    cases = [(2, 1024, 2), (64, 4096, 4), (8, 768, 3), (8, 100, 1), (1, 4096, 1)]
+    for cores, batch_size, expected in cases:
         monkeypatch.setattr(_launch, "cpu_cores", lambda cores=cores: cores)
-        assert count_workers(None, "cpu", useful, model) == expected
-    assert count_workers(None, "cuda", 16, model) == 1
+        assert count_workers(None, "cpu", batch_size, model) == expected
+    assert count_workers(None, "cuda", 4096, model) == 1
     with pytest.raises(DienError, match="torchrun --nproc-per-node 2"):
-        count_workers(2, "cuda", 16, model)
+        count_workers(2, "cuda", 4096, model)
 
 
 @pytest.mark.usefixtures("_free_to_fork")

@@ -25,14 +25,10 @@ class NextItem(Task[NextItemDIEN]):
 
     split = staticmethod(split_events)
     least_gain = 0.0075  # as a share of the NDCG
+    parallel_fits = 2  # one worker fits the final ranker, another those for the report
     curve_samples = 2000  # for an epoch's loss and AUC, which are only shown
     last_passes = 3  # over the held-out events, which the epochs have never seen
     last_pass_rate = 0.7  # times the learning rate
-
-    @property
-    def useful_workers(self) -> int:
-        """On a small log most of the time goes into the replay and the rankers, which two share."""
-        return max(super().useful_workers, 2)
 
     def batches(self, rng: np.random.Generator) -> Iterator[SequenceBatch]:
         """Each is of users with similar numbers of events, so that little of it is padding."""
