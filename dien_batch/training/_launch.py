@@ -12,6 +12,10 @@ from datetime import timedelta
 from typing import TypeVar
 
 import torch
+
+# The first optimizer imports this module, whose default arguments keep any process group that
+# exists by then alive. That group's threads could then abort the process as it exits.
+import torch.distributed.nn.functional
 from torch import distributed, nn
 from torch.multiprocessing.spawn import (
     ProcessContext,

@@ -178,3 +178,18 @@ def test_two_nodes_under_torchrun_finish_on_a_rerun_after_one_is_killed(shop, tm
     assert "Going on after epoch" in result.stdout
     dien_batch.train(output=tmp_path / "never stopped", workers=2, **settings)
     torch.testing.assert_close(weights(tmp_path / "nodes"), weights(tmp_path / "never stopped"))
+
+
+def test_no_thread_of_gloo_outlives_training_under_torchrun(shop, tmp_path):
+    """A thread that is still at work when Python exits aborts the process, now and then."""
+    (script := tmp_path / "train.py").write_text(
+        "import pathlib, sys, dien_batch\n"
+        "dien_batch.train(*sys.argv[1:], preset='paper', epochs=1)\n"
+        "print(*(x.read_text() for x in pathlib.Path('/proc/self/task').glob('*/comm')))\n"
+    )
+    events = write(tmp_path, events=shop["events"])["events"]
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr=127.0.0.1"]
+    command = isolated([*torchrun, script, events, tmp_path / "run"])
+    threads = subprocess.check_output(command, text=True, timeout=240)
+    assert threads.strip()
+    assert "gloo" not in threads
